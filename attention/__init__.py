@@ -1,0 +1,1 @@
+"""vLLM attention backends on `vllm_plugin.ops`."""

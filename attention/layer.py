@@ -1,0 +1,98 @@
+"""One attention layer's calls to the kernels."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+
+from vllm_plugin import ops
+from vllm_plugin.attention.metadata import PagedMetadata
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.host.batch import split_cache
+
+
+class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **features: Any,
+    ) -> None:
+        if asked := [name for name, value in features.items() if value is not None]:
+            raise UnsupportedError(
+                f"vllm-triton-platform does not support the attention feature {', '.join(asked)}. "
+                f"Serve a model without it, or {USE_STOCK}."
+            )
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self.window = sliding_window
+        self.softcap = logits_soft_cap or None  # vLLM also writes 0 for none
+        self.sinks = sinks
+        self.alibi_slopes = None
+        if alibi_slopes is not None:
+            self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self._shape: ops.AttentionShape | None = None
+
+    def shape_of(self, layer: Any) -> ops.AttentionShape:
+        """vLLM tells the V size and the dtype only to the layer that holds this object."""
+        if self._shape is None:
+            sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
+            self._shape = ops.AttentionShape(*sizes, layer.dtype, self.window)
+        return self._shape
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        caches = split_cache(kv_cache, self.head_size)
+        ops.write_kv_cache(key, value, *caches, slot_mapping[: key.shape[0]])
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: PagedMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # vLLM measures memory before there is a cache
+            return output.zero_()
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = self.alibi_slopes.to(query.device)
+        batch = attn_metadata.batch
+        return ops.paged_attention(
+            query,
+            *split_cache(kv_cache, self.head_size),
+            batch.block_table,
+            batch.query_start_loc,
+            batch.seq_lens,
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            scale=self.scale,
+            window=self.window,
+            softcap=self.softcap,
+            sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
+            plan=attn_metadata.plans[self.shape_of(layer)],
+            out=output,
+        )

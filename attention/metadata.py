@@ -1,0 +1,78 @@
+"""What a step's attention layers share: the batch, and one plan for each shape of layer."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+
+from vllm_plugin import ops
+from vllm_plugin.host.batch import Batch, describe_batch
+
+
+@dataclass(frozen=True, slots=True)
+class PagedMetadata:
+    batch: Batch
+    plans: dict[ops.AttentionShape, ops.AttentionPlan]
+
+
+class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
+    """Never waits for the device: it launches the plan kernel and reads only the host's bounds."""
+
+    # A graph keeps the passes that it captured, and those depend on the longest query.
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # While set, every batch is planned as if it held long and short requests, so that a dummy
+        # step compiles every kernel.
+        self.warming_up = False
+        layers = vllm_config.compilation_config.static_forward_context
+        scheduler = vllm_config.scheduler_config
+        # Without the hybrid cache, one group holds layers of different windows.
+        shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
+        self._workspaces = [
+            ops.AttentionWorkspace(
+                shape,
+                device,
+                max_tokens=scheduler.max_num_batched_tokens,
+                # Chunked local attention turns each chunk of a request into a request.
+                max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+                decode_query_len=1 + vllm_config.num_speculative_tokens,
+            )
+            for shape in shapes
+        ]
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PagedMetadata:
+        batch = describe_batch(common_attn_metadata)
+        if self.warming_up:
+            batch = replace(batch, max_query_len=1 << 30, max_seq_len=1 << 30)
+        plans = {
+            workspace.shape: ops.plan_attention(
+                batch.query_start_loc,
+                batch.seq_lens,
+                workspace.shape,
+                num_tokens=batch.num_tokens,
+                max_query_len=batch.max_query_len,
+                max_seq_len=batch.max_seq_len,
+                workspace=workspace,
+            )
+            for workspace in self._workspaces
+        }
+        return PagedMetadata(batch, plans)

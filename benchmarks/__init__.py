@@ -1,0 +1,1 @@
+"""The plugin beside its peers; see docs/benchmarks.md."""

@@ -1,0 +1,111 @@
+"""Benchmark results as JSON, a table and a plot.
+
+`python -m benchmarks.report` rewrites the tables in the docs from benchmarks/results/.
+"""
+
+import json
+import re
+import statistics
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from tabulate import tabulate
+
+import vllm_plugin
+
+ROOT = Path(__file__).parent.parent
+PUBLISHED = ROOT / "benchmarks" / "results"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    case: str
+    unit: str
+    plugin: float
+    peer: float
+
+    @property
+    def ratio(self) -> float:
+        """Above 1 where the plugin is better."""
+        is_time = self.unit in ("us", "ms", "s")
+        return self.peer / self.plugin if is_time else self.plugin / self.peer
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    peer: str
+    setup: str
+    rows: list[Row]
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        fields = json.loads(path.read_text())
+        return cls(**{**fields, "rows": [Row(**row) for row in fields["rows"]]})
+
+    def means(self) -> dict[str, float]:
+        """The geometric mean of the ratios in each named group."""
+        groups = dict.fromkeys(row.group for row in self.rows if row.group)
+        return {
+            group: statistics.geometric_mean(r.ratio for r in self.rows if r.group == group)
+            for group in groups
+        }
+
+    def table(self) -> str:
+        lines = [
+            (row.case, _figure(row.plugin, row.unit), _figure(row.peer, row.unit), f"{row.ratio:.2f}x")
+            for row in self.rows
+        ]
+        lines += [(f"**{g}, geometric mean**", "", "", f"**{m:.2f}x**") for g, m in self.means().items()]
+        return f"{self.setup}.\n\n{tabulate(lines, ['Case', 'Plugin', self.peer, 'Ratio'], 'github')}"
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{self.name}.json").write_text(json.dumps(asdict(self), indent=1) + "\n")
+        (folder / f"{self.name}.md").write_text(self.table() + "\n")
+        self.plot(folder / f"{self.name}.png")
+        print(self.table())
+
+    def plot(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(9, 1.3 + 0.32 * len(self.rows)), layout="constrained")
+        axes = figure.subplots()
+        ratios = [row.ratio for row in self.rows]
+        colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+        bars = axes.barh([row.case for row in self.rows], ratios, color=colours)
+        axes.bar_label(bars, fmt="%.2fx", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.margins(x=0.1)
+        axes.set_xlabel(f"Plugin against {self.peer} (above 1 is better)")
+        figure.suptitle(self.setup, fontsize=9)
+        figure.savefig(path, dpi=110)
+
+
+def _figure(value: float, unit: str) -> str:
+    decimals = 0 if value >= 1000 else 1 if value >= 10 else 2
+    return f"{value:,.{decimals}f} {unit}"
+
+
+def describe_setup(card: str) -> str:
+    packages = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
+    return f"{card}, bf16; plugin {vllm_plugin.__version__}, {packages}"
+
+
+def with_published_tables(page: str) -> str:
+    """`page` with the table of each `<!-- results: NAME -->` block made from NAME.json."""
+
+    def block(match: re.Match[str]) -> str:
+        table = Report.load(PUBLISHED / f"{match[1]}.json").table()
+        return f"<!-- results: {match[1]} -->\n{table}\n<!-- end -->"
+
+    return re.sub(r"<!-- results: (\S+) -->.*?<!-- end -->", block, page, flags=re.S)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_published_tables(path.read_text()))

@@ -1,0 +1,28 @@
+"""The kernels. They need torch and Triton, and never import vLLM; see docs/kernels.md."""
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.activation import gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.cache import write_kv_cache
+from vllm_plugin.ops.norm import add_rms_norm, rms_norm
+from vllm_plugin.ops.paged.attention import paged_attention
+from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
+from vllm_plugin.ops.rotary import norm_rotate_and_cache, rotary_embedding
+from vllm_plugin.ops.shapes import AttentionShape
+
+__all__ = [
+    "AttentionPlan",
+    "AttentionShape",
+    "AttentionWorkspace",
+    "add_rms_norm",
+    "gelu_and_mul",
+    "norm_rotate_and_cache",
+    "paged_attention",
+    "plan_attention",
+    "rms_norm",
+    "rotary_embedding",
+    "silu_and_mul",
+    "write_kv_cache",
+]
+
+if interpreter.is_on():
+    interpreter.repair()

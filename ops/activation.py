@@ -1,0 +1,78 @@
+"""Gated activations: activation(first half of a row) * second half."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.runtime import replaceable, runtime_for
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
+
+
+@triton.jit
+def _sigmoid(x):
+    """Exponentiates nothing positive, so it cannot overflow."""
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x >= 0, 1.0, small) / (1.0 + small)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        gate = _sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
+        gate = _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    return x * gate
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _gated_activation_kernel(
+    x_ptr, out_ptr, num_rows, x_stride,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // TILES_PER_ROW).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % TILES_PER_ROW * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (row < num_rows) & (column < WIDTH)
+    follow_previous_kernel(DEPENDENT)
+
+    gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [ROWS, COLUMNS]
+    up = tl.load(x_ptr + row * x_stride + WIDTH + column, mask).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + column, activate(gate, ACTIVATION) * up, mask)
+
+
+def _gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
+    check_tensor("x", x, None, FLOAT_DTYPES, x.device)
+    runtime = runtime_for("x", x)
+    width, odd = divmod(x.shape[-1], 2)
+    if odd:
+        raise ValueError(f"x must have an even last dimension, not {x.shape[-1]}")
+    out = x.new_empty((*x.shape[:-1], width))
+    if out.numel():
+        rows = x.reshape(-1, 2 * width)
+        count = rows.shape[0]
+        tile = runtime.tiles.rows(width, count, runtime.limits, whole=False)
+        _gated_activation_kernel[(ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)](
+            rows, out, count, rows.stride(0), WIDTH=width, ACTIVATION=activation,
+            ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
+        )  # fmt: skip
+    return out
+
+
+@replaceable
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    """silu(x[..., :d]) * x[..., d:] for x of [..., 2d]."""
+    return _gated_activation(x, "silu")
+
+
+@replaceable
+def gelu_and_mul(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
+    """gelu(x[..., :d]) * x[..., d:] for x of [..., 2d]. `approximate` is "none" or "tanh"."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    return _gated_activation(x, "gelu_tanh" if approximate == "tanh" else "gelu")

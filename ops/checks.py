@@ -1,0 +1,50 @@
+"""Argument checks for the public ops. Each failure is a ValueError that names the argument."""
+
+import torch
+
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    tensor: torch.Tensor,
+    shape: tuple[int | None, ...] | None,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+) -> None:
+    """None in `shape` stands for any size, and in place of it for any shape but a scalar's."""
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    actual = tensor.shape
+    if not actual or (shape is not None and not _matches(actual, shape)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape or (None,))
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(actual)}")
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise ValueError(f"{name} must have dtype {wanted}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not {tensor.device}")
+    if tensor.stride(-1) != 1 and actual[-1] > 1 and tensor.numel():
+        raise ValueError(f"{name} must have a last stride of 1, not {tensor.stride(-1)}")
+
+
+def _matches(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    return all(want is None or want == size for want, size in zip(shape, actual, strict=True))
+
+
+def check_caches(
+    k_cache: torch.Tensor, v_cache: torch.Tensor, like: torch.Tensor, kv_heads: int | None = None
+) -> None:
+    """`like` is a [tokens, heads, d] tensor with the caches' dtype, device and key size."""
+    dtypes = (like.dtype,)
+    check_tensor("k_cache", k_cache, (None, None, kv_heads, like.shape[2]), dtypes, like.device)
+    check_tensor("v_cache", v_cache, (*k_cache.shape[:3], None), dtypes, like.device)
+    if k_cache.shape[1] % BLOCK_SIZE_MULTIPLE or not k_cache.shape[1]:
+        raise ValueError(
+            f"k_cache has blocks of {k_cache.shape[1]} tokens; "
+            f"they must be a multiple of {BLOCK_SIZE_MULTIPLE}"
+        )

@@ -1,0 +1,51 @@
+"""The merge kernel: joins the parts of a split tile, weighted by their log-sum-exp."""
+
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.paged.kernel import head_pointers, tile_rows
+from vllm_plugin.ops.paged.records import load_parts_of_merge, load_tile
+from vllm_plugin.ops.paged.softmax import LOWEST, normalise, online_softmax_update
+
+
+@triton.jit
+def merge_kernel(
+    out_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, V_COLUMNS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """The grid is (ROWS rows of a tile, KV head, merge record)."""
+    skipped_rows, kv_head, merge = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    # The plan is older than the attention kernel, so it can be read while that still runs.
+    num_merges = tl.load(merges_ptr)
+    first_token, query_len, first_row, first_slot = load_tile(merges_ptr, merge)
+    parts = load_parts_of_merge(merges_ptr, merge)
+    follow_previous_kernel(DEPENDENT)
+    if (merge >= num_merges) | (first_row + skipped_rows >= query_len * GROUP):
+        return
+
+    query, head, exists = tile_rows(first_row + skipped_rows, kv_head, query_len, GROUP, ROWS)
+    column = tl.arange(0, V_COLUMNS)[None, None, :]
+    total = tl.zeros([ROWS, V_COLUMNS], tl.float32)
+    row_max = tl.full([ROWS], LOWEST, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    for base in range(0, parts, PARTS):
+        part = base + tl.arange(0, PARTS)[None, :]
+        row = ((first_slot + part) * KV_HEADS + kv_head) * TILE_ROWS + skipped_rows
+        row += tl.arange(0, ROWS)[:, None]  # [ROWS, PARTS]
+        mask = exists[:, None] & (part < parts)
+        log_sums = tl.load(log_sums_ptr + row, mask, other=float("-inf"))
+        partials = tl.load(  # [ROWS, PARTS, V_COLUMNS]
+            partials_ptr + row[:, :, None] * VALUE_SIZE + column,
+            mask[:, :, None] & (column < VALUE_SIZE),
+            other=0.0,
+        )
+        weights, decay, row_max, row_sum = online_softmax_update(log_sums, 1.0, row_max, row_sum)
+        total = total * decay[:, None] + tl.sum(weights[:, :, None] * partials, axis=1)
+
+    out_ptrs, out_mask = head_pointers(
+        out_ptr, out_strides, first_token + query, head, exists, VALUE_SIZE, V_COLUMNS
+    )
+    tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), out_mask)

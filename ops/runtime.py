@@ -1,0 +1,83 @@
+"""The limits, tile policy and replaced kernels that the ops of this process use."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.limits import INTERPRETER_LIMITS, DeviceLimits, read_gpu_limits
+from vllm_plugin.ops.tiles import InterpreterTiles, TilePolicy
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    limits: DeviceLimits
+    tiles: TilePolicy
+    kernels: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def launch_options(self) -> dict[str, bool]:
+        """Arguments for a kernel that begins with `follow_previous_kernel`."""
+        if self.limits.dependent_launch:
+            return {"DEPENDENT": True, "launch_pdl": True}
+        return {"DEPENDENT": False}
+
+
+_configured: Runtime | None = None
+_replaceable: set[str] = set()
+
+
+def make_runtime(
+    device: torch.device,
+    limits: DeviceLimits | None = None,
+    tiles: TilePolicy | None = None,
+    kernels: Mapping[str, Callable[..., Any]] | None = None,
+) -> Runtime:
+    """What is not given comes from the device."""
+    if unknown := sorted((kernels or {}).keys() - _replaceable):
+        raise ValueError(f"kernels names {unknown}; the ops are {sorted(_replaceable)}")
+    if interpreter.is_on():
+        return Runtime(limits or INTERPRETER_LIMITS, tiles or InterpreterTiles(), kernels or {})
+    return Runtime(limits or read_gpu_limits(device), tiles or TilePolicy(), kernels or {})
+
+
+def configure(runtime: Runtime | None) -> None:
+    """Use a target's choices from now on. None goes back to asking the device."""
+    global _configured
+    _configured = runtime
+
+
+def runtime_for(name: str, tensor: torch.Tensor) -> Runtime:
+    """The runtime for an op whose argument `name` is `tensor`."""
+    device = tensor.device
+    runtime = _configured or _default_runtime(device)
+    if runtime is None or runtime.limits.device_type != device.type:
+        raise ValueError(
+            f"{name} is on {device}. The kernels take GPU tensors, or CPU tensors when "
+            "TRITON_INTERPRET=1 was set before import"
+        )
+    return runtime
+
+
+@functools.cache
+def _default_runtime(device: torch.device) -> Runtime | None:
+    return make_runtime(device) if interpreter.is_on() or device.type == "cuda" else None
+
+
+def replaceable(op: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Marks a public op that a target may replace. `op.__wrapped__` stays the portable one."""
+    name = op.__name__
+    _replaceable.add(name)
+
+    @functools.wraps(op)
+    def dispatch(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        chosen = op if _configured is None else _configured.kernels.get(name, op)
+        return chosen(*args, **kwargs)
+
+    return dispatch

@@ -1,0 +1,103 @@
+"""Inputs for checking and timing kernels, and the error that a right kernel may have."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vllm_plugin.ops.shapes import AttentionShape, ceil_div
+
+
+@dataclass
+class PagedBatch:
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    block_table: torch.Tensor
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    bounds: dict[str, int]  # max_query_len and max_seq_len
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """The positional arguments of `paged_attention`."""
+        caches = self.k_cache, self.v_cache
+        return self.q, *caches, self.block_table, self.query_start_loc, self.seq_lens
+
+    @property
+    def scale(self) -> float:
+        return float(self.q.shape[2] ** -0.5)
+
+    def shape(self, window: int | None = None) -> AttentionShape:
+        _, heads, head_size = self.q.shape
+        _, _, kv_heads, value_size = self.v_cache.shape
+        return AttentionShape(heads, kv_heads, head_size, value_size, self.q.dtype, window)
+
+
+def make_paged_batch(
+    requests: Sequence[tuple[int, int]],
+    *,
+    device: torch.device | str,
+    heads: int = 4,
+    kv_heads: int = 2,
+    head_size: int = 64,
+    value_size: int | None = None,
+    block_size: int = 16,
+    dtype: torch.dtype = torch.bfloat16,
+    padding_tokens: int = 0,
+) -> PagedBatch:
+    """Random (query length, sequence length) requests in shuffled blocks, laid out as vLLM does.
+
+    All of the cache that no request owns, the null block 0 included, holds NaN.
+    """
+    query_lens, seq_lens = [r[0] for r in requests], [r[1] for r in requests]
+    counts = torch.tensor([ceil_div(length, block_size) for length in seq_lens])
+    table = torch.zeros((len(requests), int(counts.max()) + 1), dtype=torch.int32)
+    used = torch.arange(table.shape[1]) < counts[:, None]
+    table[used] = 1 + torch.randperm(int(counts.sum()), dtype=torch.int32)
+
+    width = head_size + (value_size or head_size)
+    cache_shape = (1 + int(counts.sum()), block_size, kv_heads, width)
+    cache = torch.randn(cache_shape, dtype=dtype, device=device)
+    cache[0] = torch.nan
+    for request, length in enumerate(seq_lens):
+        if length % block_size:
+            cache[table[request, length // block_size], length % block_size :] = torch.nan
+
+    tokens = sum(query_lens) + padding_tokens
+    return PagedBatch(
+        torch.randn((tokens, heads, head_size), dtype=dtype, device=device),
+        cache[..., :head_size],
+        cache[..., head_size:],
+        table.to(device),
+        torch.tensor([0, *itertools.accumulate(query_lens)], dtype=torch.int32, device=device),
+        torch.tensor(seq_lens, dtype=torch.int32, device=device),
+        {"max_query_len": max(query_lens), "max_seq_len": max(seq_lens)},
+    )
+
+
+def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | str) -> torch.Tensor:
+    frequencies = 10_000 ** -torch.linspace(0, 1, rotary_dim // 2, device=device)
+    angles = torch.arange(positions, device=device)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def assert_rounded(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """`actual` is the float64 `expected` after fp32 arithmetic and one rounding to its dtype."""
+    half_ulp = torch.finfo(actual.dtype).eps / 2
+    torch.testing.assert_close(actual.double(), expected, rtol=half_ulp + 2e-6, atol=4e-6)
+
+
+def assert_attention_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """Each head's output is within two roundings, of the weights and of itself, by its norm."""
+    tolerance = max(torch.finfo(actual.dtype).eps, 1e-5)
+    error = (actual.double() - expected).norm(dim=-1)
+    wrong = ~(error <= tolerance * expected.double().norm(dim=-1))
+    if wrong.any():
+        token, head = wrong.nonzero()[0].tolist()
+        raise AssertionError(
+            f"{int(wrong.sum())} of {wrong.numel()} rows are off by more than {tolerance:.1e} of "
+            f"their norm; token {token}, head {head} by {error[token, head]:.1e} of "
+            f"{expected[token, head].norm():.1e}"
+        )

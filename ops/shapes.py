@@ -1,0 +1,53 @@
+"""What is fixed about a layer, and so may decide its tiles and be compiled into its kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_HEAD_SIZE = 512
+BLOCK_SIZE_MULTIPLE = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    # Triton's own takes microseconds a call, which adds up on the launch path.
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def padded_head_size(size: int) -> int:
+    """The width of a tile that holds one head: a power of two that tl.dot accepts."""
+    return max(16, next_power_of_2(size))
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """An attention layer. Layers of equal shape can share one plan."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    dtype: torch.dtype
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
+            raise ValueError(
+                f"q has {self.heads} heads, which is no multiple of k_cache's {self.kv_heads}"
+            )
+        for name, size in ("k_cache", self.head_size), ("v_cache", self.value_size):
+            if not 0 < size <= MAX_HEAD_SIZE:
+                raise ValueError(f"{name} has head size {size}; the most is {MAX_HEAD_SIZE}")
+        if self.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, not {self.dtype}")
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, or None, not {self.window}")
+
+    @property
+    def group(self) -> int:
+        """Query heads that share one KV head."""
+        return self.heads // self.kv_heads

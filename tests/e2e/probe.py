@@ -1,0 +1,75 @@
+"""Mixed into the worker (--worker-extension-cls), so that tests can look inside a real server."""
+
+import collections
+import sys
+from pathlib import Path
+
+import torch
+
+
+class Probe:
+    def watch(self):
+        """From now on count launches of our kernels, compiles, and replays of graphs."""
+        import triton
+
+        self.seen = seen = collections.defaultdict(collections.Counter)
+
+        def counting(kind, name, function=None):
+            def count(*args, **kwargs):
+                seen[kind][name] += 1
+                return function and function(*args, **kwargs)
+
+            return count
+
+        kernels = {
+            id(value): value
+            for module_name, module in list(sys.modules.items())
+            if module_name.startswith("vllm_plugin.ops")
+            for name, value in vars(module).items()
+            if name.endswith("_kernel") and isinstance(value, triton.KernelInterface)
+        }
+        for kernel in kernels.values():
+            kernel.add_pre_run_hook(counting("launches", kernel.fn.__name__.strip("_")))
+
+        def compiled(*, fn, **_):
+            seen["compiles"][f"{fn.module}.{fn.name}"] += 1
+
+        triton.knobs.runtime.jit_post_compile_hook = compiled
+        graphs = self.model_runner.cudagraph_manager
+        graphs.run_fullgraph = counting("graphs", "full", graphs.run_fullgraph)
+        graphs.run_pw_graph = counting("graphs", "piecewise", graphs.run_pw_graph)
+
+    def forbid_waiting(self):
+        torch.cuda.set_sync_debug_mode("error")
+
+    def plant_a_wait(self):
+        from vllm_plugin.attention import metadata
+
+        describe = metadata.describe_batch
+
+        def describe_and_wait(common):
+            common.seq_lens[0].item()
+            return describe(common)
+
+        metadata.describe_batch = describe_and_wait
+
+    def report(self):
+        import vllm
+
+        import vllm_plugin.ops
+
+        mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+        host = str(Path(vllm.__file__).resolve().parent) + "/"
+        runner = self.model_runner
+        return {
+            **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
+            "compiled_modules": sorted(
+                path for path in mapped if path.startswith(host) or "flashinfer" in path
+            ),
+            "flashinfer": "flashinfer" in sys.modules,
+            "model": type(runner.get_model()).__name__,
+            "runner": type(runner).__name__,
+            "async_scheduling": self.scheduler_config.async_scheduling,
+            "ops": vllm_plugin.ops.__file__,
+            "vllm": vllm.__version__,
+        }

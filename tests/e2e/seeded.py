@@ -1,0 +1,96 @@
+"""Few-layer models with seeded weights, built by Transformers, which also gives their answers."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support import DEVICE
+
+TINY = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 2,
+    "vocab_size": 320,
+    "max_position_embeddings": 512,
+}
+
+
+def build_model(folder, model_type, dtype=torch.float32, **settings):
+    """Weights are large enough, and norms and biases far enough from neutral, for all to matter."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, **settings)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
+        else:
+            weight.data.normal_(0, weight.shape[1] ** -0.5)
+    model.save_pretrained(folder)
+    return folder
+
+
+def random_prompts(lengths, vocabulary, seed=0):
+    generator = random.Random(seed)
+    return [generator.choices(range(3, vocabulary), k=length) for length in lengths]
+
+
+def complete(server, prompts, new_tokens, echo=True):
+    """Greedy completions, all at once: each one's tokens, and the log-probabilities it was given.
+
+    Those are of every token but the first, or without `echo`, of the new ones.
+    """
+
+    def one(prompt):
+        extras = {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        if echo:
+            extras["prompt_logprobs"] = 0
+        (choice,) = server.client.completions.create(
+            model="model",
+            prompt=prompt,
+            max_tokens=new_tokens,
+            temperature=0,
+            logprobs=0,
+            extra_body=extras,
+        ).choices
+        given = zip(prompt[1:], choice.prompt_logprobs[1:], strict=True) if echo else []
+        values = [entry[str(token)]["logprob"] for token, entry in given]
+        return prompt + choice.token_ids, torch.tensor(values + choice.logprobs.token_logprobs)
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(one, prompts))
+
+
+def transformers_log_probabilities(model, completions, dtype):
+    """Of the same tokens as `complete` reported, in one tensor."""
+    reference = AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager"
+    ).to(DEVICE)
+    values = []
+    for tokens, served in completions:
+        tokens = torch.tensor(tokens, device=DEVICE)
+        with torch.inference_mode():
+            everything = reference(tokens[None, :-1]).logits[0].float().log_softmax(-1)
+        values.append(everything.gather(1, tokens[1:, None])[-len(served) :, 0].cpu())
+    return torch.cat(values)
+
+
+def assert_equal_in_fp32(model, completions):
+    expected = transformers_log_probabilities(model, completions, torch.float32)
+    served = torch.cat([values for _, values in completions])
+    torch.testing.assert_close(served, expected, rtol=0, atol=2e-4)
+
+
+def assert_as_close_as_transformers_bf16(model, completions):
+    exact = transformers_log_probabilities(model, completions, torch.float32)
+    theirs = transformers_log_probabilities(model, completions, torch.bfloat16)
+    ours = torch.cat([values for _, values in completions])
+    our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
+    print(f"mean error of {len(ours)}: {our_error:.5f}, Transformers' bf16 {their_error:.5f}")
+    # Both means are estimates from a few hundred samples or more, good to about 5% each.
+    assert our_error <= 1.1 * their_error

@@ -1,0 +1,107 @@
+"""bf16 with graphs on, while any wait for the device is an error."""
+
+import contextlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+
+from tests.e2e.seeded import (
+    TINY,
+    assert_as_close_as_transformers_bf16,
+    assert_equal_in_fp32,
+    build_model,
+    complete,
+    random_prompts,
+)
+from tests.e2e.server import serve
+
+pytestmark = pytest.mark.gpu
+
+COMMON = {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
+REAL_WIDTHS = {
+    "llama": {  # Llama-3.2-1B
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "head_dim": 64,
+        "vocab_size": 128_256,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 16_384,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "qwen3": {  # Qwen3-8B
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+        "max_position_embeddings": 16_384,
+    },
+}
+ENGINE = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-num-batched-tokens", 1024]
+
+
+def check_served_answers(model, *arguments):
+    with serve(model, *ENGINE, *arguments) as server:
+        server.call("forbid_waiting")
+        prefills = complete(server, random_prompts([1900, 1100, 300, 33], 50_000), 2)
+        decodes = []
+        for size in 1, 3, 8, 16, 32:
+            lengths = [1500, *range(5, 5 + 17 * (size - 1), 17)]
+            decodes += complete(server, random_prompts(lengths, 50_000, size), 40, echo=False)
+        report = server.call("report")
+
+        server.call("plant_a_wait")
+        with pytest.raises(openai.APIError):
+            complete(server, [[5, 6, 7]], 2)
+        assert "called a synchronizing CUDA operation" in server.log
+
+    assert_as_close_as_transformers_bf16(model, prefills)
+    assert_as_close_as_transformers_bf16(model, decodes)
+    assert report["graphs"].keys() == {"full", "piecewise"}
+    assert {"attention_kernel", "merge_kernel"} <= report["launches"].keys()
+    assert [name for name in report["compiles"] if name.startswith("vllm_plugin")] == []
+    assert report["compiled_modules"] == []
+    assert not report["flashinfer"]
+    return report
+
+
+@pytest.mark.parametrize("model_type", REAL_WIDTHS)
+def test_seeded_models_of_real_widths(tmp_path, model_type):
+    model = build_model(tmp_path, model_type, torch.bfloat16, **COMMON, **REAL_WIDTHS[model_type])
+    report = check_served_answers(model, "--skip-tokenizer-init")
+    assert report["model"] == "TritonDecoderForCausalLM"
+
+
+def test_pythias_real_weights():
+    check_served_answers("EleutherAI/pythia-14m")
+
+
+def test_two_servers_start_at_once_on_one_empty_kernel_cache(tmp_path):
+    model = build_model(tmp_path / "model", "qwen3", **TINY)
+    engine = ["--dtype", "float32", "--skip-tokenizer-init", "--max-num-seqs", 4]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        starting = [serve(model, *engine, TRITON_CACHE_DIR=tmp_path / "cache") for _ in range(2)]
+        for server in list(pool.map(stack.enter_context, starting)):
+            assert_equal_in_fp32(model, complete(server, random_prompts([50], 320), 5))
+
+
+def test_graph_memory_is_reserved_before_a_fixed_cache_is_sized(tmp_path):
+    """It measures free memory, so nothing else may use the card meanwhile."""
+    model = build_model(tmp_path, "qwen3", torch.bfloat16, **COMMON, **REAL_WIDTHS["qwen3"])
+    memory = ["--no-enable-extensible-kv-cache", "--gpu-memory-utilization", 0.5]
+    with serve(model, *ENGINE, "--skip-tokenizer-init", memory=memory) as server:
+        log = server.log
+    reserved = float(re.search(r"Reserving (\S+) GiB for CUDA graphs", log)[1])
+    available = float(re.search(r"Available KV cache memory: (\S+) GiB", log)[1])
+    tokens = int(re.search(r"KV cache size: (\S+) tokens", log)[1].replace(",", ""))
+    assert reserved >= 0.05
+    assert tokens * 3 * 8 * 256 * 2 / 2**30 == pytest.approx(available - reserved, abs=0.02)

@@ -1,0 +1,37 @@
+import torch
+
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def far_apart(rows, *shape, dtype=torch.bfloat16):
+    """Random rows, the last of which starts beyond 2**31 elements. The gaps are never touched."""
+    stride = 2**31 // (rows - 1) + 1024
+    inner = torch.zeros(shape, device="meta")
+    memory = torch.empty(stride * (rows - 1) + inner.numel(), dtype=dtype, device=DEVICE)
+    view = memory.as_strided((rows, *shape), (stride, *inner.stride()))
+    return view.copy_(randn(rows, *shape, dtype=dtype))
+
+
+def batch_of(requests, **layer):
+    return make_paged_batch(requests, device=DEVICE, **layer)
+
+
+def check_attention(batch, **options):
+    out = ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, **options)
+    options = {k: v for k, v in options.items() if k not in ("plan", "out", "k_scale", "v_scale")}
+    expected = reference.paged_attention(*batch.tensors, scale=batch.scale, **options)
+    assert_attention_close(out, expected)
+    return out

@@ -1,0 +1,127 @@
+"""Compile the kernels that the real launchers would launch, for a GPU that is not there.
+
+Only for a process without TRITON_INTERPRET. The ops are called on meta tensors, so Triton sees the
+same argument types and alignments as in a real launch.
+"""
+
+import contextlib
+import json
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vllm_plugin import ops
+from vllm_plugin.ops import runtime
+from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
+from vllm_plugin.ops.tiles import TilePolicy
+
+CHIPS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), nvidia_limits(80, 166_912, 108)),
+    "sm_89": (GPUTarget("cuda", 89, 32), nvidia_limits(89, 101_376, 142)),
+    "sm_90": (GPUTarget("cuda", 90, 32), nvidia_limits(90, 232_448, 132)),
+    "sm_100": (GPUTarget("cuda", 100, 32), nvidia_limits(100, 232_448, 148)),
+    "sm_120": (GPUTarget("cuda", 120, 32), nvidia_limits(120, 101_376, 170)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), DeviceLimits("gfx942", 65_536, 304)),
+}
+
+
+@contextlib.contextmanager
+def compiling_for(chip, tiles=None):
+    """Yields a list that collects the compiled kernel of every launch."""
+    target, limits = CHIPS[chip]
+    driver = mock.Mock()
+    driver.get_current_target.return_value = target
+    driver.get_current_device.return_value = chip
+    triton.runtime.driver.set_active(driver)
+    compiled = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        compiled.append(run(self, *args, warmup=True, **kwargs))
+
+    runtime.configure(runtime.Runtime(replace(limits, device_type="meta"), tiles or TilePolicy()))
+    try:
+        with mock.patch.object(triton.JITFunction, "run", compile_only):
+            yield compiled
+    finally:
+        runtime.configure(None)
+
+
+def meta(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_attention(layer, requests, tokens, max_query_len, **options):
+    heads, kv_heads, head_size, value_size, dtype = layer
+    cache = meta(64, 16, kv_heads, head_size + value_size, dtype=dtype)
+    ops.paged_attention(
+        meta(tokens, heads, head_size, dtype=dtype),
+        *cache.split([head_size, value_size], dim=3),
+        meta(requests, 3 * requests),
+        meta(requests + 1),
+        meta(requests),
+        max_query_len=max_query_len,
+        max_seq_len=1 << 17,
+        scale=0.1,
+        **options,
+    )
+
+
+def launch_layer_ops(tokens, dtype):
+    x, weight = meta(tokens, 8192, dtype=dtype), meta(8192, dtype=dtype)
+    ops.rms_norm(x, weight, 1e-6, weight_offset=1.0)
+    ops.add_rms_norm(x, x, weight, 1e-6)
+    ops.silu_and_mul(x)
+    ops.gelu_and_mul(x)
+    ops.gelu_and_mul(x, approximate="tanh")
+    q, k, v = meta(tokens, 48, 128, dtype=dtype).split([32, 8, 8], dim=1)
+    caches = meta(64, 16, 8, 256, dtype=dtype).chunk(2, dim=3)
+    index, table = meta(tokens, dtype=torch.int64), meta(99, 128, dtype=torch.float32)
+    norms = {"q_weight": weight[:128], "k_weight": weight[:128]}
+    ops.rms_norm(q, weight[:128], 1e-6)
+    ops.write_kv_cache(k, v, *caches, index)
+    ops.rotary_embedding(index, q, k, table[:, :32], neox=False)
+    ops.norm_rotate_and_cache(index, q, k, v, table, *caches, index, **norms)
+
+
+QWEN3 = (32, 8, 128, 128, torch.bfloat16)
+LAYERS = [
+    (32, 8, 64, 64, torch.bfloat16),
+    QWEN3,
+    (48, 1, 128, 128, torch.float16),
+    (16, 16, 192, 128, torch.bfloat16),
+    (16, 8, 256, 256, torch.bfloat16),
+    (8, 1, 512, 512, torch.bfloat16),
+    (32, 8, 128, 128, torch.float32),
+    (8, 1, 512, 512, torch.float32),
+]
+
+
+def report(chip):
+    """The shared memory of every kernel, and how many kernels new batch sizes add."""
+    with compiling_for(chip) as kernels:
+        for layer in LAYERS:
+            launch_attention(layer, 5, 300, 200)
+        launch_attention(QWEN3, 5, 40, 8)
+        per_head = meta(32, dtype=torch.float32)
+        features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
+        launch_attention(QWEN3, 5, 300, 200, **features)
+        launch_layer_ops(300, torch.bfloat16)
+        launch_layer_ops(300, torch.float32)
+        warm = {kernel.hash for kernel in kernels}
+        for size in 1, 3, 8, 16, 32:
+            launch_attention(QWEN3, size, size, 1)
+            launch_attention(QWEN3, size, 64 * size, 64)
+            launch_layer_ops(size, torch.bfloat16)
+    return {
+        "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
+        "late": sorted(kernel.name for kernel in kernels if kernel.hash not in warm),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(report(sys.argv[1])))

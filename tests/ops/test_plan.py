@@ -1,0 +1,138 @@
+"""The division of work, with an H100's tiles and limits on either target."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ops.helpers import batch_of, ints
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.samples import assert_attention_close
+from vllm_plugin.ops.tiles import TilePolicy
+
+SHAPE = ops.AttentionShape(32, 8, 128, 128, torch.bfloat16)
+
+
+@pytest.fixture
+def h100():
+    limits = runtime.make_runtime(torch.device(DEVICE)).limits
+    limits = replace(limits, arch="sm_90", multiprocessors=132, shared_memory=232_448)
+    runtime.configure(runtime.Runtime(limits, TilePolicy()))
+    yield
+    runtime.configure(None)
+
+
+def plan_for(requests, shape=SHAPE, padding=0):
+    query_lens, seq_lens = zip(*requests, strict=True)
+    return ops.plan_attention(
+        ints([0, *query_lens]).cumsum(0, dtype=torch.int32),
+        ints(seq_lens),
+        shape,
+        num_tokens=sum(query_lens) + padding,
+        max_query_len=max(query_lens),
+        max_seq_len=1 << 20,
+    )
+
+
+def records(table):
+    return table[1 : 1 + table[0, 0]].tolist()
+
+
+def test_one_long_request_among_short_ones_is_shared_out_by_its_length(h100):
+    (work,) = plan_for([(1, 256)] * 63 + [(1, 65_536)]).passes
+    keys = [item[7] - item[6] for item in records(work.buffers.items)]
+    assert sum(keys) == 63 * 256 + 65_536
+    assert max(keys) <= 1.1 * sum(keys) / work.buffers.lanes + work.buffers.tile.keys
+
+
+def test_a_short_chunk_on_a_long_context_fills_the_device(h100):
+    (work,) = plan_for([(64, 100_000)]).passes
+    assert len(records(work.buffers.items)) * SHAPE.kv_heads >= 0.9 * 132
+
+
+def test_a_prompt_starts_with_its_longest_tile(h100):
+    (work,) = plan_for([(2048, 2048)]).passes
+    ends = [item[7] for item in records(work.buffers.items)]
+    assert ends == sorted(ends, reverse=True)
+
+
+REQUESTS = st.tuples(
+    st.one_of(st.integers(0, 5), st.integers(6, 700)), st.integers(0, 200_000)
+).map(lambda pair: (pair[0], sum(pair)))
+
+
+@pytest.mark.parametrize(("heads", "window"), [(32, None), (40, 4096), (568, None)])
+@settings(max_examples=15)
+@given(st.lists(REQUESTS, min_size=1, max_size=8), st.integers(0, 40))
+def test_items_fit_the_grid_and_cover_each_tile_once(h100, heads, window, requests, padding):
+    shape = replace(SHAPE, heads=heads, window=window)
+    covered_rows = 0
+    for work in plan_for(requests, shape, padding).passes:
+        buffers = work.buffers
+        assert buffers.items[0, 0] <= work.max_items < len(buffers.items)
+        assert buffers.merges[0, 0] <= work.max_merges
+        items = records(buffers.items)
+        slots = [item[3] for item in items if item[3] >= 0]
+        assert slots == list(range(len(slots)))
+        assert len(slots) <= buffers.lanes
+
+        tiles = defaultdict(list)
+        for _, query_len, first_row, _, request, context, start, end in items:
+            tiles[request, query_len, first_row, context] += [(start, end)] if start < end else []
+        for (_, query_len, first_row, context), parts in tiles.items():
+            rows = min(buffers.tile.rows, query_len * shape.group - first_row)
+            covered_rows += rows
+            first = context + first_row // shape.group
+            last = context + (first_row + rows - 1) // shape.group
+            edges = [max(0, first - window + 1) if window else 0, *(end for _, end in parts)]
+            assert [start for start, _ in parts] == edges[:-1]
+            assert edges[-1] == max(0, last + 1)
+    assert covered_rows == (sum(q for q, _ in requests) + padding) * shape.group
+
+
+def test_more_requests_than_the_plan_kernel_reads_at_once(h100):
+    (work,) = plan_for([(1, 1 + n) for n in range(260)]).passes
+    assert [item[7] for item in records(work.buffers.items)] == list(range(1, 261))
+
+
+def test_a_workspace_refuses_what_it_has_no_room_for():
+    workspace = ops.AttentionWorkspace(SHAPE, DEVICE, max_tokens=4, max_requests=1)
+    lengths, bounds = (ints([0, 5]), ints([5])), {"max_query_len": 5, "max_seq_len": 5}
+    with pytest.raises(ValueError, match=r"^workspace holds 4 tokens"):
+        ops.plan_attention(*lengths, SHAPE, num_tokens=5, **bounds, workspace=workspace)
+    with pytest.raises(ValueError, match=r"^workspace was made for"):
+        ops.plan_attention(
+            *lengths, replace(SHAPE, window=3), num_tokens=4, **bounds, workspace=workspace
+        )
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_follows_each_new_plan():
+    batch = batch_of([(1, 20_480)] * 4, heads=32, kv_heads=8, head_size=128)
+    workspace = ops.AttentionWorkspace(SHAPE, DEVICE, max_tokens=4, max_requests=4)
+
+    def plan(max_seq_len):
+        bounds = {"max_query_len": 1, "max_seq_len": max_seq_len}
+        return ops.plan_attention(
+            *batch.tensors[4:], SHAPE, num_tokens=4, **bounds, workspace=workspace
+        )
+
+    options = {**batch.bounds, "scale": batch.scale, "plan": plan(20_480)}
+    ops.paged_attention(*batch.tensors, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ops.paged_attention(*batch.tensors, **options)
+    for lengths in [5, 20_000, 9, 1], [3000] * 4, [7, 8, 0, 0]:
+        batch.seq_lens.copy_(ints(lengths))
+        batch.query_start_loc[1:] = (batch.seq_lens > 0).cumsum(0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            plan(max(lengths))
+            graph.replay()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_attention_close(out, reference.paged_attention(*batch.tensors, scale=batch.scale))

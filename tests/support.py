@@ -1,0 +1,38 @@
+"""Picks the target that the suites run on. It must be imported before Triton is."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+_USERS_ENVIRONMENT = dict(os.environ)
+for _name in "TRITON_INTERPRET", "VLLM_USE_BREAKABLE_CUDAGRAPH":  # from pytest-xdist's parent
+    _USERS_ENVIRONMENT.pop(_name, None)
+
+import torch  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = os.environ.get("VLLM_TRITON_TARGET") != "interpreter" and torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def environment(**changes):
+    """For a child process: the user's environment, with the tests importable. None unsets."""
+    path = os.pathsep.join(filter(None, [_USERS_ENVIRONMENT.get("PYTHONPATH"), str(ROOT)]))
+    merged = {**_USERS_ENVIRONMENT, "PYTHONPATH": path, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run_python(*arguments, check=True, **changes):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(**changes),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done

@@ -1,0 +1,42 @@
+"""What vLLM calls, in each of its processes.
+
+vLLM logs an exception from `platform` and carries on without the plugin, so this module imports
+nothing that could fail, and `platform` turns every failure into a platform that refuses to start.
+"""
+
+import os
+
+TARGET_VARIABLE = "VLLM_TRITON_TARGET"
+
+failure: Exception | None = None
+
+
+def requested_target() -> str:
+    return os.environ.get(TARGET_VARIABLE, "").strip() or "auto"
+
+
+def platform() -> str | None:
+    """The platform class for this machine, or None to leave vLLM as it is."""
+    global failure
+    if requested_target() == "off":
+        return None
+    try:
+        from vllm_plugin.targets.selection import active_target
+
+        target = active_target()
+    except Exception as error:
+        failure = error
+        return "vllm_plugin.refused_platform.RefusedPlatform"
+    if target is None:
+        return None
+    os.environ.update(target.hardware.environment)
+    name = "InterpreterPlatform" if target.hardware.device_type == "cpu" else "GpuPlatform"
+    return f"vllm_plugin.platform.{name}"
+
+
+def register() -> None:
+    """Register the attention backend, the layers and the decoder, if the platform is ours."""
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__ == "vllm_plugin.platform":
+        current_platform.register_with_host()

@@ -1,0 +1,45 @@
+"""The one place that reads vLLM's CommonAttentionMetadata and knows its cache layout."""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A step's requests. The tensors are on the device; the numbers are the host's upper bounds."""
+
+    query_start_loc: torch.Tensor  # [requests + 1]
+    seq_lens: torch.Tensor  # [requests], with the new tokens
+    block_table: torch.Tensor  # [requests, blocks]
+    num_tokens: int  # with any padding
+    max_query_len: int
+    max_seq_len: int
+
+
+def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
+    if metadata.causal is not True:
+        raise UnsupportedError(
+            "vllm-triton-platform does not support non-causal attention. "
+            f"Serve a causal decoder model, or {USE_STOCK}."
+        )
+    requests = metadata.num_reqs
+    return Batch(
+        query_start_loc=metadata.query_start_loc[: requests + 1],
+        seq_lens=metadata.seq_lens[:requests],
+        block_table=metadata.block_table_tensor[:requests],
+        # For a piecewise graph, only the slot mapping tells the padded size.
+        num_tokens=max(metadata.num_actual_tokens, metadata.slot_mapping.shape[0]),
+        max_query_len=metadata.max_query_len,
+        max_seq_len=metadata.max_seq_len,
+    )
+
+
+def split_cache(kv_cache: torch.Tensor, head_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM's [blocks, kv_heads, block_size, d + d_v] view, in any layout, as the kernels' two."""
+    by_token = kv_cache.transpose(1, 2)
+    k_cache, v_cache = by_token.split_with_sizes((head_size, by_token.shape[3] - head_size), 3)
+    return k_cache, v_cache

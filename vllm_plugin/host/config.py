@@ -1,0 +1,36 @@
+"""vLLM settings that it chooses well only for its built-in platforms."""
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def ask_for_breakable_graphs() -> None:
+    """Get piecewise graphs from a capture that pauses at each attention layer, not from a compiler.
+
+    vLLM decides this before it consults the platform, and only listens to the variable.
+    """
+    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+
+
+def run_without_torch_compile(config: "VllmConfig") -> None:
+    from vllm.config import CompilationMode
+
+    config.compilation_config.mode = CompilationMode.NONE
+
+
+def size_cache_from_measured_memory(config: "VllmConfig") -> None:
+    """Opt in to the extensible KV cache, which takes what is free after graphs are captured.
+
+    It needs only the driver's virtual-memory calls, but vLLM offers it to CUDA and ROCm by name.
+    Without it the default is 92% of the card, a tenth fewer tokens than stock for an 8B model.
+    """
+    cache = config.cache_config
+    if getattr(cache, "_extensible_kv_cache_resolved", True):
+        return
+    sized_by_hand = (cache.kv_cache_memory_bytes, cache.num_gpu_blocks_override) != (None, None)
+    if cache.enable_extensible_kv_cache is not False and not sized_by_hand:
+        cache.enable_extensible_kv_cache = True
+        cache._extensible_kv_cache_resolved = True

@@ -1,0 +1,59 @@
+"""Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
+
+Only workers apply them. tests/plugin/test_patches.py fails once one is no longer needed.
+"""
+
+import functools
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_plugin.host import no_streams, views
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    replacement: Any
+    reason: str
+
+
+GPU_PATCHES = (
+    Patch(
+        "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
+        views.device_view,
+        "The runner's pinned (UVA) buffers need it, and vLLM's is compiled and refuses platforms "
+        "that are not built in.",
+    ),
+)
+
+_NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
+INTERPRETER_PATCHES = (
+    Patch("torch.Event", no_streams.Event, _NO_STREAMS),
+    Patch("torch.Stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
+    Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
+)
+
+
+def apply_patches(patches: Iterable[Patch]) -> None:
+    for patch in patches:
+        module_name, _, attribute = patch.name.rpartition(".")
+        module = importlib.import_module(module_name)
+        getattr(module, attribute)  # A name that has gone must fail here, not be created.
+        setattr(module, attribute, patch.replacement)
+
+
+@functools.cache
+def provide_missing_ops() -> torch.library.Library:
+    """Define what graph capture calls in vLLM's compiled extension. The cache keeps it defined."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("weak_ref_tensor(Tensor tensor) -> Tensor")
+    library.impl("weak_ref_tensor", views.weak_view, "CompositeExplicitAutograd")
+    return library

@@ -1,0 +1,6 @@
+"""vLLM's layers on our ops. This is how a model that vLLM implements reaches the kernels."""
+
+
+def register_layers() -> None:
+    """Importing each module registers its layers, once."""
+    from vllm_plugin.layers import activation, norm, rotary  # noqa: F401

@@ -1,0 +1,30 @@
+"""One decoder, fused across layers, and short descriptions of the families that run on it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from vllm import ModelRegistry
+from vllm.config import ModelConfig
+
+from vllm_plugin.models.families import describe
+
+ARCHITECTURE = "TritonDecoderForCausalLM"
+
+
+def register_decoder() -> None:
+    # Under its own name: multimodal models build their language part by the family's name, and
+    # reach into it.
+    ModelRegistry.register_model(ARCHITECTURE, f"vllm_plugin.models.causal_lm:{ARCHITECTURE}")
+
+
+@contextlib.contextmanager
+def preferring_decoder(model_config: ModelConfig) -> Iterator[None]:
+    """While this is open, vLLM's loader builds our decoder if a description covers the model."""
+    hf_config = model_config.hf_config
+    architectures = hf_config.architectures
+    if describe(model_config) is not None:
+        hf_config.architectures = [ARCHITECTURE, *architectures]
+    try:
+        yield
+    finally:
+        hf_config.architectures = architectures

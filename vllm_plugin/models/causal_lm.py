@@ -1,0 +1,129 @@
+"""The decoder as vLLM sees it, with its interfaces for pipeline stages, LoRA and EAGLE-3."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.interfaces import (
+    EagleModelMixin,
+    SupportsEagle3,
+    SupportsLoRA,
+    SupportsPP,
+    SupportsQuant,
+)
+from vllm.model_executor.models.utils import (
+    AutoWeightsLoader,
+    PPMissingLayer,
+    make_empty_intermediate_tensors_factory,
+    make_layers,
+    maybe_prefix,
+)
+from vllm.sequence import IntermediateTensors
+
+from vllm_plugin.models import checkpoints
+from vllm_plugin.models.blocks import DecoderLayer, add_and_norm, head_size_of
+from vllm_plugin.models.families import describe
+
+_STREAMS = ("hidden_states", "residual")  # what one pipeline stage hands to the next
+_Output = torch.Tensor | tuple[torch.Tensor, list[torch.Tensor]] | IntermediateTensors
+
+
+class Decoder(nn.Module, EagleModelMixin):
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        config = vllm_config.model_config.hf_config
+        family = describe(vllm_config.model_config)
+        assert family is not None, "only `preferring_decoder` leads here"
+        self.is_first, self.is_last = get_pp_group().is_first_rank, get_pp_group().is_last_rank
+
+        self.embed_tokens: nn.Module = PPMissingLayer()
+        if self.is_first or (self.is_last and config.tie_word_embeddings):
+            self.embed_tokens = VocabParallelEmbedding(
+                config.vocab_size,
+                config.hidden_size,
+                quant_config=vllm_config.quant_config,
+                prefix=f"{prefix}.embed_tokens",
+            )
+        self.start_layer, self.end_layer, self.layers = make_layers(
+            config.num_hidden_layers,
+            lambda prefix: DecoderLayer(vllm_config, family, prefix),
+            f"{prefix}.layers",
+        )
+        self.norm: nn.Module = PPMissingLayer()
+        if self.is_last:
+            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.embed_tokens(input_ids)
+
+    def forward(
+        self, x: torch.Tensor, residual: torch.Tensor | None, positions: torch.Tensor
+    ) -> _Output:
+        for_drafter: list[torch.Tensor] = []
+        self._maybe_add_hidden_state(for_drafter, self.start_layer, x, residual)
+        for index in range(self.start_layer, self.end_layer):
+            x, residual = self.layers[index](x, residual, positions)
+            self._maybe_add_hidden_state(for_drafter, index + 1, x, residual)
+        if not self.is_last:
+            return IntermediateTensors(dict(zip(_STREAMS, (x, residual), strict=True)))
+        x, _ = add_and_norm(self.norm, x, residual)
+        return (x, for_drafter) if for_drafter else x
+
+
+class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagle3, SupportsQuant):
+    hf_to_vllm_mapper = checkpoints.STACKING
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = checkpoints.PACKED_MODULES
+    embedding_modules: ClassVar[dict[str, str]] = {
+        "embed_tokens": "input_embeddings",
+        "lm_head": "output_embeddings",
+    }
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config = vllm_config.model_config.hf_config
+        self.model = Decoder(vllm_config, maybe_prefix(prefix, "model"))
+        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
+            list(_STREAMS), config.hidden_size
+        )
+        self.lm_head: nn.Module = PPMissingLayer()
+        if self.model.is_last:
+            head = ParallelLMHead(
+                config.vocab_size,
+                config.hidden_size,
+                quant_config=vllm_config.quant_config,
+                prefix=maybe_prefix(prefix, "lm_head"),
+            )
+            tied = config.tie_word_embeddings
+            self.lm_head = head.tie_weights(self.model.embed_tokens) if tied else head
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model.embed_input_ids(input_ids)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> _Output:
+        if intermediate_tensors is not None:
+            return self.model(*(intermediate_tensors[name] for name in _STREAMS), positions)
+        x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return self.model(x, None, positions)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        renamed = checkpoints.in_transformers_format(weights, head_size_of(self.config))
+        return AutoWeightsLoader(self).load_weights(renamed, mapper=self.hf_to_vllm_mapper)

@@ -1,0 +1,229 @@
+"""The platforms: what vLLM asks about the device, and the classes it should run on it.
+
+vLLM imports this while `vllm.config` is still loading, and in processes that must not initialise
+CUDA. So the worker and the backend are named by string, and the rest is imported on use.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from vllm import envs
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+
+from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
+from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.host import config as host_config
+from vllm_plugin.log import logger
+from vllm_plugin.targets import Device
+from vllm_plugin.targets.selection import Target, active_target
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
+
+# Known variables draw no warning, and vLLM passes them on to its Ray workers.
+envs.environment_variables[TARGET_VARIABLE] = requested_target
+host_config.ask_for_breakable_graphs()
+
+
+class TritonPlatform(Platform):
+    """What all targets share. `is_cuda_alike()` stays false: it leads vLLM to its compiled ops."""
+
+    _enum = PlatformEnum.OOT
+    worker_cls: ClassVar[str]
+
+    @classmethod
+    def target(cls) -> Target:
+        target = active_target()
+        assert target is not None, "vLLM chose this platform although its entry point declined"
+        return target
+
+    @classmethod
+    def _device(cls, device_id: int) -> Device:
+        return cls.target().hardware.devices[0]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls._device(device_id).name
+
+    @classmethod
+    def get_device_uuid(cls, device_id: int = 0) -> str:
+        return cls._device(device_id).uuid
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return cls._device(device_id).memory
+
+    @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability | None:
+        capability = cls._device(device_id).capability
+        return None if capability is None else DeviceCapability(*capability)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled extensions stay unloaded."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import vllm_plugin.layers.norm  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        ours = ["triton_platform", "native"]
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=ours, fused_add_rms_norm=ours)
+
+    @staticmethod
+    @functools.cache
+    def register_with_host() -> None:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        from vllm_plugin.layers import register_layers
+        from vllm_plugin.models import register_decoder
+
+        register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
+        register_layers()
+        register_decoder()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_plugin.refusals import refuse_unsupported
+
+        refuse_unsupported(vllm_config, on_gpu=cls.device_type != "cpu")
+        host_config.run_without_torch_compile(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = cls.worker_cls
+        vllm_config.kernel_config.enable_flashinfer_autotune = False
+        if vllm_config.model_config is not None and (warning := cls.target().hardware.warning):
+            logger.warning_once(warning)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from vllm_plugin.refusals import refuse_quantization
+
+        refuse_quantization(quant)
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        from vllm_plugin.refusals import refuse_dtype
+
+        refuse_dtype(dtype)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        resolve_obj_by_qualname(ATTENTION_BACKEND).refuse_unsupported(attn_selector_config)
+        return ATTENTION_BACKEND
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """The runner is vLLM's GPU runner, which allows it."""
+
+
+class GpuPlatform(TritonPlatform):
+    device_name = "cuda"
+    device_type = "cuda"
+    dispatch_key = "CUDA"
+    dist_backend = "nccl"
+    ray_device_key = "GPU"
+    device_control_env_var = "CUDA_VISIBLE_DEVICES"
+    worker_cls = "vllm_plugin.worker.gpu_worker.GpuWorker"
+
+    @classmethod
+    def _device(cls, device_id: int) -> Device:
+        devices = cls.target().hardware.devices
+        index = cls.device_id_to_physical_device_id(device_id)
+        if not 0 <= index < len(devices):
+            raise UnsupportedError(
+                f"{cls.device_control_env_var} asks for GPU {index}, and this machine has "
+                f"{len(devices)}. Correct it, or unset it."
+            )
+        return devices[index]
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        for index, device in enumerate(cls.target().hardware.devices):
+            if device_id.startswith("GPU-") and device.uuid.startswith(device_id):
+                return index
+        # A MIG slice's id does not name its card. A process sees one slice, as its device 0.
+        return 0 if device_id.startswith("MIG-") else int(device_id)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        super().check_and_update_config(vllm_config)
+        host_config.size_cache_from_measured_memory(vllm_config)
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.cuda.manual_seed_all(seed)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return int(torch.cuda.get_device_properties(device_id).multi_processor_count)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device)
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+
+class InterpreterPlatform(TritonPlatform):
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    worker_cls = "vllm_plugin.worker.interpreter_worker.InterpreterWorker"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM seeds the CPU's generator itself."""
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        import psutil
+
+        return float(psutil.Process().memory_info().rss)

@@ -1,0 +1,66 @@
+"""The hooks that a target may implement."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+
+    from vllm_plugin.ops.limits import DeviceLimits
+    from vllm_plugin.ops.tiles import TilePolicy
+
+PROJECT = "vllm_plugin"
+ENTRY_POINT_GROUP = "vllm_plugin.targets"
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # bytes
+    capability: tuple[int, int] | None = None
+    uuid: str = ""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a target found on this machine."""
+
+    device_type: str  # "cuda" for any GPU that torch drives through torch.cuda, or "cpu"
+    devices: tuple[Device, ...]  # all of the machine's, in the driver's order
+    environment: Mapping[str, str] = field(default_factory=dict)  # set before Triton is imported
+    warning: str | None = None  # logged at start-up
+
+
+@hookspec(firstresult=True)
+def target_base() -> str | None:
+    """The name of a target, or "auto", that answers the hooks which this one leaves open."""
+
+
+@hookspec(firstresult=True)
+def target_detect(requested: bool) -> Hardware | None:
+    """Find the devices without initialising them: vLLM forks after this.
+
+    `requested` says that the user named this target. Return None if the family is absent, or if the
+    target is opt-in and was not requested. Raise UnsupportedError if it is there but unusable.
+    """
+
+
+@hookspec(firstresult=True)
+def target_limits(device: "torch.device") -> "DeviceLimits | None":
+    """The limits of the device that this worker has initialised."""
+
+
+@hookspec(firstresult=True)
+def target_tiles() -> "TilePolicy | None":
+    """The tile policy."""
+
+
+@hookspec
+def target_kernels() -> Mapping[str, Callable[..., Any]] | None:
+    """Replacements for ops of `vllm_plugin.ops`, by name. Each takes the op's arguments."""

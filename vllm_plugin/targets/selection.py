@@ -1,0 +1,106 @@
+"""Choosing the target that VLLM_TRITON_TARGET asks for."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.targets import hooks
+from vllm_plugin.targets.hooks import Hardware
+
+if TYPE_CHECKING:
+    import torch
+
+# `auto` asks vendors' targets first, and these after them in this order.
+_LAST = ("cuda", "interpreter")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    hardware: Hardware
+    plugins: tuple[object, ...]  # its bases first
+
+    def configure_kernels(self, device: "torch.device") -> None:
+        """Make `vllm_plugin.ops` use this target's limits, tiles and kernels."""
+        from vllm_plugin.ops import runtime
+
+        hook = _hook_relay(*self.plugins)
+        limits, tiles = hook.target_limits(device=device), hook.target_tiles()
+        kernels: dict[str, Callable[..., Any]] = {}
+        for replacements in reversed(hook.target_kernels()):
+            kernels.update(replacements)
+        try:
+            runtime.configure(runtime.make_runtime(device, limits, tiles, kernels))
+        except ValueError as error:
+            raise UnsupportedError(f"The target {self.name!r} is faulty: {error}") from error
+
+
+def _hook_relay(*plugins: object) -> pluggy.HookRelay:
+    """Calls the last of `plugins` first."""
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    for plugin in plugins:
+        manager.register(plugin)
+    manager.check_pending()
+    return manager.hook
+
+
+def installed_targets() -> dict[str, EntryPoint]:
+    found = {point.name: point for point in entry_points(group=hooks.ENTRY_POINT_GROUP)}
+    order = sorted(found, key=lambda name: (_LAST.index(name) if name in _LAST else -1, name))
+    return {name: found[name] for name in order}
+
+
+def _detect(name: str, requested: bool, asking: tuple[str, ...]) -> Target | None:
+    try:
+        plugin = installed_targets()[name].load()
+        hook = _hook_relay(plugin)
+    except Exception as error:
+        raise UnsupportedError(
+            f"The target {name!r} failed to load: {error!r}. Reinstall or remove its package, "
+            f"name another target in {TARGET_VARIABLE}, or {USE_STOCK}."
+        ) from error
+    hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
+    detects = bool(hook.target_detect.get_hookimpls())
+    if hardware is None and (detects or not requested):
+        return None
+    base = select_target(base_name, (*asking, name)) if base_name else None
+    if base is None:
+        return hardware and Target(name, hardware, (plugin,))
+    return Target(name, hardware or base.hardware, (*base.plugins, plugin))
+
+
+def select_target(request: str, asking: tuple[str, ...] = ()) -> Target | None:
+    """None means that `auto` leaves the machine to another platform.
+
+    `asking` are the targets that want this one as their base.
+    """
+    names = [name for name in installed_targets() if name not in asking]
+    if not set(_LAST) <= {*names, *asking}:
+        raise RuntimeError(f"the entry points in {hooks.ENTRY_POINT_GROUP} are missing")
+    if request == "auto":
+        return next(filter(None, (_detect(name, False, asking) for name in names)), None)
+    if request not in names:
+        asker = f"The base of the target {asking[-1]!r}" if asking else TARGET_VARIABLE
+        raise UnsupportedError(
+            f"{asker} is {request!r}, which names no installed target. "
+            f"Use one of: {', '.join(['auto', *names, 'off'])}."
+        )
+    target = _detect(request, True, asking)
+    if target is None:
+        raise UnsupportedError(
+            f"The target {request!r} found none of its devices on this machine. "
+            f"Unset {TARGET_VARIABLE}, or set it to interpreter to run on the CPU."
+        )
+    return target
+
+
+@functools.cache
+def active_target() -> Target | None:
+    return select_target(requested_target())

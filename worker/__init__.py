@@ -1,0 +1,1 @@
+"""The worker and the model runner, which extend vLLM's."""

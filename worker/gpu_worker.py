@@ -1,0 +1,39 @@
+"""The worker on a GPU."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+
+from vllm_plugin.host.patches import GPU_PATCHES, apply_patches, provide_missing_ops
+from vllm_plugin.log import logger
+from vllm_plugin.worker.base_worker import TritonWorker
+
+
+class GpuWorker(TritonWorker):
+    def init_device(self) -> None:
+        apply_patches(GPU_PATCHES)
+        provide_missing_ops()
+        super().init_device()
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        """Keep back what the graphs will take, which vLLM does only for its built-in platforms.
+
+        The estimate is 0 for an extensible cache, which is sized after the graphs exist.
+        """
+        available: int = super().determine_available_memory()
+        if self.cache_config.kv_cache_memory_bytes:
+            return available
+        if not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+            return available
+        graphs: int = self.model_runner.profile_cudagraph_memory()
+        if graphs:
+            logger.info("Reserving %.2f GiB for CUDA graphs", graphs / 2**30)
+        self.cudagraph_memory_estimate = graphs
+        self.available_kv_cache_memory_bytes -= graphs
+        return available - graphs
+
+    def compile_or_warm_up_model(self) -> Any:
+        self.model_runner.warm_up_attention()
+        return super().compile_or_warm_up_model()

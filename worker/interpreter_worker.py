@@ -1,0 +1,43 @@
+"""The worker on a CPU: the GPU runner, without streams, graphs or warm-up."""
+
+import psutil
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_plugin.host.patches import INTERPRETER_PATCHES, apply_patches
+from vllm_plugin.worker.base_worker import TritonWorker
+
+# Far more tokens than the interpreter gets through in an hour.
+_USUAL_CACHE_BYTES = 1 << 30
+
+
+class InterpreterWorker(TritonWorker):
+    def init_device(self) -> None:
+        apply_patches(INTERPRETER_PATCHES)
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        """Room for one request of the greatest length, if half of the free memory holds that."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return int(self.cache_config.kv_cache_memory_bytes)
+        model, parallel = self.model_config, self.parallel_config
+        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+        token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
+        longest_request = int(1.1 * token_bytes * model.max_model_len)
+        free = psutil.virtual_memory().available // parallel.world_size
+        return int(min(max(longest_request, _USUAL_CACHE_BYTES), free // 2))
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return CompilationTimes(language_model=0.0, encoder=0.0)
