@@ -16,3 +16,16 @@ def follow_previous_kernel(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def follow_if_needed(has_work, DEPENDENT: tl.constexpr) -> None:
+    """A program without work leaves at once, but for one: this kernel must not end before the
+    previous one, or the next would not wait for that."""
+    if has_work | (tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0):
+        follow_previous_kernel(DEPENDENT)
+
+
+@triton.jit
+def spacer_kernel() -> None:
+    """Launched behind a kernel, it makes that kernel's writes two kernels old for the next."""

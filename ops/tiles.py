@@ -29,29 +29,47 @@ class AttentionTile:
     stages: int
     programs: int  # split-KV aims at this many programs for each multiprocessor
     min_split: int  # no part of a split has fewer keys
-    variant: int = 2
-    maxnreg: int | None = None
+    # Look blocks up a turn ahead, in registers. Otherwise that takes half of the pipeline's stages.
+    lookahead: bool = True
+    # Give the turns that need no mask a loop of their own. It pays where arithmetic is the limit.
+    unmasked_loop: bool = False
+    max_registers: int | None = None  # NVIDIA only; 128 lets two programs of 8 warps share an SM
+
+    @functools.cached_property
+    def options(self) -> dict[str, int]:
+        limit = {} if self.max_registers is None else {"maxnreg": self.max_registers}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
-# Keyed by the larger padded head size. 16-bit dtypes, tuned on an H100.
+@dataclass(frozen=True)
+class MergeTile:
+    """The rows, and the parts of each, that a program of the merge kernel holds at once."""
+
+    rows: int
+    parts: int
+    warps: int
+
+
+# The tables are keyed by the larger padded head size. Up to 256, those for decode and for Hopper
+# were tuned on an H200 in bf16. The others are sized to fit, and have not been timed.
+_decode = functools.partial(AttentionTile, rows=16, stages=3, min_split=64)
 _DECODE = {
-    64: AttentionTile(16, 128, warps=4, stages=5, programs=3, min_split=128, variant=1),
-    128: AttentionTile(16, 64, warps=4, stages=5, programs=3, min_split=128, variant=1),
-    256: AttentionTile(16, 32, warps=4, stages=5, programs=3, min_split=128, variant=1),
-    512: AttentionTile(16, 32, warps=8, stages=3, programs=2, min_split=128, variant=1),
+    64: _decode(keys=64, warps=2, programs=4),
+    128: _decode(keys=32, warps=2, programs=4),
+    256: _decode(keys=32, warps=4, programs=2),
+    512: _decode(keys=16, warps=4, programs=2),
 }
-_HOPPER_PREFILL = {
-    64: AttentionTile(128, 128, warps=4, stages=5, programs=2, min_split=512),
-    128: AttentionTile(128, 128, warps=8, stages=5, programs=1, min_split=512),
-    256: AttentionTile(128, 64, warps=8, stages=3, programs=1, min_split=512),
-    512: AttentionTile(32, 32, warps=8, stages=3, programs=1, min_split=512),
+_prefill = functools.partial(AttentionTile, warps=8, min_split=512, unmasked_loop=True)
+_PREFILL = {
+    64: _prefill(128, 64, stages=3, programs=2),
+    128: _prefill(128, 64, stages=2, programs=1),
+    256: _prefill(64, 32, stages=2, programs=1),
+    512: _prefill(32, 32, stages=2, programs=1),
 }
-# Sized to fit in registers on other chips; not timed on any.
-_PORTABLE_PREFILL = {
-    64: AttentionTile(128, 64, warps=4, stages=3, programs=2, min_split=512),
-    128: AttentionTile(128, 64, warps=8, stages=3, programs=1, min_split=512),
-    256: AttentionTile(64, 32, warps=8, stages=3, programs=1, min_split=512),
-    512: AttentionTile(32, 32, warps=8, stages=3, programs=1, min_split=512),
+_HOPPER_PREFILL = _PREFILL | {
+    64: _prefill(128, 128, stages=2, programs=2, max_registers=128),
+    128: _prefill(128, 64, stages=3, programs=2, max_registers=128, lookahead=False),
+    256: _prefill(128, 64, stages=3, programs=1, lookahead=False),
 }
 
 
@@ -69,21 +87,23 @@ class TilePolicy:
         """The tile for requests of up to `query_len` tokens, whose time goes to reading keys."""
         tile = _DECODE[_table_key(shape)]
         rows = min(max(tile.rows, next_power_of_2(shape.group * query_len)), MAX_DECODE_ROWS)
-        return fit_attention_tile(replace(tile, rows=rows), shape, limits)
+        warps = tile.warps if rows == tile.rows else max(tile.warps, 4)
+        return fit_attention_tile(replace(tile, rows=rows, warps=warps), shape, limits)
 
     def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
         """The tile for all longer requests."""
-        table = _HOPPER_PREFILL if limits.arch == "sm_90" else _PORTABLE_PREFILL
+        table = _HOPPER_PREFILL if limits.arch == "sm_90" else _PREFILL
         return fit_attention_tile(table[_table_key(shape)], shape, limits)
 
-    def merge(
-        self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits
-    ) -> tuple[int, int]:
-        """The rows and the parts that a program of the merge kernel holds at once."""
-        vectors = 8192 // max(64, padded_head_size(shape.value_size))
-        # Decode splits a few rows into many parts; prefill the other way round.
-        rows = 1 if tile.rows <= 32 else min(tile.rows, vectors // 4)
-        return rows, vectors // rows
+    def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
+        """Decode splits a few rows into many parts, and prefill the other way round.
+
+        Starting warps is most of a decode merge's time, so it has as few as will do.
+        """
+        width = max(128, padded_head_size(shape.value_size))
+        if tile.rows <= 32:
+            return MergeTile(rows=1, parts=16, warps=width // 128)
+        return MergeTile(rows=2048 // width, parts=4, warps=4)
 
 
 class InterpreterTiles(TilePolicy):
@@ -98,19 +118,17 @@ class InterpreterTiles(TilePolicy):
         return AttentionTile(rows, 128, warps=1, stages=1, programs=1, min_split=1024)
 
     def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
-        return AttentionTile(256, 128, warps=1, stages=1, programs=1, min_split=1024)
+        return _prefill(256, 128, stages=1, programs=1)
 
-    def merge(
-        self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits
-    ) -> tuple[int, int]:
-        return tile.rows, 4
+    def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
+        return MergeTile(tile.rows, parts=4, warps=1)
 
 
 @functools.cache
 def _row_tile(width: int, whole: bool) -> RowTile:
     columns = next_power_of_2(width) if whole else min(next_power_of_2(width), 1024)
     rows = max(1, 1024 // columns)
-    return RowTile(rows, columns, warps=min(16, max(4, rows * columns // 512)))
+    return RowTile(rows, columns, warps=min(16, rows * columns // 256))
 
 
 def _table_key(shape: AttentionShape) -> int:
@@ -120,8 +138,7 @@ def _table_key(shape: AttentionShape) -> int:
 def attention_shared_memory(tile: AttentionTile, shape: AttentionShape) -> int:
     """An upper bound on a program's shared memory, which the compile checks hold to account."""
     key_width, value_width = padded_head_size(shape.head_size), padded_head_size(shape.value_size)
-    # Loads of the block table take half of the pipeline's stages.
-    buffers = (tile.stages + 1) // 2
+    buffers = tile.stages if tile.lookahead else (tile.stages + 1) // 2
     elements = tile.rows * key_width + buffers * tile.keys * (key_width + value_width)
     return elements * shape.dtype.itemsize + 3 * 1024
 
@@ -133,10 +150,11 @@ def fit_attention_tile(
     """Shrink `tile` until it fits the device's shared memory."""
     if shape.dtype.itemsize == 4:
         # Exact fp32 products run outside the matrix units, with their operands in registers.
-        tile = replace(tile, rows=min(tile.rows, 32), keys=min(tile.keys, 32), stages=1)
+        tile = replace(tile, rows=min(tile.rows, 32), keys=min(tile.keys, 32))
+        tile = replace(tile, warps=max(tile.warps, 4), stages=1, max_registers=None)
     while attention_shared_memory(tile, shape) > limits.shared_memory:
-        if tile.stages > 3:
-            tile = replace(tile, stages=3)
+        if tile.stages > 2:
+            tile = replace(tile, stages=2)
         elif tile.rows > max(tile.keys, 16):
             tile = replace(tile, rows=tile.rows // 2)
         elif tile.keys > 16:

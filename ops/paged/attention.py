@@ -3,7 +3,7 @@
 import torch
 
 from vllm_plugin.ops.checks import check_caches, check_tensor
-from vllm_plugin.ops.paged.kernel import attention_kernel
+from vllm_plugin.ops.paged.kernel import Constants, attention_kernel
 from vllm_plugin.ops.paged.merge import merge_kernel
 from vllm_plugin.ops.paged.plan import AttentionPlan, check_lengths, plan_attention
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
@@ -27,24 +27,25 @@ def _launch(
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
         buffers, tile = work.buffers, work.buffers.tile
+        constants = Constants(
+            shape.kv_heads, shape.group, shape.head_size, shape.value_size, shape.window,
+            k_cache.shape[1], *k_cache.stride()[:2], *v_cache.stride()[:2],
+            tile.rows, tile.keys, padded_head_size(shape.head_size), v_columns,
+            tile.lookahead, tile.unmasked_loop,
+        )  # fmt: skip
         attention_kernel[(work.max_items * shape.kv_heads,)](
             q, k_cache, v_cache, out, block_table, sinks, slopes,
             buffers.items, buffers.partials, buffers.log_sums, scale, softcap,
-            q.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3], out.stride()[:2],
-            block_table.stride(0),
-            KV_HEADS=shape.kv_heads, GROUP=shape.group, BLOCK_SIZE=k_cache.shape[1],
-            HEAD_SIZE=shape.head_size, VALUE_SIZE=shape.value_size, WINDOW=shape.window,
-            ROWS=tile.rows, KEYS=tile.keys, VARIANT=tile.variant, **({"maxnreg": tile.maxnreg} if tile.maxnreg else {}),
-            K_COLUMNS=padded_head_size(shape.head_size), V_COLUMNS=v_columns,
-            num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
+            q.stride()[:2], out.stride()[:2], k_cache.stride(2), v_cache.stride(2),
+            block_table.stride(0), constants, **tile.options, **runtime.launch_options,
         )  # fmt: skip
         if work.max_merges:
-            rows, parts = runtime.tiles.merge(shape, tile, runtime.limits)
-            merge_kernel[(ceil_div(work.max_rows, rows), shape.kv_heads, work.max_merges)](
+            merge = buffers.merge_tile
+            merge_kernel[(ceil_div(work.max_rows, merge.rows), shape.kv_heads, work.max_merges)](
                 out, sinks, buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
                 KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-                TILE_ROWS=tile.rows, ROWS=rows, PARTS=parts, V_COLUMNS=v_columns,
-                num_stages=1, **runtime.launch_options,
+                TILE_ROWS=tile.rows, ROWS=merge.rows, PARTS=merge.parts, V_COLUMNS=v_columns,
+                num_warps=merge.warps, num_stages=1, **runtime.launch_options,
             )  # fmt: skip
 
 

@@ -1,36 +1,53 @@
-"""The plan kernel: divides a batch into items by its real lengths, on the device.
+"""The plan kernel: it divides a batch into items by its real lengths, on the device.
 
-A request's cost is its tiles times the keys that one of them sees. The device wants `lanes` items
-at once for each KV head, so a fair item costs total / lanes, and each tile is cut into as many
-whole fair items as it holds. So no item costs twice the fair share, however ragged the batch, and
-all split tiles together need at most `lanes` scratch slots.
+A request's cost is its tiles times the keys that one of them sees. The device runs `lanes` items at
+once for each KV head, so a fair item costs total / lanes, and each tile is cut into as many whole
+fair items as it holds. However ragged the batch, no item costs twice the fair share (or twice
+MIN_SPLIT keys), and all split tiles together need at most `lanes` scratch slots.
 """
 
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.paged.records import store_record
+from vllm_plugin.ops.paged.records import store_fields
+
+_CHUNK = tl.constexpr(256)
 
 
 @triton.jit
-def _measure(
-    request, batch, bounds, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr
-):  # fmt: skip
-    """First token, query length, sequence length, tiles in this pass, and keys a tile sees.
+def _measure(request, batch, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr):
+    """Tiles in this pass, keys that a tile sees, first token, query length and context.
 
     The tokens behind the last request count as one more request without keys, which zeroes them.
     """
-    query_start_ptr, seq_lens_ptr, num_requests, num_tokens = batch
+    query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len = batch
     real = request < num_requests
     start = tl.load(query_start_ptr + request, request <= num_requests, other=num_tokens)
     query_len = tl.load(query_start_ptr + request + 1, real, other=num_tokens) - start
     seq_len = tl.load(seq_lens_ptr + request, real, other=0)
-    in_pass = (query_len >= bounds[0]) & (query_len <= bounds[1])
+    in_pass = (query_len >= min_query_len) & (query_len <= max_query_len)
     tiles = tl.where(in_pass, tl.cdiv(query_len * GROUP, ROWS), 0)
     span = seq_len
     if WINDOW is not None:
         span = tl.minimum(span, WINDOW + tl.minimum(query_len - 1, ROWS // GROUP))
-    return start, query_len, seq_len, tiles, span
+    return tiles, span, start, query_len, seq_len - query_len
+
+
+@triton.jit
+def _keys_of_part(
+    first_row, query_len, context, part, parts,
+    GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Start and end of one part of the keys that a tile sees, cut at whole turns."""
+    last_query = tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
+    high = tl.maximum(context + last_query + 1, 0)
+    low = tl.zeros_like(high)
+    if WINDOW is not None:
+        low = tl.maximum(context + first_row // GROUP - WINDOW + 1, 0)
+    turns = tl.cdiv(high, KEYS) - low // KEYS
+    key_start = (low // KEYS + turns * part // parts) * KEYS
+    key_end = (low // KEYS + turns * (part + 1) // parts) * KEYS
+    return tl.maximum(key_start, low), tl.minimum(key_end, high)
 
 
 @triton.jit
@@ -39,64 +56,52 @@ def _count_parts(span, total_cost, lanes, MIN_SPLIT: tl.constexpr):
     return tl.maximum(tl.minimum(fair_items, span // MIN_SPLIT), 1)
 
 
-_PER_STEP = ["num_requests", "num_tokens", "min_query_len", "max_query_len", "lanes"]
-
-
 @triton.jit(
-    do_not_specialize=_PER_STEP, do_not_specialize_on_alignment=["query_start_ptr", "seq_lens_ptr"]
+    do_not_specialize=["num_requests", "num_tokens", "min_query_len", "max_query_len", "lanes"],
+    do_not_specialize_on_alignment=["query_start_ptr", "seq_lens_ptr"],
 )
 def divide_work_kernel(
     query_start_ptr, seq_lens_ptr, items_ptr, merges_ptr,
     num_requests, num_tokens, min_query_len, max_query_len, lanes,
     GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    MIN_SPLIT: tl.constexpr, CHUNK: tl.constexpr,
+    MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
     """One program a request. Each sums over the others itself, so none waits for another."""
     request = tl.program_id(0)
-    batch = (query_start_ptr, seq_lens_ptr, num_requests, num_tokens)
-    bounds = (min_query_len, max_query_len)
-    chunk = tl.arange(0, CHUNK)
-
-    costs = tl.zeros([CHUNK], tl.int64)
-    for base in range(0, num_requests, CHUNK):
-        others = _measure(base + chunk, batch, bounds, GROUP, WINDOW, ROWS)
-        costs += others[3].to(tl.int64) * others[4]
+    batch = (query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len)
+    chunk = tl.arange(0, _CHUNK)
+    costs = tl.zeros([_CHUNK], tl.int64)
+    for base in range(0, num_requests, _CHUNK):
+        others = _measure(base + chunk, batch, GROUP, WINDOW, ROWS)
+        costs += others[0].to(tl.int64) * others[1]
     total_cost = tl.sum(costs)
 
     first_item, first_slot, first_merge = 0, 0, 0
-    for base in range(0, request, CHUNK):
-        others = _measure(base + chunk, batch, bounds, GROUP, WINDOW, ROWS)
-        their_tiles = tl.where(base + chunk < request, others[3], 0)
-        their_parts = _count_parts(others[4], total_cost, lanes, MIN_SPLIT)
+    for base in range(0, request, _CHUNK):
+        others = _measure(base + chunk, batch, GROUP, WINDOW, ROWS)
+        their_tiles = tl.where(base + chunk < request, others[0], 0)
+        their_parts = _count_parts(others[1], total_cost, lanes, MIN_SPLIT)
         split_tiles = tl.where(their_parts > 1, their_tiles, 0)
         first_item += tl.sum(their_tiles * their_parts)
         first_slot += tl.sum(split_tiles * their_parts)
         first_merge += tl.sum(split_tiles)
 
-    start, query_len, seq_len, tiles, span = _measure(request, batch, bounds, GROUP, WINDOW, ROWS)
+    tiles, span, start, query_len, context = _measure(request, batch, GROUP, WINDOW, ROWS)
     parts = _count_parts(span, total_cost, lanes, MIN_SPLIT)
-    context = seq_len - query_len
-    for base in range(0, tiles * parts, CHUNK):
+    for base in range(0, tiles * parts, _CHUNK):
         item = base + chunk
-        exists = item < tiles * parts
+        exists, part = item < tiles * parts, item % parts
         # A request's last tile sees the most keys, so it starts first.
         first_row = (tiles - 1 - item // parts) * ROWS
-        last_query = tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
-        low = tl.zeros([CHUNK], tl.int32)
-        if WINDOW is not None:
-            low = tl.maximum(context + first_row // GROUP - WINDOW + 1, 0)
-        high = tl.maximum(context + last_query + 1, 0)
-        turns = tl.cdiv(high, KEYS) - low // KEYS
-        part = item % parts
-        key_start = tl.maximum((low // KEYS + turns * part // parts) * KEYS, low)
-        key_end = tl.minimum((low // KEYS + turns * (part + 1) // parts) * KEYS, high)
-
+        key_start, key_end = _keys_of_part(
+            first_row, query_len, context, part, parts, GROUP, WINDOW, ROWS, KEYS
+        )
         slot = tl.where(parts > 1, first_slot + item, -1)
         fields = (start, query_len, first_row, slot, request, context, key_start, key_end)
-        store_record(items_ptr, first_item + item, exists, fields)
-        merges = exists & (parts > 1) & (part == 0)
-        merge_fields = (start, query_len, first_row, slot, parts)
-        store_record(merges_ptr, first_merge + item // parts, merges, merge_fields)
+        store_fields(items_ptr, first_item + item, exists, fields)
+        merge = (start, query_len, first_row, slot, parts)
+        begins_a_split = exists & (parts > 1) & (part == 0)
+        store_fields(merges_ptr, first_merge + item // parts, begins_a_split, merge)
 
     if request == num_requests:
         tl.store(items_ptr, first_item + tiles)

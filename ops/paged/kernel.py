@@ -1,10 +1,12 @@
 """The attention kernel. A program computes one item of the plan for one KV head."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel
-from vllm_plugin.ops.paged.records import load_keys_of_item, load_tile
+from vllm_plugin.ops.dependent_launch import follow_if_needed
+from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.softmax import (
     LOG2_E,
     LOWEST,
@@ -12,6 +14,27 @@ from vllm_plugin.ops.paged.softmax import (
     online_softmax_update,
     soft_cap,
 )
+
+
+class Constants(NamedTuple):
+    """All that is compiled into the kernel."""
+
+    kv_heads: int
+    group: int
+    head_size: int
+    value_size: int
+    window: int | None
+    block_size: int
+    k_block_stride: int
+    k_token_stride: int
+    v_block_stride: int
+    v_token_stride: int
+    rows: int
+    keys: int
+    k_columns: int
+    v_columns: int
+    lookahead: bool
+    unmasked_loop: bool
 
 
 @triton.jit
@@ -33,16 +56,25 @@ def head_pointers(
 
 
 @triton.jit
+def _load_blocks(table_ptr, first_key, key_end, C: tl.constexpr):
+    """The block of each of a turn's keys: one number where a block holds whole turns."""
+    key = first_key
+    if C.block_size % C.keys != 0:
+        key += tl.arange(0, C.keys)[:, None]
+    return tl.load(table_ptr + key // C.block_size, key < key_end, other=0)
+
+
+@triton.jit
 def _load_cached(
-    cache_ptr, strides, block, offset, owned, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
-    MASKED: tl.constexpr,
+    cache_ptr, block, offset, owned, BLOCK_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """[KEYS, COLUMNS]. What the request does not own may hold NaN, so it is never read."""
+    """[keys, COLUMNS]. What the request does not own may hold NaN, so it is never read."""
     column = tl.arange(0, COLUMNS)[None, :]
-    within = offset.to(tl.int64)[:, None] * strides[1] + column
-    pointers = cache_ptr + within + (block.to(tl.int64) * strides[0])[:, None]
-    if MASKED:
-        tile = tl.load(pointers, owned[:, None] & (column < SIZE), other=0.0)
+    pointers = cache_ptr + block.to(tl.int64) * BLOCK_STRIDE
+    pointers += offset.to(tl.int64) * TOKEN_STRIDE + column
+    if owned is not None:
+        tile = tl.load(pointers, owned & (column < SIZE), other=0.0)
     elif SIZE < COLUMNS:
         tile = tl.load(pointers, column < SIZE, other=0.0)
     else:
@@ -52,31 +84,38 @@ def _load_cached(
 
 @triton.jit
 def _attend(
-    state, q, position, slopes, cache, loop_start, loop_end, key_start, key_end, clear, scale, softcap,
-    BLOCK_SIZE: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, KEYS: tl.constexpr, K_COLUMNS: tl.constexpr, V_COLUMNS: tl.constexpr,
-    MASK: tl.constexpr, CARRY: tl.constexpr,
+    state, q, cache, start, end, position, scale, softcap, slopes,
+    C: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
+    """Take in the keys from start to end. Unless MASKED, they are whole turns that all rows see."""
     total, row_max, row_sum = state
-    k_ptr, v_ptr, table_ptr, k_strides, v_strides = cache
-    lane = tl.arange(0, KEYS)
-    if CARRY:
-        ahead = tl.load(table_ptr + (loop_start + lane) // BLOCK_SIZE, loop_start + lane < key_end, other=0)
-    for base in range(loop_start, loop_end, KEYS):
-        key = base + lane
-        owned = key < key_end
-        if CARRY:
-            block = ahead
-            ahead = tl.load(table_ptr + (key + KEYS) // BLOCK_SIZE, key + KEYS < key_end, other=0)
-        elif MASK == 0:
-            block = tl.load(table_ptr + key // BLOCK_SIZE)
+    k_ptr, v_ptr, table_ptr = cache
+    in_turn = tl.arange(0, C.keys)
+    first_key = start // C.keys * C.keys
+    if C.lookahead:
+        next_block = _load_blocks(table_ptr, first_key, end, C)
+    for base in range(first_key, tl.where(start < end, end, first_key), C.keys):
+        if C.lookahead:
+            block, next_block = next_block, _load_blocks(table_ptr, base + C.keys, end, C)
         else:
-            block = tl.load(table_ptr + key // BLOCK_SIZE, owned, other=0)
-        if WINDOW is not None:
-            owned &= key >= key_start
-        offset = lane % BLOCK_SIZE if KEYS % BLOCK_SIZE == 0 else key % BLOCK_SIZE
-        k = _load_cached(k_ptr, k_strides, block, offset, owned, HEAD_SIZE, K_COLUMNS, MASK != 0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [ROWS, KEYS]
+            block = _load_blocks(table_ptr, base, end, C)
+        key = base + in_turn
+        if C.keys % C.block_size == 0:
+            offset = in_turn[:, None] % C.block_size
+        elif C.block_size % C.keys == 0:
+            offset = base % C.block_size + in_turn[:, None]
+        else:
+            offset = key[:, None] % C.block_size
+        owned = None
+        if MASKED:
+            owned = key[:, None] < end
+            if C.window is not None:
+                owned &= key[:, None] >= start
+        k = _load_cached(
+            k_ptr, block, offset, owned,
+            C.k_block_stride, C.k_token_stride, C.head_size, C.k_columns,
+        )  # fmt: skip
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [rows, keys]
 
         to_base_2 = scale * LOG2_E
         if softcap is not None or slopes is not None:
@@ -86,53 +125,20 @@ def _attend(
             scores = soft_cap(scores, softcap)
         if slopes is not None:
             scores += slopes[:, None] * (key[None, :] - position[:, None])
-        if MASK != 0:
-            if MASK == 1 or base < clear[0] or base + KEYS > clear[1]:
-                visible = key[None, :] <= position[:, None]
-                if WINDOW is not None:
-                    visible &= key[None, :] > position[:, None] - WINDOW
-                scores = tl.where(visible, scores, float("-inf"))
+        if MASKED:
+            visible = key[None, :] <= position[:, None]
+            if C.window is not None:
+                visible &= key[None, :] > position[:, None] - C.window
+            scores = tl.where(visible, scores, float("-inf"))
 
         weights, decay, row_max, row_sum = online_softmax_update(
             scores, to_base_2, row_max, row_sum
         )
-        v = _load_cached(v_ptr, v_strides, block, offset, owned, VALUE_SIZE, V_COLUMNS, MASK != 0)
+        v = _load_cached(
+            v_ptr, block, offset, owned,
+            C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
+        )  # fmt: skip
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-    return total, row_max, row_sum
-
-
-@triton.jit
-def _page(cache_ptr, strides, table_ptr, base, key_end, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, MASKED: tl.constexpr):
-    lane = tl.arange(0, KEYS)
-    key = base + lane
-    block = tl.load(table_ptr + key // BLOCK_SIZE, key < key_end, other=0)
-    return _load_cached(cache_ptr, strides, block, lane % BLOCK_SIZE, key < key_end, SIZE, SIZE, MASKED)
-
-
-@triton.jit
-def _skewed(state, q, position, cache, start, key_end, clear_end, scale,
-    BLOCK_SIZE: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr, NARROW: tl.constexpr):
-    total, row_max, row_sum = state
-    k_ptr, v_ptr, table_ptr, k_strides, v_strides = cache
-    lane = tl.arange(0, KEYS)
-    k = _page(k_ptr, k_strides, table_ptr, start, key_end, BLOCK_SIZE, KEYS, D, True)
-    scores = tl.dot(q, tl.trans(k))
-    scores = tl.where((start + lane)[None, :] <= position[:, None], scores, float("-inf"))
-    weights, decay, row_max, row_sum = online_softmax_update(scores, scale * LOG2_E, row_max, row_sum)
-    if NARROW:
-        weights = weights.to(q.dtype)
-    for base in range(start + KEYS, key_end, KEYS):
-        k = _page(k_ptr, k_strides, table_ptr, base, key_end, BLOCK_SIZE, KEYS, D, True)
-        scores = tl.dot(q, tl.trans(k))
-        if base + KEYS > clear_end:
-            scores = tl.where((base + lane)[None, :] <= position[:, None], scores, float("-inf"))
-        v = _page(v_ptr, v_strides, table_ptr, base - KEYS, key_end, BLOCK_SIZE, KEYS, D, False)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
-        weights, decay, row_max, row_sum = online_softmax_update(scores, scale * LOG2_E, row_max, row_sum)
-        if NARROW:
-            weights = weights.to(q.dtype)
-    v = _page(v_ptr, v_strides, table_ptr, (key_end - 1) // KEYS * KEYS, key_end, BLOCK_SIZE, KEYS, D, True)
-    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
     return total, row_max, row_sum
 
 
@@ -140,71 +146,60 @@ def _skewed(state, q, position, cache, start, key_end, clear_end, scale,
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr,
     items_ptr, partials_ptr, log_sums_ptr, scale, softcap,
-    q_strides, k_strides, v_strides, out_strides, table_stride,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, K_COLUMNS: tl.constexpr, V_COLUMNS: tl.constexpr,
-    VARIANT: tl.constexpr, DEPENDENT: tl.constexpr,
+    q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
+    C: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    follow_previous_kernel(DEPENDENT)
-    num_items = tl.load(items_ptr)
-    first_token, query_len, first_row, slot = load_tile(items_ptr, item)
-    request, context, key_start, key_end = load_keys_of_item(items_ptr, item)
-    if item >= num_items:
+    index, kv_head = tl.program_id(0) // C.kv_heads, tl.program_id(0) % C.kv_heads
+    has_work = index < load_count(items_ptr)
+    item = load_fields(items_ptr, index, 8)
+    follow_if_needed(has_work, DEPENDENT)
+    if not has_work:
         return
 
-    query, head, exists = tile_rows(first_row, kv_head, query_len, GROUP, ROWS)
+    first_token, query_len, first_row, slot, request, context, start, end = item
+    query, head, exists = tile_rows(first_row, kv_head, query_len, C.group, C.rows)
     q_ptrs, q_mask = head_pointers(
-        q_ptr, q_strides, first_token + query, head, exists, HEAD_SIZE, K_COLUMNS
+        q_ptr, q_strides, first_token + query, head, exists, C.head_size, C.k_columns
     )
-    q = tl.load(q_ptrs, q_mask, other=0.0)  # [ROWS, K_COLUMNS]
+    q = tl.load(q_ptrs, q_mask, other=0.0)  # [rows, k_columns]
     position = context + query
     slopes = None
     if slopes_ptr is not None:
         slopes = tl.load(slopes_ptr + head).to(tl.float32)
     cache = (
-        k_ptr + kv_head.to(tl.int64) * k_strides[2],
-        v_ptr + kv_head.to(tl.int64) * v_strides[2],
+        k_ptr + kv_head.to(tl.int64) * k_head_stride,
+        v_ptr + kv_head.to(tl.int64) * v_head_stride,
         table_ptr + request.to(tl.int64) * table_stride,
-        k_strides,
-        v_strides,
     )
     state = (
-        tl.zeros([ROWS, V_COLUMNS], tl.float32),
-        tl.full([ROWS], LOWEST, tl.float32),
-        tl.zeros([ROWS], tl.float32),
+        tl.full([C.rows, C.v_columns], 0.0, tl.float32),
+        tl.full([C.rows], LOWEST, tl.float32),
+        tl.full([C.rows], 0.0, tl.float32),
     )
-    # Every row of the tile sees the keys from clear_start to clear_end.
-    clear_start = 0
-    if WINDOW is not None:
-        clear_start = context + (first_row + ROWS - 1) // GROUP - WINDOW + 1
-    clear_end = context + first_row // GROUP + 1
-    clear = (clear_start, clear_end)
-    loop_start = key_start // KEYS * KEYS
-    CARRY: tl.constexpr = VARIANT // 10
-    if VARIANT == 3 or VARIANT == 4:
-        state = _skewed(state, q, position, cache, loop_start, key_end, clear_end, scale, BLOCK_SIZE, HEAD_SIZE, KEYS, VARIANT == 4)
-    elif VARIANT % 10 == 0:
-        middle = tl.maximum(tl.minimum(clear_end, key_end) // KEYS * KEYS, loop_start)
-        state = _attend(state, q, position, slopes, cache, loop_start, middle, key_start, key_end, clear, scale, softcap,
-            BLOCK_SIZE, HEAD_SIZE, VALUE_SIZE, WINDOW, KEYS, K_COLUMNS, V_COLUMNS, 0, CARRY)
-        state = _attend(state, q, position, slopes, cache, middle, key_end, key_start, key_end, clear, scale, softcap,
-            BLOCK_SIZE, HEAD_SIZE, VALUE_SIZE, WINDOW, KEYS, K_COLUMNS, V_COLUMNS, 1, CARRY)
-    else:
-        state = _attend(state, q, position, slopes, cache, loop_start, key_end, key_start, key_end, clear, scale, softcap,
-            BLOCK_SIZE, HEAD_SIZE, VALUE_SIZE, WINDOW, KEYS, K_COLUMNS, V_COLUMNS, VARIANT % 10, CARRY)
+
+    if C.unmasked_loop:
+        if C.window is not None:
+            last_position = context + (first_row + C.rows - 1) // C.group
+            edge = tl.cdiv(tl.maximum(last_position - C.window + 1, start), C.keys) * C.keys
+            edge = tl.minimum(edge, end)
+            state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, True)
+            start = edge
+        first_position = context + first_row // C.group
+        edge = tl.maximum(tl.minimum(first_position + 1, end) // C.keys * C.keys, start)
+        state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, False)
+        start = edge
+    state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, True)
     total, row_max, row_sum = state
 
     if slot < 0:
         out_ptrs, out_mask = head_pointers(
-            out_ptr, out_strides, first_token + query, head, exists, VALUE_SIZE, V_COLUMNS
+            out_ptr, out_strides, first_token + query, head, exists, C.value_size, C.v_columns
         )
         tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), out_mask)
     else:
-        row = (slot * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-        column = tl.arange(0, V_COLUMNS)[None, :]
+        row = (slot * C.kv_heads + kv_head) * C.rows + tl.arange(0, C.rows)
+        column = tl.arange(0, C.v_columns)[None, :]
         partial = normalise(total, row_max, row_sum, None, head)
-        mask = exists[:, None] & (column < VALUE_SIZE)
-        tl.store(partials_ptr + row[:, None] * VALUE_SIZE + column, partial, mask)
+        mask = exists[:, None] & (column < C.value_size)
+        tl.store(partials_ptr + row[:, None] * C.value_size + column, partial, mask)
         tl.store(log_sums_ptr + row, row_max + tl.log2(row_sum), exists)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.dependent_launch import follow_if_needed
 from vllm_plugin.ops.paged.kernel import head_pointers, tile_rows
-from vllm_plugin.ops.paged.records import load_parts_of_merge, load_tile
+from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.softmax import LOWEST, normalise, online_softmax_update
 
 
@@ -18,12 +18,11 @@ def merge_kernel(
 ):  # fmt: skip
     """The grid is (ROWS rows of a tile, KV head, merge record)."""
     skipped_rows, kv_head, merge = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
-    # The plan is older than the attention kernel, so it can be read while that still runs.
-    num_merges = tl.load(merges_ptr)
-    first_token, query_len, first_row, first_slot = load_tile(merges_ptr, merge)
-    parts = load_parts_of_merge(merges_ptr, merge)
-    follow_previous_kernel(DEPENDENT)
-    if (merge >= num_merges) | (first_row + skipped_rows >= query_len * GROUP):
+    first_token, query_len, first_row, first_slot, parts = load_fields(merges_ptr, merge, 5)
+    has_work = merge < load_count(merges_ptr)
+    has_work &= first_row + skipped_rows < query_len * GROUP
+    follow_if_needed(has_work, DEPENDENT)
+    if not has_work:
         return
 
     query, head, exists = tile_rows(first_row + skipped_rows, kv_head, query_len, GROUP, ROWS)

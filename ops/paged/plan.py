@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.dependent_launch import spacer_kernel
 from vllm_plugin.ops.paged.divide import divide_work_kernel
 from vllm_plugin.ops.paged.records import RECORD_WIDTH
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile
 
@@ -26,12 +27,13 @@ class PassBuffers:
         self,
         shape: AttentionShape,
         tile: AttentionTile,
-        multiprocessors: int,
+        runtime: Runtime,
         max_tiles: int,
         device: torch.device,
     ) -> None:
         self.tile = tile
-        self.lanes = max(1, multiprocessors * tile.programs // shape.kv_heads)
+        self.merge_tile = runtime.tiles.merge(shape, tile, runtime.limits)
+        self.lanes = max(1, runtime.limits.multiprocessors * tile.programs // shape.kv_heads)
 
         def table(records: int) -> torch.Tensor:
             return torch.empty((records + 1, RECORD_WIDTH), dtype=torch.int32, device=device)
@@ -65,7 +67,7 @@ class AttentionWorkspace:
 
         def buffers(tile: AttentionTile) -> PassBuffers:
             tiles = _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
-            return PassBuffers(shape, tile, runtime.limits.multiprocessors, tiles, self.device)
+            return PassBuffers(shape, tile, runtime, tiles, self.device)
 
         self.decode = buffers(runtime.tiles.decode(shape, decode_query_len, runtime.limits))
         self.prefill = buffers(runtime.tiles.prefill(shape, runtime.limits))
@@ -126,7 +128,7 @@ def plan_attention(
     plan follows every later plan made in the same workspace with the same `num_tokens`, number of
     requests and `max_query_len`, and no larger a `max_seq_len`.
     """
-    runtime_for("seq_lens", seq_lens)
+    runtime = runtime_for("seq_lens", seq_lens)
     device = seq_lens.device if workspace is None else workspace.device
     check_lengths(query_start_loc, seq_lens, device)
     requests = seq_lens.shape[0]
@@ -164,13 +166,14 @@ def plan_attention(
     for buffers, least, most in ranges:
         tile = buffers.tile
         tiles = _most_tiles(shape, tile, num_tokens, min(requests + 1, num_tokens // least), most)
+        rows = min(tile.rows, min(most, num_tokens) * shape.group)
         lanes = buffers.lanes if longest_span >= 2 * tile.min_split else 1
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.items, buffers.merges,
             requests, num_tokens, least, most, lanes,
-            GROUP=shape.group, WINDOW=shape.window, ROWS=tile.rows, KEYS=tile.keys,
-            MIN_SPLIT=tile.min_split, CHUNK=256,
+            shape.group, shape.window, tile.rows, tile.keys, tile.min_split,
         )  # fmt: skip
-        rows = min(tile.rows, min(most, num_tokens) * shape.group)
         passes.append(Pass(buffers, max(1, tiles + lanes - 1), min(tiles, lanes // 2), rows))
+    if runtime.limits.dependent_launch:
+        spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
     return AttentionPlan(shape, device, num_tokens, requests, tuple(passes))

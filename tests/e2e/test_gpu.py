@@ -53,6 +53,7 @@ def check_served_answers(model, *arguments):
     with serve(model, *ENGINE, *arguments) as server:
         server.call("forbid_waiting")
         prefills = complete(server, random_prompts([1900, 1100, 300, 33], 50_000), 2)
+        prefills += complete(server, random_prompts([21], 50_000), 2)  # alone, it fits a graph
         decodes = []
         for size in 1, 3, 8, 16, 32:
             lengths = [1500, *range(5, 5 + 17 * (size - 1), 17)]

@@ -5,7 +5,7 @@ import torch
 
 from tests.support import DEVICE
 from vllm_plugin.ops import runtime
-from vllm_plugin.ops.tiles import TilePolicy
+from vllm_plugin.ops.tiles import MergeTile, TilePolicy
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ class SplittingTiles(TilePolicy):
         return replace(tile, rows=min(tile.rows, 64), keys=32, min_split=32, programs=1)
 
     def merge(self, shape, tile, limits):
-        return 16, 2
+        return MergeTile(rows=16, parts=2, warps=4)
 
 
 @pytest.fixture

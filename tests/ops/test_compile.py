@@ -11,13 +11,15 @@ from tests.support import run_python
 from vllm_plugin import ops
 
 SOURCES = [path.read_text() for path in Path(ops.__file__).parent.rglob("*.py")]
-KERNELS = set(re.findall(r"^@triton\.jit(?:[^@]*?)^def (\w+_kernel)\(", "".join(SOURCES), re.M))
+KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are launched
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip):
     report = json.loads(run_python("-m", "tests.ops.offline_compiler", chip).stdout)
-    assert {name for name, _ in report["shared"]} == KERNELS - {"follow_previous_kernel"}
-    limit = CHIPS[chip][1].shared_memory
+    limits = CHIPS[chip][1]
+    unused = set() if limits.dependent_launch else {"spacer_kernel"}
+    assert {name for name, _ in report["shared"]} == KERNELS - unused
+    limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []
     assert report["late"] == []
