@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_plugin.attention.layer import PagedAttentionImpl
@@ -56,8 +56,6 @@ class PagedAttentionBackend(AttentionBackend):
         if not reasons:
             return
         way_out = "Serve a causal decoder model"
-        if layer.use_mm_prefix and layer.attn_type == AttentionType.DECODER:
-            way_out = "Pass --language-model-only to serve text alone"
         if not cls.supports_head_size(layer.head_size):
             way_out = f"Its heads are {layer.head_size} wide; serve one of at most {MAX_HEAD_SIZE}"
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""The plugin beside stock vLLM, each at its default memory settings: `python -m benchmarks.engines`."""
+"""The plugin beside stock vLLM, at default memory settings: `python -m benchmarks.engines`."""
 
 import argparse
 import json

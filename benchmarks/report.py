@@ -56,11 +56,20 @@ class Report:
 
     def table(self) -> str:
         lines = [
-            (row.case, _figure(row.plugin, row.unit), _figure(row.peer, row.unit), f"{row.ratio:.2f}x")
+            (
+                row.case,
+                _figure(row.plugin, row.unit),
+                _figure(row.peer, row.unit),
+                f"{row.ratio:.2f}x",
+            )
             for row in self.rows
         ]
-        lines += [(f"**{g}, geometric mean**", "", "", f"**{m:.2f}x**") for g, m in self.means().items()]
-        return f"{self.setup}.\n\n{tabulate(lines, ['Case', 'Plugin', self.peer, 'Ratio'], 'github')}"
+        lines += [
+            (f"**{g}, geometric mean**", "", "", f"**{m:.2f}x**") for g, m in self.means().items()
+        ]
+        return (
+            f"{self.setup}.\n\n{tabulate(lines, ['Case', 'Plugin', self.peer, 'Ratio'], 'github')}"
+        )
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

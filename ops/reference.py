@@ -72,6 +72,8 @@ def paged_attention(
             logits -= alibi_slopes.double()[:, None, None] * distance
         logits.masked_fill_((distance < 0) | (distance >= (window or seq_len)), -torch.inf)
         if sinks is not None:
-            logits = torch.cat([logits, sinks.double()[:, None, None].expand(-1, end - start, 1)], 2)
+            logits = torch.cat(
+                [logits, sinks.double()[:, None, None].expand(-1, end - start, 1)], 2
+            )
         out[start:end] = torch.einsum("hqk,khd->qhd", logits.softmax(2)[..., : len(key)], v)
     return out

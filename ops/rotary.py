@@ -176,8 +176,8 @@ def rotary_embedding(
 ) -> None:
     """Rotate q and k, both [tokens, heads, d], in place.
 
-    cos_sin_cache is [positions, rotary_dim], cosines first; any scaling is in its values. The first
-    rotary_dim channels of a head are paired as (i, i + rotary_dim / 2) if `neox`, else (2i, 2i + 1).
+    cos_sin_cache is [positions, rotary_dim], cosines first; any scaling is in its values. A head's
+    first rotary_dim channels are paired as (i, i + rotary_dim / 2) if `neox`, else (2i, 2i + 1).
     """
     runtime = _check(positions, q, k, cos_sin_cache)
     _launch(runtime, positions, q, k, cos_sin_cache, neox, (None, None), 0.0, _CacheWrite())

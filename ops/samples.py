@@ -3,24 +3,26 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 
 
 @dataclass
 class PagedBatch:
-    q: torch.Tensor
-    k_cache: torch.Tensor
-    v_cache: torch.Tensor
-    block_table: torch.Tensor
-    query_start_loc: torch.Tensor
-    seq_lens: torch.Tensor
-    bounds: dict[str, int]  # max_query_len and max_seq_len
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    block_table: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    bounds: dict[str, Any]  # max_query_len and max_seq_len
 
     @property
-    def tensors(self) -> tuple[torch.Tensor, ...]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The positional arguments of `paged_attention`."""
         caches = self.k_cache, self.v_cache
         return self.q, *caches, self.block_table, self.query_start_loc, self.seq_lens
@@ -77,19 +79,19 @@ def make_paged_batch(
     )
 
 
-def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | str) -> torch.Tensor:
+def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | str) -> Tensor:
     frequencies = 10_000 ** -torch.linspace(0, 1, rotary_dim // 2, device=device)
     angles = torch.arange(positions, device=device)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def assert_rounded(actual: torch.Tensor, expected: torch.Tensor) -> None:
+def assert_rounded(actual: Tensor, expected: Tensor) -> None:
     """`actual` is the float64 `expected` after fp32 arithmetic and one rounding to its dtype."""
     half_ulp = torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(actual.double(), expected, rtol=half_ulp + 2e-6, atol=4e-6)
 
 
-def assert_attention_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+def assert_attention_close(actual: Tensor, expected: Tensor) -> None:
     """Each head's output is within two roundings, of the weights and of itself, by its norm."""
     tolerance = max(torch.finfo(actual.dtype).eps, 1e-5)
     error = (actual.double() - expected).norm(dim=-1)

@@ -16,20 +16,26 @@ ROOT = Path(__file__).parent.parent
 ON_GPU = os.environ.get("VLLM_TRITON_TARGET") != "interpreter" and torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 if not ON_GPU:
+    assert os.environ.get("VLLM_TRITON_TARGET") != "cuda", "torch finds no GPU to test on"
     os.environ["TRITON_INTERPRET"] = "1"
 
 
 def environment(**changes):
-    """For a child process: the user's environment, with the tests importable. None unsets."""
-    path = os.pathsep.join(filter(None, [_USERS_ENVIRONMENT.get("PYTHONPATH"), str(ROOT)]))
-    merged = {**_USERS_ENVIRONMENT, "PYTHONPATH": path, **changes}
+    """For a child process: the environment that the tests were started in. None unsets."""
+    merged = {**_USERS_ENVIRONMENT, **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def with_path(folder):
+    """A PYTHONPATH that adds `folder`."""
+    return os.pathsep.join(filter(None, [str(folder), _USERS_ENVIRONMENT.get("PYTHONPATH")]))
 
 
 def run_python(*arguments, check=True, **changes):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=environment(**changes),
+        cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=1200,

@@ -21,15 +21,16 @@ def platform() -> str | None:
     if requested_target() == "off":
         return None
     try:
+        from vllm_plugin.host.releases import check_release
         from vllm_plugin.targets.selection import active_target
 
+        check_release()
         target = active_target()
     except Exception as error:
         failure = error
         return "vllm_plugin.refused_platform.RefusedPlatform"
     if target is None:
         return None
-    os.environ.update(target.hardware.environment)
     name = "InterpreterPlatform" if target.hardware.device_type == "cpu" else "GpuPlatform"
     return f"vllm_plugin.platform.{name}"
 

@@ -14,6 +14,7 @@ from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.host import config as host_config
+from vllm_plugin.host.releases import check_release
 from vllm_plugin.log import logger
 from vllm_plugin.targets import Device
 from vllm_plugin.targets.selection import Target, active_target
@@ -103,8 +104,9 @@ class TritonPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker_cls
         vllm_config.kernel_config.enable_flashinfer_autotune = False
-        if vllm_config.model_config is not None and (warning := cls.target().hardware.warning):
-            logger.warning_once(warning)
+        if vllm_config.model_config is not None:
+            for warning in filter(None, (check_release(), cls.target().hardware.warning)):
+                logger.warning_once(warning)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

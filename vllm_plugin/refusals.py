@@ -11,6 +11,7 @@ from vllm import envs
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.host.config import uses_old_model_runner
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _OTHER_MODEL = "Serve a dense decoder model"
@@ -53,6 +54,10 @@ def _unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_encoder_decoder:
         yield f"cross-attention, which {name} uses", _OTHER_MODEL
+    if model.attn_type == "encoder_only":
+        yield f"non-causal attention, which {name} uses", _OTHER_MODEL
+    if model.is_mm_prefix_lm:
+        yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
 
 
 def _unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -85,5 +90,7 @@ def _unsupported_in_engine(config: VllmConfig, on_gpu: bool) -> Iterator[tuple[s
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
     }
     yield from ((flag, "Drop the flag") for flag, is_set in flags.items() if is_set)
+    if uses_old_model_runner(config):
+        yield "vLLM's Model Runner V1", "Unset VLLM_USE_V2_MODEL_RUNNER"
     if config.compilation_config.mode not in (None, CompilationMode.NONE):
         yield "torch.compile", "Drop `mode` from --compilation-config (CUDA graphs stay on)"

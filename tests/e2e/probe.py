@@ -24,7 +24,7 @@ class Probe:
         kernels = {
             id(value): value
             for module_name, module in list(sys.modules.items())
-            if module_name.startswith("vllm_plugin.ops")
+            if module_name.startswith(("vllm_plugin.ops", "vllm_target_"))
             for name, value in vars(module).items()
             if name.endswith("_kernel") and isinstance(value, triton.KernelInterface)
         }
@@ -61,6 +61,7 @@ class Probe:
         mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
         host = str(Path(vllm.__file__).resolve().parent) + "/"
         runner = self.model_runner
+        workspace = runner.attn_groups[0][0].metadata_builders[0]._workspaces[0]
         return {
             **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
             "compiled_modules": sorted(
@@ -71,5 +72,5 @@ class Probe:
             "runner": type(runner).__name__,
             "async_scheduling": self.scheduler_config.async_scheduling,
             "ops": vllm_plugin.ops.__file__,
-            "vllm": vllm.__version__,
+            "prefill_rows": workspace.prefill.tile.rows,
         }

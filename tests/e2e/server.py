@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -60,8 +61,10 @@ def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, **variab
     port = free_port()
     command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
-    command += ["--worker-extension-cls", "tests.e2e.probe.Probe", *(memory if ON_GPU else [])]
+    command += ["--worker-extension-cls", "probe.Probe", *(memory if ON_GPU else [])]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        # The checkout stays off the server's path, so that it runs the plugin as installed.
+        shutil.copy(Path(__file__).with_name("probe.py"), folder)
         process = subprocess.Popen(
             list(map(str, command)),
             env=environment(VLLM_SERVER_DEV_MODE=1, **variables),

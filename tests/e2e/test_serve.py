@@ -30,7 +30,9 @@ def expected():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     answers = []
     for chat in CHATS:
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
         tokens = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
         answer = tokens[0, prompt["input_ids"].shape[1] :]
         answers.append(tokenizer.decode(answer, skip_special_tokens=True))

@@ -33,7 +33,9 @@ def test_padding_slots_are_skipped():
 
 @pytest.mark.parametrize(("block_size", "sizes"), [(544, (80, 80)), (48, (192, 128))])
 def test_sizes_that_are_no_power_of_two(block_size, sizes):
-    check_write([0, block_size - 1, block_size, 3 * block_size - 1], block_size=block_size, sizes=sizes)
+    check_write(
+        [0, block_size - 1, block_size, 3 * block_size - 1], block_size=block_size, sizes=sizes
+    )
 
 
 def test_an_unquantised_cache_ignores_scales():

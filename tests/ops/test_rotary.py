@@ -56,7 +56,9 @@ def test_fused_equals_norm_then_rotation_then_write(
     q, k, v = randn(len(slots), 9, head_size, dtype=dtype).split([5, 2, 2], dim=1)
     weights = [randn(head_size, dtype=dtype) if normed else None for _ in "qk"]
     expected = [
-        reference.rotate(positions, reference.rms_norm(x, w, 0.1) if normed else x, table, neox=neox)
+        reference.rotate(
+            positions, reference.rms_norm(x, w, 0.1) if normed else x, table, neox=neox
+        )
         for x, w in zip((q, k), weights, strict=True)
     ]
     cache = randn(2, 16, 2, 2 * head_size, dtype=dtype)

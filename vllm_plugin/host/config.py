@@ -21,11 +21,17 @@ def run_without_torch_compile(config: "VllmConfig") -> None:
     config.compilation_config.mode = CompilationMode.NONE
 
 
+def uses_old_model_runner(config: "VllmConfig") -> bool:
+    """vLLM 0.33 still has the runner that ours does not extend, and lets users choose it."""
+    return not getattr(config, "use_v2_model_runner", True)
+
+
 def size_cache_from_measured_memory(config: "VllmConfig") -> None:
     """Opt in to the extensible KV cache, which takes what is free after graphs are captured.
 
     It needs only the driver's virtual-memory calls, but vLLM offers it to CUDA and ROCm by name.
-    Without it the default is 92% of the card, a tenth fewer tokens than stock for an 8B model.
+    Without it the default is 92% of the card, and the cache is smaller than stock's. vLLM 0.33
+    has no such cache.
     """
     cache = config.cache_config
     if getattr(cache, "_extensible_kv_cache_resolved", True):

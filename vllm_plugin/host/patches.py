@@ -19,6 +19,7 @@ class Patch:
     name: str
     replacement: Any
     reason: str
+    until: str | None = None  # the last release that needs it, where that is known
 
 
 GPU_PATCHES = (
@@ -37,6 +38,8 @@ INTERPRETER_PATCHES = (
     Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.set_stream", no_streams.do_nothing, _NO_STREAMS, until="0.34.0"),
+    Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS, until="0.34.0"),
     Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
 )

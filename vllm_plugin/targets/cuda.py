@@ -1,6 +1,8 @@
 """NVIDIA GPUs from Ampere (sm_80) on."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.utils.import_utils import import_pynvml
@@ -25,22 +27,28 @@ def _describe(nvml: Any, index: int) -> Device:
     return Device(name, memory, (major, minor), uuid)
 
 
-def _read_devices() -> tuple[Device, ...] | None:
-    """None where there is no driver at all. NVML does not initialise CUDA."""
+@contextlib.contextmanager
+def _driver() -> Iterator[Any]:
+    """NVML, which does not initialise CUDA, or None where there is no driver at all."""
     nvml = import_pynvml()
     try:
         nvml.nvmlInit()
         try:
-            return tuple(_describe(nvml, index) for index in range(nvml.nvmlDeviceGetCount()))
+            yield nvml
         finally:
             nvml.nvmlShutdown()
     except nvml.NVMLError_LibraryNotFound:
-        return None
+        yield None
     except nvml.NVMLError as error:
         raise UnsupportedError(
             f"The NVIDIA driver is installed but does not work: {error}. "
             f"Repair it until `nvidia-smi` lists the GPU, or {_USE_CPU}."
         ) from error
+
+
+def driver_version() -> str | None:
+    with _driver() as nvml:
+        return None if nvml is None else str(nvml.nvmlSystemGetDriverVersion())
 
 
 def _first_visible(devices: tuple[Device, ...]) -> Device:
@@ -53,9 +61,10 @@ def _first_visible(devices: tuple[Device, ...]) -> Device:
 
 @hookimpl
 def target_detect() -> Hardware | None:
-    devices = _read_devices()
-    if devices is None:
-        return None
+    with _driver() as nvml:
+        if nvml is None:
+            return None
+        devices = tuple(_describe(nvml, index) for index in range(nvml.nvmlDeviceGetCount()))
     if not devices:
         raise UnsupportedError(f"The NVIDIA driver lists no GPU. Attach one, or {_USE_CPU}.")
     device = _first_visible(devices)

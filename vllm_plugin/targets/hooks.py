@@ -57,8 +57,8 @@ def target_limits(device: "torch.device") -> "DeviceLimits | None":
 
 
 @hookspec(firstresult=True)
-def target_tiles() -> "TilePolicy | None":
-    """The tile policy."""
+def target_tiles(limits: "DeviceLimits") -> "TilePolicy | None":
+    """The tile policy for a device of these limits."""
 
 
 @hookspec

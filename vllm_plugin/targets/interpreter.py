@@ -1,12 +1,10 @@
 """The CPU, under Triton's interpreter: the same kernels, for testing and for reading along."""
 
-from importlib.metadata import entry_points
-
 import psutil
-from vllm import envs
 from vllm.platforms import builtin_platform_plugins
 
 from vllm_plugin.targets import Device, Hardware, hookimpl
+from vllm_plugin.targets.rivals import claims_machine, rival_platforms
 
 _NO_GPU = (
     "No GPU driver was found, so the kernels run on the CPU under Triton's interpreter. Answers "
@@ -16,23 +14,7 @@ _NO_GPU = (
 
 
 def _another_platform_is_present() -> bool:
-    allowed = envs.VLLM_PLUGINS
-    detectors = [
-        *builtin_platform_plugins.values(),
-        *(
-            lambda point=point: point.load()()
-            for point in entry_points(group="vllm.platform_plugins")
-            if point.module != "vllm_plugin.entry_points"
-            and (allowed is None or point.name in allowed)
-        ),
-    ]
-    for detect in detectors:
-        try:
-            if detect() is not None:
-                return True
-        except Exception:
-            continue  # vLLM, too, takes a failing detector for an absent platform, and logs it.
-    return False
+    return bool(rival_platforms()) or any(map(claims_machine, builtin_platform_plugins.values()))
 
 
 @hookimpl

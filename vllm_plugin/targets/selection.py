@@ -1,7 +1,9 @@
 """Choosing the target that VLLM_TRITON_TARGET asks for."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
@@ -30,15 +32,27 @@ class Target:
         """Make `vllm_plugin.ops` use this target's limits, tiles and kernels."""
         from vllm_plugin.ops import runtime
 
-        hook = _hook_relay(*self.plugins)
-        limits, tiles = hook.target_limits(device=device), hook.target_tiles()
-        kernels: dict[str, Callable[..., Any]] = {}
-        for replacements in reversed(hook.target_kernels()):
-            kernels.update(replacements)
-        try:
+        with _blaming(self.name):
+            hook = _hook_relay(*self.plugins)
+            limits = runtime.make_runtime(device, hook.target_limits(device=device)).limits
+            kernels: dict[str, Callable[..., Any]] = {}
+            for replacements in reversed(hook.target_kernels()):
+                kernels.update(replacements)
+            tiles = hook.target_tiles(limits=limits)
             runtime.configure(runtime.make_runtime(device, limits, tiles, kernels))
-        except ValueError as error:
-            raise UnsupportedError(f"The target {self.name!r} is faulty: {error}") from error
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"The target {name!r} failed: {error!r}. Repair or remove its package, name another "
+            f"target in {TARGET_VARIABLE}, or {USE_STOCK}."
+        ) from error
 
 
 def _hook_relay(*plugins: object) -> pluggy.HookRelay:
@@ -58,21 +72,18 @@ def installed_targets() -> dict[str, EntryPoint]:
 
 
 def _detect(name: str, requested: bool, asking: tuple[str, ...]) -> Target | None:
-    try:
+    with _blaming(name):
         plugin = installed_targets()[name].load()
         hook = _hook_relay(plugin)
-    except Exception as error:
-        raise UnsupportedError(
-            f"The target {name!r} failed to load: {error!r}. Reinstall or remove its package, "
-            f"name another target in {TARGET_VARIABLE}, or {USE_STOCK}."
-        ) from error
-    hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
+        hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
+        if not isinstance(hardware, Hardware | None):
+            raise TypeError(f"target_detect returned {hardware!r}, not a Hardware")
     detects = bool(hook.target_detect.get_hookimpls())
     if hardware is None and (detects or not requested):
         return None
     base = select_target(base_name, (*asking, name)) if base_name else None
     if base is None:
-        return hardware and Target(name, hardware, (plugin,))
+        return None if hardware is None else Target(name, hardware, (plugin,))
     return Target(name, hardware or base.hardware, (*base.plugins, plugin))
 
 
@@ -103,4 +114,31 @@ def select_target(request: str, asking: tuple[str, ...] = ()) -> Target | None:
 
 @functools.cache
 def active_target() -> Target | None:
-    return select_target(requested_target())
+    """The target of this process, with its environment applied."""
+    target = select_target(requested_target())
+    if target is not None:
+        os.environ.update(target.hardware.environment)
+    return target
+
+
+def require_target() -> Target:
+    """For commands that run kernels outside vLLM."""
+    if requested_target() == "off":
+        raise UnsupportedError(f"The plugin is switched off. Unset {TARGET_VARIABLE}.")
+    target = active_target()
+    if target is None:
+        raise UnsupportedError(
+            "No target claims this machine, so vLLM uses another platform. "
+            f"Set {TARGET_VARIABLE} to one of: {', '.join(installed_targets())}."
+        )
+    return target
+
+
+def start_kernels() -> tuple[Target, "torch.device"]:
+    """Make the ops ready to run on the active target's first device."""
+    target = require_target()
+    import torch
+
+    device = torch.empty(0, device=target.hardware.device_type).device
+    target.configure_kernels(device)
+    return target, device

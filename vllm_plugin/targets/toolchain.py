@@ -15,17 +15,32 @@ def check_toolchain() -> None:
             "TRITON_INTERPRET is set, but the target is a GPU. Unset it, or set "
             "VLLM_TRITON_TARGET=interpreter to run on the CPU."
         )
+    find_compiler()
+    find_python_header()
+
+
+def find_compiler() -> str:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
+    found = next(filter(None, map(shutil.which, compilers)), None)
+    if found is None:
         raise UnsupportedError(
             f"Triton needs a C compiler, and {' or '.join(compilers)} was not found. Install one "
             "(for example `apt-get install gcc`), or point CC at one."
         )
+    return found
+
+
+def find_python_header() -> Path:
     # Debian's own scheme points into /usr/local, where the headers are not.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
-    header = Path(sysconfig.get_path("include", scheme), "Python.h")
-    if not header.exists() and not {"CPATH", "C_INCLUDE_PATH"} & os.environ.keys():
+    folders = [sysconfig.get_path("include", scheme)]
+    for variable in "CPATH", "C_INCLUDE_PATH":
+        folders += filter(None, os.environ.get(variable, "").split(os.pathsep))
+    headers = [Path(folder, "Python.h") for folder in folders]
+    found = next(filter(Path.exists, headers), None)
+    if found is None:
         raise UnsupportedError(
-            f"Triton needs Python's C headers, and {header} is missing. Install them "
+            f"Triton needs Python's C headers, and {headers[0]} is missing. Install them "
             "(for example `apt-get install python3-dev`)."
         )
+    return found

@@ -1,0 +1,44 @@
+name: Upstream
+on:
+  schedule:
+    - cron: "17 4 * * *"
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  # This job runs vLLM's main, so it holds no right to write.
+  track:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/checkout@v4
+        with:
+          repository: vllm-project/vllm
+          path: build/main
+          fetch-depth: 0 # vLLM takes its version from its tags
+      - run: make install
+      - run: ci/track-upstream build/main build/report.md
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: report
+          path: build/report.md
+  report:
+    needs: track
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+      issues: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: report
+      - run: ci/report-upstream report.md "$RESULT"
+        env:
+          GH_TOKEN: ${{ github.token }}
+          RESULT: ${{ needs.track.result }}

@@ -1,0 +1,1 @@
+"""What CI runs; see docs/contributing.md."""

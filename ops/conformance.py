@@ -1,0 +1,126 @@
+"""Checks of every public op against its float64 reference, for `vllm-plugin conformance`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import (
+    assert_attention_close,
+    assert_rounded,
+    make_cos_sin_cache,
+    make_paged_batch,
+)
+from vllm_plugin.ops.shapes import FLOAT_DTYPES
+
+# (query length, sequence length): decode, split decode, drafts, a prompt, a chunk, and padding.
+_REQUESTS = [(1, 17), (1, 2500), (4, 300), (150, 150), (40, 1300), (0, 0)]
+
+
+class Checks:
+    """Each method raises AssertionError if its op is wrong."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+    def rms_norm(self) -> None:
+        for x, offset in (self.randn(7, 4096), 0.0), (200 * self.randn(5, 9, 80)[:, 2:6], 1.0):
+            weight = self.randn(x.shape[-1])
+            expected = reference.rms_norm(x, weight, 1e-2, weight_offset=offset)
+            assert_rounded(ops.rms_norm(x, weight, 1e-2, weight_offset=offset), expected)
+
+    def add_rms_norm(self) -> None:
+        x, residual, weight = self.randn(7, 576), self.randn(7, 576), self.randn(576)
+        out, total = ops.add_rms_norm(x, residual, weight, 1e-6)
+        assert_rounded(total, x.double() + residual)
+        assert_rounded(out, reference.rms_norm(x.double() + residual, weight, 1e-6))
+
+    def gated(self, name: str, **options: str) -> None:
+        for x in 2 * self.randn(7, 3000), self.randn(2, 3, 300)[..., 20:148]:
+            expected = getattr(reference, name)(x, **options)
+            assert_rounded(getattr(ops, name)(x, **options), expected)
+
+    def rotary_embedding(self) -> None:
+        positions = torch.randint(100, (19,), device=self.device)
+        for neox, rotary_dim in (True, 96), (False, 24):
+            qk, table = self.randn(19, 7, 96), make_cos_sin_cache(100, rotary_dim, self.device)
+            expected = reference.rotate(positions, qk, table, neox=neox)
+            ops.rotary_embedding(positions, qk[:, :5], qk[:, 5:], table, neox=neox)
+            assert_rounded(qk, expected)
+
+    def cache_write(self, fused: bool) -> None:
+        q, k, v = self.randn(4, 9, 128).split_with_sizes([5, 2, 2], 1)
+        cache, slots = self.randn(3, 16, 2, 256), torch.tensor([47, -1, 5, 16], device=self.device)
+        expected_cache, caches = cache.clone(), (cache[..., :128], cache[..., 128:])
+        if fused:
+            at, table, weight = (
+                slots.abs(),
+                make_cos_sin_cache(48, 128, self.device),
+                self.randn(128),
+            )
+            expected = reference.rms_norm(torch.cat([q, k], 1), weight, 1e-6)
+            ops.norm_rotate_and_cache(
+                at, q, k, v, table, *caches, slots, q_weight=weight, k_weight=weight
+            )
+            assert_rounded(torch.cat([q, k], 1), reference.rotate(at, expected, table))
+        else:
+            ops.write_kv_cache(k, v, *caches, slots)
+        expected_cache.flatten(0, 1)[slots[slots >= 0]] = torch.cat([k, v], 2)[slots >= 0]
+        torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0)
+
+    def attention(self, features: bool = False, **layer: Any) -> None:
+        batch = make_paged_batch(
+            _REQUESTS, device=self.device, dtype=self.dtype, padding_tokens=3, **layer
+        )
+        options: dict[str, Any] = {"scale": batch.scale}
+        if features:
+            slopes = 2.0 ** -torch.arange(4, 8, device=self.device)
+            options |= {
+                "window": 200,
+                "softcap": 2.0,
+                "sinks": self.randn(4),
+                "alibi_slopes": slopes,
+            }
+        out = ops.paged_attention(*batch.tensors, **batch.bounds, **options)
+        assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
+
+    def by_name(self) -> dict[str, Callable[[], None]]:
+        attention = self.attention
+        return {
+            "rms_norm": self.rms_norm,
+            "add_rms_norm": self.add_rms_norm,
+            "silu_and_mul": partial(self.gated, "silu_and_mul"),
+            "gelu_and_mul": partial(self.gated, "gelu_and_mul"),
+            "gelu_and_mul, tanh": partial(self.gated, "gelu_and_mul", approximate="tanh"),
+            "rotary_embedding": self.rotary_embedding,
+            "write_kv_cache": partial(self.cache_write, fused=False),
+            "norm_rotate_and_cache": partial(self.cache_write, fused=True),
+            "paged_attention, heads of 128": partial(attention, heads=8, head_size=128),
+            "paged_attention, 5/1 heads of 80, blocks of 48": partial(
+                attention, heads=5, kv_heads=1, head_size=80, block_size=48
+            ),
+            "paged_attention, heads of 192/128, blocks of 64": partial(
+                attention, head_size=192, value_size=128, block_size=64
+            ),
+            "paged_attention, heads of 512": partial(attention, kv_heads=1, head_size=512),
+            "paged_attention, window, soft-cap, sinks, ALiBi": partial(attention, features=True),
+        }
+
+
+def run_checks(device: torch.device) -> Iterator[tuple[str, Exception | None]]:
+    """Each check's name, and its failure if any."""
+    for dtype in FLOAT_DTYPES:
+        for name, check in Checks(device, dtype).by_name().items():
+            failure = None
+            try:
+                torch.manual_seed(0)
+                check()
+            except Exception as error:
+                failure = error
+            yield f"{name} ({str(dtype).removeprefix('torch.')})", failure

@@ -1,0 +1,46 @@
+"""Generated parts of the docs are current, and the public names are listed."""
+
+import re
+
+import pytest
+
+from benchmarks import report
+from ci import releases
+from tests.support import ROOT
+from vllm_plugin import ops
+from vllm_plugin.host import patches
+from vllm_plugin.targets import hooks
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_benchmark_tables_come_from_the_published_results(page):
+    text = page.read_text()
+    assert "<!-- results:" in text
+    assert text == report.with_published_tables(text), "run python -m benchmarks.report"
+
+
+def test_the_compatibility_table_comes_from_the_list_that_ci_uses():
+    text = releases.PAGE.read_text()
+    assert "<!-- releases -->" in text
+    assert text == releases.with_table(text), "run python -m ci.releases --docs"
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("kernels.md", ops.__all__),
+        ("targets.md", [name for name in vars(hooks) if name.startswith("target_")]),
+        ("architecture.md", [patch.name.rpartition(".")[2] for patch in patches.GPU_PATCHES]),
+    ],
+)
+def test_every_name_is_documented(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert [name for name in names if name not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,38 @@
+"""Each patch is still needed."""
+
+import importlib.util
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.version import Version
+
+from vllm_plugin.host.patches import GPU_PATCHES, INTERPRETER_PATCHES
+from vllm_plugin.host.releases import SUPPORTED
+
+HOST = Path(importlib.util.find_spec("vllm").origin).parent
+RUNNER_SOURCE = "".join(path.read_text() for path in (HOST / "v1/worker/gpu").rglob("*.py"))
+
+
+def test_vllms_view_of_pinned_memory_still_refuses_our_platform():
+    from vllm.v1.worker.gpu import buffer_utils
+
+    assert [patch.name.rpartition(".")[0] for patch in GPU_PATCHES] == [buffer_utils.__name__]
+    with pytest.raises(ValueError, match="not supported"):
+        buffer_utils.get_accelerator_view_from_cpu_tensor(torch.zeros(1))
+
+
+def test_vllms_weak_reference_still_calls_a_compiled_op():
+    from vllm.utils.torch_utils import weak_ref_tensor
+
+    with pytest.raises(AttributeError, match="weak_ref_tensor"):
+        weak_ref_tensor(torch.zeros(1))
+
+
+@pytest.mark.parametrize("patch", INTERPRETER_PATCHES, ids=lambda patch: patch.name)
+def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
+    if patch.until and Version(version("vllm")) > Version(patch.until):
+        assert patch.until in SUPPORTED
+    else:
+        assert f"{patch.name}(" in RUNNER_SOURCE

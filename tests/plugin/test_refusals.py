@@ -1,0 +1,74 @@
+"""What the plugin cannot do stops the engine's configuration, with the cause and the way out."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+from vllm import EngineArgs
+
+from tests.e2e.seeded import TINY
+from vllm_plugin.errors import UnsupportedError
+
+pytestmark = pytest.mark.xdist_group("refusals")
+
+
+def configure(folder, architecture="Qwen3ForCausalLM", model_type="qwen3", config=(), **arguments):
+    settings = {**TINY, "architectures": [architecture], "dtype": "bfloat16", **dict(config)}
+    AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
+    arguments = EngineArgs(model=str(folder), skip_tokenizer_init=True, **arguments)
+    return arguments.create_engine_config()
+
+
+def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
+    config = configure(tmp_path, attention_backend="CUSTOM", kv_cache_dtype="bfloat16")
+    assert config.parallel_config.worker_cls.startswith("vllm_plugin.worker.")
+    assert config.compilation_config.mode.name == "NONE"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": torch.float64}, "dtype torch.float64. Pass --dtype bfloat16"),
+        ({"quantization": "fp8"}, "fp8.* quantisation. Serve an unquantised"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8. Pass --kv-cache-dtype auto"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN. Drop the flag"),
+        ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
+        ({"enable_lora": True}, "--enable-lora. Drop"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb. Drop"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size. Drop"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "--speculative-config. Drop",
+        ),
+    ],
+)
+def test_a_flag(tmp_path, arguments, message):
+    with pytest.raises(UnsupportedError, match=f"{message}.*VLLM_TRITON_TARGET=off"):
+        configure(tmp_path, **arguments)
+
+
+def test_a_quantised_checkpoint(tmp_path):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+    with pytest.raises(UnsupportedError, match="awq.* quantisation"):
+        configure(tmp_path, config={"quantization_config": awq})
+
+
+def test_batch_invariance(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(UnsupportedError, match="VLLM_BATCH_INVARIANT=1. Unset"):
+        configure(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "model_type", "message"),
+    [
+        ("Qwen3MoeForCausalLM", "qwen3_moe", "mixture-of-experts"),
+        ("DeepseekV3ForCausalLM", "deepseek_v3", "MLA"),
+        ("BertModel", "bert", "non-causal attention"),
+        ("Mamba2ForCausalLM", "mamba2", "state-space"),
+    ],
+)
+def test_an_architecture(tmp_path, architecture, model_type, message):
+    config = {"num_heads": 6} if model_type == "mamba2" else {}
+    with pytest.raises(UnsupportedError, match=f"{message}.*{architecture}"):
+        configure(tmp_path, architecture, model_type, config)

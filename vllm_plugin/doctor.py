@@ -1,0 +1,133 @@
+"""`vllm-plugin doctor`. A check returns what it found, or raises with the fix."""
+
+import platform
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from vllm_plugin import __version__
+from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.host.releases import SUPPORTED, check_release
+from vllm_plugin.targets import toolchain
+from vllm_plugin.targets.selection import require_target, start_kernels
+
+_REINSTALL = f"Reinstall with `pip install --force-reinstall vllm=={SUPPORTED[-1]}`."
+
+
+def _versions() -> str:
+    packages = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
+    found = f"plugin {__version__}, {packages}, Python {platform.python_version()}"
+    return ". ".join(filter(None, (found, check_release())))
+
+
+def _target() -> str:
+    target = require_target()
+    found = f"{target.name}: {', '.join(device.name for device in target.hardware.devices)}"
+    return ". ".join(filter(None, (found, target.hardware.warning)))
+
+
+def _driver() -> str:
+    from vllm_plugin.targets.cuda import driver_version
+
+    found = driver_version()
+    return f"NVIDIA {found}" if found else "no NVIDIA driver"
+
+
+def _for_gpus(find: Callable[[], object]) -> Callable[[], str]:
+    def check() -> str:
+        try:
+            return str(find())
+        except UnsupportedError as missing:
+            try:
+                interpreted = require_target().hardware.device_type == "cpu"
+            except UnsupportedError:
+                interpreted = False
+            if not interpreted:
+                raise
+            return f"not needed by the interpreter. {missing}"
+
+    return check
+
+
+def _cache_folders() -> str:
+    import triton
+    from vllm import envs
+
+    folders = {"TRITON_CACHE_DIR": triton.knobs.cache.dir, "VLLM_CACHE_ROOT": envs.VLLM_CACHE_ROOT}
+    for variable, folder in folders.items():
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(bytes(1 << 20))
+        except OSError as error:
+            raise UnsupportedError(
+                f"{folder} cannot be written: {error.strerror}. "
+                f"Make room or grant access, or point {variable} at another folder."
+            ) from error
+    return ", ".join(folders.values())
+
+
+def _other_plugins() -> str:
+    from vllm_plugin.targets.rivals import is_allowed, rival_platforms
+
+    if not is_allowed("triton_platform"):
+        raise UnsupportedError("VLLM_PLUGINS leaves this plugin out. Add triton_platform to it.")
+    if rivals := rival_platforms():
+        raise UnsupportedError(
+            f"vLLM allows one platform plugin, and {', '.join(rivals)} is active too. "
+            "Uninstall it, or set VLLM_PLUGINS=triton_platform."
+        )
+    return "no rival platform"
+
+
+def _contract() -> str:
+    from vllm_plugin.upstream import check_installed
+
+    if breaks := [f"{finding}\n" for finding in check_installed() if finding.is_break]:
+        raise UnsupportedError(
+            f"{''.join(breaks)}Upgrade the plugin, or run `pip install vllm=={SUPPORTED[-1]}`."
+        )
+    return f"holds for vLLM {version('vllm')}"
+
+
+def _kernel() -> str:
+    _, device = start_kernels()
+    import torch
+
+    from vllm_plugin.ops.conformance import Checks
+
+    Checks(device, torch.bfloat16).rms_norm()
+    return f"rms_norm is right on {device}"
+
+
+# Each with the fix for a failure that does not bring its own.
+_CHECKS: dict[str, tuple[Callable[[], str], str]] = {
+    "versions": (_versions, _REINSTALL),
+    "target": (_target, "Reinstall the plugin."),
+    "driver": (_driver, _REINSTALL),
+    "C compiler": (_for_gpus(toolchain.find_compiler), "Point CC at a C compiler."),
+    "Python headers": (_for_gpus(toolchain.find_python_header), "Install Python's headers."),
+    "cache folders": (_cache_folders, _REINSTALL),
+    "other plugins": (_other_plugins, _REINSTALL),
+    "vLLM contract": (_contract, _REINSTALL),
+    "kernel launch": (
+        _kernel,
+        "Fix any failure above, check that the driver is new enough for torch's CUDA, "
+        "and run `vllm-plugin conformance`.",
+    ),
+}
+
+
+def examine() -> bool:
+    """Print one entry a check, and return whether all passed."""
+    healthy = True
+    for name, (check, fix) in _CHECKS.items():
+        try:
+            verdict, text = "ok", check()
+        except Exception as error:
+            healthy = False
+            verdict = "FAIL"
+            text = str(error) if isinstance(error, UnsupportedError) else f"{error!r}. {fix}"
+        print(f"{verdict:<6}{name:<16}" + text.replace("\n", "\n" + " " * 22), flush=True)
+    return healthy

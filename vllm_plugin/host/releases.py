@@ -1,0 +1,41 @@
+"""The vLLM releases that are tested. CI and the compatibility table read this list."""
+
+import functools
+from importlib.metadata import version
+
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+
+# Oldest first, each with what differs there from the newest.
+NOTES = {
+    "0.33.0": "The KV cache takes `--gpu-memory-utilization` (0.92) of the card, as stock's does. "
+    "`VLLM_USE_V2_MODEL_RUNNER=0` is refused.",
+    "0.34.0": "",
+    "0.35.0": "",
+}
+SUPPORTED = tuple(NOTES)
+
+
+@functools.cache
+def check_release() -> str | None:
+    """Stop on a vLLM that cannot work. Returns a warning for one that is merely untested."""
+    from packaging.version import Version  # The Makefile reads SUPPORTED before any install.
+
+    installed = Version(version("vllm"))
+    release = Version(installed.base_version)
+    if release < Version(SUPPORTED[0]):
+        raise UnsupportedError(
+            f"vllm-triton-platform needs vLLM {SUPPORTED[0]} or later, and {installed} is "
+            f"installed. Run `pip install vllm=={SUPPORTED[-1]}`, or {USE_STOCK}."
+        )
+    if installed.public in SUPPORTED:
+        return None
+
+    from vllm_plugin.upstream import check_installed
+
+    untested = f"vllm-triton-platform has not been tested with vLLM {installed}"
+    if breaks := [f"\n  {finding}" for finding in check_installed() if finding.is_break]:
+        raise UnsupportedError(
+            f"{untested}, which changed what the plugin depends on:{''.join(breaks)}\n"
+            f"Upgrade the plugin, run `pip install vllm=={SUPPORTED[-1]}`, or {USE_STOCK}."
+        )
+    return f"{untested}. All that it uses of vLLM is still there, but its meaning may have changed."
