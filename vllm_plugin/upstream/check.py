@@ -1,0 +1,72 @@
+"""One plugin against one vLLM, through every check."""
+
+import ast
+import gc
+from collections.abc import Iterator
+
+import griffe
+
+from vllm_plugin.upstream import overrides, scopes
+from vllm_plugin.upstream.compiled import BUILT_IN_FORWARDS, CompiledCalls, Route
+from vllm_plugin.upstream.findings import Survey
+from vllm_plugin.upstream.infer import Inference, Value
+from vllm_plugin.upstream.lineage import Lineage
+from vllm_plugin.upstream.plugins import Plugin
+from vllm_plugin.upstream.references import References
+from vllm_plugin.upstream.sources import Host
+from vllm_plugin.upstream.tree import Tree, last_name
+from vllm_plugin.upstream.uses import Contract, Site
+
+
+def survey(plugin: Plugin, host: Host) -> Survey:
+    # Syntax trees are millions of objects that all stay alive, and the collector would go over
+    # them again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _survey(Inference(Tree(plugin, host)))
+    finally:
+        scopes.forget()
+        if was_collecting:
+            gc.enable()
+
+
+def _survey(inference: Inference) -> Survey:
+    result = Survey()
+    contract = Contract(inference)
+    references = References(inference, contract, result)
+    references.check()
+
+    called = {callee.obj for callee, _ in references.calls}
+    lineages = {cls: inference.lineages.of(cls) for cls in contract.classes}
+    extended = {base for lineage in lineages.values() for base in lineage.classes[1:]}
+    routes = [Route(callee, site, not site.is_optional) for callee, site in references.calls]
+    for cls, site in contract.classes.items():
+        if not lineages[cls].host_classes:
+            continue
+        overrides.check_overrides(lineages[cls], site, result, is_built_by_us=cls in called)
+        if cls not in extended:
+            overrides.check_abstract_methods(lineages[cls], site, result)
+            routes += _inherited_methods(lineages[cls], site)
+    CompiledCalls(inference, references.patched, _defined_ops(contract)).check(routes, result)
+    return result
+
+
+def _inherited_methods(lineage: Lineage, site: Site) -> Iterator[Route]:
+    """vLLM may call any public one. A private one is only as certain as its callers."""
+    for name in sorted(lineage.names()):
+        method = lineage.definition(name)
+        if isinstance(method, griffe.Function) and not BUILT_IN_FORWARDS.fullmatch(name):
+            is_public = not name.startswith("_") or name.endswith("__")
+            yield Route(Value(method, True, lineage.classes[0]), site, is_public)
+
+
+def _defined_ops(contract: Contract) -> set[str]:
+    """The ops that the plugin registers itself, by `library.define("name(...) -> ...")`."""
+    names = set()
+    for node, _ in contract.uses:
+        match node:
+            case ast.Call(args=[ast.Constant(value=str(schema)), *_]):
+                if last_name(node) in ("define", "custom_op"):
+                    names.add(schema.partition("(")[0].rpartition("::")[2])
+    return names

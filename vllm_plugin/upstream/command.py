@@ -1,0 +1,57 @@
+"""`vllm-plugin check-upstream`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from vllm_plugin.upstream.findings import InputError
+from vllm_plugin.upstream.report import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        help="the vLLM to check against: a version, `latest`, `installed`, a wheel or a checkout",
+    )
+    parser.add_argument(
+        "--plugin",
+        type=Path,
+        metavar="PATH",
+        help="a plugin's checkout, package folder or file (default: this plugin)",
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="VLLM",
+        help="a vLLM that the plugin works with, in any form of the target (default: the "
+        "supported releases, or with --plugin the installed vLLM)",
+    )
+    parser.add_argument("--format", choices=("text", "markdown", "json"), default="text")
+
+
+def _check(args: argparse.Namespace) -> Report:
+    # Imported on use, so that the other subcommands do not load griffe.
+    from vllm_plugin.upstream import check, plugins, snapshot, sources
+
+    plugin = plugins.at(args.plugin) if args.plugin else plugins.own()
+    with sources.open_host(args.target) as host:
+        survey = check.survey(plugin, host)
+    if args.baseline is None and args.plugin is None:
+        release, facts = snapshot.baseline_for(host.version)
+        baseline = f"vLLM {release} (recorded)"
+    else:
+        with sources.open_host(args.baseline or "installed") as earlier:
+            is_same = earlier.package == host.package
+            facts = (survey if is_same else check.survey(plugin, earlier)).facts
+        baseline = str(earlier)
+    return Report(plugin.name, str(host), baseline, survey.uses, survey.findings(facts))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns the exit status: 0 for no break, 1 for a break, 2 for bad input."""
+    try:
+        report = _check(args)
+    except (InputError, OSError) as error:
+        print(f"check-upstream: {error}", file=sys.stderr)
+        return 2
+    print(getattr(report, args.format)())
+    return 1 if report.breaks else 0

@@ -1,0 +1,149 @@
+"""Calls of vLLM's compiled ops that the plugin reaches through code that it extends or calls."""
+
+import ast
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import griffe
+
+from vllm_plugin.upstream.findings import Survey, When
+from vllm_plugin.upstream.guards import leaves
+from vllm_plugin.upstream.infer import Inference, Value
+from vllm_plugin.upstream.scopes import Scope
+from vllm_plugin.upstream.tree import FunctionNode, is_host, last_name, syntax
+from vllm_plugin.upstream.uses import Site
+
+# Methods that vLLM's layers dispatch to on its built-in platforms alone.
+BUILT_IN_FORWARDS = re.compile(r"forward_(cuda|hip|xpu|cpu|tpu)")
+_PLATFORM_TEST = re.compile(r"is_(cuda|cuda_alike|rocm|xpu|cpu|tpu)")
+# Behind conditions lies most of vLLM. Further away than this, a call says little about the plugin.
+_CONDITIONAL_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Route:
+    """How the plugin gets to a function of vLLM's."""
+
+    callee: Value
+    site: Site
+    is_certain: bool  # no condition on the way
+    through: tuple[str, ...] = ()
+
+
+def _refuses_other_platforms(node: ast.If) -> bool:
+    """`if is_cuda(): ... elif is_xpu(): ... else: raise` leaves a plugin no way round."""
+    if not _PLATFORM_TEST.fullmatch(last_name(node.test)):
+        return False
+    match node.orelse:
+        case [ast.If() as next_case]:
+            return _refuses_other_platforms(next_case)
+        case [*_, ast.Raise()]:
+            return True
+    return False
+
+
+def _calls(node: ast.AST, is_certain: bool) -> Iterator[tuple[ast.Call, bool]]:
+    """Each call under `node`, and whether running `node` always makes it."""
+    if isinstance(node, ast.Call):
+        yield node, is_certain
+    always: list[ast.AST] | None = None  # all of its children
+    match node:
+        case ast.If() if _refuses_other_platforms(node):
+            for child in node.body + node.orelse:
+                yield from _calls(child, is_certain)
+            return
+        case ast.If(test=first) | ast.IfExp(test=first) | ast.BoolOp(values=[first, *_]):
+            always = [first]
+        case ast.Try(handlers=[_, *_]) | ast.Match() | ast.While() | ast.Lambda():
+            always = []
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Name | ast.Constant | ast.arguments):
+            continue
+        runs = (always is None or child in always) and not isinstance(child, FunctionNode)
+        yield from _calls(child, is_certain and runs)
+        if isinstance(child, ast.If) and (_may_return(child.body) or _may_return(child.orelse)):
+            is_certain = False
+
+
+def _may_return(body: list[ast.stmt]) -> bool:
+    nested = (inner for inner in body if isinstance(inner, ast.If))
+    returns = leaves(body) and not isinstance(body[-1], ast.Raise)
+    return returns or any(_may_return(inner.body) or _may_return(inner.orelse) for inner in nested)
+
+
+def _compiled_op(call: ast.Call) -> str | None:
+    match call.func:
+        case ast.Attribute(value=ast.Attribute(value=ast.Attribute(attr="ops"), attr=library)):
+            if re.fullmatch(r"_C(_\w+)?|_\w+_C", library):
+                return f"torch.ops.{library}.{last_name(call)}"
+    return None
+
+
+class CompiledCalls:
+    def __init__(self, inference: Inference, patched: set[str], provided: set[str]) -> None:
+        self._inference = inference
+        self._patched = patched
+        self._provided = provided
+
+    def check(self, starts: list[Route], survey: Survey) -> None:
+        """Breadth first, and certain routes before all others, so each op gets its best route."""
+        certain = deque(route for route in starts if route.is_certain)
+        possible = [route for route in starts if not route.is_certain]
+        seen: set[tuple[griffe.Object, griffe.Class | None]] = set()
+        reported: set[str] = set()
+        hits: list[tuple[str, Route]] = []
+        while certain:
+            for route in self._step(certain.popleft(), seen, hits):
+                (certain if route.is_certain else possible).append(route)
+        for depth in range(_CONDITIONAL_DEPTH):
+            near = [route for route in possible if len(route.through) == depth]
+            possible += [after for route in near for after in self._step(route, seen, hits)]
+        for op, route in sorted(hits, key=lambda hit: not hit[1].is_certain):
+            if op not in reported and op.rpartition(".")[2] not in self._provided:
+                reported.add(op)
+                _report(op, route, survey)
+
+    def _functions(self, callee: Value) -> list[Value]:
+        if isinstance(callee.obj, griffe.Function):
+            return [callee]
+        if callee.is_instance or not isinstance(callee.obj, griffe.Class):
+            return []
+        instance = Value(callee.obj, is_instance=True)
+        found = (self._inference.attribute(instance, n) for n in ("__init__", "__post_init__"))
+        return [method for method in found if method and method.obj.is_function]
+
+    def _step(
+        self,
+        route: Route,
+        seen: set[tuple[griffe.Object, griffe.Class | None]],
+        hits: list[tuple[str, Route]],
+    ) -> Iterator[Route]:
+        for callee in self._functions(route.callee):
+            function, module = callee.obj, callee.obj.module
+            key = (function, callee.receiver)
+            if key in seen or not is_host(function.path) or function.path in self._patched:
+                continue
+            seen.add(key)
+            through = (*route.through, function.path.removeprefix(f"{module.path}."))
+            scope = Scope(module, callee.receiver, syntax(function))
+            for call, is_certain in _calls(syntax(function), route.is_certain):
+                if op := _compiled_op(call):
+                    hits.append((op, Route(callee, route.site, is_certain, through)))
+                    continue
+                is_near = is_certain or len(through) < _CONDITIONAL_DEPTH
+                is_patched = f"{module.path}.{last_name(call)}" in self._patched
+                if is_patched or not is_near:
+                    continue
+                if target := self._inference.evaluate(call.func, scope):
+                    yield Route(target, route.site, is_certain, through)
+
+
+def _report(op: str, route: Route, survey: Survey) -> None:
+    verb = "now calls" if route.is_certain else "may now call"
+    message = f"vLLM {verb} the compiled `{op}`, through {' > '.join(route.through)}"
+    advice = f"an op of your own under that name, or a patch of `{route.callee.obj.path}`"
+    finding = route.site.finding("compiled-op", op, message, advice, is_break=route.is_certain)
+    survey.report(finding, When.NEW, f"{'calls' if route.is_certain else 'may call'} {op}")
+    survey.facts.add(f"may call {op}")

@@ -1,0 +1,63 @@
+"""Code that is prepared for vLLM to lack something."""
+
+import ast
+import re
+
+import griffe
+
+from vllm_plugin.upstream.infer import Inference
+from vllm_plugin.upstream.scopes import Scope, local_names
+from vllm_plugin.upstream.tree import last_name, syntax
+
+_ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
+_PROBES = re.compile(r"hasattr|find_spec|signature|(.*_)?version(_.*)?", re.IGNORECASE)
+
+
+def forgives(caught: ast.AST | None) -> bool:
+    """Whether an `except` clause, or `suppress(...)`, covers a name that is not there."""
+    names = {last_name(node) for node in ast.walk(caught)} if caught else {"Exception"}
+    return bool(names & {*_ABSENCE_ERRORS, "Exception", "BaseException"})
+
+
+def leaves(body: list[ast.stmt]) -> bool:
+    return bool(body) and isinstance(body[-1], ast.Return | ast.Raise | ast.Continue | ast.Break)
+
+
+def _probes(expression: ast.AST) -> bool:
+    return any(
+        _PROBES.fullmatch(last_name(node))
+        or (isinstance(node, ast.Call) and last_name(node) == "getattr" and len(node.args) == 3)
+        for node in ast.walk(expression)
+    )
+
+
+def is_feature_test(test: ast.expr, scope: Scope, inference: Inference) -> bool:
+    """Whether a condition asks what this vLLM has, itself or through a flag."""
+    if _probes(test):
+        return True
+    local = local_names(scope.function, scope.module) if scope.function else {}
+    for node in ast.walk(test):
+        flag = None
+        if isinstance(node, ast.Name):
+            if any(how.value and _probes(how.value) for how in local.get(node.id, ())):
+                return True
+            flag = inference.tree.member(scope.module, node.id)
+        elif isinstance(node, ast.Attribute):
+            owner = inference.evaluate(node.value, scope)
+            if owner and isinstance(owner.obj, griffe.Module):
+                flag = inference.tree.member(owner.obj, node.attr)
+        if isinstance(flag, griffe.Attribute) and flag.path.partition(".")[0] != "vllm":
+            definition = syntax(flag)
+            in_try = isinstance(getattr(definition, "parent", None), ast.Try | ast.ExceptHandler)
+            if in_try or _probes(definition):
+                return True
+    return False
+
+
+def narrowed(function: ast.AST) -> set[str]:
+    """Expressions that are tested with isinstance, and so may be more than they are declared."""
+    return {
+        ast.unparse(node.args[0])
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and last_name(node) == "isinstance" and node.args
+    }

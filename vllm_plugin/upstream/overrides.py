@@ -1,0 +1,85 @@
+"""Checks of the plugin's subclasses of vLLM's classes."""
+
+from dataclasses import replace
+
+import griffe
+
+from vllm_plugin.upstream import hints, signatures
+from vllm_plugin.upstream.findings import Survey, When
+from vllm_plugin.upstream.lineage import Lineage
+from vllm_plugin.upstream.presence import report_deprecation
+from vllm_plugin.upstream.tree import FunctionNode, decorators, is_host, syntax
+from vllm_plugin.upstream.uses import Site
+
+
+def _signature(method: griffe.Function) -> signatures.Signature:
+    return signatures.of_function(method, bound="staticmethod" not in decorators(method))
+
+
+def _is_abstract(member: griffe.Object | None) -> bool:
+    return member is not None and "abstractmethod" in decorators(member)
+
+
+def check_overrides(lineage: Lineage, site: Site, survey: Survey, *, is_built_by_us: bool) -> None:
+    cls = lineage.classes[0]
+    host = Lineage(tuple(lineage.host_classes), lineage.foreign)
+    for name, ours in cls.members.items():
+        # griffe also lists what `__init__` assigns, which overrides nothing.
+        if not isinstance(ours, griffe.Object) or syntax(ours) not in syntax(cls).body:
+            continue
+        here = replace(site, line=syntax(ours).lineno)
+        fact = f"overrides {cls.name}.{name}"
+        if host.owner(name):
+            survey.uses += 1
+            if not name.startswith("__"):
+                survey.facts.add(fact)
+            if (base := host.definition(name)) and not (name == "__init__" and is_built_by_us):
+                report_deprecation(base, here, survey)
+                _compare(ours, base, here, survey)
+        else:
+            base_class = host.classes[0]
+            message = f"`{cls.name}.{name}` no longer overrides anything in `{base_class.name}`"
+            advice = hints.similar(name, host.names() - cls.members.keys())
+            finding = here.finding("override", f"{base_class.path}.{name}", message, advice)
+            survey.report(finding, When.LOST, fact)
+
+
+def _compare(ours: griffe.Object, base: griffe.Object, site: Site, survey: Survey) -> None:
+    name = ours.path.removeprefix(f"{ours.module.path}.")
+    if not (isinstance(ours, griffe.Function) and isinstance(base, griffe.Function)):
+        are_defs = all(isinstance(syntax(member), FunctionNode) for member in (ours, base))
+        if are_defs and ours.kind is not base.kind:
+            message = f"`{name}` is a {'method' if base.is_function else 'property'} in vLLM"
+            survey.report(site.finding("signature", base.path, message, None))
+        return
+    mine, theirs = _signature(ours), _signature(base)
+    advice = f"`{base.name}{theirs}`"
+    if (faults := signatures.override_faults(mine, theirs)) and not site.is_optional:
+        finding = site.finding("signature", base.path, f"`{name}` {' and '.join(faults)}", advice)
+        # A subclass's constructor may differ on purpose, unless the base only declares one.
+        is_free = base.name in ("__init__", "__new__") and not _is_abstract(base)
+        survey.report(finding, When.NEW if is_free else When.ALWAYS, f"differs {finding.message}")
+    for new, old in signatures.renamed_parameters(mine, theirs).items():
+        message = f"`{name}` takes `{old}` where vLLM has `{new}`"
+        finding = site.finding("signature", base.path, message, advice, is_break=False)
+        survey.report(finding, When.NEW, f"renamed {name} {new}")
+
+
+def check_abstract_methods(lineage: Lineage, site: Site, survey: Survey) -> None:
+    """For a class that no other of the plugin's extends, and so is meant to be complete."""
+    cls = lineage.classes[0]
+    members = [lineage.definition(name) for name in sorted(lineage.names())]
+    abstract = [member for member in members if member and _is_abstract(member)]
+    if not all(is_host(member.path) for member in abstract):
+        return
+    for member in abstract:
+        message = f"`{cls.name}` does not implement the abstract `{member.name}`"
+        parameters = _signature(member) if isinstance(member, griffe.Function) else ""
+        finding = site.finding("abstract", member.path, message, f"`{member.name}{parameters}`")
+        # Python refuses to instantiate only an ABC, and a class of static methods never is.
+        is_refused = "ABC" in lineage.foreign and not decorators(member) & {
+            "staticmethod",
+            "classmethod",
+        }
+        when = When.ALWAYS if is_refused else When.NEW
+        survey.report(finding, when, f"abstract {cls.name}.{member.name}")

@@ -1,0 +1,88 @@
+"""Which files make up a plugin, and the name under which each is imported."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import vllm_plugin
+from vllm_plugin.upstream.findings import InputError
+
+_NEVER_SHIPPED = {"tests", "test", "benchmarks", "site-packages", "node_modules", "__pycache__"}
+# Inside a package these names may be real subpackages.
+_BESIDE_PACKAGES = {"benchmark", "build", "ci", "dist", "docs", "examples", "scripts", "tools"}
+_BESIDE_PACKAGES |= {"third_party", "vllm"}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    root: Path  # findings give paths from here
+    modules: dict[str, Path]
+
+
+def _sources(root: Path) -> Iterator[Path]:
+    for folder, subfolders, files in os.walk(root):
+        skipped = _NEVER_SHIPPED if "__init__.py" in files else _NEVER_SHIPPED | _BESIDE_PACKAGES
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if not (name in skipped or name.startswith("."))
+            and not Path(folder, name, "pyvenv.cfg").exists()
+            and not Path(folder, name, "conda-meta").exists()
+        )
+        for name in sorted(files):
+            is_tooling = name in ("setup.py", "conftest.py") or name.startswith("test_")
+            if name.endswith(".py") and not is_tooling:
+                yield Path(folder, name)
+
+
+def _module_name(file: Path, root: Path, packages: dict[Path, str]) -> str:
+    mapped = next((folder for folder in file.parents if folder in packages), None)
+    if mapped:
+        parts = [*packages[mapped].split("."), *file.relative_to(mapped).with_suffix("").parts]
+    else:
+        inside = [folder for folder in file.parents if folder.is_relative_to(root)]
+        top = next((f for f in reversed(inside) if (f / "__init__.py").is_file()), root)
+        while (top / "__init__.py").is_file() and top != top.parent:
+            top = top.parent
+        parts = list(file.relative_to(top).with_suffix("").parts)
+    return ".".join(part for part in parts if part not in ("", "__init__"))
+
+
+def _package_folders(root: Path) -> dict[Path, str]:
+    """Folders that setuptools installs under another name, as it does three of ours."""
+    file = root / "pyproject.toml"
+    try:
+        project = tomllib.loads(file.read_text()) if file.is_file() else {}
+    except ValueError as error:
+        raise InputError(f"cannot read {file}: {error}") from error
+    folders = project.get("tool", {}).get("setuptools", {}).get("package-dir", {})
+    return {root / folder: name for name, folder in folders.items()}
+
+
+def at(path: Path) -> Plugin:
+    """Anyone's plugin: a checkout, a package's folder or one file."""
+    if not path.exists():
+        raise InputError(f"the plugin {path} does not exist")
+    found = path.resolve()
+    root, files = (found, list(_sources(found))) if found.is_dir() else (found.parent, [found])
+    if not any(file.suffix == ".py" for file in files):
+        raise InputError(f"the plugin {path} has no Python source")
+    packages = _package_folders(root)
+    return Plugin(str(path), root, {_module_name(file, root, packages): file for file in files})
+
+
+def own() -> Plugin:
+    package = Path(vllm_plugin.__file__).parent
+    root = package.parent
+    in_checkout = len(vllm_plugin.__path__) > 1
+    packages = _package_folders(root) if in_checkout else {package: "vllm_plugin"}
+    modules = {
+        _module_name(file, root, packages): file
+        for folder in packages
+        for file in _sources(folder)
+        if file.parent != Path(__file__).parent
+    }
+    return Plugin("vllm-triton-platform", root, modules)
