@@ -40,7 +40,7 @@ def _survey(inference: Inference) -> Survey:
     called = {callee.obj for callee, _ in references.calls}
     lineages = {cls: inference.lineages.of(cls) for cls in contract.classes}
     extended = {base for lineage in lineages.values() for base in lineage.classes[1:]}
-    routes = [Route(callee, site, not site.is_optional) for callee, site in references.calls]
+    routes = [Route(callee, site, int(site.is_optional)) for callee, site in references.calls]
     for cls, site in contract.classes.items():
         if not lineages[cls].host_classes:
             continue
@@ -58,7 +58,7 @@ def _inherited_methods(lineage: Lineage, site: Site) -> Iterator[Route]:
         method = lineage.definition(name)
         if isinstance(method, griffe.Function) and not BUILT_IN_FORWARDS.fullmatch(name):
             is_public = not name.startswith("_") or name.endswith("__")
-            yield Route(Value(method, True, lineage.classes[0]), site, is_public)
+            yield Route(Value(method, True, lineage.classes[0]), site, 0 if is_public else 1)
 
 
 def _defined_ops(contract: Contract) -> set[str]:

@@ -35,7 +35,7 @@ def _check(args: argparse.Namespace) -> Report:
     plugin = plugins.at(args.plugin) if args.plugin else plugins.own()
     with sources.open_host(args.target) as host:
         survey = check.survey(plugin, host)
-    if args.baseline is None and args.plugin is None:
+    if not args.baseline and not args.plugin:
         release, facts = snapshot.baseline_for(host.version)
         baseline = f"vLLM {release} (recorded)"
     else:
@@ -43,7 +43,9 @@ def _check(args: argparse.Namespace) -> Report:
             is_same = earlier.package == host.package
             facts = (survey if is_same else check.survey(plugin, earlier)).facts
         baseline = str(earlier)
-    return Report(plugin.name, str(host), baseline, survey.uses, survey.findings(facts))
+    # Only by naming a baseline does the user say that the plugin works with it.
+    findings = survey.findings(facts, is_known_to_work=bool(args.baseline))
+    return Report(plugin.name, str(host), baseline, survey.uses, findings)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -18,8 +18,8 @@ from vllm_plugin.upstream.uses import Site
 # Methods that vLLM's layers dispatch to on its built-in platforms alone.
 BUILT_IN_FORWARDS = re.compile(r"forward_(cuda|hip|xpu|cpu|tpu)")
 _PLATFORM_TEST = re.compile(r"is_(cuda|cuda_alike|rocm|xpu|cpu|tpu)")
-# Behind conditions lies most of vLLM. Further away than this, a call says little about the plugin.
-_CONDITIONAL_DEPTH = 3
+# Behind conditions lies most of vLLM. Behind more than this, a call says little about the plugin.
+_MOST_CONDITIONS = 2
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,12 @@ class Route:
 
     callee: Value
     site: Site
-    is_certain: bool  # no condition on the way
+    conditions: int  # how many of the calls on the way are not always made
     through: tuple[str, ...] = ()
+
+    @property
+    def is_certain(self) -> bool:
+        return not self.conditions
 
 
 def _refuses_other_platforms(node: ast.If) -> bool:
@@ -44,15 +48,19 @@ def _refuses_other_platforms(node: ast.If) -> bool:
     return False
 
 
-def _calls(node: ast.AST, is_certain: bool) -> Iterator[tuple[ast.Call, bool]]:
-    """Each call under `node`, and whether running `node` always makes it."""
+def _calls(node: ast.AST, is_certain: bool) -> Iterator[tuple[ast.expr, bool]]:
+    """All that is called under `node`, and whether running `node` always calls it."""
     if isinstance(node, ast.Call):
-        yield node, is_certain
+        yield node.func, is_certain
+    elif isinstance(node, ast.IfExp):  # `kind = A if fast else B`, to be called later
+        yield from (
+            (side, False) for side in (node.body, node.orelse) if isinstance(side, ast.Name)
+        )
     always: list[ast.AST] | None = None  # all of its children
     match node:
         case ast.If() if _refuses_other_platforms(node):
-            for child in node.body + node.orelse:
-                yield from _calls(child, is_certain)
+            for statement in node.body + node.orelse:
+                yield from _calls(statement, is_certain)
             return
         case ast.If(test=first) | ast.IfExp(test=first) | ast.BoolOp(values=[first, *_]):
             always = [first]
@@ -73,11 +81,11 @@ def _may_return(body: list[ast.stmt]) -> bool:
     return returns or any(_may_return(inner.body) or _may_return(inner.orelse) for inner in nested)
 
 
-def _compiled_op(call: ast.Call) -> str | None:
-    match call.func:
+def _compiled_op(called: ast.expr) -> str | None:
+    match called:
         case ast.Attribute(value=ast.Attribute(value=ast.Attribute(attr="ops"), attr=library)):
             if re.fullmatch(r"_C(_\w+)?|_\w+_C", library):
-                return f"torch.ops.{library}.{last_name(call)}"
+                return f"torch.ops.{library}.{last_name(called)}"
     return None
 
 
@@ -86,23 +94,19 @@ class CompiledCalls:
         self._inference = inference
         self._patched = patched
         self._provided = provided
+        self._seen: set[tuple[griffe.Object, griffe.Class | None]] = set()
+        self._routes: dict[str, Route] = {}  # the surest to each op
 
     def check(self, starts: list[Route], survey: Survey) -> None:
-        """Breadth first, and certain routes before all others, so each op gets its best route."""
-        certain = deque(route for route in starts if route.is_certain)
-        possible = [route for route in starts if not route.is_certain]
-        seen: set[tuple[griffe.Object, griffe.Class | None]] = set()
-        reported: set[str] = set()
-        hits: list[tuple[str, Route]] = []
-        while certain:
-            for route in self._step(certain.popleft(), seen, hits):
-                (certain if route.is_certain else possible).append(route)
-        for depth in range(_CONDITIONAL_DEPTH):
-            near = [route for route in possible if len(route.through) == depth]
-            possible += [after for route in near for after in self._step(route, seen, hits)]
-        for op, route in sorted(hits, key=lambda hit: not hit[1].is_certain):
-            if op not in reported and op.rpartition(".")[2] not in self._provided:
-                reported.add(op)
+        queues: list[deque[Route]] = [deque() for _ in range(_MOST_CONDITIONS + 1)]
+        for route in starts:
+            queues[route.conditions].append(route)
+        for queue in queues:
+            while queue:
+                for route in self._step(queue.popleft()):
+                    queues[route.conditions].append(route)
+        for op, route in self._routes.items():
+            if op.rpartition(".")[2] not in self._provided:
                 _report(op, route, survey)
 
     def _functions(self, callee: Value) -> list[Value]:
@@ -114,30 +118,26 @@ class CompiledCalls:
         found = (self._inference.attribute(instance, n) for n in ("__init__", "__post_init__"))
         return [method for method in found if method and method.obj.is_function]
 
-    def _step(
-        self,
-        route: Route,
-        seen: set[tuple[griffe.Object, griffe.Class | None]],
-        hits: list[tuple[str, Route]],
-    ) -> Iterator[Route]:
+    def _step(self, route: Route) -> Iterator[Route]:
         for callee in self._functions(route.callee):
             function, module = callee.obj, callee.obj.module
             key = (function, callee.receiver)
-            if key in seen or not is_host(function.path) or function.path in self._patched:
+            if key in self._seen or not is_host(function.path) or function.path in self._patched:
                 continue
-            seen.add(key)
+            self._seen.add(key)
             through = (*route.through, function.path.removeprefix(f"{module.path}."))
             scope = Scope(module, callee.receiver, syntax(function))
-            for call, is_certain in _calls(syntax(function), route.is_certain):
-                if op := _compiled_op(call):
-                    hits.append((op, Route(callee, route.site, is_certain, through)))
+            for called, is_certain in _calls(syntax(function), True):
+                conditions = route.conditions + (not is_certain)
+                if op := _compiled_op(called):
+                    if op not in self._routes or conditions < self._routes[op].conditions:
+                        self._routes[op] = Route(callee, route.site, conditions, through)
                     continue
-                is_near = is_certain or len(through) < _CONDITIONAL_DEPTH
-                is_patched = f"{module.path}.{last_name(call)}" in self._patched
-                if is_patched or not is_near:
+                is_patched = f"{module.path}.{last_name(called)}" in self._patched
+                if is_patched or conditions > _MOST_CONDITIONS:
                     continue
-                if target := self._inference.evaluate(call.func, scope):
-                    yield Route(target, route.site, is_certain, through)
+                if target := self._inference.evaluate(called, scope):
+                    yield Route(target, route.site, conditions, through)
 
 
 def _report(op: str, route: Route, survey: Survey) -> None:

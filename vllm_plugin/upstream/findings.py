@@ -33,6 +33,7 @@ class When(enum.Enum):
 
     ALWAYS = enum.auto()
     NEW = enum.auto()  # one that lacks the fact
+    UNPROVEN = enum.auto()  # any, but one that has the fact and is known to work makes it a warning
     LOST = enum.auto()  # one that has it
 
 
@@ -46,14 +47,16 @@ class Survey:
 
     def report(self, finding: Finding, when: When = When.ALWAYS, fact: str = "") -> None:
         self.suspicions.append((finding, when, fact))
-        if when is When.NEW:
+        if when in (When.NEW, When.UNPROVEN):
             self.facts.add(fact)
 
-    def findings(self, baseline: Set[str]) -> list[Finding]:
-        found = {
-            finding
-            for finding, when, fact in self.suspicions
-            if when is When.ALWAYS or (fact in baseline) == (when is When.LOST)
-        }
+    def findings(self, baseline: Set[str], *, is_known_to_work: bool = False) -> list[Finding]:
+        found = set()
+        for finding, when, fact in self.suspicions:
+            if when is When.UNPROVEN and is_known_to_work and fact in baseline:
+                message = f"{finding.message}, as in the baseline"
+                found.add(replace(finding, message=message, is_break=False))
+            elif when in (When.ALWAYS, When.UNPROVEN) or (fact in baseline) == (when is When.LOST):
+                found.add(finding)
         found -= {replace(finding, is_break=False) for finding in found if finding.is_break}
         return sorted(found, key=lambda f: (not f.is_break, f.file, f.line, f.message))

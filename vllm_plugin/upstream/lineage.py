@@ -78,7 +78,8 @@ class Lineages:
         return self._known[cls]
 
     def _linearize(self, cls: griffe.Class) -> Lineage:
-        parents, foreign = [], set()
+        parents = []
+        foreign: set[str] = set()
         for node in syntax(cls).bases:
             base = self._base(node, cls.module)
             if isinstance(base, griffe.Class) and base is not cls:

@@ -1,5 +1,6 @@
 """Checks of the plugin's subclasses of vLLM's classes."""
 
+import ast
 from dataclasses import replace
 
 import griffe
@@ -26,6 +27,8 @@ def check_overrides(lineage: Lineage, site: Site, survey: Survey, *, is_built_by
     for name, ours in cls.members.items():
         # griffe also lists what `__init__` assigns, which overrides nothing.
         if not isinstance(ours, griffe.Object) or syntax(ours) not in syntax(cls).body:
+            continue
+        if isinstance(syntax(ours), ast.AnnAssign) and syntax(ours).value is None:
             continue
         here = replace(site, line=syntax(ours).lineno)
         fact = f"overrides {cls.name}.{name}"
@@ -55,10 +58,12 @@ def _compare(ours: griffe.Object, base: griffe.Object, site: Site, survey: Surve
     mine, theirs = _signature(ours), _signature(base)
     advice = f"`{base.name}{theirs}`"
     if (faults := signatures.override_faults(mine, theirs)) and not site.is_optional:
-        finding = site.finding("signature", base.path, f"`{name}` {' and '.join(faults)}", advice)
-        # A subclass's constructor may differ on purpose, unless the base only declares one.
-        is_free = base.name in ("__init__", "__new__") and not _is_abstract(base)
-        survey.report(finding, When.NEW if is_free else When.ALWAYS, f"differs {finding.message}")
+        finding = site.finding("signature", base.path, f"`{name}` {'; '.join(faults)}", advice)
+        when = When.UNPROVEN  # a plugin may have replaced the method's callers as well
+        if base.name in ("__init__", "__new__"):
+            # A subclass's constructor may differ on purpose, unless the base only declares one.
+            when = When.ALWAYS if _is_abstract(base) else When.NEW
+        survey.report(finding, when, f"differs {finding.message}")
     for new, old in signatures.renamed_parameters(mine, theirs).items():
         message = f"`{name}` takes `{old}` where vLLM has `{new}`"
         finding = site.finding("signature", base.path, message, advice, is_break=False)
@@ -77,9 +82,6 @@ def check_abstract_methods(lineage: Lineage, site: Site, survey: Survey) -> None
         parameters = _signature(member) if isinstance(member, griffe.Function) else ""
         finding = site.finding("abstract", member.path, message, f"`{member.name}{parameters}`")
         # Python refuses to instantiate only an ABC, and a class of static methods never is.
-        is_refused = "ABC" in lineage.foreign and not decorators(member) & {
-            "staticmethod",
-            "classmethod",
-        }
-        when = When.ALWAYS if is_refused else When.NEW
+        is_static = decorators(member) & {"staticmethod", "classmethod"}
+        when = When.UNPROVEN if "ABC" in lineage.foreign and not is_static else When.NEW
         survey.report(finding, when, f"abstract {cls.name}.{member.name}")

@@ -92,10 +92,10 @@ class References:
         advice = f"`{name}{signature}`"
         if faults := signatures.call_faults(call, signature):
             if not site.is_optional:
-                message = f"`{name}` {' and '.join(faults)}"
+                message = f"`{name}` {'; '.join(faults)}"
                 self._survey.report(site.finding("signature", path, message, advice))
         elif faults := signatures.misplaced_arguments(call, signature):
-            message = f"`{name}` {' and '.join(faults)}"
+            message = f"`{name}` {'; '.join(faults)}"
             finding = site.finding("signature", path, message, advice)
             self._survey.report(finding, When.NEW, f"misplaced {name} {faults[0]}")
 

@@ -45,6 +45,6 @@ class Report:
         return "\n".join(lines)
 
     def json(self) -> str:
-        return json.dumps(
-            {"breaks": self.breaks, "warnings": self.warnings, **asdict(self)}, indent=2
-        )
+        report = {"breaks": self.breaks, "warnings": self.warnings, **asdict(self)}
+        report["findings"] = [{"severity": f.severity, **asdict(f)} for f in self.findings]
+        return json.dumps(report, indent=2)
