@@ -87,7 +87,7 @@ class Checks:
                 "sinks": self.randn(4),
                 "alibi_slopes": slopes,
             }
-        out = ops.paged_attention(*batch.tensors, **batch.bounds, **options)
+        out = ops.paged_attention(*batch.tensors, **(batch.bounds | options))
         assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
 
     def by_name(self) -> dict[str, Callable[[], None]]:

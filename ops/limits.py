@@ -1,6 +1,7 @@
 """What a device offers a kernel."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def nvidia_limits(capability: int, shared_memory: int, multiprocessors: int) -> 
 
 def read_gpu_limits(device: torch.device) -> DeviceLimits:
     """Ask torch. This initialises the GPU."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]
         return DeviceLimits(arch, gpu.shared_memory_per_block, gpu.multi_processor_count)

@@ -56,7 +56,7 @@ _decode = functools.partial(AttentionTile, rows=16, stages=3, min_split=64)
 _DECODE = {
     64: _decode(keys=64, warps=2, programs=4),
     128: _decode(keys=32, warps=2, programs=4),
-    256: _decode(keys=32, warps=4, programs=2),
+    256: _decode(keys=16, warps=2, programs=4),
     512: _decode(keys=16, warps=4, programs=2),
 }
 _prefill = functools.partial(AttentionTile, warps=8, min_split=512, unmasked_loop=True)
@@ -102,7 +102,7 @@ class TilePolicy:
         """
         width = max(128, padded_head_size(shape.value_size))
         if tile.rows <= 32:
-            return MergeTile(rows=1, parts=16, warps=width // 128)
+            return MergeTile(rows=1, parts=32, warps=width // 128)
         return MergeTile(rows=2048 // width, parts=4, warps=4)
 
 

@@ -24,19 +24,20 @@ def _launch(
     out: torch.Tensor,
 ) -> None:
     shape = plan.shape
+    k_strides, v_strides = k_cache.stride(), v_cache.stride()
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
         buffers, tile = work.buffers, work.buffers.tile
         constants = Constants(
             shape.kv_heads, shape.group, shape.head_size, shape.value_size, shape.window,
-            k_cache.shape[1], *k_cache.stride()[:2], *v_cache.stride()[:2],
+            k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(shape.head_size), v_columns,
             tile.lookahead, tile.unmasked_loop,
         )  # fmt: skip
         attention_kernel[(work.max_items * shape.kv_heads,)](
             q, k_cache, v_cache, out, block_table, sinks, slopes,
             buffers.items, buffers.partials, buffers.log_sums, scale, softcap,
-            q.stride()[:2], out.stride()[:2], k_cache.stride(2), v_cache.stride(2),
+            q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2],
             block_table.stride(0), constants, **tile.options, **runtime.launch_options,
         )  # fmt: skip
         if work.max_merges:

@@ -36,5 +36,6 @@ def load_fields(table_ptr, index, FIELDS: tl.constexpr):
     """Past the L1 cache, which may be stale until `follow_previous_kernel` returns."""
     fields = ()
     for field in tl.static_range(FIELDS):
-        fields += (tl.load(table_ptr + (index + 1) * _WIDTH + field, cache_modifier=".cg"),)
+        value = tl.load(table_ptr + (index + 1) * _WIDTH + field, cache_modifier=".cg")
+        fields += (value,)  # type: ignore[assignment]
     return fields

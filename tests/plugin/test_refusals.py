@@ -48,13 +48,13 @@ def test_a_flag(tmp_path, arguments, message):
 
 def test_a_quantised_checkpoint(tmp_path):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
-    with pytest.raises(UnsupportedError, match="awq.* quantisation"):
+    with pytest.raises(UnsupportedError, match=r"awq.* quantisation"):
         configure(tmp_path, config={"quantization_config": awq})
 
 
 def test_batch_invariance(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(UnsupportedError, match="VLLM_BATCH_INVARIANT=1. Unset"):
+    with pytest.raises(UnsupportedError, match=r"VLLM_BATCH_INVARIANT=1. Unset"):
         configure(tmp_path)
 
 

@@ -15,7 +15,7 @@ class Event:
         return True
 
 
-class Stream(contextlib.nullcontext):  # type: ignore[type-arg]
+class Stream(contextlib.nullcontext[None]):
     wait_stream = wait_event = synchronize = do_nothing
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,7 @@
 """One layer of the decoder. Its modules are named as Transformers' checkpoints name them."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,9 +22,9 @@ from vllm_plugin.host.batch import split_cache
 from vllm_plugin.models.families import Family
 
 
-def head_size_of(config: object) -> int:
-    sizes = vars(config)
-    return int(sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"])
+def head_size_of(config: Any) -> int:
+    stated = getattr(config, "head_dim", None)
+    return int(stated or config.hidden_size // config.num_attention_heads)
 
 
 def add_and_norm(

@@ -1,7 +1,7 @@
 """The decoder as vLLM sees it, with its interfaces for pipeline stages, LoRA and EAGLE-3."""
 
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar, TypeAlias
 
 import torch
 from torch import nn
@@ -34,10 +34,12 @@ from vllm_plugin.models.blocks import DecoderLayer, add_and_norm, head_size_of
 from vllm_plugin.models.families import describe
 
 _STREAMS = ("hidden_states", "residual")  # what one pipeline stage hands to the next
-_Output = torch.Tensor | tuple[torch.Tensor, list[torch.Tensor]] | IntermediateTensors
+_Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, list[torch.Tensor]] | IntermediateTensors
 
 
 class Decoder(nn.Module, EagleModelMixin):
+    _maybe_add_hidden_state: Callable[..., object]  # the mixin's
+
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
