@@ -6,7 +6,10 @@ from vllm_plugin.ops.cache import write_kv_cache
 from vllm_plugin.ops.norm import add_rms_norm, rms_norm
 from vllm_plugin.ops.paged.attention import paged_attention
 from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
+from vllm_plugin.ops.products.linear import linear
 from vllm_plugin.ops.rotary import norm_rotate_and_cache, rotary_embedding
+from vllm_plugin.ops.sampling.sample import sample
+from vllm_plugin.ops.sampling.scores import log_probabilities
 from vllm_plugin.ops.shapes import AttentionShape
 
 __all__ = [
@@ -15,11 +18,14 @@ __all__ = [
     "AttentionWorkspace",
     "add_rms_norm",
     "gelu_and_mul",
+    "linear",
+    "log_probabilities",
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",
     "rms_norm",
     "rotary_embedding",
+    "sample",
     "silu_and_mul",
     "write_kv_cache",
 ]

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -34,6 +34,12 @@ def _matches(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
     if len(actual) != len(shape):
         return False
     return all(want is None or want == size for want, size in zip(shape, actual, strict=True))
+
+
+def check_logits(logits: torch.Tensor) -> None:
+    check_tensor("logits", logits, (None, None), FLOAT_DTYPES, logits.device)
+    if not logits.shape[1]:
+        raise ValueError("logits must have at least one column")
 
 
 def check_caches(

@@ -10,6 +10,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.samples import (
     assert_attention_close,
+    assert_product_close,
     assert_rounded,
     make_cos_sin_cache,
     make_paged_batch,
@@ -90,6 +91,43 @@ class Checks:
         out = ops.paged_attention(*batch.tensors, **(batch.bounds | options))
         assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
 
+    def linear(self) -> None:
+        """At a real model's sizes, where a table has tiles; the interpreter's are torch's."""
+        depth = 2048 if self.device.type == "cuda" else 96
+        weight, norm_weight = self.randn(2 * depth, depth) * depth**-0.5, self.randn(depth)
+        for rows in 1, 7, 16, 20, 64, 100:
+            x = self.randn(rows, depth)
+            variants: list[dict[str, Any]] = [
+                {"norm_weight": norm_weight, "bias": self.randn(2 * depth)},
+                {"norm_weight": norm_weight, "activation": "silu"},
+                {"add_to": self.randn(rows, 2 * depth)},
+            ]
+            for options in variants:
+                expected = reference.linear(x, weight, **options)
+                out = ops.linear(x, weight, **options)
+                assert_product_close(out, expected, gated="activation" in options)
+
+    def sample(self) -> None:
+        rows = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.3, 0), (2, 50, 0.8, 0.1)] * 2
+        temperature, top_k, top_p, min_p = torch.tensor(rows, device=self.device).T.contiguous()
+        seeds = torch.randint(1 << 62, (len(rows),), device=self.device)
+        arguments = (
+            self.randn(len(rows), 9000),
+            temperature,
+            top_k.int(),
+            top_p,
+            seeds,
+            seeds % 99,
+        )
+        expected = reference.sample(*arguments, min_p=min_p)
+        torch.testing.assert_close(ops.sample(*arguments, min_p=min_p), expected)
+
+    def log_probabilities(self) -> None:
+        logits, tokens = 3 * self.randn(3, 9000), torch.randint(9000, (3, 5), device=self.device)
+        values, ranks = ops.log_probabilities(logits, tokens)
+        assert_rounded(values, logits.double().log_softmax(1).gather(1, tokens))
+        torch.testing.assert_close(ranks, (logits >= logits.gather(1, tokens[:, :1])).sum(1))
+
     def by_name(self) -> dict[str, Callable[[], None]]:
         attention = self.attention
         return {
@@ -101,6 +139,9 @@ class Checks:
             "rotary_embedding": self.rotary_embedding,
             "write_kv_cache": partial(self.cache_write, fused=False),
             "norm_rotate_and_cache": partial(self.cache_write, fused=True),
+            "linear": self.linear,
+            "sample": self.sample,
+            "log_probabilities": self.log_probabilities,
             "paged_attention, heads of 128": partial(attention, heads=8, head_size=128),
             "paged_attention, 5/1 heads of 80, blocks of 48": partial(
                 attention, heads=5, kv_heads=1, head_size=80, block_size=48

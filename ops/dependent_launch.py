@@ -27,5 +27,22 @@ def follow_if_needed(has_work, DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_to_l2(ptrs, sizes) -> None:
+    """Start reading `sizes` bytes at each pointer, both multiples of 16; give each thread one.
+
+    It is safe before `follow_previous_kernel`, since all writes pass through L2.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred any; setp.gt.s32 any, $2, 0; mov.b32 $0, 0; "
+        "@any cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r",
+        [ptrs.to(tl.int64), sizes],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def spacer_kernel() -> None:
     """Launched behind a kernel, it makes that kernel's writes two kernels old for the next."""

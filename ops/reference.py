@@ -1,5 +1,6 @@
 """What each op computes, in plain float64 torch. For checking kernels; nothing serves on these."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -19,6 +20,77 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
 def gelu_and_mul(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     gate, up = x.double().chunk(2, dim=-1)
     return F.gelu(gate, approximate=approximate) * up
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    activation: str | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    if norm_weight is not None:
+        x = rms_norm(x, norm_weight, eps, weight_offset=norm_offset)
+    out = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    if activation == "silu":
+        out = silu_and_mul(out)
+    elif activation is not None:
+        out = gelu_and_mul(out, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return out if add_to is None else add_to + out
+
+
+def filtered_probabilities(
+    logits: torch.Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> torch.Tensor:
+    """The distribution that one row is sampled from, by sorting it."""
+    scaled = logits.double().nan_to_num(-torch.inf, torch.inf, -torch.inf) / temperature
+    weights = (scaled - scaled.max()).exp()
+    kept = weights >= min_p
+    if 0 < top_k < len(scaled):
+        kept &= scaled >= scaled.topk(top_k).values[-1]
+    weights *= kept
+    if top_p < 1:
+        _, level, ties = (-scaled).unique(return_inverse=True, return_counts=True)
+        shares = weights.new_zeros(len(ties)).index_add_(0, level, weights / weights.sum())
+        weights *= ((shares.cumsum(0) - shares)[level] < top_p) | (level == 0)
+    return weights / weights.sum()
+
+
+def gumbel_noise(seeds: torch.Tensor, positions: torch.Tensor, vocabulary: int) -> torch.Tensor:
+    """[rows, vocabulary], from MurmurHash3 of each (seed, position, token)."""
+    seed, position = (t.cpu().long().numpy()[:, None] for t in (seeds, positions))
+    state = np.zeros(1, np.uint32)
+    for part in seed, seed >> 32, position, np.arange(vocabulary):
+        word = part.astype(np.uint32) * np.uint32(0xCC9E2D51)
+        state = state ^ (word << 15 | word >> 17) * np.uint32(0x1B873593)
+        state = (state << 13 | state >> 19) * np.uint32(5) + np.uint32(0xE6546B64)
+    state ^= 16
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        state = (state ^ state >> shift) * np.uint32(factor)
+    return torch.from_numpy(-np.log(-np.log1p(-(state + 0.5) / 2**32))).to(seeds.device)
+
+
+def sample(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    top_k: torch.Tensor,
+    top_p: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    *,
+    min_p: torch.Tensor | None = None,
+) -> torch.Tensor:
+    scores = logits.double().nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    noise = gumbel_noise(seeds, positions, logits.shape[1])
+    settings = temperature, top_k, top_p, torch.zeros_like(top_p) if min_p is None else min_p
+    for row, setting in enumerate(zip(*(values.tolist() for values in settings), strict=True)):
+        if setting[0] > 0:
+            scores[row] = filtered_probabilities(logits[row], *setting).log() + noise[row]
+    return scores.argmax(1)
 
 
 def rotate(

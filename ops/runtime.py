@@ -1,7 +1,8 @@
 """The limits, tile policy and replaced kernels that the ops of this process use."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.limits import INTERPRETER_LIMITS, DeviceLimits, read_gpu_limits
 from vllm_plugin.ops.tiles import InterpreterTiles, TilePolicy
+from vllm_plugin.ops.tuning.policy import built_in_tiles
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -44,13 +46,24 @@ def make_runtime(
         raise ValueError(f"kernels names {unknown}; the ops are {sorted(_replaceable)}")
     if interpreter.is_on():
         return Runtime(limits or INTERPRETER_LIMITS, tiles or InterpreterTiles(), kernels or {})
-    return Runtime(limits or read_gpu_limits(device), tiles or TilePolicy(), kernels or {})
+    limits = limits or read_gpu_limits(device)
+    return Runtime(limits, tiles or built_in_tiles(limits), kernels or {})
 
 
 def configure(runtime: Runtime | None) -> None:
     """Use a target's choices from now on. None goes back to asking the device."""
     global _configured
     _configured = runtime
+
+
+@contextlib.contextmanager
+def using(runtime: Runtime) -> Iterator[None]:
+    previous = _configured
+    configure(runtime)
+    try:
+        yield
+    finally:
+        configure(previous)
 
 
 def runtime_for(name: str, tensor: torch.Tensor) -> Runtime:

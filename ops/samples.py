@@ -91,6 +91,20 @@ def assert_rounded(actual: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(actual.double(), expected, rtol=half_ulp + 2e-6, atol=4e-6)
 
 
+def assert_product_close(actual: Tensor, expected: Tensor, *, gated: bool) -> None:
+    """Each row is within its roundings, by its norm, and no element has many times its share.
+
+    The operand and the result are rounded. Each factor of a gate carries the operand's rounding,
+    and through torch one of its own.
+    """
+    tolerance = max((5 if gated else 2) * torch.finfo(actual.dtype).eps / 2, 1e-5)
+    error, norm = (actual.double() - expected).abs(), expected.norm(dim=1, keepdim=True)
+    allowed = 4 * tolerance * (expected.abs() + 2 * norm / expected.shape[1] ** 0.5)
+    if not (error.norm(dim=1, keepdim=True) <= tolerance * norm).all() or (error > allowed).any():
+        worst = (error.norm(dim=1, keepdim=True) / norm).max()
+        raise AssertionError(f"a row is off by {worst:.1e} of its norm, {error.max():.1e} at most")
+
+
 def assert_attention_close(actual: Tensor, expected: Tensor) -> None:
     """Each head's output is within two roundings, of the weights and of itself, by its norm."""
     tolerance = max(torch.finfo(actual.dtype).eps, 1e-5)

@@ -1,12 +1,15 @@
 """What is fixed about a layer, and so may decide its tiles and be compiled into its kernels."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_HEAD_SIZE = 512
 BLOCK_SIZE_MULTIPLE = 16
+# A product has one tile, and so one kernel, for all batches up to each of these many rows.
+ROW_CLASSES = (1, 8, 16, 32, 64)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -21,6 +24,21 @@ def next_power_of_2(n: int) -> int:
 def padded_head_size(size: int) -> int:
     """The width of a tile that holds one head: a power of two that tl.dot accepts."""
     return max(16, next_power_of_2(size))
+
+
+def row_class(rows: int) -> int | None:
+    """None for a batch that is empty, or large enough for arithmetic to be its limit."""
+    return next((most for most in ROW_CLASSES if 0 < rows <= most), None)
+
+
+class ProductShape(NamedTuple):
+    """A weight of [columns, depth], with a norm before it or a gated activation after it."""
+
+    columns: int
+    depth: int
+    dtype: torch.dtype
+    norm: bool = False
+    gated: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.shapes import AttentionShape, next_power_of_2, padded_head_size
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2, padded_head_size
 
 MAX_DECODE_ROWS = 64
 
@@ -48,6 +48,18 @@ class MergeTile:
     rows: int
     parts: int
     warps: int
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    rows: int  # of x: 1 picks the kernel without the matrix unit
+    columns: int  # rows of the weight in one program
+    depth: int  # in one turn of the loop
+    warps: int
+    stages: int = 1
+    lanes: int = 1  # parts of a turn's depth, which warps take side by side
+    prefetch: int = 0  # depth that is asked into L2 while the previous kernel still runs
+    fused_norm: bool = True  # otherwise the norm is a kernel of its own
 
 
 # The tables are keyed by the larger padded head size. Up to 256, those for decode and for Hopper
@@ -105,6 +117,17 @@ class TilePolicy:
             return MergeTile(rows=1, parts=32, warps=width // 128)
         return MergeTile(rows=2048 // width, parts=4, warps=4)
 
+    def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
+        """The tile for up to `rows` rows, or None for torch's product.
+
+        Which is faster has to be measured, so tiles come from `vllm-plugin tune` alone.
+        """
+        return None
+
+    def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
+        """The chunk of one row of logits that a program holds at once; at least 64."""
+        return RowTile(1, min(max(next_power_of_2(size), 256), 4096), warps=8)
+
 
 class InterpreterTiles(TilePolicy):
     """The interpreter's time goes with the number of programs, so its tiles are few and large."""
@@ -122,6 +145,9 @@ class InterpreterTiles(TilePolicy):
 
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         return MergeTile(tile.rows, parts=4, warps=1)
+
+    def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
+        return RowTile(1, min(max(next_power_of_2(size), 64), 1 << 18), warps=1)
 
 
 @functools.cache

@@ -16,8 +16,11 @@ from triton.backends.compiler import GPUTarget
 
 from vllm_plugin import ops
 from vllm_plugin.ops import runtime
+from vllm_plugin.ops.block_tables import PinnedBlockTables
+from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
 from vllm_plugin.ops.tiles import TilePolicy
+from vllm_plugin.ops.tuning.candidates import product_tiles
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), nvidia_limits(80, 166_912, 108)),
@@ -71,6 +74,34 @@ def launch_attention(layer, requests, tokens, max_query_len, **options):
     )
 
 
+def launch_step_ops(rows):
+    floats, index = meta(rows, dtype=torch.float32), meta(rows, dtype=torch.int64)
+    for dtype in torch.bfloat16, torch.float32:
+        logits = meta(rows, 151_936, dtype=dtype)
+        ops.sample(logits, floats, meta(rows), floats, index, index, min_p=floats, slots=index)
+        ops.log_probabilities(logits, meta(rows, rows, dtype=torch.int64))
+    state = DecodeState(index, meta(rows), meta(rows), meta(rows, rows), meta(1), meta(3, rows))
+    begin_decode(state, index, index, index, meta(rows))
+    end_decode(state, index, index)
+    sizes = {"max_requests": 300, "max_tokens": 8192, "steps_in_flight": 2}
+    tables = PinnedBlockTables([16, 64], [512, 128], **sizes, pin=lambda size: (None, meta(*size)))
+    tables.gather(index, meta(rows + 1), meta(rows), rows)
+
+
+class LargestProducts(TilePolicy):
+    """Of the tiles that `tune` would try, the one that holds the most."""
+
+    def product(self, shape, rows, limits):
+        tiles = product_tiles(shape, rows, limits)
+        return max(tiles, key=lambda t: (t.columns + rows) * t.depth * max(t.stages - 1, 1))
+
+
+def launch_products(rows):
+    x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 8192))
+    ops.linear(x, weight, norm_weight=x[0], activation="silu", settled_weight=True)
+    ops.linear(x, weight[:4096], x[0], add_to=x)
+
+
 def launch_layer_ops(tokens, dtype):
     x, weight = meta(tokens, 8192, dtype=dtype), meta(8192, dtype=dtype)
     ops.rms_norm(x, weight, 1e-6, weight_offset=1.0)
@@ -103,7 +134,7 @@ LAYERS = [
 
 def report(chip):
     """The shared memory of every kernel, and how many kernels new batch sizes add."""
-    with compiling_for(chip) as kernels:
+    with compiling_for(chip, LargestProducts()) as kernels:
         for layer in LAYERS:
             launch_attention(layer, 5, 300, 200)
         launch_attention(QWEN3, 5, 40, 8)
@@ -112,11 +143,16 @@ def report(chip):
         launch_attention(QWEN3, 5, 300, 200, **features)
         launch_layer_ops(300, torch.bfloat16)
         launch_layer_ops(300, torch.float32)
+        launch_step_ops(300)
+        for rows in 1, 5, 12, 20, 64:
+            launch_products(rows)
         warm = {kernel.hash for kernel in kernels}
         for size in 1, 3, 8, 16, 32:
             launch_attention(QWEN3, size, size, 1)
             launch_attention(QWEN3, size, 64 * size, 64)
             launch_layer_ops(size, torch.bfloat16)
+            launch_step_ops(size)
+            launch_products(size)
     return {
         "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
         "late": sorted(kernel.name for kernel in kernels if kernel.hash not in warm),

@@ -1,0 +1,78 @@
+"""Compiling kernels on every core, before anything launches them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+
+from vllm_plugin.ops.runtime import Runtime, using
+
+_Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+
+@contextlib.contextmanager
+def noting_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
+    """While this is open, ops take meta tensors, and their launches are listed instead of run."""
+    launches: list[_Launch] = []
+    run = triton.JITFunction.run
+    triton.JITFunction.run = lambda kernel, *args, **kwargs: launches.append((kernel, args, kwargs))
+    try:
+        # A target's own kernels need not be Triton's, so they cannot be given meta tensors.
+        with using(Runtime(replace(runtime.limits, device_type="meta"), runtime.tiles)):
+            yield launches
+    finally:
+        triton.JITFunction.run = run
+
+
+def _variant(launch: _Launch) -> str:
+    """Launches that agree in this compile to the same kernel."""
+    kernel, args, kwargs = launch
+
+    def describe(value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        if type(value) is int:
+            return name in kernel.do_not_specialize or (value == 1, value % 16 == 0)
+        return value
+
+    constant = {param.name for param in kernel.params if param.is_constexpr}
+    named = zip(kernel.arg_names, args, strict=False)
+    described = [value if name in constant else describe(value, name) for name, value in named]
+    return repr((kernel.fn, described, {**kwargs, "grid": None}))
+
+
+class Precompilation:
+    """Starts at once, on threads: Triton's compiler and ptxas run outside the interpreter lock."""
+
+    def __init__(self, launches: list[_Launch], device: torch.device) -> None:
+        self._device = device
+        if launches:
+            # Triton makes these on first use, and threads would each make their own.
+            index = triton.runtime.driver.active.get_current_device()
+            for kernel, _, _ in launches:
+                kernel.device_caches[index]
+        variants = {_variant(launch): launch for launch in launches}
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "precompile")
+        self._jobs: list[Future[Any]] = [pool.submit(self._compile, *v) for v in variants.values()]
+        pool.shutdown(wait=False)
+
+    def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        on_gpu = self._device.type == "cuda"
+        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+            compiled = kernel.run(*args, **{**kwargs, "warmup": True})
+            if on_gpu:
+                _ = compiled.run  # builds its launcher, which takes a C compiler's time
+        return compiled
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Each kernel once it is ready, or its error, which its first launch would meet again."""
+        for job in as_completed(self._jobs):
+            yield job.exception() or job.result()

@@ -1,0 +1,1 @@
+"""Matrix products of a few rows, whose time goes to reading the weights."""

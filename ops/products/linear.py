@@ -1,0 +1,127 @@
+"""`linear`: its argument checks, and the choice between our kernels and torch's product."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from vllm_plugin.ops.activation import gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.products.kernels import few_rows_kernel, one_row_kernel
+from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_class
+from vllm_plugin.ops.tiles import ProductTile
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+class _Norm(NamedTuple):
+    weight: torch.Tensor | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+def _through_torch(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    add_to: torch.Tensor | None,
+) -> torch.Tensor:
+    if add_to is not None and bias is None and activation is None:
+        return add_to.addmm_(x, weight.t())
+    out = F.linear(x, weight, bias)
+    if activation == "silu":
+        out = silu_and_mul(out)
+    elif activation is not None:
+        out = gelu_and_mul(out, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return out if add_to is None else add_to.add_(out)
+
+
+def _launch(
+    runtime: Runtime,
+    tile: ProductTile,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    norm: _Norm,
+    activation: str | None,
+    add: bool,
+    settled: bool,
+    out: torch.Tensor,
+) -> None:
+    depth, size = x.shape[1], x.element_size()
+    grid = (ceil_div(weight.shape[0], tile.columns),)
+    shared = (x, weight, bias, norm.weight, out, out.shape[1], depth, weight.stride(0), norm.eps)
+    options = {
+        "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
+        "EVEN": depth % tile.depth == 0, "COLUMNS": tile.columns, "DEPTH": tile.depth,
+        "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
+    }  # fmt: skip
+    if tile.rows == 1:
+        one_row_kernel[grid](*shared, SETTLED=settled, **options)
+        return
+    aligned = not (weight.data_ptr() | weight.stride(0) * size) % 16
+    prefetch_bytes = min(tile.prefetch, depth) * size // 16 * 16 if aligned else 0
+    few_rows_kernel[grid](
+        *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
+        ROWS=tile.rows, LANES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns), **options,
+    )  # fmt: skip
+
+
+@replaceable
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    activation: str | None = None,
+    add_to: torch.Tensor | None = None,
+    settled_weight: bool = False,
+) -> torch.Tensor:
+    """x @ weight.T + bias, for x of [rows, depth] and weight of [outputs, depth].
+
+    With `norm_weight`, x first goes through `rms_norm`. `activation` is "silu", "gelu" or
+    "gelu_tanh", and gates: the result is activation(first half) * second half. With `add_to`, which
+    must not overlap x, the result is added to that tensor in place, and it is returned.
+
+    Up to 64 rows, all this is one kernel wherever the tile policy has one; otherwise the product is
+    torch's. `settled_weight` promises that the two kernels before this call do not write `weight`.
+    """
+    device, dtypes = x.device, (x.dtype,)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    runtime = runtime_for("x", x)
+    rows, depth = x.shape
+    check_tensor("weight", weight, (None, depth), dtypes, device)
+    if bias is not None:
+        check_tensor("bias", bias, weight.shape[:1], dtypes, device)
+    if norm_weight is not None:
+        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
+    gated = activation is not None
+    if gated and activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
+    outputs, odd = divmod(weight.shape[0], 1 + gated)
+    if odd:
+        raise ValueError(f"weight must have an even number of rows to gate, not {len(weight)}")
+    if add_to is not None:
+        check_tensor("add_to", add_to, (rows, outputs), dtypes, device)
+
+    tile, most_rows = None, row_class(rows)
+    if most_rows and weight.numel():
+        shape = ProductShape(weight.shape[0], depth, x.dtype, norm_weight is not None, gated)
+        tile = runtime.tiles.product(shape, most_rows, runtime.limits)
+    norm = _Norm(norm_weight, float(eps), float(norm_offset))
+    # Before its division, x times the norm's weight could overflow an fp16 operand.
+    fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
+    if norm_weight is not None and not fused:
+        x, norm = rms_norm(x, norm_weight, eps, weight_offset=norm_offset), _Norm()
+    if tile is None:
+        return _through_torch(x, weight, bias, activation, add_to)
+    out = x.new_empty((rows, outputs)) if add_to is None else add_to
+    add = add_to is not None
+    _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, out)
+    return out

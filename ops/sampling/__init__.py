@@ -1,0 +1,1 @@
+"""From logits to tokens, without sorting the vocabulary."""

@@ -1,0 +1,63 @@
+"""`sample`: its argument checks and its launches."""
+
+import torch
+
+from vllm_plugin.ops.checks import INDEX_DTYPES, check_logits, check_tensor
+from vllm_plugin.ops.runtime import replaceable, runtime_for
+from vllm_plugin.ops.sampling.kernels import GROUP_SIZE, choose_kernel, scan_kernel
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
+
+
+@replaceable
+def sample(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    top_k: torch.Tensor,
+    top_p: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    *,
+    min_p: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """One int64 token for each row of [rows, vocabulary] logits. The rest have one entry a row.
+
+    Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 are off. Top-p takes its share of what
+    the other two leave. Tokens with equal logits are kept or dropped together, and NaN is never
+    chosen over a number. A row's token depends on that row alone.
+
+    With `slots`, row i takes entry slots[i] of each argument but `positions`; -1 is greedy.
+    """
+    check_logits(logits)
+    runtime, device = runtime_for("logits", logits), logits.device
+    rows, vocabulary = logits.shape
+    check_tensor("positions", positions, (rows,), INDEX_DTYPES, device)
+    if slots is not None:
+        check_tensor("slots", slots, (rows,), INDEX_DTYPES, device)
+    entries = (rows if slots is None else None,)
+    check_tensor("temperature", temperature, entries, FLOAT_DTYPES, device)
+    check_tensor("top_k", top_k, temperature.shape, INDEX_DTYPES, device)
+    check_tensor("top_p", top_p, temperature.shape, FLOAT_DTYPES, device)
+    check_tensor("seeds", seeds, temperature.shape, INDEX_DTYPES, device)
+    if min_p is not None:
+        check_tensor("min_p", min_p, temperature.shape, FLOAT_DTYPES, device)
+
+    out = logits.new_empty(rows, dtype=torch.int64)
+    if not rows:
+        return out
+    tile = runtime.tiles.vocabulary(vocabulary, runtime.limits)
+    chunks = ceil_div(vocabulary, tile.columns)
+    peaks, scores = (logits.new_empty((rows, chunks), dtype=torch.float32) for _ in range(2))
+    winners = logits.new_empty((rows, chunks), dtype=torch.int32)
+    groups = logits.new_empty((rows, chunks * tile.columns // GROUP_SIZE), dtype=torch.float32)
+    shared = (
+        logits, logits.stride(0), slots, positions, temperature, top_k, seeds,
+        peaks, scores, winners, groups,
+    )  # fmt: skip
+    options = {"VOCABULARY": vocabulary, "CHUNK": tile.columns, "num_warps": tile.warps}
+    scan_kernel[(rows, chunks)](*shared, **options, **runtime.launch_options)
+    choose_kernel[(rows,)](
+        *shared, top_p, min_p, out,
+        CHUNK_COLUMNS=next_power_of_2(chunks), **options, **runtime.launch_options,
+    )  # fmt: skip
+    return out

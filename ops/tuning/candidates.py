@@ -1,0 +1,67 @@
+"""The tiles that a sweep tries."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2
+from vllm_plugin.ops.tiles import AttentionTile, ProductTile, fit_attention_tile
+
+# (columns, depth, warps)
+_ONE_ROW = [
+    (4, 256, 1), (2, 512, 2), (4, 512, 2), (8, 512, 2), (8, 512, 4), (16, 512, 4), (2, 1024, 4),
+    (4, 1024, 2), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (2, 2048, 8),
+]  # fmt: skip
+# (columns, depth, warps, stages, lanes)
+_NARROW = [
+    (16, 256, 4, 4, 4), (16, 512, 4, 4, 4), (16, 1024, 8, 3, 8), (32, 256, 4, 4, 4),
+    (32, 512, 4, 4, 4), (32, 256, 4, 5, 1), (64, 128, 4, 4, 1), (64, 256, 4, 4, 1),
+    (128, 64, 4, 5, 1), (128, 128, 8, 4, 1),
+]  # fmt: skip
+_WIDE = [
+    (16, 256, 4, 4, 4), (32, 256, 4, 4, 4), (32, 256, 4, 4, 1), (64, 64, 4, 6, 1),
+    (64, 128, 4, 4, 1), (64, 128, 4, 6, 1), (64, 256, 4, 3, 1), (128, 64, 4, 4, 1),
+    (128, 128, 8, 4, 1),
+]  # fmt: skip
+
+
+def product_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
+    if limits.arch == "interpreter":
+        columns = min(next_power_of_2(shape.columns), 1024)
+        yield ProductTile(rows, columns, min(next_power_of_2(shape.depth), 1024), warps=1)
+        return
+    if rows == 1:
+        yield from (ProductTile(1, *sizes) for sizes in _ONE_ROW if sizes[1] < 2 * shape.depth)
+        return
+    prefetches = (0, 256, 1024) if limits.dependent_launch else (0,)
+    norms = (True, False) if shape.norm else (False,)
+    for sizes, fused, prefetch in itertools.product(
+        _WIDE if rows > 16 else _NARROW, norms, prefetches
+    ):
+        tile = ProductTile(rows, *sizes, prefetch=prefetch, fused_norm=fused)
+        buffers = (tile.stages - 1) * (tile.columns + rows) * tile.depth * shape.dtype.itemsize
+        if buffers <= 0.75 * limits.shared_memory:  # the rest is for the compiler's own use
+            yield tile
+
+
+def attention_tiles(
+    built_in: AttentionTile, shape: AttentionShape, limits: DeviceLimits
+) -> list[AttentionTile]:
+    """The built-in tile's neighbours."""
+    if limits.arch == "interpreter":
+        return [replace(built_in, keys=2 * built_in.keys)]
+    tile, unlimited = built_in, replace(built_in, max_registers=None)
+    neighbours = [
+        replace(unlimited, keys=min(2 * tile.keys, 128)),
+        replace(tile, keys=max(tile.keys // 2, 16)),
+        replace(unlimited, warps=min(2 * tile.warps, 16)),
+        replace(tile, stages=tile.stages + 1),
+        replace(tile, lookahead=not tile.lookahead),
+        replace(tile, programs=2 * tile.programs),
+        replace(unlimited, programs=max(tile.programs // 2, 1)),
+    ]
+    if tile.unmasked_loop:
+        neighbours.append(replace(unlimited, rows=2 * tile.rows, warps=16, programs=1))
+    fitted = dict.fromkeys(fit_attention_tile(each, shape, limits) for each in neighbours)
+    return [each for each in fitted if each != built_in]

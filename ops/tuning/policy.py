@@ -1,0 +1,80 @@
+"""Tile policies that read a table."""
+
+import functools
+import math
+from pathlib import Path
+
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.tiles import (
+    AttentionTile,
+    MergeTile,
+    ProductTile,
+    RowTile,
+    TilePolicy,
+    fit_attention_tile,
+)
+from vllm_plugin.ops.tuning.table import Table
+
+
+class TunedTiles(TilePolicy):
+    """The table's choice for the shapes that it has, and `base`'s for all else."""
+
+    def __init__(self, base: TilePolicy, table: Table) -> None:
+        self.base, self.table = base, table
+
+    def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
+        choice = self.table.products.get((shape, rows))
+        return self.base.product(shape, rows, limits) if choice is None else choice.tile
+
+    def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
+        tile = self._attention(shape, "decode", limits) if query_len == 1 else None
+        return tile or self.base.decode(shape, query_len, limits)
+
+    def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
+        return self._attention(shape, "prefill", limits) or self.base.prefill(shape, limits)
+
+    def _attention(
+        self, shape: AttentionShape, name: str, limits: DeviceLimits
+    ) -> AttentionTile | None:
+        choice = self.table.attention.get((shape, name))
+        return fit_attention_tile(choice.tile, shape, limits) if choice and choice.tile else None
+
+    def rows(self, width: int, count: int, limits: DeviceLimits, *, whole: bool) -> RowTile:
+        return self.base.rows(width, count, limits, whole=whole)
+
+    def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
+        return self.base.merge(shape, tile, limits)
+
+    def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
+        return self.base.vocabulary(size, limits)
+
+
+class _ShippedTiles(TunedTiles):
+    """A product that was not measured takes the choice for the nearest of its kind that was."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(TilePolicy(), table)
+        self._nearest = functools.cache(self._find_nearest)
+
+    def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
+        return self._nearest(shape, rows)
+
+    def _find_nearest(self, shape: ProductShape, rows: int) -> ProductTile | None:
+        def kind(of: ProductShape) -> tuple[int, bool, bool]:
+            return of.dtype.itemsize, of.norm, of.gated
+
+        def distance(other: ProductShape) -> float:
+            ratios = other.columns / shape.columns, other.depth / shape.depth
+            return math.hypot(*map(math.log, ratios))
+
+        products = self.table.products
+        alike = [other for other, most in products if most == rows and kind(other) == kind(shape)]
+        return products[min(alike, key=distance), rows].tile if alike else None
+
+
+@functools.cache
+def built_in_tiles(limits: DeviceLimits) -> TilePolicy:
+    """With the table that the plugin ships for this architecture, if there is one."""
+    path = Path(__file__).with_name(f"{limits.arch}.json")
+    return _ShippedTiles(Table.load(path)) if path.exists() else TilePolicy()

@@ -1,0 +1,89 @@
+"""Trying tiles on the device, and keeping the fastest that gives right answers."""
+
+import statistics
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.runtime import Runtime, using
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.tuning import candidates
+from vllm_plugin.ops.tuning.policy import TunedTiles
+from vllm_plugin.ops.tuning.table import Choice, Table
+from vllm_plugin.ops.tuning.timing import seconds_for
+from vllm_plugin.ops.tuning.trials import AttentionTrial, ProductTrial
+
+# A shape, with the most rows of a product or the name of an attention pass.
+Case = tuple[Any, Any]
+# A smaller gain than this is within the noise, and the default stays.
+_LEAST_SPEEDUP = 1.01
+
+
+@dataclass(frozen=True)
+class Outcome:
+    choice: Choice
+    speedups: dict[Any, float]  # of every tile that ran and was right
+    wrong: dict[Any, str]
+
+
+class Sweep:
+    def __init__(self, runtime: Runtime, device: torch.device, cases: list[Case]) -> None:
+        self.runtime, self.device = runtime, device
+        self.tiles = {case: self._candidates(*case) for case in cases}
+
+    def _candidates(self, shape: ProductShape | AttentionShape, case: Any) -> list[Any]:
+        policy, limits = self.runtime.tiles, self.runtime.limits
+        if isinstance(shape, ProductShape):
+            return list(candidates.product_tiles(shape, case, limits))
+        tile = (
+            policy.decode(shape, 1, limits) if case == "decode" else policy.prefill(shape, limits)
+        )
+        return candidates.attention_tiles(tile, shape, limits)
+
+    def _with_tile(self, case: Case, tile: Any) -> Runtime:
+        only = {case: Choice(tile, 1.0)}
+        table = Table("", "", "", products=only, attention=only)
+        return replace(self.runtime, tiles=TunedTiles(self.runtime.tiles, table))
+
+    def _trial(self, case: Case, device: torch.device) -> ProductTrial | AttentionTrial:
+        kind = ProductTrial if isinstance(case[0], ProductShape) else AttentionTrial
+        return kind(*case, device)
+
+    def precompile(self) -> Precompilation:
+        launches = []
+        for case, tiles in () if interpreter.is_on() else self.tiles.items():
+            trial = self._trial(case, torch.device("meta"))
+            for tile in None, *tiles:
+                with noting_launches(self._with_tile(case, tile)) as noted:
+                    trial.launch()
+                launches += noted
+        return Precompilation(launches, self.device)
+
+    def run(self, case: Case) -> Outcome:
+        """On a GPU, call this on a stream other than the default, where graphs can be captured."""
+        trial = self._trial(case, self.device)
+
+        def seconds() -> float:
+            times = [seconds_for(work, self.device) for work in trial.workloads()]
+            return statistics.geometric_mean(times)
+
+        with using(self._with_tile(case, None)):
+            trial.launch()  # Nothing may compile, and cuBLAS may not start, inside a capture.
+            default = seconds()
+        speedups, wrong = {}, {}
+        for tile in self.tiles[case]:
+            try:
+                with using(self._with_tile(case, tile)):
+                    trial.check()
+                    speedups[tile] = default / seconds()
+            except (OutOfResources, PTXASError):
+                continue
+            except AssertionError as error:
+                wrong[tile] = str(error)
+        best = max(speedups, key=speedups.__getitem__, default=None)
+        wins = best is not None and speedups[best] >= _LEAST_SPEEDUP
+        return Outcome(Choice(best, speedups[best]) if wins else Choice(None, 1.0), speedups, wrong)

@@ -1,0 +1,118 @@
+"""What a sweep runs for one shape: a check of the answer, and work that is timed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import (
+    PagedBatch,
+    assert_attention_close,
+    assert_product_close,
+    make_paged_batch,
+)
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
+
+# Layers take turns over this much memory, several times any L2, as a model's layers do.
+_WORKING_SET = 192 << 20
+# In a shorter graph, its own launch would hide what dependent launch gains.
+_LEAST_CHAIN = 16
+
+
+def _layers(size: int, device: torch.device) -> int:
+    return min(max(ceil_div(_WORKING_SET, size), 2), 48) if device.type == "cuda" else 1
+
+
+class ProductTrial:
+    def __init__(self, shape: ProductShape, rows: int, device: torch.device) -> None:
+        def randn(*size: int, std: float = 1.0) -> torch.Tensor:
+            values = torch.empty(size, dtype=shape.dtype, device=device)
+            return values if values.is_meta else values.normal_(0, std)
+
+        layers = _layers(shape.columns * shape.depth * shape.dtype.itemsize, device)
+        self.weights = randn(layers, shape.columns, shape.depth, std=shape.depth**-0.5).unbind()
+        self.x = randn(rows, shape.depth)
+        self.options: dict[str, Any] = {
+            "norm_weight": randn(shape.depth) if shape.norm else None,
+            "activation": "silu" if shape.gated else None,
+            # In a decoder, that is where a product without either goes.
+            "add_to": None if shape.norm or shape.gated else randn(rows, shape.columns),
+        }
+        self._expected: torch.Tensor | None = None
+        add_to = self.options["add_to"]
+        self._addend = None if add_to is None else add_to.clone()
+
+    def launch(self, layer: int = 0) -> torch.Tensor:
+        return ops.linear(self.x, self.weights[layer], settled_weight=True, **self.options)
+
+    def check(self) -> None:
+        if self._addend is not None:
+            self.options["add_to"].copy_(self._addend)
+        if self._expected is None:
+            self._expected = reference.linear(self.x, self.weights[0], **self.options)
+        assert_product_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
+
+    def workloads(self) -> list[Callable[[], object]]:
+        layers = len(self.weights)
+        launches = layers * ceil_div(_LEAST_CHAIN, layers) if self.x.is_cuda else layers
+        return [lambda: [self.launch(index % layers) for index in range(launches)]]
+
+
+# Requests of (query length, sequence length).
+_TIMED = {
+    "decode": [[(1, 1024)], [(1, 2048)] * 8, [(1, 1024)] * 64, [(1, 32_768)]],
+    "prefill": [[(1024, 1024)] * 8, [(4096, 4096)]],
+}
+_CHECKED = {"decode": [(1, 17), (1, 2500)], "prefill": [(300, 300), (300, 1300)]}
+
+
+class AttentionTrial:
+    def __init__(self, shape: AttentionShape, name: str, device: torch.device) -> None:
+        self.shape, self.name, self.device = shape, name, device
+        self.checked = self._batch(_CHECKED[name])
+        self._timed: list[list[PagedBatch]] = []
+
+    def _batch(self, requests: list[tuple[int, int]]) -> PagedBatch:
+        shape = self.shape
+        return make_paged_batch(
+            requests, device=self.device, dtype=shape.dtype, heads=shape.heads,
+            kv_heads=shape.kv_heads, head_size=shape.head_size, value_size=shape.value_size,
+            block_size=64,
+        )  # fmt: skip
+
+    def _attend(self, batch: PagedBatch, plan: ops.AttentionPlan | None = None) -> torch.Tensor:
+        options: dict[str, Any] = {"scale": batch.scale, "window": self.shape.window, "plan": plan}
+        return ops.paged_attention(*batch.tensors, **(batch.bounds | options))
+
+    def launch(self) -> torch.Tensor:
+        return self._attend(self.checked)
+
+    def check(self) -> None:
+        batch, window = self.checked, self.shape.window
+        expected = reference.paged_attention(*batch.tensors, scale=batch.scale, window=window)
+        assert_attention_close(self.launch(), expected)
+
+    def _make_layers(self, requests: list[tuple[int, int]]) -> list[PagedBatch]:
+        first = self._batch(requests)
+        cache = torch.cat([first.k_cache, first.v_cache], dim=3)
+        sizes = [self.shape.head_size, self.shape.value_size]
+        copies = (cache.clone().split(sizes, 3) for _ in range(_layers(cache.nbytes, self.device)))
+        return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
+
+    def workloads(self) -> list[Callable[[], object]]:
+        cases = _TIMED[self.name] if self.device.type == "cuda" else [_CHECKED[self.name]]
+        self._timed = self._timed or [self._make_layers(requests) for requests in cases]
+
+        def run(layers: list[PagedBatch], plan: ops.AttentionPlan) -> None:
+            for layer in layers:
+                self._attend(layer, plan)
+
+        def plan(batch: PagedBatch) -> ops.AttentionPlan:
+            lengths = batch.query_start_loc, batch.seq_lens
+            return ops.plan_attention(*lengths, self.shape, num_tokens=len(batch.q), **batch.bounds)
+
+        return [partial(run, layers, plan(layers[0])) for layers in self._timed]

@@ -1,0 +1,120 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.ops.helpers import ints
+from tests.support import DEVICE
+from vllm_plugin.host.views import shared_integers
+from vllm_plugin.ops.block_tables import PinnedBlockTables
+from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
+
+BLOCK_SIZES, WIDTHS = [16, 48], [1500, 500]
+
+
+def make_tables(steps_in_flight=2):
+    return PinnedBlockTables(
+        BLOCK_SIZES,
+        WIDTHS,
+        max_requests=4,
+        max_tokens=5000,
+        steps_in_flight=steps_in_flight,
+        pin=lambda shape: shared_integers(shape, torch.device(DEVICE)),
+    )
+
+
+def gather(tables, batch, padding=0):
+    """`batch` is (slot, query length, sequence length) for each request."""
+    slots, query_lens, seq_lens = zip(*batch, strict=True)
+    starts = [0, *itertools.accumulate(query_lens)]
+    tables.slot_mappings.fill_(-7)
+    tables.gather(ints(slots, torch.int64), ints(starts), ints(seq_lens), starts[-1] + padding)
+    return starts[-1] + padding
+
+
+def check_step(tables, blocks, batch, padding=0):
+    tokens = gather(tables, batch, padding)
+    for group, size in enumerate(BLOCK_SIZES):
+        expected = []
+        for row, (slot, query_len, seq_len) in enumerate(batch):
+            if slot < 0:
+                expected += [-1] * query_len
+                continue
+            ids, needed = blocks[slot][group], -(-seq_len // size)
+            assert tables.batch_tables[group][row, :needed].tolist() == ids[:needed]
+            positions = range(seq_len - query_len, seq_len)
+            expected += [ids[at // size] * size + at % size for at in positions]
+        written = tables.slot_mappings[group, : tokens + 1].tolist()
+        assert written == [*expected, *[-1] * padding, -7]
+
+
+def test_a_random_life_of_requests():
+    """Block ids are large enough for cache slots to pass 32 bits."""
+    generator, tables = random.Random(0), make_tables()
+    blocks, lengths = {}, {}
+    for _ in range(25):
+        batch = []
+        for slot in generator.sample(range(4), generator.randint(1, 3)):
+            if slot not in blocks or lengths[slot] > 21_000 or generator.random() < 0.2:
+                tables.assign(slot)
+                blocks[slot], lengths[slot] = [[], []], generator.choice([0, 48, 17_000])
+            query_len = generator.choice([1, 1, 1, 30, 1100])
+            lengths[slot] += query_len
+            new = [
+                generator.sample(range(2**31), -(-lengths[slot] // size) - len(held))
+                for size, held in zip(BLOCK_SIZES, blocks[slot], strict=True)
+            ]
+            tables.append(slot, new)
+            blocks[slot] = [held + ids for held, ids in zip(blocks[slot], new, strict=True)]
+            batch.append((slot, query_len, lengths[slot]))
+        tables.announce_owners()
+        check_step(tables, blocks, [*batch, (-1, 1, 0)], padding=generator.choice([0, 5]))
+
+
+@pytest.mark.parametrize("steps_in_flight", [2, 4])
+def test_a_step_that_runs_late_still_reads_its_own_requests_blocks(steps_in_flight):
+    tables = make_tables(steps_in_flight)
+    tables.assign(1)
+    tables.append(1, [[11, 12], [13]])
+    tables.announce_owners()
+    # The host goes on to later steps. Their announcements queue behind the step under test.
+    for later in range(steps_in_flight - 1):
+        tables.assign(1)
+        tables.append(1, [[90 + later] * 2, [99]])
+    check_step(tables, {1: [[11, 12], [13]]}, [(1, 20, 20)])
+
+
+def test_a_block_id_is_read_from_the_host_once():
+    tables = make_tables()
+    tables.assign(0)
+    tables.append(0, [[5, 6], [7]])
+    tables.announce_owners()
+    check_step(tables, {0: [[5, 6], [7]]}, [(0, 32, 32)])
+    tables._host_rows[:] = -1
+    tables.append(0, [[8], []])
+    check_step(tables, {0: [[5, 6, 8], [7]]}, [(-1, 1, 0), (0, 1, 33)])
+
+
+def test_a_row_cannot_overflow_into_the_next_group():
+    with pytest.raises(ValueError, match="group 0 1501 blocks long"):
+        make_tables().append(0, [[1] * 1501, []])
+
+
+def test_a_decode_steps_two_ends_advance_real_rows_alone():
+    results, on_device = shared_integers((2, 3), torch.device(DEVICE))
+    history = ints([[1, 2, 0], [3, 4, 5], [6, 0, 0]])
+    last, computed = ints([2, 5, 6], torch.int64), ints([1, 2, 0])
+    state = DecodeState(last, computed, ints([2, 3, 1]), history, ints([1]), on_device)
+    slots = ints([1, -1, 0], torch.int64)
+    tokens, positions, seq_lens = slots + 99, slots + 99, ints([99] * 3)
+    begin_decode(state, slots, tokens, positions, seq_lens)
+    assert [tokens.tolist(), positions.tolist(), seq_lens.tolist()] == [
+        [5, 0, 2],
+        [2, 0, 1],
+        [3, 0, 2],
+    ]
+    end_decode(state, slots, ints([70, 80, 90], torch.int64))
+    assert history.tolist() == [[1, 2, 90], [3, 4, 5], [6, 0, 0]]  # the second row was full
+    assert [part.tolist() for part in state[:3]] == [[90, 70, 6], [2, 3, 0], [3, 4, 1]]
+    assert results.tolist() == [[70, 0, 90], [0, 0, 0]]

@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ops.helpers import DTYPES, far_apart, ints, randn
+from tests.support import DEVICE, ON_GPU
+from vllm_plugin import ops
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.samples import assert_rounded
+from vllm_plugin.ops.tiles import RowTile, TilePolicy
+
+GREEDY = (0, 0, 1, 0)  # temperature, top_k, top_p, min_p
+FILTERS = [(1, 0, 1, 0), (0.7, 5, 1, 0), (1.3, 0, 0.7, 0), (1, 0, 1, 0.2), (1.5, 9, 0.8, 0.05)]
+
+
+@pytest.fixture
+def small_chunks():
+    class Small(TilePolicy):
+        def vocabulary(self, size, limits):
+            return RowTile(1, 256, warps=4)
+
+    with runtime.using(replace(runtime.make_runtime(torch.device(DEVICE)), tiles=Small())):
+        yield
+
+
+def arguments(rows, seeds=None):
+    temperature, top_k, top_p, min_p = torch.tensor(rows, device=DEVICE).float().T.contiguous()
+    if seeds is None:
+        seeds = torch.randint(-(2**63), 2**63 - 1, (len(rows),), device=DEVICE)
+    settings = {"temperature": temperature, "top_k": top_k.int(), "top_p": top_p, "min_p": min_p}
+    return {**settings, "seeds": seeds, "positions": seeds.abs() % 200_000}
+
+
+def check(logits, rows):
+    given = arguments(rows)
+    tokens = ops.sample(logits, **given)
+    assert tokens.tolist() == reference.sample(logits, **given).tolist()
+    return tokens
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([0, 0.01, 0.6, 1, 2]),
+            st.sampled_from([0, 1, 3, 40, 700, 5000]),
+            st.sampled_from([1, 0.95, 0.5, 0.01]),
+            st.sampled_from([0, 0, 0.1, 1]),
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from(DTYPES),
+    st.sampled_from([0.05, 4]),
+)
+def test_any_mix_of_settings_gives_the_sorted_references_token(small_chunks, rows, dtype, spread):
+    check(spread * randn(len(rows), 1001, dtype=dtype), rows)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 151_936])
+def test_vocabularies_of_any_size(vocabulary):
+    rows = [GREEDY, *FILTERS, (1, 2000, 1, 0)] * (8 if ON_GPU else 1)
+    check(2 * randn(len(rows), vocabulary), rows)
+
+
+def chi_squared_p_value(tokens, probabilities):
+    counts = torch.bincount(tokens, minlength=len(probabilities))
+    possible = probabilities > 0
+    assert not counts[~possible].any()
+    expected = len(tokens) * probabilities[possible]
+    statistic = ((counts[possible] - expected) ** 2 / expected).sum()
+    return torch.special.gammaincc((possible.sum().double() - 1) / 2, statistic / 2)
+
+
+@pytest.mark.parametrize("setting", FILTERS)
+@pytest.mark.parametrize("varying", ["seeds", "positions"])
+def test_frequencies_follow_the_exact_distribution(setting, varying):
+    """The interpreter affords few draws, so there the reference, which equals it, gives more."""
+    logits = torch.linspace(1.5, -1.5, 12, device=DEVICE)[torch.randperm(12)]
+    exact = reference.filtered_probabilities(logits, *setting)
+
+    def draw(sample, count):
+        given = arguments([setting] * count, torch.full((count,), 7, device=DEVICE))
+        given[varying] = torch.arange(count, device=DEVICE)
+        return sample(logits.expand(count, -1), **given)
+
+    many = draw(ops.sample, 200_000) if ON_GPU else draw(reference.sample, 5000)
+    few = draw(ops.sample, 150)
+    assert torch.equal(few, many[:150])
+    assert chi_squared_p_value(few, exact) > 1e-3
+    assert chi_squared_p_value(many, exact) > 1e-3
+    assert chi_squared_p_value(many, exact**1.3 / (exact**1.3).sum()) < 1e-3  # it can fail
+
+
+def test_ties_at_an_edge_are_kept_together_and_greedy_takes_the_first(small_chunks):
+    logits = torch.zeros(24, 600, device=DEVICE)
+    logits[:, [5, 300, 599]] = 1
+    for setting in (5, 2, 1, 0), (5, 0, 0.001, 0), (5, 0, 1, 1):
+        assert set(check(logits, [setting] * 24).tolist()) == {5, 300, 599}
+    assert check(logits[:1], [GREEDY]).item() == 5
+
+
+def test_a_row_gives_the_same_token_alone_and_in_any_batch():
+    logits, given = randn(6, 3000), arguments([GREEDY, *FILTERS])
+    together = ops.sample(logits, **given)
+    for order in [3], [5, 0, 2], [4, 4, 1]:
+        part = {name: values[order] for name, values in given.items()}
+        assert torch.equal(ops.sample(logits[order], **part), together[order])
+        by_slot = {**given, "positions": part["positions"], "slots": ints(order, torch.int64)}
+        assert torch.equal(ops.sample(logits[order], **by_slot), together[order])
+
+
+def test_a_row_without_a_slot_is_greedy():
+    logits, given = randn(1, 500), arguments([(9, 0, 1, 0)])
+    assert ops.sample(logits, **given, slots=ints([-1], torch.int64)) == logits.float().argmax()
+
+
+@pytest.mark.parametrize("setting", [GREEDY, *FILTERS])
+def test_rows_of_bad_numbers_give_a_token_in_range(small_chunks, setting):
+    logits = randn(6, 600, dtype=torch.float32)
+    logits[0], logits[1], logits[2, 400] = torch.nan, -torch.inf, torch.inf
+    logits[3], logits[4], logits[5] = torch.nan, -torch.inf, -3.3e38
+    logits[3:5, 333] = -2.0
+    tokens = ops.sample(logits, **arguments([setting] * 6)).tolist()
+    assert tokens[:5] == [0, 0, 400, 333, 333]
+    assert 0 <= tokens[5] < 600
+
+
+def test_rows_that_are_views_beyond_32_bits():
+    logits = far_apart(3, 500)
+    tokens = check(logits, FILTERS[2:])[:, None]
+    values, _ = ops.log_probabilities(logits, tokens)
+    assert_rounded(values, logits.double().log_softmax(1).gather(1, tokens))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [1, 300])
+def test_log_probabilities_and_ranks(small_chunks, dtype, count):
+    logits = 5 * randn(3, 1001, dtype=dtype) + 1000
+    logits[1, :500] = -torch.inf
+    tokens = torch.randint(1001, (3, count + 2), device=DEVICE)[:, 2:]
+    tokens[1, 0] = 0
+    values, ranks = ops.log_probabilities(logits, tokens)
+    assert_rounded(values, logits.double().log_softmax(1).gather(1, tokens))
+    assert torch.equal(ranks, (logits >= logits.gather(1, tokens[:, :1])).sum(1))
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p", "seeds", "positions"])
+def test_a_wrong_argument_is_named(name):
+    given = arguments([GREEDY] * 2)
+    with pytest.raises(ValueError, match=rf"^{name} must have shape \[2\]"):
+        ops.sample(randn(2, 9), **{**given, name: given[name][:1]})
