@@ -60,7 +60,9 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> PagedMetadata:
-        batch = describe_batch(common_attn_metadata)
+        return self.plan(describe_batch(common_attn_metadata))
+
+    def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:
             batch = replace(batch, max_query_len=1 << 30, max_seq_len=1 << 30)
         plans = {

@@ -13,9 +13,13 @@ import torch
 from filelock import FileLock
 from vllm import LLM, SamplingParams
 
+from benchmarks.step_profile import Recorder
+
 BATCH_SIZES = (1, 8, 64)
 STEPS = 128
 REPEATS = 3
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
 
 
 class WorkerCalls:
@@ -33,6 +37,19 @@ class WorkerCalls:
         torch.cuda.synchronize()
         return str(torch.cuda.get_device_name())
 
+    def start_recording(self) -> bool:
+        """Only the plugin's decoder is profiled."""
+        ours = type(self.model_runner.get_model()).__name__ == "TritonDecoderForCausalLM"
+        if ours:
+            self.recorder = Recorder(self.model_runner)
+        return ours
+
+    def trace_kernels(self) -> None:
+        self.recorder.trace()
+
+    def finish_recording(self) -> dict[str, Any]:
+        return self.recorder.finish()
+
 
 class Measurements:
     def __init__(self, llm: LLM) -> None:
@@ -44,10 +61,8 @@ class Measurements:
         tokens = (self.random.choices(self.vocabulary, k=length) for _ in range(count))
         return [{"prompt_token_ids": prompt} for prompt in tokens]
 
-    def seconds(self, requests: int, tokens_in: int, tokens_out: int) -> float:
-        params = SamplingParams(
-            temperature=0, max_tokens=tokens_out, ignore_eos=True, detokenize=False
-        )
+    def seconds(self, requests: int, tokens_in: int, tokens_out: int, **settings: Any) -> float:
+        params = SamplingParams(**(GREEDY | settings), max_tokens=tokens_out)
         prompts = self.prompts(requests, tokens_in)
         samples = []
         for _ in range(REPEATS):
@@ -56,12 +71,36 @@ class Measurements:
             samples.append(time.perf_counter() - start)
         return statistics.median(samples)
 
-    def step_ms(self, batch: int) -> float:
+    def step_ms(self, batch: int, **settings: Any) -> float:
         """The difference between two runs is decode steps alone."""
-        return 1000 * (self.seconds(batch, 512, 8 + STEPS) - self.seconds(batch, 512, 8)) / STEPS
+        long, short = (self.seconds(batch, 512, new, **settings) for new in (8 + STEPS, 8))
+        return 1000 * (long - short) / STEPS
 
-    def log_probabilities(self) -> list[float]:
-        """Of forced tokens, so that both engines prefill and decode the same sequences."""
+    def profile(self) -> dict[str, Any] | None:
+        if not self.llm.collective_rpc("start_recording")[0]:
+            return None
+        for then in "trace_kernels", "finish_recording":
+            params = SamplingParams(**GREEDY, max_tokens=48)
+            self.llm.generate(self.prompts(1, 512), params, use_tqdm=False)
+            (result,) = self.llm.collective_rpc(then)
+        return result
+
+    def greedy_tokens(self) -> list[list[tuple[int, float]]]:
+        """At batches that take each product kernel. Forced tokens do not take the fast step."""
+        params = SamplingParams(**GREEDY, max_tokens=8, logprobs=0)
+        batches = [self.prompts(size, 40) for size in (1, 1, 1, 8, 16, 32, 64)]
+        results = [r for batch in batches for r in self.llm.generate(batch, params, use_tqdm=False)]
+        return [
+            [
+                (token, score.logprob)
+                for step in r.outputs[0].logprobs
+                for token, score in step.items()
+            ]
+            for r in results
+        ]
+
+    def forced_tokens(self) -> list[float]:
+        """Their log-probabilities. Both engines prefill and decode the same sequences."""
         prompts = [*self.prompts(14, 40), *self.prompts(2, 3000)]
         params = [
             SamplingParams(
@@ -89,11 +128,14 @@ def run(model: str) -> dict[str, Any]:
     cache = llm.llm_engine.vllm_config.cache_config
     results = {
         "card": card,
-        "log_probabilities": measure.log_probabilities(),
+        "forced": measure.forced_tokens(),
+        "greedy": measure.greedy_tokens(),
         **{f"step {batch}": measure.step_ms(batch) for batch in BATCH_SIZES},
+        **{f"top-p step {batch}": measure.step_ms(batch, **TOP_P) for batch in BATCH_SIZES[1:]},
         "prompt": 1000 * measure.seconds(1, 8192, 1),
         "throughput": 128 * 256 / measure.seconds(128, 256, 256),
         "capacity": cache.num_gpu_blocks * cache.block_size,
+        "profile": measure.profile(),
     }
     llm.llm_engine.engine_core.shutdown()
     return results

@@ -1,15 +1,13 @@
 """Paged attention beside FlashAttention-3, on a Hopper GPU: `python -m benchmarks.kernels`."""
 
-import argparse
 import os
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
-from benchmarks.report import Report, Row, describe_setup
+from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from vllm_plugin import ops
 from vllm_plugin.ops.samples import PagedBatch, make_paged_batch
 from vllm_plugin.ops.shapes import ceil_div
@@ -148,12 +146,9 @@ def measure(case: Case) -> Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
-    parser.add_argument("--name", default="kernels", help="of the files written there")
-    args = parser.parse_args()
+    args = parse_arguments(__doc__, "kernels")
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
-        parser.error("FlashAttention-3 needs a Hopper GPU (H100 or H200)")
+        raise SystemExit("FlashAttention-3 needs a Hopper GPU (H100 or H200)")
     torch.manual_seed(0)
     setup = describe_setup(torch.cuda.get_device_name())
     Report(args.name, "FA3", setup, [measure(case) for case in CASES]).write(args.out)

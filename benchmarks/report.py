@@ -3,6 +3,7 @@
 `python -m benchmarks.report` rewrites the tables in the docs from benchmarks/results/.
 """
 
+import argparse
 import json
 import re
 import statistics
@@ -13,6 +14,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 import vllm_plugin
+from benchmarks.step_profile import StepProfile
 
 ROOT = Path(__file__).parent.parent
 PUBLISHED = ROOT / "benchmarks" / "results"
@@ -100,6 +102,15 @@ def _figure(value: float, unit: str) -> str:
     return f"{value:,.{decimals}f} {unit}"
 
 
+def parse_arguments(purpose: str, name: str, *, model: bool = False) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=purpose)
+    if model:
+        parser.add_argument("--model", default="Qwen/Qwen3-8B", help="its weights are not read")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    parser.add_argument("--name", default=name, help="of the files written there")
+    return parser.parse_args()
+
+
 def describe_setup(card: str) -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
     return f"{card}, bf16; plugin {vllm_plugin.__version__}, {packages}"
@@ -109,7 +120,8 @@ def with_published_tables(page: str) -> str:
     """`page` with the table of each `<!-- results: NAME -->` block made from NAME.json."""
 
     def block(match: re.Match[str]) -> str:
-        table = Report.load(PUBLISHED / f"{match[1]}.json").table()
+        kind = StepProfile if match[1].endswith("-profile") else Report
+        table = kind.load(PUBLISHED / f"{match[1]}.json").table()
         return f"<!-- results: {match[1]} -->\n{table}\n<!-- end -->"
 
     return re.sub(r"<!-- results: (\S+) -->.*?<!-- end -->", block, page, flags=re.S)

@@ -16,7 +16,7 @@ class TritonWorker(Worker):
 
     def _make_model_runner(self) -> TritonModelRunner:
         target = current_platform.target()
-        target.configure_kernels(self.device)
+        self.kernel_runtime = target.configure_kernels(self.device)
         if self.rank == 0:
             device = current_platform.get_device_name(self.local_rank)
             logger.info("vllm-triton-platform %s: target %s, %s", __version__, target.name, device)

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from vllm import envs
 
 from vllm_plugin.host.patches import GPU_PATCHES, apply_patches, provide_missing_ops
 from vllm_plugin.log import logger
+from vllm_plugin.ops.precompile import Precompilation, noting_launches
 from vllm_plugin.worker.base_worker import TritonWorker
+from vllm_plugin.worker.rehearsal import rehearse
 
 
 class GpuWorker(TritonWorker):
@@ -15,6 +18,16 @@ class GpuWorker(TritonWorker):
         apply_patches(GPU_PATCHES)
         provide_missing_ops()
         super().init_device()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """Kernels compile on the other cores meanwhile."""
+        with noting_launches(self.kernel_runtime) as launches:
+            rehearse(self.vllm_config)
+        compiling = Precompilation(launches, self.device)
+        super().load_model(*args, **kwargs)
+        for kernel in tqdm(compiling, "Compiling kernels", disable=self.rank > 0):
+            if isinstance(kernel, Exception):
+                logger.debug("A kernel is left to its first launch: %r", kernel)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
@@ -35,5 +48,5 @@ class GpuWorker(TritonWorker):
         return available - graphs
 
     def compile_or_warm_up_model(self) -> Any:
-        self.model_runner.warm_up_attention()
+        self.model_runner.warm_up()
         return super().compile_or_warm_up_model()

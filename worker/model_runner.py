@@ -1,27 +1,95 @@
-"""The model runner: vLLM's Model Runner V2, loading our decoder and warming up our kernels."""
+"""vLLM's Model Runner V2 with our decoder, sampler, block tables and fast step."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.host.runner import full_graph_sizes, host_work_in_each_step
+from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
+from vllm_plugin.worker.block_tables import TritonBlockTables
+from vllm_plugin.worker.fast_step import FastStep, PendingTokens
+from vllm_plugin.worker.sampler import TritonSampler
 
 
 class TritonModelRunner(GPUModelRunner):
+    sampler: Any
+    block_tables: Any
+    fast_step: FastStep | None = None
+    _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with preferring_decoder(self.model_config):
             super().load_model(*args, **kwargs)
+        shared = self.rejection_sampler is not None or self.batch_sharder is not None
+        if not shared and TritonSampler.can_replace(self.sampler):
+            self.sampler = TritonSampler(self.sampler, self.device)
 
-    def warm_up_attention(self) -> None:
-        """Compile the kernels for long prompts and split keys, which vLLM's dummy steps miss."""
-        builders = [
-            builder
-            for groups in self.attn_groups
-            for group in groups
-            for builder in group.metadata_builders
-            if isinstance(builder, PagedMetadataBuilder)
-        ]
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        tables = self.block_tables
+        if not self.speculator and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
+            self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
+        obstacle = self._obstacle_to_fast_step()
+        self.fast_step = None if obstacle else FastStep(self)
+        if obstacle and not self.is_pooling_model:
+            logger.info_once("Decode steps take vLLM's slower path, because of %s", obstacle)
+
+    def _builders(self) -> Iterator[Any]:
+        for groups in self.attn_groups:
+            for group in groups:
+                yield from group.metadata_builders
+
+    def _obstacle_to_fast_step(self) -> str | None:
+        if not isinstance(self.sampler, TritonSampler):
+            return "the sampler's settings"
+        if not isinstance(self.block_tables, TritonBlockTables):
+            return "the kind of KV cache"
+        if any(type(builder) is not PagedMetadataBuilder for builder in self._builders()):
+            return "the kind of attention"
+        return host_work_in_each_step(self)
+
+    def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
+        if isinstance(self.block_tables, TritonBlockTables):
+            return self.block_tables.prepare(input_batch)
+        return super().prepare_attn(input_batch)
+
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if self.fast_step is not None:
+            self._pending = self.fast_step.try_step(scheduler_output)
+            if self._pending is not None:
+                return None
+        return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return super().sample_tokens(grammar_output)
+        if grammar_output is not None:
+            raise RuntimeError("a grammar mask came for a step that was announced without one")
+        return pending
+
+    @torch.inference_mode()
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        used: int = super().capture_model(profile_only=profile_only)
+        if self.fast_step is not None and (sizes := full_graph_sizes(self)):
+            free = torch.cuda.mem_get_info()[0]
+            self.fast_step.graphs.capture(sizes, self.cudagraph_manager.pool)
+            torch.cuda.empty_cache()
+            used += max(free - torch.cuda.mem_get_info()[0], 0)
+        if profile_only:
+            self.fast_step = None  # Its graphs point into a cache that is about to be freed.
+        return used
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Run the kernels that vLLM's dummy steps miss: long prompts, split keys, the fast step."""
+        builders = [each for each in self._builders() if isinstance(each, PagedMetadataBuilder)]
         for builder in builders:
             builder.warming_up = True
         try:
@@ -29,3 +97,9 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
+        if self.fast_step is not None:
+            self.fast_step.graphs.warm_up()
+
+    def shutdown(self) -> None:
+        self.fast_step = None
+        super().shutdown()

@@ -38,6 +38,8 @@ class Probe:
         graphs = self.model_runner.cudagraph_manager
         graphs.run_fullgraph = counting("graphs", "full", graphs.run_fullgraph)
         graphs.run_pw_graph = counting("graphs", "piecewise", graphs.run_pw_graph)
+        if fast := self.model_runner.fast_step:
+            fast.graphs.run = counting("graphs", "whole step", fast.graphs.run)
 
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
@@ -72,5 +74,6 @@ class Probe:
             "runner": type(runner).__name__,
             "async_scheduling": self.scheduler_config.async_scheduling,
             "ops": vllm_plugin.ops.__file__,
+            "whole_step_sizes": runner.fast_step and runner.fast_step.graphs.sizes,
             "prefill_rows": workspace.prefill.tile.rows,
         }

@@ -40,7 +40,7 @@ def random_prompts(lengths, vocabulary, seed=0):
     return [generator.choices(range(3, vocabulary), k=length) for length in lengths]
 
 
-def complete(server, prompts, new_tokens, echo=True):
+def complete(server, prompts, new_tokens, echo=True, **settings):
     """Greedy completions, all at once: each one's tokens, and the log-probabilities it was given.
 
     Those are of every token but the first, or without `echo`, of the new ones.
@@ -57,6 +57,7 @@ def complete(server, prompts, new_tokens, echo=True):
             temperature=0,
             logprobs=0,
             extra_body=extras,
+            **settings,
         ).choices
         given = zip(prompt[1:], choice.prompt_logprobs[1:], strict=True) if echo else []
         values = [entry[str(token)]["logprob"] for token, entry in given]

@@ -58,6 +58,9 @@ def check_served_answers(model, *arguments):
         for size in 1, 3, 8, 16, 32:
             lengths = [1500, *range(5, 5 + 17 * (size - 1), 17)]
             decodes += complete(server, random_prompts(lengths, 50_000, size), 40, echo=False)
+        # A logit bias sends decode steps down vLLM's path. This one changes no token.
+        prompts = random_prompts([700, 9, 40], 50_000)
+        decodes += complete(server, prompts, 40, echo=False, logit_bias={"0": -100})
         report = server.call("report")
 
         server.call("plant_a_wait")
@@ -67,9 +70,10 @@ def check_served_answers(model, *arguments):
 
     assert_as_close_as_transformers_bf16(model, prefills)
     assert_as_close_as_transformers_bf16(model, decodes)
-    assert report["graphs"].keys() == {"full", "piecewise"}
+    assert report["graphs"].keys() == {"whole step", "full", "piecewise"}
+    assert report["whole_step_sizes"][-1] == 32
     assert {"attention_kernel", "merge_kernel"} <= report["launches"].keys()
-    assert [name for name in report["compiles"] if name.startswith("vllm_plugin")] == []
+    assert report["compiles"] == {}
     assert report["compiled_modules"] == []
     assert not report["flashinfer"]
     return report

@@ -14,4 +14,5 @@ def test_a_cache_too_small_for_its_requests(tmp_path):
         completions = complete(server, [shared + tail for tail in tails], 40, echo=False)
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("prefix_cache_hits_total") >= 3 * 48
+        assert server.call("report")["graphs"]["whole step"] > 40
     assert_equal_in_fp32(model, completions)

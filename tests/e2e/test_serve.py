@@ -67,6 +67,9 @@ def test_our_kernels_ran_and_none_of_vllms_compiled_modules_is_loaded(server):
         "divide_work_kernel": 1,
         "attention_kernel": 30,
         "gated_activation_kernel": 30,
+        "gather_tables_kernel": 1,
+        "scan_kernel": 1,
+        "choose_kernel": 1,
     }
     assert (report["runner"], report["model"]) == ("TritonModelRunner", "TritonDecoderForCausalLM")
     assert report["async_scheduling"]

@@ -1,7 +1,8 @@
 import pytest
 
-from benchmarks.engines import check_agreement
+from benchmarks.engines import check_agreement, while_alike
 from benchmarks.report import Report, Row
+from benchmarks.step_profile import FIRST_KERNEL, time_by_kernel
 
 ROWS = [
     Row("decode", "a", "us", plugin=5, peer=20),
@@ -23,6 +24,19 @@ def test_a_report_is_written_as_json_table_and_plot(tmp_path):
 
 @pytest.mark.parametrize("wrong", [[-3.0, -1.0, -2.0], [-1.0, float("nan"), -3.0]])
 def test_engines_that_disagree_stop_the_benchmark(wrong):
-    check_agreement([-1.01, -2.0, -3.0], [-1.0, -2.0, -3.0])
+    check_agreement([-1.01, -2.0, -3.0], [-1.0, -2.0, -3.0], spread=1.0)
     with pytest.raises(SystemExit, match="disagree"):
-        check_agreement(wrong, [-1.0, -2.0, -3.0])
+        check_agreement(wrong, [-1.0, -2.0, -3.0], spread=1.0)
+
+
+def test_greedy_steps_are_compared_until_the_engines_part():
+    ours = [[(1, -1.0), (2, -2.0), (3, -3.0), (4, -4.0)]]
+    assert while_alike(ours, [[(1, -1.1), (2, -2.1), (9, -3.1), (4, -4.1)]]) == ([-2.0], [-2.1])
+    with pytest.raises(SystemExit, match="disagree"):
+        while_alike(ours, [[(1, -1.0), (9, -2.0), (3, -3.0), (4, -4.0)]])
+
+
+def test_a_profile_gives_each_kernel_the_time_since_the_last_one_ended():
+    step = [(1, FIRST_KERNEL), (4, "at::gemm<8>"), (9, "at::gemm<8>")]
+    ends = [(10 * number + end, name) for number in range(5) for end, name in step]
+    assert time_by_kernel(ends) == [("gemm", 2, 8), ("begin_decode_kernel", 1, 2)]

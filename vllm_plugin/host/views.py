@@ -1,5 +1,6 @@
 """Tensors over memory that they do not own, in place of two of vLLM's compiled helpers."""
 
+import numpy as np
 import torch
 
 
@@ -28,3 +29,12 @@ def device_view(pinned: torch.Tensor) -> torch.Tensor:
     # The storage's Python object lives as long as any view of it.
     view.untyped_storage().owner = pinned  # type: ignore[attr-defined]
     return view
+
+
+def shared_integers(
+    shape: tuple[int, ...], device: torch.device
+) -> tuple[np.ndarray, torch.Tensor]:
+    """Zeroed int32 host memory, as the host sees it and as `device` does."""
+    on_gpu = device.type != "cpu"
+    memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+    return memory.numpy(), device_view(memory) if on_gpu else memory

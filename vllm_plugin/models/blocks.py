@@ -20,20 +20,12 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm_plugin import ops
 from vllm_plugin.host.batch import split_cache
 from vllm_plugin.models.families import Family
+from vllm_plugin.models.products import norm_and_project, project_and_add
 
 
 def head_size_of(config: Any) -> int:
     stated = getattr(config, "head_dim", None)
     return int(stated or config.hidden_size // config.num_attention_heads)
-
-
-def add_and_norm(
-    norm: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block's output joins the residual stream in the next block's norm."""
-    if residual is None:
-        return ops.rms_norm(x, norm.weight, norm.variance_epsilon), x
-    return ops.add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
 
 
 class SelfAttention(nn.Module):
@@ -86,8 +78,8 @@ class SelfAttention(nn.Module):
             prefix=f"{prefix}.attn",
         )
 
-    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv_proj(x).view(x.shape[0], -1, self.head_size)
+    def forward(self, norm: RMSNorm, stream: torch.Tensor, positions: torch.Tensor) -> None:
+        heads = norm_and_project(norm, self.qkv_proj, stream).unflatten(1, (-1, self.head_size))
         q, k, v = heads.split_with_sizes(self.head_counts, 1)
         _, _, kv_cache, slot_mapping = get_attention_context(self.attn.layer_name)
         if slot_mapping is not None:  # vLLM measures memory before there is a cache
@@ -104,7 +96,7 @@ class SelfAttention(nn.Module):
                 eps=self.eps,
             )
         # Without keys and values, vLLM's layer skips its own cache write.
-        return self.o_proj(self.attn(q, None, None))
+        project_and_add(self.o_proj, self.attn(q, None, None), stream)
 
 
 class GatedMlp(nn.Module):
@@ -122,8 +114,9 @@ class GatedMlp(nn.Module):
         )
         self.down_proj = RowParallelLinear(inner, outer, prefix=f"{prefix}.down_proj", **common)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(ops.silu_and_mul(self.gate_up_proj(x)))
+    def forward(self, norm: RMSNorm, stream: torch.Tensor) -> None:
+        inner = norm_and_project(norm, self.gate_up_proj, stream, gated=True)
+        project_and_add(self.down_proj, inner, stream)
 
 
 class DecoderLayer(nn.Module):
@@ -135,10 +128,7 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = GatedMlp(vllm_config, family, f"{prefix}.mlp")
 
-    def forward(
-        self, x: torch.Tensor, residual: torch.Tensor | None, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        x, residual = add_and_norm(self.input_layernorm, x, residual)
-        x = self.self_attn(x, positions)
-        x, residual = add_and_norm(self.post_attention_layernorm, x, residual)
-        return self.mlp(x), residual
+    def forward(self, stream: torch.Tensor, positions: torch.Tensor) -> None:
+        """Both blocks add to the residual stream in place."""
+        self.self_attn(self.input_layernorm, stream, positions)
+        self.mlp(self.post_attention_layernorm, stream)

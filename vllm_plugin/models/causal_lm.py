@@ -1,14 +1,13 @@
 """The decoder as vLLM sees it, with its interfaces for pipeline stages, LoRA and EAGLE-3."""
 
 from collections.abc import Callable, Iterable
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -29,11 +28,13 @@ from vllm.model_executor.models.utils import (
 )
 from vllm.sequence import IntermediateTensors
 
+from vllm_plugin import ops
 from vllm_plugin.models import checkpoints
-from vllm_plugin.models.blocks import DecoderLayer, add_and_norm, head_size_of
+from vllm_plugin.models.blocks import DecoderLayer, head_size_of
 from vllm_plugin.models.families import describe
+from vllm_plugin.models.products import TritonLogitsProcessor
 
-_STREAMS = ("hidden_states", "residual")  # what one pipeline stage hands to the next
+_STREAM = "hidden_states"  # what one pipeline stage hands to the next
 _Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, list[torch.Tensor]] | IntermediateTensors
 
 
@@ -60,25 +61,24 @@ class Decoder(nn.Module, EagleModelMixin):
             lambda prefix: DecoderLayer(vllm_config, family, prefix),
             f"{prefix}.layers",
         )
-        self.norm: nn.Module = PPMissingLayer()
+        self.norm: Any = PPMissingLayer()
         if self.is_last:
             self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.embed_tokens(input_ids)
 
-    def forward(
-        self, x: torch.Tensor, residual: torch.Tensor | None, positions: torch.Tensor
-    ) -> _Output:
+    def forward(self, stream: torch.Tensor, positions: torch.Tensor) -> _Output:
+        """The layers change `stream` in place."""
         for_drafter: list[torch.Tensor] = []
-        self._maybe_add_hidden_state(for_drafter, self.start_layer, x, residual)
+        self._maybe_add_hidden_state(for_drafter, self.start_layer, stream, None)
         for index in range(self.start_layer, self.end_layer):
-            x, residual = self.layers[index](x, residual, positions)
-            self._maybe_add_hidden_state(for_drafter, index + 1, x, residual)
+            self.layers[index](stream, positions)
+            self._maybe_add_hidden_state(for_drafter, index + 1, stream, None)
         if not self.is_last:
-            return IntermediateTensors(dict(zip(_STREAMS, (x, residual), strict=True)))
-        x, _ = add_and_norm(self.norm, x, residual)
-        return (x, for_drafter) if for_drafter else x
+            return IntermediateTensors({_STREAM: stream})
+        out = ops.rms_norm(stream, self.norm.weight, self.norm.variance_epsilon)
+        return (out, for_drafter) if for_drafter else out
 
 
 class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagle3, SupportsQuant):
@@ -93,9 +93,9 @@ class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagl
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.model = Decoder(vllm_config, maybe_prefix(prefix, "model"))
-        self.logits_processor = LogitsProcessor(config.vocab_size)
+        self.logits_processor = TritonLogitsProcessor(config.vocab_size)
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
-            list(_STREAMS), config.hidden_size
+            [_STREAM], config.hidden_size
         )
         self.lm_head: nn.Module = PPMissingLayer()
         if self.model.is_last:
@@ -118,10 +118,9 @@ class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagl
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> _Output:
-        if intermediate_tensors is not None:
-            return self.model(*(intermediate_tensors[name] for name in _STREAMS), positions)
-        x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        return self.model(x, None, positions)
+        given = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_STREAM]
+        stream = self.embed_input_ids(input_ids) if given is None else given.clone()
+        return self.model(stream, positions)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ from vllm_plugin.targets.hooks import Hardware
 if TYPE_CHECKING:
     import torch
 
+    from vllm_plugin.ops.runtime import Runtime
+
 # `auto` asks vendors' targets first, and these after them in this order.
 _LAST = ("cuda", "interpreter")
 
@@ -28,9 +30,22 @@ class Target:
     hardware: Hardware
     plugins: tuple[object, ...]  # its bases first
 
-    def configure_kernels(self, device: "torch.device") -> None:
-        """Make `vllm_plugin.ops` use this target's limits, tiles and kernels."""
+    def card(self, device: "torch.device") -> str:
+        """The name of a device that is in use."""
+        import torch
+
+        is_gpu = device.type == "cuda"
+        return torch.cuda.get_device_name(device) if is_gpu else self.hardware.devices[0].name
+
+    def configure_kernels(self, device: "torch.device", *, tuned: bool = True) -> "Runtime":
+        """Make `vllm_plugin.ops` use this target's limits, tiles and kernels.
+
+        If `tuned`, what `vllm-plugin tune` found on this card overrides the target's tiles.
+        """
+        from vllm_plugin.log import logger
         from vllm_plugin.ops import runtime
+        from vllm_plugin.ops.tuning.policy import TunedTiles
+        from vllm_plugin.targets.tables import read_table, table_path
 
         with _blaming(self.name):
             hook = _hook_relay(*self.plugins)
@@ -39,7 +54,13 @@ class Target:
             for replacements in reversed(hook.target_kernels()):
                 kernels.update(replacements)
             tiles = hook.target_tiles(limits=limits)
-            runtime.configure(runtime.make_runtime(device, limits, tiles, kernels))
+            chosen = runtime.make_runtime(device, limits, tiles, kernels)
+        path = table_path(self.name, self.card(device))
+        if tuned and (table := read_table(path, limits.arch)):
+            logger.info("Using the tuned tiles in %s", path)
+            chosen = replace(chosen, tiles=TunedTiles(chosen.tiles, table))
+        runtime.configure(chosen)
+        return chosen
 
 
 @contextlib.contextmanager
@@ -134,11 +155,11 @@ def require_target() -> Target:
     return target
 
 
-def start_kernels() -> tuple[Target, "torch.device"]:
+def start_kernels(*, tuned: bool = True) -> tuple[Target, "torch.device"]:
     """Make the ops ready to run on the active target's first device."""
     target = require_target()
     import torch
 
     device = torch.empty(0, device=target.hardware.device_type).device
-    target.configure_kernels(device)
+    target.configure_kernels(device, tuned=tuned)
     return target, device

@@ -1,0 +1,83 @@
+"""`vllm-plugin tune` and `warm`, and servers that start on what they leave."""
+
+import shutil
+
+import pytest
+
+from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
+from tests.e2e.server import SMALL_CACHE, serve
+from tests.support import ON_GPU, run_python
+from vllm_plugin.ops.tiles import ProductTile
+from vllm_plugin.ops.tuning.table import Choice, Table
+
+ENGINE = ["--dtype", "float32", "--max-num-seqs", 4, "--max-num-batched-tokens", 48]
+PROMPTS = random_prompts([100, 7, 61], TINY["vocab_size"])
+
+
+def vllm_plugin(*arguments, **options):
+    return run_python("-m", "vllm_plugin.cli", *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.interpreter])]
+)
+def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, ranks):
+    model = build_model(tmp_path / "model", "llama", **TINY, attention_bias=True, mlp_bias=True)
+    cache, engine = {"VLLM_CACHE_ROOT": tmp_path / "cache"}, [*ENGINE, "-tp", ranks]
+    printed = vllm_plugin("tune", model, *engine, **cache).stdout
+    (path,) = (tmp_path / "cache").rglob("tiles/*")
+    assert f"Saved to {path}" in printed
+    table = Table.load(path)
+    assert (len(table.products), len(table.attention)) == (5 * 5, 2)
+
+    # At these sizes torch's product wins, so the table is made to choose ours.
+    for shape, rows in table.products:
+        table.products[shape, rows] = Choice(ProductTile(rows, 64, 64 if ON_GPU else 128, 4), 2.0)
+    table.save(path)
+    with serve(model, *engine, "--skip-tokenizer-init", **cache) as server:
+        assert_equal_in_fp32(model, complete(server, PROMPTS, 5))
+        before = server.call("report")["launches"]
+        assert_equal_in_fp32(model, complete(server, [[5]], 3, echo=False))
+        launches = server.call("report")["launches"]
+        assert f"Using the tuned tiles in {path}" in server.log
+    if not ON_GPU:  # where graphs hide the launches
+        assert launches["one_row_kernel"] - before.get("one_row_kernel", 0) == 3 * (2 * 4 + 1)
+        assert launches["few_rows_kernel"] > 0
+        assert "gated_activation_kernel" not in launches
+
+
+def test_a_damaged_table_is_reported_and_ignored(tmp_path):
+    code = """
+from vllm_plugin.targets.selection import start_kernels
+target, device = start_kernels()
+from vllm_plugin.targets.tables import table_path
+path = table_path(target.name, target.card(device))
+path.parent.mkdir(parents=True)
+path.write_text('{"version": 1, "sha')
+assert target.configure_kernels(device).tiles.__class__.__name__ != "TunedTiles"
+"""
+    done = run_python("-c", code, VLLM_CACHE_ROOT=tmp_path)
+    assert f"Ignoring the tile table {tmp_path}" in done.stdout + done.stderr
+    assert "run `vllm-plugin tune` again" in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["tune", "warm"])
+def test_a_folder_that_is_no_model_is_named(tmp_path, command):
+    done = vllm_plugin(command, tmp_path, check=False)
+    assert done.returncode == 2
+    assert f"vllm-plugin: vLLM cannot set up {tmp_path}" in done.stderr
+
+
+@pytest.mark.gpu
+def test_after_warm_a_server_compiles_nothing(tmp_path):
+    model = build_model(tmp_path / "model", "qwen3", **TINY)
+    (tmp_path / "config").mkdir()
+    shutil.copy(model / "config.json", tmp_path / "config")
+    cache = {"TRITON_CACHE_DIR": tmp_path / "cache"}
+    vllm_plugin("warm", tmp_path / "config", *ENGINE, *SMALL_CACHE, **cache)
+    warmed = set((tmp_path / "cache").rglob("*.cubin"))
+    with serve(model, *ENGINE, "--skip-tokenizer-init", **cache) as server:
+        assert_equal_in_fp32(model, complete(server, PROMPTS, 5))
+    assert len(warmed) > 10
+    assert set((tmp_path / "cache").rglob("*.cubin")) == warmed

@@ -1,0 +1,54 @@
+"""What the fast step needs to know of vLLM's runner, where releases differ."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+
+@functools.cache
+def output_maker() -> Callable[[list[str]], ModelRunnerOutput]:
+    """An empty output for these request ids. vLLM 0.33 also wants each one's row."""
+    make: Any = ModelRunnerOutput
+    if "req_id_to_index" not in {field.name for field in dataclasses.fields(make)}:
+        return make
+    return lambda ids: make(ids, {request: row for row, request in enumerate(ids)})
+
+
+def rule_out_masked_tokens(runner: GPUModelRunner, logits: torch.Tensor) -> None:
+    """From vLLM 0.35 on, a model can name tokens that are never sampled."""
+    masked = getattr(runner, "masked_token_ids", None)
+    if masked is not None:
+        logits.index_fill_(1, masked, -torch.inf)
+
+
+def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
+    """The batch sizes for which vLLM captures the model whole."""
+    planned = runner.cudagraph_manager._capture_descs.get(CUDAGraphMode.FULL, [])
+    return [graph.num_tokens for graph in planned]
+
+
+def host_work_in_each_step(runner: GPUModelRunner) -> str | None:
+    """What this engine's runner does in a decode step beyond tokens in and tokens out, if any."""
+    config, state = runner.vllm_config, runner.model_state
+    features = {
+        "a model with state of its own": type(state) is not DefaultModelState,
+        "embeddings as input": runner.uses_inputs_embeds,
+        "positions of several dimensions": getattr(state, "rope_state", None) is not None,
+        "speculative decoding": config.speculative_config is not None,
+        "LoRA": config.lora_config is not None,
+        "pipeline parallelism": runner.use_pp,
+        "data parallelism": config.parallel_config.data_parallel_size > 1,
+        "a cache connector": (config.kv_transfer_config or config.ec_transfer_config) is not None,
+        "auxiliary outputs": config.aux_output_config.enabled,
+        "--cudagraph-metrics": config.observability_config.cudagraph_metrics,
+        "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+        "counting NaN in logits": runner.sampler.compute_nans,
+    }
+    return next((feature for feature, is_on in features.items() if is_on), None)

@@ -1,0 +1,115 @@
+"""`vllm-plugin warm` and `vllm-plugin tune`: work that is done once, ahead of serving a model."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.targets.selection import require_target, start_kernels
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_plugin.ops.tuning.sweep import Case
+
+
+def _engine_arguments(model: str, flags: Sequence[str]) -> "EngineArgs":
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-plugin", add_help=False))
+    parsed = parser.parse_args([*flags, "--model", model, "--skip-tokenizer-init"])
+    return EngineArgs.from_cli_args(parsed)
+
+
+def _engine_config(arguments: "EngineArgs") -> "VllmConfig":
+    from vllm.usage.usage_lib import UsageContext
+
+    try:
+        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except (OSError, ValueError) as error:
+        raise UnsupportedError(f"vLLM cannot set up {arguments.model}: {error}") from error
+
+
+def warm(model: str, flags: Sequence[str]) -> int:
+    """Start an engine as `vllm serve` would, but on made-up weights, so that none are fetched."""
+    target = require_target()
+    arguments = _engine_arguments(model, flags)
+    arguments.load_format = "dummy"
+    config = _engine_config(arguments)
+    if target.hardware.device_type == "cpu":
+        print(f"The target {target.name} compiles nothing, so there is nothing to warm.")
+        return 0
+
+    import triton
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    LLMEngine.from_vllm_config(config, disable_log_stats=True).engine_core.shutdown()
+    print(f"The kernels for {model} are in {triton.knobs.cache.dir}")
+    return 0
+
+
+def _cases(config: "VllmConfig", only: str | None) -> dict["Case", str]:
+    from vllm_plugin.models.dimensions import attention_shapes, product_shapes
+    from vllm_plugin.ops.shapes import ROW_CLASSES
+
+    cases: dict[Any, str] = {}
+    if only != "attention":
+        for (name, shape), rows in itertools.product(product_shapes(config).items(), ROW_CLASSES):
+            cases[shape, rows] = f"{name} {shape.columns} x {shape.depth}, up to {rows} rows"
+    if only != "products":
+        for layer, name in itertools.product(attention_shapes(config), ("decode", "prefill")):
+            cases[layer, name] = f"{name} attention, window {layer.window}"
+    return cases
+
+
+def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -> int:
+    """Add the model's shapes to this card's table. Fails if any tile gave a wrong answer."""
+    target, device = start_kernels(tuned=False)
+    import torch
+    import triton
+    from tqdm import tqdm
+
+    from vllm_plugin.ops.runtime import runtime_for
+    from vllm_plugin.ops.shapes import ProductShape
+    from vllm_plugin.ops.tuning.sweep import Sweep
+    from vllm_plugin.ops.tuning.table import Table
+    from vllm_plugin.targets.tables import read_table, table_path
+
+    cases = _cases(_engine_config(_engine_arguments(model, flags)), only)
+    if not cases:
+        raise UnsupportedError(f"{model}'s products are torch's. Drop `--only products`.")
+    runtime, card = runtime_for("device", torch.empty(0, device=device)), target.card(device)
+    path = out or table_path(target.name, card)
+    table = read_table(path, runtime.limits.arch) or Table(card, runtime.limits.arch, "")
+    table.triton = triton.__version__
+
+    def save() -> None:
+        try:
+            table.save(path)
+        except OSError as error:
+            raise UnsupportedError(
+                f"{path} cannot be written: {error.strerror}. "
+                "Make room or grant access, or point VLLM_CACHE_ROOT at another folder."
+            ) from error
+
+    save()
+    sweep, wrong = Sweep(runtime, device, list(cases)), 0
+    for _ in tqdm(sweep.precompile(), "Compiling kernels"):
+        pass
+    on_gpu = device.type == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+        for case, name in cases.items():
+            outcome = sweep.run(case)
+            entries = table.products if isinstance(case[0], ProductShape) else table.attention
+            tile, speedup = entries[case] = outcome.choice
+            print(f"{name}: {f'{speedup:.2f}x with {tile}' if tile else 'the default stays'}")
+            for tile, error in outcome.wrong.items():
+                print(f"  WRONG ANSWER from {tile}: {error}")
+            wrong += len(outcome.wrong)
+            save()
+    print(f"Saved to {path}")
+    return 1 if wrong else 0

@@ -1,0 +1,82 @@
+"""The ops that an engine will call, called on meta tensors so that they can be compiled early.
+
+It goes by the config, before there is a model or a cache. A variant that it misses costs time at
+start-up and nothing else: the warm-up steps compile it.
+"""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+
+from vllm_plugin import ops
+from vllm_plugin.models.dimensions import attention_shapes, product_shapes
+from vllm_plugin.models.families import Family, describe
+from vllm_plugin.ops.shapes import ROW_CLASSES
+
+_MOST_LOGPROBS = 20  # vLLM's default limit
+
+
+def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _attention(config: VllmConfig, family: Family) -> None:
+    """In vLLM's default cache layout, for a batch that takes both passes."""
+    requests, tokens, index = 2, 300, _meta(torch.int64, 300)
+    for shape in attention_shapes(config):
+        size, dtype, counts = shape.head_size, shape.dtype, [shape.heads, *2 * [shape.kv_heads]]
+        q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
+        cache = _meta(dtype, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
+        k_cache, v_cache = cache.chunk(2, 3)
+        table, starts = _meta(torch.int32, requests, 16), _meta(torch.int32, requests + 1)
+        ops.paged_attention(
+            q, k_cache, v_cache, table, starts, _meta(torch.int32, requests),
+            max_query_len=tokens - 1, max_seq_len=1 << 30, scale=1.0, window=shape.window,
+        )  # fmt: skip
+        weight = _meta(dtype, size) if family.qk_norm else None
+        ops.norm_rotate_and_cache(
+            index, q, k, v, _meta(torch.float32, 1, size), k_cache, v_cache, index,
+            q_weight=weight, k_weight=weight,
+        )  # fmt: skip
+
+
+def _products(config: VllmConfig, family: Family) -> None:
+    biased = {"qkv_proj": family.qkv_bias, "o_proj": family.output_bias}
+    biased |= dict.fromkeys(("gate_up_proj", "down_proj"), family.mlp_bias)
+    adds = ("o_proj", "down_proj") if config.parallel_config.tensor_parallel_size == 1 else ()
+    for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
+        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1):
+            ops.linear(
+                _meta(dtype, rows, depth),
+                _meta(dtype, columns, depth),
+                _meta(dtype, columns) if biased.get(name) else None,
+                norm_weight=_meta(dtype, depth) if norm else None,
+                activation="silu" if gated else None,
+                add_to=_meta(dtype, rows, columns) if name in adds else None,
+                settled_weight=True,
+            )
+
+
+def _sampling(config: VllmConfig) -> None:
+    model = config.model_config
+    vocabulary = model.get_vocab_size()
+    logits = _meta(model.head_dtype, 2, pad_vocab_size(vocabulary))[:, :vocabulary]
+    floats, index = _meta(torch.float32, 2), _meta(torch.int64, 2)
+    for values in logits, _meta(torch.float32, 2, vocabulary):  # the second is after penalties
+        settings = floats, _meta(torch.int32, 2), floats, index
+        ops.sample(values, *settings, index, min_p=floats, slots=index)
+    ops.log_probabilities(logits, index[:, None])
+    # vLLM's kernel for prompt log-probabilities has variants by their number, and warms up one.
+    for count in range(_MOST_LOGPROBS + 1):
+        compute_topk_scores(logits, min(count, vocabulary), index)
+
+
+def rehearse(config: VllmConfig) -> None:
+    """The kernels that take longest to compile come first."""
+    if family := describe(config.model_config):
+        _attention(config, family)
+    if config.model_config.runner_type == "generate":
+        _sampling(config)
+    if family:
+        _products(config, family)

@@ -1,0 +1,127 @@
+"""vLLM's sampler with our kernels for the draw and for log-probabilities.
+
+Penalties, logit bias, bad words and custom processors stay vLLM's, and run before the draw.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.states import SamplingStates
+
+from vllm_plugin import ops
+
+
+class DeviceSettings(SamplingStates):
+    """Each request's settings, at device addresses that a graph can keep. vLLM's own rotate.
+
+    The draw applies them, so to the rest of the sampler they are no reason to touch the logits.
+    """
+
+    def __init__(self, max_num_reqs: int, vocab_size: int, device: torch.device) -> None:
+        super().__init__(max_num_reqs, vocab_size)
+        # Seeds come first, for their alignment.
+        self._fields = self.seeds, self.temperature, self.top_k, self.top_p, self.min_p
+        sizes = [field.np.nbytes for field in self._fields]
+        self._bytes = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        parts = zip(self._bytes.split(sizes), self._fields, strict=True)
+        self.on_device = [part.view(field.dtype) for part, field in parts]
+        self._changed = False
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        super().add_request(req_idx, sampling_params)
+        self._changed = True
+        return False
+
+    def apply_staged_writes(self) -> None:
+        super().apply_staged_writes()
+        if self._changed:
+            self._changed = False
+            packed = np.concatenate([field.np.view(np.uint8) for field in self._fields])
+            async_tensor_h2d(packed, out=self._bytes)
+
+    def masks_logits(self, req_idx: int) -> bool:
+        return False
+
+    def apply_temperature(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def apply_min_p(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class TritonSampler(Sampler):
+    sampling_states: DeviceSettings
+
+    @staticmethod
+    def can_replace(sampler: Any) -> bool:
+        """Not where filtered logits are wanted, which our kernel never writes."""
+        return (
+            type(sampler) is Sampler
+            and sampler.logprobs_mode == "raw_logprobs"
+            and not sampler.return_sampling_mask
+            and not sampler.use_fp64_gumbel
+            and sampler.trace_replay_state is None
+        )
+
+    def __init__(self, replaced: Sampler, device: torch.device) -> None:
+        """The runner has no hook for its sampler's class, so this takes over the one it built."""
+        self.__dict__.update(vars(replaced))
+        states = replaced.sampling_states
+        self.sampling_states = DeviceSettings(states.max_num_reqs, states.vocab_size, device)
+
+    def draws_alone(self, slots: np.ndarray) -> bool:
+        """Whether `draw` and `score` are all that these requests need."""
+        chosen_tokens = self.logprob_token_ids_state.max_num_token_ids(slots)
+        return not chosen_tokens and not self.needs_logits_processing[slots].any()
+
+    def draw(
+        self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        seeds, temperature, top_k, top_p, min_p = self.sampling_states.on_device
+        return ops.sample(
+            logits, temperature, top_k, top_p, seeds, positions, min_p=min_p, slots=slots
+        )
+
+    @staticmethod
+    def score(logits: torch.Tensor, sampled: torch.Tensor, best: int) -> LogprobsTensors:
+        """The log-probabilities of each sampled token, and of the `best` tokens after it."""
+        tokens = sampled.view(-1, 1)
+        if best:
+            tokens = torch.cat([tokens, logits.topk(best).indices], dim=1)
+        return LogprobsTensors(tokens, *ops.log_probabilities(logits, tokens))
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
+        idx_mapping: torch.Tensor,
+        idx_mapping_np: np.ndarray,
+        pos: torch.Tensor,
+        *args: Any,
+        return_logprobs: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        batch = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, *args
+        logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
+        return self.draw(logits, expanded_idx_mapping, pos), logits
+
+    def get_logprobs_dims(
+        self, idx_mapping_np: np.ndarray, *args: Any, **kwargs: Any
+    ) -> tuple[int, int] | None:
+        """vLLM scores a batch only if a request names the tokens that it wants scored."""
+        if not self.logprob_token_ids_state.max_num_token_ids(idx_mapping_np):
+            return None
+        return super().get_logprobs_dims(idx_mapping_np, *args, **kwargs)
+
+    def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
+        output = super().__call__(logits, input_batch)
+        best = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
+        if best >= 0 and output.logprobs_tensors is None:
+            output.logprobs_tensors = self.score(logits, output.sampled_token_ids, best)
+        return output
