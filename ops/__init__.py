@@ -1,9 +1,12 @@
 """The kernels. They need torch and Triton, and never import vLLM; see docs/kernels.md."""
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.activation import gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.activation import gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.cache import write_kv_cache
-from vllm_plugin.ops.norm import add_rms_norm, rms_norm
+from vllm_plugin.ops.experts.fused import fused_experts
+from vllm_plugin.ops.experts.routing import route_experts
+from vllm_plugin.ops.latent_cache import write_latent_cache
+from vllm_plugin.ops.norm import add_rms_norm, layer_norm, rms_norm, rms_norm_into
 from vllm_plugin.ops.paged.attention import paged_attention
 from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
 from vllm_plugin.ops.products.linear import linear
@@ -17,17 +20,23 @@ __all__ = [
     "AttentionShape",
     "AttentionWorkspace",
     "add_rms_norm",
+    "fused_experts",
+    "gelu",
     "gelu_and_mul",
+    "layer_norm",
     "linear",
     "log_probabilities",
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",
     "rms_norm",
+    "rms_norm_into",
     "rotary_embedding",
+    "route_experts",
     "sample",
     "silu_and_mul",
     "write_kv_cache",
+    "write_latent_cache",
 ]
 
 if interpreter.is_on():

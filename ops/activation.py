@@ -1,4 +1,4 @@
-"""Gated activations: activation(first half of a row) * second half."""
+"""Activations. A gated one is activation(first half of a row) * second half."""
 
 import torch
 import triton
@@ -9,9 +9,11 @@ from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
 
 @triton.jit
-def _sigmoid(x):
+def sigmoid(x):
     """Exponentiates nothing positive, so it cannot overflow."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x >= 0, 1.0, small) / (1.0 + small)
@@ -20,10 +22,10 @@ def _sigmoid(x):
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
-        gate = _sigmoid(x)
+        gate = sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
-        gate = _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        gate = sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     return x * gate
@@ -32,7 +34,7 @@ def activate(x, ACTIVATION: tl.constexpr):
 @triton.jit(do_not_specialize=["num_rows"])
 def _gated_activation_kernel(
     x_ptr, out_ptr, num_rows, x_stride,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -42,26 +44,32 @@ def _gated_activation_kernel(
     follow_previous_kernel(DEPENDENT)
 
     gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [ROWS, COLUMNS]
-    up = tl.load(x_ptr + row * x_stride + WIDTH + column, mask).to(tl.float32)
+    up = tl.load(x_ptr + row * x_stride + WIDTH + column, mask).to(tl.float32) if GATED else 1.0
     tl.store(out_ptr + row * WIDTH + column, activate(gate, ACTIVATION) * up, mask)
 
 
-def _gated_activation(x: torch.Tensor, activation: str) -> torch.Tensor:
+def _gated_activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.Tensor:
     check_tensor("x", x, None, FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
-    width, odd = divmod(x.shape[-1], 2)
+    width, odd = divmod(x.shape[-1], 1 + gated)
     if odd:
         raise ValueError(f"x must have an even last dimension, not {x.shape[-1]}")
     out = x.new_empty((*x.shape[:-1], width))
     if out.numel():
-        rows = x.reshape(-1, 2 * width)
+        rows = x.reshape(-1, x.shape[-1])
         count = rows.shape[0]
         tile = runtime.tiles.rows(width, count, runtime.limits, whole=False)
         _gated_activation_kernel[(ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)](
-            rows, out, count, rows.stride(0), WIDTH=width, ACTIVATION=activation,
+            rows, out, count, rows.stride(0), WIDTH=width, ACTIVATION=activation, GATED=gated,
             ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
         )  # fmt: skip
     return out
+
+
+def _gelu_kind(approximate: str) -> str:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
 @replaceable
@@ -73,6 +81,17 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
 @replaceable
 def gelu_and_mul(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     """gelu(x[..., :d]) * x[..., d:] for x of [..., 2d]. `approximate` is "none" or "tanh"."""
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    return _gated_activation(x, "gelu_tanh" if approximate == "tanh" else "gelu")
+    return _gated_activation(x, _gelu_kind(approximate))
+
+
+@replaceable
+def gelu(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
+    """Without a gate."""
+    return _gated_activation(x, _gelu_kind(approximate), gated=False)
+
+
+def activate_and_mul(x: torch.Tensor, activation: str) -> torch.Tensor:
+    """The public op for one of ACTIVATIONS."""
+    if activation == "silu":
+        return silu_and_mul(x)
+    return gelu_and_mul(x, approximate="tanh" if activation == "gelu_tanh" else "none")

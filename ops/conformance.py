@@ -10,12 +10,14 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.samples import (
     assert_attention_close,
+    assert_experts_close,
     assert_product_close,
     assert_rounded,
     make_cos_sin_cache,
+    make_experts,
     make_paged_batch,
 )
-from vllm_plugin.ops.shapes import FLOAT_DTYPES
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape
 
 # (query length, sequence length): decode, split decode, drafts, a prompt, a chunk, and padding.
 _REQUESTS = [(1, 17), (1, 2500), (4, 300), (150, 150), (40, 1300), (0, 0)]
@@ -41,6 +43,16 @@ class Checks:
         out, total = ops.add_rms_norm(x, residual, weight, 1e-6)
         assert_rounded(total, x.double() + residual)
         assert_rounded(out, reference.rms_norm(x.double() + residual, weight, 1e-6))
+
+    def rms_norm_into(self) -> None:
+        x, stream, weight = self.randn(7, 576), self.randn(7, 576), self.randn(576)
+        expected = stream + reference.rms_norm(x, weight, 1e-6, weight_offset=1.0)
+        ops.rms_norm_into(stream, x, weight, 1e-6, weight_offset=1.0)
+        assert_rounded(stream, expected)
+
+    def layer_norm(self) -> None:
+        arguments = self.randn(7, 576) + 2, self.randn(576), self.randn(576), 1e-2
+        assert_rounded(ops.layer_norm(*arguments), reference.layer_norm(*arguments))
 
     def gated(self, name: str, **options: str) -> None:
         for x in 2 * self.randn(7, 3000), self.randn(2, 3, 300)[..., 20:148]:
@@ -91,6 +103,52 @@ class Checks:
         out = ops.paged_attention(*batch.tensors, **(batch.bounds | options))
         assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
 
+    def write_latent_cache(self) -> None:
+        q, latent, weight = self.randn(4, 3, 64), self.randn(4, 576), self.randn(512)
+        cache, slots = self.randn(3, 16, 576), torch.tensor([47, 3, 5, 16], device=self.device)
+        table = make_cos_sin_cache(48, 64, self.device)
+        rotated = reference.rotate(
+            slots, torch.cat([q, latent[:, None, 512:]], 1), table, neox=False
+        )
+        rows = torch.cat([reference.rms_norm(latent[:, :512], weight, 1e-6), rotated[:, -1]], 1)
+        ops.write_latent_cache(slots, q, latent, weight, table, cache, slots)
+        assert_rounded(q, rotated[:, :-1])
+        assert_rounded(cache.flatten(0, 1)[slots], rows)
+
+    def latent_attention(self) -> None:
+        sizes: dict[str, Any] = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 16}
+        batch = make_paged_batch(_REQUESTS[:3], device=self.device, dtype=self.dtype, **sizes)
+        q, cache, _, *lengths = batch.tensors
+        options: dict[str, Any] = {
+            "q_rest": q[..., 512:],
+            "k_rest": cache[..., 512:],
+            "scale": 0.05,
+        }
+        latents = cache[..., :512]
+        out = ops.paged_attention(q[..., :512], latents, None, *lengths, **(batch.bounds | options))
+        expected = reference.paged_attention(q, cache, latents, *lengths, scale=0.05)
+        assert_attention_close(out, expected)
+
+    def route_experts(self) -> None:
+        logits = self.randn(9, 96)
+        biased = {
+            "scoring": "sigmoid",
+            "bias": self.randn(96).float(),
+            "groups": 8,
+            "top_groups": 3,
+        }
+        options: dict[str, Any]
+        for options in {"renormalize": False}, {"renormalize": True, "scale": 2.5, **biased}:
+            weights, ids = ops.route_experts(logits, 6, **options)
+            expected_weights, expected_ids = reference.route_experts(logits, 6, **options)
+            torch.testing.assert_close(ids.long(), expected_ids)
+            assert_rounded(weights, expected_weights)
+
+    def fused_experts(self) -> None:
+        for tokens in 1, 9, 40, 100, 400:  # one for each tile
+            inputs = make_experts(ExpertsShape(8, 320, 176, 3, self.dtype), tokens, self.device)
+            assert_experts_close(ops.fused_experts(*inputs), reference.fused_experts(*inputs))
+
     def linear(self) -> None:
         """At a real model's sizes, where a table has tiles; the interpreter's are torch's."""
         depth = 2048 if self.device.type == "cuda" else 96
@@ -133,13 +191,19 @@ class Checks:
         return {
             "rms_norm": self.rms_norm,
             "add_rms_norm": self.add_rms_norm,
+            "rms_norm_into": self.rms_norm_into,
+            "layer_norm": self.layer_norm,
+            "gelu": partial(self.gated, "gelu", approximate="tanh"),
             "silu_and_mul": partial(self.gated, "silu_and_mul"),
             "gelu_and_mul": partial(self.gated, "gelu_and_mul"),
             "gelu_and_mul, tanh": partial(self.gated, "gelu_and_mul", approximate="tanh"),
             "rotary_embedding": self.rotary_embedding,
             "write_kv_cache": partial(self.cache_write, fused=False),
             "norm_rotate_and_cache": partial(self.cache_write, fused=True),
+            "write_latent_cache": self.write_latent_cache,
             "linear": self.linear,
+            "route_experts": self.route_experts,
+            "fused_experts": self.fused_experts,
             "sample": self.sample,
             "log_probabilities": self.log_probabilities,
             "paged_attention, heads of 128": partial(attention, heads=8, head_size=128),
@@ -151,6 +215,7 @@ class Checks:
             ),
             "paged_attention, heads of 512": partial(attention, kv_heads=1, head_size=512),
             "paged_attention, window, soft-cap, sinks, ALiBi": partial(attention, features=True),
+            "paged_attention, latents of 512 + 64": self.latent_attention,
         }
 
 

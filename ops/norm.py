@@ -1,4 +1,4 @@
-"""RMSNorm: plain, after a residual add, and with Gemma's 1 + weight."""
+"""RMSNorm, plain or with a residual sum before or after it, and LayerNorm."""
 
 import torch
 import triton
@@ -12,11 +12,12 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
 @triton.jit(do_not_specialize=["num_rows", "num_inner"])
 def _rms_norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, out_ptr, sum_ptr, num_rows, num_inner, eps,
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, sum_ptr, num_rows, num_inner, eps,
     x_outer_stride, x_inner_stride, residual_outer_stride, residual_inner_stride,
-    WIDTH: tl.constexpr, WEIGHT_OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, CENTRED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
+    """The residual is added before the norm if there is a `sum_ptr`, and otherwise takes it in."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     outer, inner = row, 0
@@ -31,12 +32,21 @@ def _rms_norm_kernel(
         weight = tl.load(weight_ptr + column, column < WIDTH).to(tl.float32) + WEIGHT_OFFSET
     if residual_ptr is not None:
         residual_ptr += outer * residual_outer_stride + inner * residual_inner_stride
-        x += tl.load(residual_ptr + column, mask, other=0.0).to(tl.float32)
+        residual = tl.load(residual_ptr + column, mask, other=0.0).to(tl.float32)
+    if sum_ptr is not None:
+        x += residual
         tl.store(sum_ptr + row * WIDTH + column, x, mask)
+    if CENTRED:
+        x = tl.where(mask, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)
     if weight_ptr is not None:
         x *= weight
-    tl.store(out_ptr + row * WIDTH + column, x, mask)
+    if bias_ptr is not None:
+        x += tl.load(bias_ptr + column, column < WIDTH).to(tl.float32)
+    if out_ptr is None:
+        tl.store(residual_ptr + column, residual + x, mask)
+    else:
+        tl.store(out_ptr + row * WIDTH + column, x, mask)
 
 
 def _as_rows(x: torch.Tensor) -> torch.Tensor:
@@ -51,8 +61,10 @@ def _launch(
     weight: torch.Tensor | None,
     eps: float,
     weight_offset: float,
-    out: torch.Tensor,
-    total: torch.Tensor | None,
+    out: torch.Tensor | None,
+    total: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    centred: bool = False,
 ) -> None:
     if not x.numel():
         return
@@ -62,9 +74,9 @@ def _launch(
     outer, inner, width = x.shape
     tile = runtime.tiles.rows(width, outer * inner, runtime.limits, whole=True)
     _rms_norm_kernel[(ceil_div(outer * inner, tile.rows),)](
-        x, residual, weight, out, total, outer * inner, inner if nested else None, eps,
+        x, residual, weight, bias, out, total, outer * inner, inner if nested else None, eps,
         *x.stride()[:2], *(x if residual is None else residual).stride()[:2],
-        WIDTH=width, WEIGHT_OFFSET=float(weight_offset),
+        WIDTH=width, WEIGHT_OFFSET=float(weight_offset), CENTRED=centred,
         ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
 
@@ -84,7 +96,36 @@ def rms_norm(
     """x / sqrt(mean(x²) + eps) * (weight + weight_offset) over the last dimension."""
     runtime = _check(x, weight)
     out = x.new_empty(x.shape)
-    _launch(runtime, x, None, weight, float(eps), weight_offset, out, None)
+    _launch(runtime, x, None, weight, float(eps), weight_offset, out)
+    return out
+
+
+@replaceable
+def rms_norm_into(
+    stream: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    *,
+    weight_offset: float = 0.0,
+) -> None:
+    """stream += rms_norm(x, ...), both of [rows, width]."""
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
+    runtime = _check(x, weight)
+    check_tensor("stream", stream, tuple(x.shape), FLOAT_DTYPES, x.device)
+    _launch(runtime, x, stream, weight, float(eps), weight_offset, None)
+
+
+@replaceable
+def layer_norm(
+    x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> torch.Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias over the last dimension."""
+    runtime = _check(x, weight)
+    if bias is not None:
+        check_tensor("bias", bias, (x.shape[-1],), FLOAT_DTYPES, x.device)
+    out = x.new_empty(x.shape)
+    _launch(runtime, x, None, weight, float(eps), 0.0, out, bias=bias, centred=True)
     return out
 
 

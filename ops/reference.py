@@ -12,6 +12,16 @@ def rms_norm(
     return F.rms_norm(x.double(), x.shape[-1:], scale, eps)
 
 
+def layer_norm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float
+) -> torch.Tensor:
+    return F.layer_norm(x.double(), x.shape[-1:], weight.double(), bias.double(), eps)
+
+
+def gelu(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
+    return F.gelu(x.double(), approximate=approximate)
+
+
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     gate, up = x.double().chunk(2, dim=-1)
     return F.silu(gate) * up
@@ -41,6 +51,48 @@ def linear(
     elif activation is not None:
         out = gelu_and_mul(out, approximate="tanh" if activation == "gelu_tanh" else "none")
     return out if add_to is None else add_to + out
+
+
+def route_experts(
+    router_logits: torch.Tensor,
+    top_k: int,
+    *,
+    renormalize: bool,
+    scoring: str = "softmax",
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = router_logits.double()
+    scores = logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
+    ranks = (logits if bias is None else scores + bias).unflatten(1, (groups, -1))
+    merit = ranks.sort(2, descending=True).values[..., : 1 if bias is None else 2].sum(2)
+    places = merit.argsort(dim=1, descending=True, stable=True).argsort(1)
+    ranks = ranks.masked_fill(places[..., None] >= top_groups, -torch.inf).flatten(1)
+    ids = ranks.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    weights = scores.gather(1, ids)
+    return scale * weights / (weights.sum(1, keepdim=True) if renormalize else 1), ids
+
+
+def fused_experts(
+    x: torch.Tensor,
+    w13: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: torch.Tensor | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    out = torch.zeros_like(x, dtype=torch.float64) + (0 if add_to is None else add_to)
+    for chosen in topk_ids[topk_ids >= 0].unique().tolist():
+        if (expert := chosen if expert_map is None else int(expert_map[chosen])) >= 0:
+            token, choice = (topk_ids == chosen).nonzero().unbind(1)
+            result = linear(linear(x[token], w13[expert], activation=activation), w2[expert])
+            out.index_add_(0, token, topk_weights[token, choice, None] * result)
+    return out
 
 
 def filtered_probabilities(
@@ -120,6 +172,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
+    causal: bool = True,
 ) -> torch.Tensor:
     tokens, heads, _ = q.shape
     _, block_size, kv_heads, value_size = v_cache.shape
@@ -142,7 +195,8 @@ def paged_attention(
             logits = softcap * torch.tanh(logits / softcap)
         if alibi_slopes is not None:
             logits -= alibi_slopes.double()[:, None, None] * distance
-        logits.masked_fill_((distance < 0) | (distance >= (window or seq_len)), -torch.inf)
+        if causal:
+            logits.masked_fill_((distance < 0) | (distance >= (window or seq_len)), -torch.inf)
         if sinks is not None:
             logits = torch.cat(
                 [logits, sinks.double()[:, None, None].expand(-1, end - start, 1)], 2

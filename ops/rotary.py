@@ -14,8 +14,8 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 
 @triton.jit
-def _norm_and_rotate(
-    heads_ptr, exists, angles_ptr, weight_ptr, eps, copy_ptr, copied,
+def norm_and_rotate(
+    heads_ptr, exists, angles_ptr, weight_ptr, norm, copy_ptr, copied,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -38,14 +38,15 @@ def _norm_and_rotate(
         rest = tl.load(heads_ptr + rest_at, exists & is_rest, other=0.0).to(tl.float32)
 
     if weight_ptr is not None:
+        eps, offset = norm
         squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
         if HAS_REST:
             squares += tl.sum(rest * rest, axis=1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / HEAD_SIZE + eps)
-        first *= inverse_rms * tl.load(weight_ptr + first_at, is_pair).to(tl.float32)
-        second *= inverse_rms * tl.load(weight_ptr + second_at, is_pair).to(tl.float32)
+        first *= inverse_rms * (tl.load(weight_ptr + first_at, is_pair).to(tl.float32) + offset)
+        second *= inverse_rms * (tl.load(weight_ptr + second_at, is_pair).to(tl.float32) + offset)
         if HAS_REST:
-            rest *= inverse_rms * tl.load(weight_ptr + rest_at, is_rest).to(tl.float32)
+            rest *= inverse_rms * (tl.load(weight_ptr + rest_at, is_rest).to(tl.float32) + offset)
             tl.store(heads_ptr + rest_at, rest, exists & is_rest)
 
     first, second = first * cos - second * sin, second * cos + first * sin
@@ -60,7 +61,7 @@ def _norm_and_rotate(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _rotary_kernel(
-    positions_ptr, cos_sin_ptr, q_ptr, k_ptr, q_weight_ptr, k_weight_ptr, num_tokens, eps,
+    positions_ptr, cos_sin_ptr, q_ptr, k_ptr, q_weight_ptr, k_weight_ptr, num_tokens, norm,
     cos_sin_stride, q_strides, k_strides,
     v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, v_strides, k_cache_strides, v_cache_strides,
     BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, V_COLUMNS: tl.constexpr,
@@ -76,9 +77,9 @@ def _rotary_kernel(
     if program < query_programs:
         token, head, exists = head_rows(program, num_tokens, HEADS, ROWS)
         position = tl.load(positions_ptr + token, exists, other=0).to(tl.int64)
-        _norm_and_rotate(
+        norm_and_rotate(
             q_ptr + token * q_strides[0] + head * q_strides[1], exists,
-            cos_sin_ptr + position * cos_sin_stride, q_weight_ptr, eps, None, None,
+            cos_sin_ptr + position * cos_sin_stride, q_weight_ptr, norm, None, None,
             HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
         )  # fmt: skip
     elif k_ptr is not None:
@@ -87,8 +88,8 @@ def _rotary_kernel(
         keys = k_ptr + token * k_strides[0] + head * k_strides[1]
         angles = cos_sin_ptr + position * cos_sin_stride
         if slots_ptr is None:
-            _norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, eps, None, None,
+            norm_and_rotate(
+                keys, exists, angles, k_weight_ptr, norm, None, None,
                 HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
             )  # fmt: skip
         else:
@@ -96,8 +97,8 @@ def _rotary_kernel(
             values = v_ptr + token * v_strides[0] + head * v_strides[1]
             cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
             cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
-            _norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, eps, cached_keys, slot >= 0,
+            norm_and_rotate(
+                keys, exists, angles, k_weight_ptr, norm, cached_keys, slot >= 0,
                 HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
             )  # fmt: skip
             copy_rows(values, cached_values, slot >= 0, VALUE_SIZE, V_COLUMNS)
@@ -125,7 +126,7 @@ def _launch(
     cos_sin_cache: torch.Tensor,
     neox: bool,
     norm_weights: tuple[torch.Tensor | None, torch.Tensor | None],
-    eps: float,
+    norm: tuple[float, float],  # eps, and the offset of the weights
     write: _CacheWrite,
 ) -> None:
     tokens, heads, head_size = q.shape
@@ -137,7 +138,7 @@ def _launch(
     tile = runtime.tiles.rows(ceil_div(head_size, 2), tokens * heads, runtime.limits, whole=True)
     programs = ceil_div(tokens * heads, tile.rows) + ceil_div(tokens * kv_heads, tile.rows)
     _rotary_kernel[(programs,)](
-        positions, cos_sin_cache, q, k, *norm_weights, tokens, eps,
+        positions, cos_sin_cache, q, k, *norm_weights, tokens, norm,
         cos_sin_cache.stride(0), q.stride()[:2], None if k is None else k.stride()[:2],
         *write, V_COLUMNS=next_power_of_2(write.value_size),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, PAIRS=rotary_dim // 2, NEOX=bool(neox),
@@ -147,7 +148,7 @@ def _launch(
     )  # fmt: skip
 
 
-def _check(
+def check_rotation(
     positions: torch.Tensor, q: torch.Tensor, k: torch.Tensor | None, cos_sin_cache: torch.Tensor
 ) -> Runtime:
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, q.device)
@@ -179,8 +180,8 @@ def rotary_embedding(
     cos_sin_cache is [positions, rotary_dim], cosines first; any scaling is in its values. A head's
     first rotary_dim channels are paired as (i, i + rotary_dim / 2) if `neox`, else (2i, 2i + 1).
     """
-    runtime = _check(positions, q, k, cos_sin_cache)
-    _launch(runtime, positions, q, k, cos_sin_cache, neox, (None, None), 0.0, _CacheWrite())
+    runtime = check_rotation(positions, q, k, cos_sin_cache)
+    _launch(runtime, positions, q, k, cos_sin_cache, neox, (None, None), (0.0, 0.0), _CacheWrite())
 
 
 @replaceable
@@ -197,11 +198,12 @@ def norm_rotate_and_cache(
     q_weight: torch.Tensor | None = None,
     k_weight: torch.Tensor | None = None,
     eps: float = 1e-6,
+    norm_offset: float = 0.0,
     neox: bool = True,
 ) -> None:
     """In one launch: `rms_norm` of each head that has a weight, `rotary_embedding`, and
     `write_kv_cache`. q and k change in place."""
-    runtime = _check(positions, q, k, cos_sin_cache)
+    runtime = check_rotation(positions, q, k, cos_sin_cache)
     check_cache_write(k, v, k_cache, v_cache, slot_mapping)
     for name, weight in ("q_weight", q_weight), ("k_weight", k_weight):
         if weight is not None:
@@ -210,4 +212,5 @@ def norm_rotate_and_cache(
         v, k_cache, v_cache, slot_mapping,
         v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3], k_cache.shape[1], v.shape[2],
     )  # fmt: skip
-    _launch(runtime, positions, q, k, cos_sin_cache, neox, (q_weight, k_weight), float(eps), write)
+    norm = float(eps), float(norm_offset)
+    _launch(runtime, positions, q, k, cos_sin_cache, neox, (q_weight, k_weight), norm, write)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_plugin.ops.shapes import AttentionShape, ceil_div
+from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ceil_div
 
 
 @dataclass
@@ -79,6 +79,22 @@ def make_paged_batch(
     )
 
 
+def make_experts(
+    shape: ExpertsShape, tokens: int, device: torch.device | str
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The positional arguments of `fused_experts`. Some experts are chosen more than others."""
+
+    def randn(*size: int, std: float = 1.0) -> Tensor:
+        return torch.empty(size, dtype=shape.dtype, device=device).normal_(0, std)
+
+    experts, hidden, inner, top_k, _ = shape
+    logits = torch.randn(tokens, experts, device=device) + torch.randn(experts, device=device) / 2
+    best, ids = logits.topk(top_k)
+    w13 = randn(experts, 2 * inner, hidden, std=hidden**-0.5)
+    w2 = randn(experts, hidden, inner, std=inner**-0.5)
+    return randn(tokens, hidden), w13, w2, best.softmax(1), ids.int()
+
+
 def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | str) -> Tensor:
     frequencies = 10_000 ** -torch.linspace(0, 1, rotary_dim // 2, device=device)
     angles = torch.arange(positions, device=device)[:, None] * frequencies
@@ -97,12 +113,21 @@ def assert_product_close(actual: Tensor, expected: Tensor, *, gated: bool) -> No
     The operand and the result are rounded. Each factor of a gate carries the operand's rounding,
     and through torch one of its own.
     """
-    tolerance = max((5 if gated else 2) * torch.finfo(actual.dtype).eps / 2, 1e-5)
+    _assert_rows_close(actual, expected, roundings=5 if gated else 2)
+
+
+def _assert_rows_close(actual: Tensor, expected: Tensor, roundings: int) -> None:
+    tolerance = max(roundings * torch.finfo(actual.dtype).eps / 2, 1e-5)
     error, norm = (actual.double() - expected).abs(), expected.norm(dim=1, keepdim=True)
     allowed = 4 * tolerance * (expected.abs() + 2 * norm / expected.shape[1] ** 0.5)
     if not (error.norm(dim=1, keepdim=True) <= tolerance * norm).all() or (error > allowed).any():
         worst = (error.norm(dim=1, keepdim=True) / norm).max()
         raise AssertionError(f"a row is off by {worst:.1e} of its norm, {error.max():.1e} at most")
+
+
+def assert_experts_close(actual: Tensor, expected: Tensor) -> None:
+    """Three roundings: the inner activations, each expert's result, and the sum."""
+    _assert_rows_close(actual, expected, roundings=3)
 
 
 def assert_attention_close(actual: Tensor, expected: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_HEAD_SIZE = 512
+MAX_REST_SIZE = 128
 BLOCK_SIZE_MULTIPLE = 16
 # A product has one tile, and so one kernel, for all batches up to each of these many rows.
 ROW_CLASSES = (1, 8, 16, 32, 64)
@@ -51,6 +52,8 @@ class AttentionShape:
     value_size: int
     dtype: torch.dtype
     window: int | None = None
+    rest_size: int = 0  # more channels of each query and key, in tensors of their own
+    latent: bool = False  # the keys, without that rest, are also the values
 
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
@@ -64,8 +67,26 @@ class AttentionShape:
             raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, not {self.dtype}")
         if self.window is not None and self.window < 1:
             raise ValueError(f"window must be at least 1, or None, not {self.window}")
+        if not 0 <= self.rest_size <= MAX_REST_SIZE:
+            raise ValueError(f"k_rest has {self.rest_size} channels; the most is {MAX_REST_SIZE}")
 
     @property
     def group(self) -> int:
         """Query heads that share one KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def key_parts(self) -> tuple[int, int]:
+        """The sizes of the two tiles that hold a key. A head of 192 is 128 and 64, not 256."""
+        main = next_power_of_2(self.head_size) // 2
+        if self.rest_size or self.latent or main < 128 or self.head_size > main + main // 2:
+            return self.head_size, self.rest_size
+        return main, self.head_size - main
+
+
+class ExpertsShape(NamedTuple):
+    experts: int
+    hidden: int
+    inner: int
+    top_k: int
+    dtype: torch.dtype

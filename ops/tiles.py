@@ -1,13 +1,19 @@
 """Tile choice: pure functions of a layer's shape and the device's limits.
 
-Nothing here may depend on the batch, or a new batch would compile a new kernel.
+A batch may only pick among a few tiles that start-up compiles, or it would compile a new kernel.
 """
 
 import functools
 from dataclasses import dataclass, replace
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2, padded_head_size
+from vllm_plugin.ops.shapes import (
+    AttentionShape,
+    ExpertsShape,
+    ProductShape,
+    next_power_of_2,
+    padded_head_size,
+)
 
 MAX_DECODE_ROWS = 64
 
@@ -34,6 +40,7 @@ class AttentionTile:
     # Give the turns that need no mask a loop of their own. It pays where arithmetic is the limit.
     unmasked_loop: bool = False
     max_registers: int | None = None  # NVIDIA only; 128 lets two programs of 8 warps share an SM
+    swapped: bool = False  # keys, not rows, are the matrix unit's left operand
 
     @functools.cached_property
     def options(self) -> dict[str, int]:
@@ -48,6 +55,15 @@ class MergeTile:
     rows: int
     parts: int
     warps: int
+
+
+@dataclass(frozen=True)
+class ExpertTile:
+    rows: int  # tokens of one expert; 1 picks the kernels that group nothing
+    columns: int  # outputs in one program
+    depth: int  # in one turn of the loop
+    warps: int
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,16 @@ _HOPPER_PREFILL = _PREFILL | {
     128: _prefill(128, 64, stages=3, programs=2, max_registers=128, lookahead=False),
     256: _prefill(128, 64, stages=3, programs=1, lookahead=False),
 }
+# These have not been timed. They are sized to fill shared memory.
+_HOPPER_TWO_PARTS = _prefill(128, 128, stages=3, programs=1, lookahead=False)
+_HOPPER_LATENT = _decode(keys=64, warps=4, stages=2, programs=1, swapped=True)
+# Nor have these. By an expert's most tokens on average: the gated product's, then the other's.
+_EXPERTS = {
+    8: (ExpertTile(16, 64, 128, 4, 3), ExpertTile(16, 64, 128, 4, 4)),
+    24: (ExpertTile(32, 64, 64, 4, 4), ExpertTile(32, 128, 64, 4, 4)),
+    64: (ExpertTile(64, 64, 64, 4, 4), ExpertTile(64, 128, 64, 4, 4)),
+    None: (ExpertTile(128, 128, 64, 8, 4), ExpertTile(128, 128, 64, 4, 3)),
+}
 
 
 class TilePolicy:
@@ -99,13 +125,20 @@ class TilePolicy:
         """The tile for requests of up to `query_len` tokens, whose time goes to reading keys."""
         tile = _DECODE[_table_key(shape)]
         rows = min(max(tile.rows, next_power_of_2(shape.group * query_len)), MAX_DECODE_ROWS)
+        if shape.latent:
+            return _latent_tile(shape, rows, limits)
         warps = tile.warps if rows == tile.rows else max(tile.warps, 4)
         return fit_attention_tile(replace(tile, rows=rows, warps=warps), shape, limits)
 
     def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
         """The tile for all longer requests."""
-        table = _HOPPER_PREFILL if limits.arch == "sm_90" else _PREFILL
-        return fit_attention_tile(table[_table_key(shape)], shape, limits)
+        if shape.latent:
+            return _latent_tile(shape, MAX_DECODE_ROWS, limits)
+        on_hopper, key = limits.arch == "sm_90", _table_key(shape)
+        tile = (_HOPPER_PREFILL if on_hopper else _PREFILL)[key]
+        if on_hopper and key == 128 and shape.key_parts[1]:
+            tile = _HOPPER_TWO_PARTS
+        return fit_attention_tile(tile, shape, limits)
 
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         """Decode splits a few rows into many parts, and prefill the other way round.
@@ -123,6 +156,20 @@ class TilePolicy:
         Which is faster has to be measured, so tiles come from `vllm-plugin tune` alone.
         """
         return None
+
+    def experts(
+        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
+    ) -> tuple[ExpertTile, ExpertTile]:
+        """The tiles of an expert's two products, with equal rows. A few serve every batch."""
+        load = tokens * shape.top_k / shape.experts
+        if tokens == 1 or (tokens <= 4 and load <= 0.25):  # few tokens share an expert
+            return ExpertTile(1, 2, 512, warps=2), ExpertTile(1, 2, 256, warps=4)
+        up, down = next(tiles for most, tiles in _EXPERTS.items() if most is None or load <= most)
+        return _fit_expert_tile(up, 2, shape, limits), _fit_expert_tile(down, 1, shape, limits)
+
+    def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
+        """The tokens and the warps of a program. Within one warp, reductions need no barrier."""
+        return 1, max(1, experts // 512)
 
     def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
         """The chunk of one row of logits that a program holds at once; at least 64."""
@@ -146,6 +193,17 @@ class InterpreterTiles(TilePolicy):
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         return MergeTile(tile.rows, parts=4, warps=1)
 
+    def experts(
+        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
+    ) -> tuple[ExpertTile, ExpertTile]:
+        rows = 1 if tokens == 1 else min(max(next_power_of_2(tokens), 16), 256)
+        hidden, inner = (min(next_power_of_2(size), 1024) for size in (shape.hidden, shape.inner))
+        columns = min(hidden, (1 << 20) // (inner * next_power_of_2(shape.top_k)))
+        return ExpertTile(rows, inner, hidden, 1), ExpertTile(rows, columns, inner, 1)
+
+    def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
+        return min(next_power_of_2(tokens), 256), 1
+
     def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
         return RowTile(1, min(max(next_power_of_2(size), 64), 1 << 18), warps=1)
 
@@ -158,14 +216,34 @@ def _row_tile(width: int, whole: bool) -> RowTile:
 
 
 def _table_key(shape: AttentionShape) -> int:
-    return max(64, padded_head_size(max(shape.head_size, shape.value_size)))
+    return max(64, padded_head_size(max(shape.key_parts[0], shape.value_size)))
+
+
+def _latent_tile(shape: AttentionShape, rows: int, limits: DeviceLimits) -> AttentionTile:
+    if limits.arch == "sm_90" and shape.dtype.itemsize == 2:
+        tile = replace(_HOPPER_LATENT, rows=rows, warps=4 if rows <= 16 else 8)
+    else:
+        tile = replace(_DECODE[512], rows=min(rows, 32))
+    return fit_attention_tile(tile, shape, limits)
+
+
+@functools.cache
+def _fit_expert_tile(
+    tile: ExpertTile, weights: int, shape: ExpertsShape, limits: DeviceLimits
+) -> ExpertTile:
+    if shape.dtype.itemsize == 4:
+        return replace(tile, rows=min(tile.rows, 32), columns=32, depth=32, warps=4, stages=1)
+    turn = (weights * tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
+    return replace(tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // turn)))
 
 
 def attention_shared_memory(tile: AttentionTile, shape: AttentionShape) -> int:
     """An upper bound on a program's shared memory, which the compile checks hold to account."""
-    key_width, value_width = padded_head_size(shape.head_size), padded_head_size(shape.value_size)
+    key_width = sum(padded_head_size(size) for size in shape.key_parts if size)
+    value_width = 0 if shape.latent else padded_head_size(shape.value_size)
     buffers = tile.stages if tile.lookahead else (tile.stages + 1) // 2
     elements = tile.rows * key_width + buffers * tile.keys * (key_width + value_width)
+    elements += tile.rows * tile.keys if tile.swapped else 0
     return elements * shape.dtype.itemsize + 3 * 1024
 
 

@@ -1,5 +1,8 @@
 """`paged_attention`: its argument checks and its launches."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 
 from vllm_plugin.ops.checks import check_caches, check_tensor
@@ -10,51 +13,79 @@ from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, AttentionShape, ceil_div, padded_head_size
 
 
+class _Features(NamedTuple):
+    scale: float
+    softcap: float | None
+    sinks: torch.Tensor | None
+    slopes: torch.Tensor | None
+    log_sums: torch.Tensor | None
+
+
 def _launch(
     runtime: Runtime,
     plan: AttentionPlan,
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
+    q_parts: Sequence[torch.Tensor],
+    k_parts: Sequence[torch.Tensor],
     v_cache: torch.Tensor,
     block_table: torch.Tensor,
-    scale: float,
-    softcap: float | None,
-    sinks: torch.Tensor | None,
-    slopes: torch.Tensor | None,
+    features: _Features,
     out: torch.Tensor,
 ) -> None:
-    shape = plan.shape
-    k_strides, v_strides = k_cache.stride(), v_cache.stride()
+    shape, q, k_cache = plan.shape, q_parts[0], k_parts[0]
+    scale, softcap, sinks, slopes, log_sums = features
+    main_size, rest_size = shape.key_parts
+    k_strides, v_strides, rest_strides = k_cache.stride(), v_cache.stride(), k_parts[-1].stride()
+    rest = (q_parts[-1], k_parts[-1], q_parts[-1].stride()[:2], rest_strides[2])
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
         buffers, tile = work.buffers, work.buffers.tile
         constants = Constants(
-            shape.kv_heads, shape.group, shape.head_size, shape.value_size, shape.window,
+            shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
-            tile.rows, tile.keys, padded_head_size(shape.head_size), v_columns,
-            tile.lookahead, tile.unmasked_loop,
+            tile.rows, tile.keys, padded_head_size(main_size), v_columns,
+            tile.lookahead, tile.unmasked_loop, tile.swapped,
+            shape.latent, rest_size, padded_head_size(rest_size), *rest_strides[:2],
         )  # fmt: skip
         attention_kernel[(work.max_items * shape.kv_heads,)](
-            q, k_cache, v_cache, out, block_table, sinks, slopes,
+            q, k_cache, v_cache, out, block_table, sinks, slopes, log_sums,
             buffers.items, buffers.partials, buffers.log_sums, scale, softcap,
-            q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2],
-            block_table.stride(0), constants, **tile.options, **runtime.launch_options,
+            q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
+            *(rest if rest_size else (None,) * 4),
+            constants, **tile.options, **runtime.launch_options,
         )  # fmt: skip
         if work.max_merges:
             merge = buffers.merge_tile
             merge_kernel[(ceil_div(work.max_rows, merge.rows), shape.kv_heads, work.max_merges)](
-                out, sinks, buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
+                out, log_sums, sinks, buffers.merges, buffers.partials, buffers.log_sums,
+                out.stride()[:2],
                 KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
                 TILE_ROWS=tile.rows, ROWS=merge.rows, PARTS=merge.parts, V_COLUMNS=v_columns,
                 num_warps=merge.warps, num_stages=1, **runtime.launch_options,
             )  # fmt: skip
 
 
+def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
+    scale, softcap, sinks, slopes, log_sums = features
+    for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
+        if per_head is not None:
+            check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
+    if not scale > 0:
+        raise ValueError(f"scale must be positive, not {scale}")
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive, or None, not {softcap}")
+    if slopes is not None and not causal:
+        raise ValueError("alibi_slopes needs causal attention")
+    if log_sums is not None:
+        check_tensor("log_sums", log_sums, q.shape[:2], (torch.float32,), q.device)
+        if sinks is not None or not log_sums.is_contiguous():
+            raise ValueError("log_sums must be contiguous, and cannot be combined with sinks")
+
+
 @replaceable
 def paged_attention(
     q: torch.Tensor,
     k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    v_cache: torch.Tensor | None,
     block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
@@ -70,31 +101,49 @@ def paged_attention(
     v_scale: torch.Tensor | float | None = None,
     plan: AttentionPlan | None = None,
     out: torch.Tensor | None = None,
+    causal: bool = True,
+    q_rest: torch.Tensor | None = None,
+    k_rest: torch.Tensor | None = None,
+    log_sums: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Causal attention of a ragged batch over a paged cache; returns [tokens, heads, d_v].
+    """Attention of a ragged batch over a paged cache; returns [tokens, heads, d_v].
 
     q is [tokens, heads, d], k_cache [blocks, block_size, kv_heads, d], and v_cache likewise with
     d_v. seq_lens includes the new tokens. `window` counts the keys that a query sees, itself
     included. `sinks` and `alibi_slopes` have one entry a head. Rows of no request, or of a request
     without keys, come out as zeros. The scales belong to quantised caches; a cache of q's dtype
     ignores them. `plan` comes from `plan_attention`; None makes one here.
+
+    For latent attention, `q_rest` and `k_rest` hold more channels of each query and key, and a
+    `v_cache` of None makes `k_cache` the values too, read once.
+
+    `log_sums` is fp32 [tokens, heads]: each row's log-sum-exp over the keys that `out` has taken in
+    so far, or minus infinity for none. The call adds its own keys to both.
     """
     device = q.device
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, device)
     runtime = runtime_for("q", q)
+    latent, v_cache = v_cache is None, k_cache if v_cache is None else v_cache
     check_caches(k_cache, v_cache, q)
     check_lengths(query_start_loc, seq_lens, device)
     tokens, heads, head_size = q.shape
     requests, value_size = seq_lens.shape[0], v_cache.shape[3]
     check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
-    shape = AttentionShape(heads, k_cache.shape[2], head_size, value_size, q.dtype, window)
-    for name, per_head in ("sinks", sinks), ("alibi_slopes", alibi_slopes):
-        if per_head is not None:
-            check_tensor(name, per_head, (heads,), FLOAT_DTYPES, device)
-    if not scale > 0:
-        raise ValueError(f"scale must be positive, not {scale}")
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive, or None, not {softcap}")
+    rest_size = 0
+    q_parts: Any = (q,)
+    k_parts: Any = (k_cache,)
+    if q_rest is not None or k_rest is not None:
+        q_parts, k_parts = (q, q_rest), (k_cache, k_rest)
+        check_tensor("q_rest", q_parts[1], (tokens, heads, None), (q.dtype,), device)
+        rest_size = q_parts[1].shape[2]
+        check_tensor("k_rest", k_parts[1], (*k_cache.shape[:3], rest_size), (q.dtype,), device)
+    sizes = heads, k_cache.shape[2], head_size, value_size
+    shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent)
+    if (parts := shape.key_parts)[0] < head_size:
+        q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
+    softcap = None if softcap is None else float(softcap)
+    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums)
+    _check_features(features, q, causal)
     if out is None:
         out = q.new_empty((tokens, heads, value_size))
     else:
@@ -108,16 +157,13 @@ def paged_attention(
             num_tokens=tokens,
             max_query_len=max_query_len,
             max_seq_len=max_seq_len,
+            causal=causal,
         )
-    made_for = (plan.shape, plan.num_tokens, plan.num_requests, plan.device)
-    if made_for != (shape, tokens, requests, device):
+    made_for = (plan.shape, plan.num_tokens, plan.num_requests, plan.causal, plan.device)
+    if made_for != (shape, tokens, requests, causal, device):
         raise ValueError(
-            f"plan was made for (shape, tokens, requests, device) = {made_for}, "
-            f"not {(shape, tokens, requests, device)}"
+            f"plan was made for (shape, tokens, requests, causal, device) = {made_for}, "
+            f"not {(shape, tokens, requests, causal, device)}"
         )
-    softcap = None if softcap is None else float(softcap)
-    _launch(
-        runtime, plan, q, k_cache, v_cache, block_table,
-        float(scale), softcap, sinks, alibi_slopes, out,
-    )  # fmt: skip
+    _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, out)
     return out

@@ -12,11 +12,12 @@ import triton.language as tl
 from vllm_plugin.ops.paged.records import store_fields
 
 _CHUNK = tl.constexpr(256)
+_BY_BATCH = ["num_requests", "num_tokens", "min_query_len", "max_query_len", "lanes", "causal"]
 
 
 @triton.jit
 def _measure(request, batch, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr):
-    """Tiles in this pass, keys that a tile sees, first token, query length and context.
+    """Tiles in this pass, keys that a tile sees, first token, query length and length.
 
     The tokens behind the last request count as one more request without keys, which zeroes them.
     """
@@ -30,17 +31,17 @@ def _measure(request, batch, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl
     span = seq_len
     if WINDOW is not None:
         span = tl.minimum(span, WINDOW + tl.minimum(query_len - 1, ROWS // GROUP))
-    return tiles, span, start, query_len, seq_len - query_len
+    return tiles, span, start, query_len, seq_len
 
 
 @triton.jit
 def _keys_of_part(
-    first_row, query_len, context, part, parts,
+    first_row, query_len, seq_len, context, part, parts,
     GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Start and end of one part of the keys that a tile sees, cut at whole turns."""
     last_query = tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
-    high = tl.maximum(context + last_query + 1, 0)
+    high = tl.maximum(tl.minimum(context + last_query + 1, seq_len), 0)
     low = tl.zeros_like(high)
     if WINDOW is not None:
         low = tl.maximum(context + first_row // GROUP - WINDOW + 1, 0)
@@ -57,12 +58,12 @@ def _count_parts(span, total_cost, lanes, MIN_SPLIT: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["num_requests", "num_tokens", "min_query_len", "max_query_len", "lanes"],
+    do_not_specialize=_BY_BATCH,
     do_not_specialize_on_alignment=["query_start_ptr", "seq_lens_ptr"],
 )
 def divide_work_kernel(
     query_start_ptr, seq_lens_ptr, items_ptr, merges_ptr,
-    num_requests, num_tokens, min_query_len, max_query_len, lanes,
+    num_requests, num_tokens, min_query_len, max_query_len, lanes, causal,
     GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
@@ -86,7 +87,8 @@ def divide_work_kernel(
         first_slot += tl.sum(split_tiles * their_parts)
         first_merge += tl.sum(split_tiles)
 
-    tiles, span, start, query_len, context = _measure(request, batch, GROUP, WINDOW, ROWS)
+    tiles, span, start, query_len, seq_len = _measure(request, batch, GROUP, WINDOW, ROWS)
+    context = seq_len - causal * query_len
     parts = _count_parts(span, total_cost, lanes, MIN_SPLIT)
     for base in range(0, tiles * parts, _CHUNK):
         item = base + chunk
@@ -94,7 +96,7 @@ def divide_work_kernel(
         # A request's last tile sees the most keys, so it starts first.
         first_row = (tiles - 1 - item // parts) * ROWS
         key_start, key_end = _keys_of_part(
-            first_row, query_len, context, part, parts, GROUP, WINDOW, ROWS, KEYS
+            first_row, query_len, seq_len, context, part, parts, GROUP, WINDOW, ROWS, KEYS
         )
         slot = tl.where(parts > 1, first_slot + item, -1)
         fields = (start, query_len, first_row, slot, request, context, key_start, key_end)

@@ -35,6 +35,12 @@ class Constants(NamedTuple):
     v_columns: int
     lookahead: bool
     unmasked_loop: bool
+    swapped: bool
+    latent: bool
+    rest_size: int
+    rest_columns: int
+    rest_block_stride: int
+    rest_token_stride: int
 
 
 @triton.jit
@@ -53,6 +59,38 @@ def head_pointers(
     column = tl.arange(0, COLUMNS)[None, :]
     offset = token.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
     return base_ptr + offset[:, None] + column, exists[:, None] & (column < SIZE)
+
+
+@triton.jit
+def store_rows(
+    state, out_ptr, strides, log_sums_ptr, sinks_ptr, token, head, exists,
+    HEADS: tl.constexpr, SIZE: tl.constexpr,
+):  # fmt: skip
+    """Normalise and store whole rows. With log-sums, they join what is already there."""
+    total, row_max, row_sum = state
+    out_ptrs, mask = head_pointers(out_ptr, strides, token, head, exists, SIZE, total.shape[1])
+    if log_sums_ptr is not None:
+        log_sums_ptr += token.to(tl.int64) * HEADS + head
+        log_sum = tl.load(log_sums_ptr, exists, other=float("-inf")) * LOG2_E
+        earlier = tl.load(out_ptrs, mask & (log_sum > LOWEST)[:, None], other=0.0)
+        weight, decay, row_max, row_sum = online_softmax_update(
+            log_sum[:, None], 1.0, row_max, row_sum
+        )
+        total = total * decay[:, None] + weight * earlier.to(tl.float32)
+        tl.debug_barrier()  # Several threads read each log-sum, and one writes it.
+        tl.store(log_sums_ptr, (row_max + tl.log2(row_sum)) / LOG2_E, exists)
+    tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), mask)
+
+
+@triton.jit
+def _product(left, right, total, SWAPPED: tl.constexpr):
+    """Hopper's matrix unit wants 64 rows on its left. Swapped, those are keys or channels."""
+    if SWAPPED:
+        total = tl.dot(tl.trans(right), tl.trans(left), tl.trans(total), input_precision="ieee")
+        total = tl.trans(total)
+    else:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -89,7 +127,7 @@ def _attend(
 ):  # fmt: skip
     """Take in the keys from start to end. Unless MASKED, they are whole turns that all rows see."""
     total, row_max, row_sum = state
-    k_ptr, v_ptr, table_ptr = cache
+    k_ptr, v_ptr, table_ptr = cache[:3]
     in_turn = tl.arange(0, C.keys)
     first_key = start // C.keys * C.keys
     if C.lookahead:
@@ -115,7 +153,14 @@ def _attend(
             k_ptr, block, offset, owned,
             C.k_block_stride, C.k_token_stride, C.head_size, C.k_columns,
         )  # fmt: skip
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [rows, keys]
+        scores = tl.full([C.rows, C.keys], 0.0, tl.float32)
+        scores = _product(q[0], tl.trans(k), scores, C.swapped)
+        if C.rest_size:
+            k_rest = _load_cached(
+                cache[3], block, offset, owned,
+                C.rest_block_stride, C.rest_token_stride, C.rest_size, C.rest_columns,
+            )  # fmt: skip
+            scores = _product(q[1], tl.trans(k_rest), scores, C.swapped)
 
         to_base_2 = scale * LOG2_E
         if softcap is not None or slopes is not None:
@@ -134,19 +179,26 @@ def _attend(
         weights, decay, row_max, row_sum = online_softmax_update(
             scores, to_base_2, row_max, row_sum
         )
-        v = _load_cached(
-            v_ptr, block, offset, owned,
-            C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
-        )  # fmt: skip
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        if C.latent:
+            v = k
+        else:
+            v = _load_cached(
+                v_ptr, block, offset, owned,
+                C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
+            )  # fmt: skip
+        total = _product(weights.to(v.dtype), v, total * decay[:, None], C.swapped)
     return total, row_max, row_sum
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table_ptr"])
+@triton.jit(
+    do_not_specialize=["table_stride"],
+    do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr"],
+)
 def attention_kernel(
-    q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr,
+    q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
     items_ptr, partials_ptr, log_sums_ptr, scale, softcap,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
+    q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride,
     C: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     index, kv_head = tl.program_id(0) // C.kv_heads, tl.program_id(0) % C.kv_heads
@@ -158,11 +210,11 @@ def attention_kernel(
 
     first_token, query_len, first_row, slot, request, context, start, end = item
     query, head, exists = tile_rows(first_row, kv_head, query_len, C.group, C.rows)
-    q_ptrs, q_mask = head_pointers(
-        q_ptr, q_strides, first_token + query, head, exists, C.head_size, C.k_columns
-    )
-    q = tl.load(q_ptrs, q_mask, other=0.0)  # [rows, k_columns]
-    position = context + query
+    token, position = first_token + query, context + query
+    q_ptrs, q_mask = head_pointers(q_ptr, q_strides, token, head, exists, C.head_size, C.k_columns)
+    q = (tl.load(q_ptrs, q_mask, other=0.0),)  # [rows, k_columns]
+    if C.window is None and slopes_ptr is None:
+        position = tl.minimum(position, end - 1)  # Without causality it is past the last key.
     slopes = None
     if slopes_ptr is not None:
         slopes = tl.load(slopes_ptr + head).to(tl.float32)
@@ -171,6 +223,12 @@ def attention_kernel(
         v_ptr + kv_head.to(tl.int64) * v_head_stride,
         table_ptr + request.to(tl.int64) * table_stride,
     )
+    if C.rest_size:
+        rest_ptrs, rest_mask = head_pointers(
+            q_rest_ptr, q_rest_strides, token, head, exists, C.rest_size, C.rest_columns
+        )
+        q += (tl.load(rest_ptrs, rest_mask, other=0.0),)  # type: ignore[assignment]
+        cache += (k_rest_ptr + kv_head.to(tl.int64) * k_rest_head_stride,)  # type: ignore[assignment]
     state = (
         tl.full([C.rows, C.v_columns], 0.0, tl.float32),
         tl.full([C.rows], LOWEST, tl.float32),
@@ -189,14 +247,14 @@ def attention_kernel(
         state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, False)
         start = edge
     state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, True)
-    total, row_max, row_sum = state
 
     if slot < 0:
-        out_ptrs, out_mask = head_pointers(
-            out_ptr, out_strides, first_token + query, head, exists, C.value_size, C.v_columns
-        )
-        tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), out_mask)
+        store_rows(
+            state, out_ptr, out_strides, out_log_sums_ptr, sinks_ptr, token, head, exists,
+            C.kv_heads * C.group, C.value_size,
+        )  # fmt: skip
     else:
+        total, row_max, row_sum = state
         row = (slot * C.kv_heads + kv_head) * C.rows + tl.arange(0, C.rows)
         column = tl.arange(0, C.v_columns)[None, :]
         partial = normalise(total, row_max, row_sum, None, head)

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_if_needed
-from vllm_plugin.ops.paged.kernel import head_pointers, tile_rows
+from vllm_plugin.ops.paged.kernel import store_rows, tile_rows
 from vllm_plugin.ops.paged.records import load_count, load_fields
-from vllm_plugin.ops.paged.softmax import LOWEST, normalise, online_softmax_update
+from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["out_log_sums_ptr"])
 def merge_kernel(
-    out_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
+    out_ptr, out_log_sums_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, V_COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -44,7 +44,7 @@ def merge_kernel(
         weights, decay, row_max, row_sum = online_softmax_update(log_sums, 1.0, row_max, row_sum)
         total = total * decay[:, None] + tl.sum(weights[:, :, None] * partials, axis=1)
 
-    out_ptrs, out_mask = head_pointers(
-        out_ptr, out_strides, first_token + query, head, exists, VALUE_SIZE, V_COLUMNS
-    )
-    tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), out_mask)
+    store_rows(
+        (total, row_max, row_sum), out_ptr, out_strides, out_log_sums_ptr, sinks_ptr,
+        first_token + query, head, exists, KV_HEADS * GROUP, VALUE_SIZE,
+    )  # fmt: skip

@@ -90,6 +90,7 @@ class AttentionPlan:
     device: torch.device
     num_tokens: int
     num_requests: int
+    causal: bool
     passes: tuple[Pass, ...]
 
 
@@ -120,6 +121,7 @@ def plan_attention(
     num_tokens: int,
     max_query_len: int,
     max_seq_len: int,
+    causal: bool = True,
     workspace: AttentionWorkspace | None = None,
 ) -> AttentionPlan:
     """Divide a batch's work without waiting for the device.
@@ -132,6 +134,8 @@ def plan_attention(
     device = seq_lens.device if workspace is None else workspace.device
     check_lengths(query_start_loc, seq_lens, device)
     requests = seq_lens.shape[0]
+    if shape.window is not None and not causal:
+        raise ValueError("window needs causal attention")
     if workspace is None:
         drafts_fit = 0 < max_query_len * shape.group <= MAX_DECODE_ROWS
         workspace = AttentionWorkspace(
@@ -170,10 +174,10 @@ def plan_attention(
         lanes = buffers.lanes if longest_span >= 2 * tile.min_split else 1
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.items, buffers.merges,
-            requests, num_tokens, least, most, lanes,
+            requests, num_tokens, least, most, lanes, int(causal),
             shape.group, shape.window, tile.rows, tile.keys, tile.min_split,
         )  # fmt: skip
         passes.append(Pass(buffers, max(1, tiles + lanes - 1), min(tiles, lanes // 2), rows))
     if runtime.limits.dependent_launch:
         spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
-    return AttentionPlan(shape, device, num_tokens, requests, tuple(passes))
+    return AttentionPlan(shape, device, num_tokens, requests, causal, tuple(passes))

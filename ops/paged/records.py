@@ -9,8 +9,9 @@ A tile whose keys are split over several items leaves its results in consecutive
     item   first token, query length, first row, slot, request, context, key start, key end
     merge  first token, query length, first row, first slot, parts
 
-The first two fields are the request's, and its context is the position of its first query. The
-slot of a tile that is not split is -1.
+The first two fields are the request's, and its context is the position of its first query. Without
+causality that is the sequence's length, so every key lies behind it. The slot of a tile that is not
+split is -1.
 """
 
 import triton

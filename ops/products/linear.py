@@ -5,15 +5,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from vllm_plugin.ops.activation import gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.activation import ACTIVATIONS, activate_and_mul
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.kernels import few_rows_kernel, one_row_kernel
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_class
 from vllm_plugin.ops.tiles import ProductTile
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 class _Norm(NamedTuple):
@@ -32,10 +30,8 @@ def _through_torch(
     if add_to is not None and bias is None and activation is None:
         return add_to.addmm_(x, weight.t())
     out = F.linear(x, weight, bias)
-    if activation == "silu":
-        out = silu_and_mul(out)
-    elif activation is not None:
-        out = gelu_and_mul(out, approximate="tanh" if activation == "gelu_tanh" else "none")
+    if activation is not None:
+        out = activate_and_mul(out, activation)
     return out if add_to is None else add_to.add_(out)
 
 
@@ -82,6 +78,7 @@ def linear(
     activation: str | None = None,
     add_to: torch.Tensor | None = None,
     settled_weight: bool = False,
+    unrounded: bool = False,
 ) -> torch.Tensor:
     """x @ weight.T + bias, for x of [rows, depth] and weight of [outputs, depth].
 
@@ -91,6 +88,7 @@ def linear(
 
     Up to 64 rows, all this is one kernel wherever the tile policy has one; otherwise the product is
     torch's. `settled_weight` promises that the two kernels before this call do not write `weight`.
+    `unrounded` returns fp32, and takes no bias, activation or `add_to`.
     """
     device, dtypes = x.device, (x.dtype,)
     check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
@@ -109,6 +107,8 @@ def linear(
         raise ValueError(f"weight must have an even number of rows to gate, not {len(weight)}")
     if add_to is not None:
         check_tensor("add_to", add_to, (rows, outputs), dtypes, device)
+    if unrounded and (gated or bias is not None or add_to is not None):
+        raise ValueError("unrounded takes no bias, activation or add_to")
 
     tile, most_rows = None, row_class(rows)
     if most_rows and weight.numel():
@@ -119,9 +119,14 @@ def linear(
     fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm_weight is not None and not fused:
         x, norm = rms_norm(x, norm_weight, eps, weight_offset=norm_offset), _Norm()
+    if tile is None and unrounded and x.dtype != torch.float32:
+        if x.is_cuda:
+            return torch.mm(x, weight.t(), out_dtype=torch.float32)
+        return F.linear(x.float(), weight.float())
     if tile is None:
         return _through_torch(x, weight, bias, activation, add_to)
-    out = x.new_empty((rows, outputs)) if add_to is None else add_to
+    dtype = torch.float32 if unrounded else x.dtype
+    out = x.new_empty((rows, outputs), dtype=dtype) if add_to is None else add_to
     add = add_to is not None
     _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, out)
     return out

@@ -5,9 +5,10 @@ import math
 from pathlib import Path
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
 from vllm_plugin.ops.tiles import (
     AttentionTile,
+    ExpertTile,
     MergeTile,
     ProductTile,
     RowTile,
@@ -46,6 +47,14 @@ class TunedTiles(TilePolicy):
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         return self.base.merge(shape, tile, limits)
 
+    def experts(
+        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
+    ) -> tuple[ExpertTile, ExpertTile]:
+        return self.base.experts(shape, tokens, limits)
+
+    def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
+        return self.base.routing(experts, tokens, limits)
+
     def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
         return self.base.vocabulary(size, limits)
 
@@ -62,7 +71,7 @@ class _ShippedTiles(TunedTiles):
 
     def _find_nearest(self, shape: ProductShape, rows: int) -> ProductTile | None:
         def kind(of: ProductShape) -> tuple[int, bool, bool]:
-            return of.dtype.itemsize, of.norm, of.gated
+            return of.dtype.itemsize, of.norm or of.gated, of.gated
 
         def distance(other: ProductShape) -> float:
             ratios = other.columns / shape.columns, other.depth / shape.depth

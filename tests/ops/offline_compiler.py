@@ -74,6 +74,28 @@ def launch_attention(layer, requests, tokens, max_query_len, **options):
     )
 
 
+def launch_latent_attention(heads, dtype, requests=5, tokens=300, max_query_len=200):
+    """DeepSeek's sizes: absorbed, then expanded."""
+    q, cache = meta(tokens, heads, 576, dtype=dtype), meta(64, 16, 1, 576, dtype=dtype)
+    lengths = meta(requests, 3 * requests), meta(requests + 1), meta(requests)
+    options = {"max_query_len": max_query_len, "max_seq_len": 1 << 17, "scale": 0.1}
+    options |= {"q_rest": q[..., 512:], "k_rest": cache[..., 512:]}
+    ops.paged_attention(q[..., :512], cache[..., :512], None, *lengths, **options)
+    options |= {"log_sums": meta(tokens, heads, dtype=torch.float32), "causal": requests == 5}
+    options["k_rest"] = options["k_rest"].expand(-1, -1, heads, -1)
+    k, v = meta(64, 16, heads, 256, dtype=dtype).chunk(2, 3)
+    ops.paged_attention(q[..., :128], k, v, *lengths, **options)
+
+
+def launch_experts(tokens, dtype=torch.bfloat16):
+    """DeepSeek-V3's routing over DeepSeek-V2-Lite's experts."""
+    logits, x = meta(tokens, 64, dtype=torch.float32), meta(tokens, 2048, dtype=dtype)
+    routing = {"scoring": "sigmoid", "bias": logits[0], "groups": 8, "top_groups": 4}
+    picks = ops.route_experts(logits, 6, renormalize=True, **routing)
+    w13, w2 = meta(64, 2816, 2048, dtype=dtype), meta(64, 2048, 1408, dtype=dtype)
+    ops.fused_experts(x, w13, w2, *picks, expert_map=meta(64), add_to=x)
+
+
 def launch_step_ops(rows):
     floats, index = meta(rows, dtype=torch.float32), meta(rows, dtype=torch.int64)
     for dtype in torch.bfloat16, torch.float32:
@@ -117,6 +139,10 @@ def launch_layer_ops(tokens, dtype):
     ops.write_kv_cache(k, v, *caches, index)
     ops.rotary_embedding(index, q, k, table[:, :32], neox=False)
     ops.norm_rotate_and_cache(index, q, k, v, table, *caches, index, **norms)
+    cache = meta(64, 16, 640, dtype=dtype)
+    ops.write_latent_cache(index, q, x[:, :640], weight[:512], table, cache, index)
+    ops.rms_norm_into(x, x, weight, 1e-6)
+    ops.layer_norm(x, weight, weight, 1e-6)
 
 
 QWEN3 = (32, 8, 128, 128, torch.bfloat16)
@@ -144,6 +170,10 @@ def report(chip):
         launch_layer_ops(300, torch.bfloat16)
         launch_layer_ops(300, torch.float32)
         launch_step_ops(300)
+        launch_latent_attention(16, torch.bfloat16)
+        launch_latent_attention(128, torch.bfloat16, max_query_len=1)
+        for tokens in 1, 64, 256, 512, 8192:
+            launch_experts(tokens)
         for rows in 1, 5, 12, 20, 64:
             launch_products(rows)
         warm = {kernel.hash for kernel in kernels}
@@ -152,6 +182,8 @@ def report(chip):
             launch_attention(QWEN3, size, 64 * size, 64)
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)
+            launch_latent_attention(16, torch.bfloat16, size, size, 1)
+            launch_experts(size**2)
             launch_products(size)
     return {
         "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],

@@ -73,3 +73,20 @@ def test_a_wrong_argument_is_named():
         ops.rms_norm(x.int(), None, 1e-6)
     with pytest.raises(ValueError, match=r"^residual must be on"):
         ops.add_rms_norm(x, x.to("meta"), None, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rms_norm_into_adds_to_a_view_and_leaves_its_neighbours(dtype):
+    x, weight, wide = (randn(*size, dtype=dtype) for size in ((5, 96), (96,), (5, 200)))
+    expected = wide.double().clone()
+    expected[:, 8:104] += reference.rms_norm(x, weight, 1e-2, weight_offset=1.0)
+    ops.rms_norm_into(wide[:, 8:104], x, weight, 1e-2, weight_offset=1.0)
+    assert_rounded(wide, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [1.0, 8000.0])
+def test_layer_norm_equals_the_reference_far_from_a_mean_of_zero(dtype, size):
+    x = size * (randn(5, 600, dtype=dtype)[:, :576] + 3)
+    arguments = x, randn(576, dtype=dtype), randn(576, dtype=dtype), 1e-2
+    assert_rounded(ops.layer_norm(*arguments), reference.layer_norm(*arguments))

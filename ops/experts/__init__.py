@@ -1,0 +1,1 @@
+"""Mixtures of experts: choosing each token's experts, and running them."""
