@@ -26,13 +26,16 @@ class WorkerCalls:
     """Mixed into vLLM's worker."""
 
     model_runner: Any
+    model_config: Any
 
     def seed_weights(self) -> str:
         """vLLM's dummy weights are so small that every engine would agree on them."""
-        generator = torch.Generator("cuda")
+        generator, kind = torch.Generator("cuda"), self.model_config.hf_config.model_type
         for name, weight in self.model_runner.get_model().named_parameters():
+            if ".W_U" in name:  # MLA's views of kv_b_proj, which each engine names differently
+                continue
             generator.manual_seed(zlib.crc32(name.encode()))
-            mean = 1.0 if "norm" in name else 0.0
+            mean = 1.0 if "norm" in name and "gemma" not in kind else 0.0
             weight.data.normal_(mean, 0.02, generator=generator)
         torch.cuda.synchronize()
         return str(torch.cuda.get_device_name())

@@ -1,23 +1,16 @@
 """Paged attention beside FlashAttention-3, on a Hopper GPU: `python -m benchmarks.kernels`."""
 
-import os
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.racing import FA3_SPLITS, count_layers, race, start_on_hopper
+from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
 from vllm_plugin.ops.samples import PagedBatch, make_paged_batch
-from vllm_plugin.ops.shapes import ceil_div
 
 Attend = Callable[[PagedBatch, torch.Tensor], object]
-
-# Layers take turns over this much cache, several times any L2, as a model's layers do.
-CACHE_BYTES = 512 << 20
-# vLLM passes 32 inside CUDA graphs and 0 (FA3's own choice) outside. The faster one counts.
-FA3_SPLITS = (0, 32)
 
 
 @dataclass(frozen=True)
@@ -54,7 +47,7 @@ def make_layers(case: Case) -> list[PagedBatch]:
         case.requests, device="cuda", heads=case.heads, kv_heads=8, head_size=case.head_size
     )
     cache = torch.cat([first.k_cache, first.v_cache], dim=3).nan_to_num()
-    copies = (cache.clone().chunk(2, 3) for _ in range(max(2, ceil_div(CACHE_BYTES, cache.nbytes))))
+    copies = (cache.clone().chunk(2, 3) for _ in range(count_layers(cache.nbytes)))
     return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
 
@@ -67,7 +60,6 @@ def plugin(batch: PagedBatch) -> Attend:
 
 
 def flash_attention_3(batch: PagedBatch, splits: int) -> Attend:
-    os.environ["VLLM_TRITON_TARGET"] = "off"
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     shape = batch.shape()
@@ -101,57 +93,16 @@ def flash_attention_3(batch: PagedBatch, splits: int) -> Attend:
     )
 
 
-def race(
-    contenders: Sequence[Attend], layers: list[PagedBatch], rounds: int = 15
-) -> tuple[list[float], list[torch.Tensor]]:
-    """Each contender's median microseconds a layer, by graph replays in turn, and its result."""
-    graphs, outputs = [], []
-    for attend in contenders:
-        out = torch.full_like(layers[0].q, torch.nan)
-        attend(layers[0], out)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for layer in layers:
-                attend(layer, out)
-        out.fill_(torch.nan)
-        graphs.append(graph)
-        outputs.append(out)
-
-    times: list[list[float]] = [[] for _ in graphs]
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for _ in range(rounds):
-        for graph, samples in zip(graphs, times, strict=True):
-            graph.replay()  # keeps the GPU busy while the timed one is launched
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples.append(1000 * start.elapsed_time(end) / len(layers))
-    return [statistics.median(samples) for samples in times], outputs
-
-
-def disagreement(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The largest difference of a head's output, by its norm."""
-    return float(((a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1)).max())
-
-
 def measure(case: Case) -> Row:
     layers = make_layers(case)
     peers = [flash_attention_3(layers[0], splits) for splits in FA3_SPLITS]
-    (ours, *theirs), (result, *expected) = race([plugin(layers[0]), *peers], layers)
-    for peer_result in expected:
-        difference = disagreement(result, peer_result)
-        if not difference <= 2 * torch.finfo(result.dtype).eps:  # each may be off by one
-            raise SystemExit(f"{case.name}: the results differ by {difference:.2e}")
-    return Row(case.name.split()[0], case.name, "us", round(ours, 2), round(min(theirs), 2))
+    ours, *theirs = race(case.name, [plugin(layers[0]), *peers], layers, layers[0].q)
+    return Row(case.name.split()[0], case.name, "us", ours, min(theirs))
 
 
 def main() -> None:
     args = parse_arguments(__doc__, "kernels")
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
-        raise SystemExit("FlashAttention-3 needs a Hopper GPU (H100 or H200)")
-    torch.manual_seed(0)
-    setup = describe_setup(torch.cuda.get_device_name())
-    Report(args.name, "FA3", setup, [measure(case) for case in CASES]).write(args.out)
+    Report(args.name, "FA3", start_on_hopper(), [measure(case) for case in CASES]).write(args.out)
 
 
 if __name__ == "__main__":

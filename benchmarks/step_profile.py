@@ -92,7 +92,12 @@ class Recorder:
         source = model.lm_head.weight.data
         copy = torch.empty_like(source[: (256 << 20) // source[0].nbytes])
         copy_ms = do_bench(lambda: copy.copy_(source[: len(copy)]), return_mode="median")
-        layers = sum(weight.nbytes for weight in model.model.layers.parameters())
+        experts = model.model.family.experts
+        layers = sum(
+            weight.nbytes * experts.top_k // experts.count if ".routed_" in name else weight.nbytes
+            for name, weight in model.model.layers.named_parameters()
+            if ".W_U" not in name
+        )
         return {
             "kernels": time_by_kernel([(e.time_range.end, e.name) for e in on_gpu]),
             "host_us": 1e6 * statistics.median(self.host_seconds),

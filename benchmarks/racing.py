@@ -1,0 +1,72 @@
+"""Timing kernels side by side, by graph replays."""
+
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.report import describe_setup
+from vllm_plugin.ops.shapes import ceil_div
+
+# Layers take turns over this much memory, several times any L2, as a model's layers do.
+WORKING_SET = 512 << 20
+# vLLM passes 32 inside CUDA graphs and 0 (FA3's own choice) outside. The faster one counts.
+FA3_SPLITS = (0, 32)
+
+
+def start_on_hopper() -> str:
+    """Returns the set-up in words. What is imported from vLLM afterwards is stock."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+        raise SystemExit("This benchmark needs a Hopper GPU (H100 or H200)")
+    os.environ["VLLM_TRITON_TARGET"] = "off"
+    torch.manual_seed(0)
+    return describe_setup(torch.cuda.get_device_name())
+
+
+def count_layers(layer_bytes: int) -> int:
+    return max(2, ceil_div(WORKING_SET, layer_bytes))
+
+
+def disagreement(a: torch.Tensor, b: torch.Tensor) -> float:
+    """The largest difference of a row, by its norm."""
+    return float(((a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1)).max())
+
+
+def race(
+    case: str,
+    contenders: Sequence[Callable[[Any, torch.Tensor], Any]],
+    layers: Sequence[Any],
+    like: torch.Tensor,
+    rounds: int = 15,
+) -> list[float]:
+    """Each contender's median microseconds a layer. It stops unless their results agree.
+
+    A contender is given a layer and a tensor `like` the result, and returns its result.
+    """
+    graphs, results = [], []
+    for run in contenders:
+        out = torch.empty_like(like)
+        run(layers[0], out)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for layer in layers:
+                result = run(layer, out)
+        graphs.append(graph)
+        results.append(result.fill_(torch.nan))
+
+    times: list[list[float]] = [[] for _ in graphs]
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(rounds):
+        for graph, samples in zip(graphs, times, strict=True):
+            graph.replay()  # keeps the GPU busy while the timed one is launched
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples.append(1000 * start.elapsed_time(end) / len(layers))
+    for other in results[1:]:
+        difference = disagreement(results[0], other)
+        if not difference <= 2 * torch.finfo(like.dtype).eps:  # each may be off by one
+            raise SystemExit(f"{case}: the results differ by {difference:.2e}")
+    return [round(statistics.median(samples), 2) for samples in times]

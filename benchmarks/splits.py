@@ -1,0 +1,59 @@
+"""The chosen tile and split at heads of 192/128, beside the best of a sweep:
+`python -m benchmarks.splits`."""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks.latent import expanded, plugin_prefill
+from benchmarks.racing import race, start_on_hopper
+from benchmarks.report import Report, Row, parse_arguments
+from vllm_plugin.ops import runtime
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import AttentionShape
+from vllm_plugin.ops.tiles import AttentionTile, TilePolicy
+
+QUERY_LENGTHS = (1, 16, 128, 1024, 8192)
+CONTEXTS = (1024, 8192, 32_768, 131_072)
+
+
+class _OneTile(TilePolicy):
+    def __init__(self, tile: AttentionTile) -> None:
+        self.tile = tile
+
+    def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
+        return self.tile
+
+    def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
+        return self.tile
+
+
+def _choices(shape: AttentionShape, limits: DeviceLimits) -> list[AttentionTile]:
+    """Three sizes of tile, each unsplit and split two ways."""
+    small, large = TilePolicy().decode(shape, 1, limits), TilePolicy().prefill(shape, limits)
+    return [
+        replace(tile, min_split=least, programs=factor * tile.programs)
+        for tile in (small, replace(large, rows=64, keys=64, warps=4), large)
+        for least, factor in ((1 << 29, 1), (tile.min_split, 1), (tile.min_split, 2))
+    ]
+
+
+def measure(query_len: int, context: int) -> Row:
+    batch, layers = expanded(query_len, context)
+    chosen, contenders = runtime.make_runtime(torch.device("cuda")), [plugin_prefill(batch)]
+    for tile in _choices(batch.shape(), chosen.limits):
+        with runtime.using(replace(chosen, tiles=_OneTile(tile))):
+            contenders.append(plugin_prefill(batch))  # A plan holds its tiles.
+    name = f"{query_len:,} on {context:,}"
+    times = race(name, contenders, layers, batch.q[..., :128].contiguous(), rounds=3)
+    return Row("sweep", name, "us", times[0], min(times))
+
+
+def main() -> None:
+    args, setup = parse_arguments(__doc__, "splits"), start_on_hopper()
+    rows = [measure(q, context) for context in CONTEXTS for q in QUERY_LENGTHS if q <= context]
+    Report(args.name, "The best choice", setup, rows).write(args.out)
+
+
+if __name__ == "__main__":
+    main()
