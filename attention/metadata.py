@@ -21,6 +21,21 @@ class PagedMetadata:
     plans: dict[ops.AttentionShape, ops.AttentionPlan]
 
 
+def plan_batch(
+    batch: Batch, workspace: ops.AttentionWorkspace, *, causal: bool = True
+) -> ops.AttentionPlan:
+    return ops.plan_attention(
+        batch.query_start_loc,
+        batch.seq_lens,
+        workspace.shape,
+        num_tokens=batch.num_tokens,
+        max_query_len=batch.max_query_len,
+        max_seq_len=batch.max_seq_len,
+        causal=causal,
+        workspace=workspace,
+    )
+
+
 class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     """Never waits for the device: it launches the plan kernel and reads only the host's bounds."""
 
@@ -39,20 +54,20 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         # step compiles every kernel.
         self.warming_up = False
         layers = vllm_config.compilation_config.static_forward_context
-        scheduler = vllm_config.scheduler_config
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
-        self._workspaces = [
-            ops.AttentionWorkspace(
-                shape,
-                device,
-                max_tokens=scheduler.max_num_batched_tokens,
-                # Chunked local attention turns each chunk of a request into a request.
-                max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
-                decode_query_len=1 + vllm_config.num_speculative_tokens,
-            )
-            for shape in shapes
-        ]
+        self._workspaces = [self._make_workspace(shape) for shape in shapes]
+
+    def _make_workspace(self, shape: ops.AttentionShape) -> ops.AttentionWorkspace:
+        scheduler = self.vllm_config.scheduler_config
+        return ops.AttentionWorkspace(
+            shape,
+            self.device,
+            max_tokens=scheduler.max_num_batched_tokens,
+            # Chunked local attention turns each chunk of a request into a request.
+            max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+            decode_query_len=1 + self.vllm_config.num_speculative_tokens,
+        )
 
     def build(
         self,
@@ -65,16 +80,5 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:
             batch = replace(batch, max_query_len=1 << 30, max_seq_len=1 << 30)
-        plans = {
-            workspace.shape: ops.plan_attention(
-                batch.query_start_loc,
-                batch.seq_lens,
-                workspace.shape,
-                num_tokens=batch.num_tokens,
-                max_query_len=batch.max_query_len,
-                max_seq_len=batch.max_seq_len,
-                workspace=workspace,
-            )
-            for workspace in self._workspaces
-        }
+        plans = {workspace.shape: plan_batch(batch, workspace) for workspace in self._workspaces}
         return PagedMetadata(batch, plans)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
+LATENT_BACKEND = "vllm_plugin.attention.latent.backend.LatentAttentionBackend"
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
 envs.environment_variables[TARGET_VARIABLE] = requested_target
@@ -129,8 +130,9 @@ class TritonPlatform(Platform):
     ) -> str:
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        resolve_obj_by_qualname(ATTENTION_BACKEND).refuse_unsupported(attn_selector_config)
-        return ATTENTION_BACKEND
+        backend = LATENT_BACKEND if attn_selector_config.use_mla else ATTENTION_BACKEND
+        resolve_obj_by_qualname(backend).refuse_unsupported(attn_selector_config)
+        return backend
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -12,9 +12,16 @@ from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.host.config import uses_old_model_runner
+from vllm_plugin.models.coverage import describe
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_OTHER_MODEL = "Serve a dense decoder model"
+_OTHER_MODEL = "Serve another decoder model"
+_SPARSE_ATTENTION = {  # by the config's setting that asks for it
+    "index_topk": "sparse MLA",
+    "compress_ratios": "compressed sparse attention",
+    "blocksparse_block_size": "block-sparse attention",
+    "dual_chunk_attention_config": "dual-chunk attention",
+}
 
 
 def _refuse(what: str, way_out: str) -> NoReturn:
@@ -46,10 +53,12 @@ def refuse_unsupported(config: VllmConfig, *, on_gpu: bool) -> None:
 
 def _unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     name = model.architecture
-    if model.use_mla:
-        yield f"multi-head latent attention (MLA), which {name} uses", _OTHER_MODEL
-    if model.is_moe:
-        yield f"mixture-of-experts layers, which {name} has", _OTHER_MODEL
+    for setting, feature in _SPARSE_ATTENTION.items():
+        if getattr(model.hf_text_config, setting, None):
+            yield f"{feature}, which {name} uses", _OTHER_MODEL
+    if model.use_mla and describe(model) is None:
+        way_out = "Set VLLM_MLA_DISABLE=1 to cache whole keys and values"
+        yield f"latent attention (MLA) in vLLM's own code for {name}", way_out
     if model.is_hybrid or model.is_attention_free:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_encoder_decoder:
@@ -65,6 +74,8 @@ def _unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
     for backend in attention.backend, *attention.backend_per_kind.values():
         if backend is not None and backend.name != "CUSTOM":
             yield f"--attention-backend {backend.name}", "Drop the flag to use the plugin's own"
+    if attention.mla_prefill_backend is not None:
+        yield "mla_prefill_backend in --attention-config", "Drop it to use the plugin's own"
     if cache.cache_dtype not in ("auto", str(config.model_config.dtype).removeprefix("torch.")):
         yield f"--kv-cache-dtype {cache.cache_dtype}", "Pass --kv-cache-dtype auto"
     if cache.block_size % 16:
@@ -85,6 +96,8 @@ def _unsupported_in_engine(config: VllmConfig, on_gpu: bool) -> Iterator[tuple[s
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--enable-eplb": parallel.enable_eplb,
+        "--moe-backend": config.kernel_config.moe_backend not in ("auto", "triton"),
         "--enable-dbo": parallel.use_ubatching,
         "--tensor-parallel-size on GPUs": on_gpu and parallel.tensor_parallel_size > 1,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,

@@ -8,13 +8,18 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.host.runner import full_graph_sizes, host_work_in_each_step
+from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.sampler import TritonSampler
+
+# Exactly these: for local attention vLLM subclasses them, and rebuilds the batch on the host.
+_OUR_BUILDERS = PagedMetadataBuilder, LatentMetadataBuilder
 
 
 class TritonModelRunner(GPUModelRunner):
@@ -26,6 +31,7 @@ class TritonModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with preferring_decoder(self.model_config):
             super().load_model(*args, **kwargs)
+        replace_routers(self.model)
         shared = self.rejection_sampler is not None or self.batch_sharder is not None
         if not shared and TritonSampler.can_replace(self.sampler):
             self.sampler = TritonSampler(self.sampler, self.device)
@@ -50,7 +56,7 @@ class TritonModelRunner(GPUModelRunner):
             return "the sampler's settings"
         if not isinstance(self.block_tables, TritonBlockTables):
             return "the kind of KV cache"
-        if any(type(builder) is not PagedMetadataBuilder for builder in self._builders()):
+        if any(type(builder) not in _OUR_BUILDERS for builder in self._builders()):
             return "the kind of attention"
         return host_work_in_each_step(self)
 
@@ -97,6 +103,9 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
+        if self.model_config.is_moe:  # Each tile of the experts serves at least a doubling.
+            for power in range((self.max_num_tokens - 1).bit_length() + 1):
+                self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
 

@@ -10,8 +10,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
+from vllm_plugin.models.coverage import describe
+from vllm_plugin.models.description import Experts, Family
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-from vllm_plugin.models.families import Family, describe
 from vllm_plugin.ops.shapes import ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -33,7 +34,10 @@ def _attention(config: VllmConfig, family: Family) -> None:
         ops.paged_attention(
             q, k_cache, v_cache, table, starts, _meta(torch.int32, requests),
             max_query_len=tokens - 1, max_seq_len=1 << 30, scale=1.0, window=shape.window,
+            softcap=family.attention_cap,
         )  # fmt: skip
+        if not family.ropes:
+            continue
         weight = _meta(dtype, size) if family.qk_norm else None
         ops.norm_rotate_and_cache(
             index, q, k, v, _meta(torch.float32, 1, size), k_cache, v_cache, index,
@@ -44,7 +48,9 @@ def _attention(config: VllmConfig, family: Family) -> None:
 def _products(config: VllmConfig, family: Family) -> None:
     biased = {"qkv_proj": family.qkv_bias, "o_proj": family.output_bias}
     biased |= dict.fromkeys(("gate_up_proj", "down_proj"), family.mlp_bias)
-    adds = ("o_proj", "down_proj") if config.parallel_config.tensor_parallel_size == 1 else ()
+    adds: tuple[str, ...] = ("o_proj", "down_proj", "shared down_proj")
+    if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
+        adds = ()
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1):
             ops.linear(
@@ -52,10 +58,25 @@ def _products(config: VllmConfig, family: Family) -> None:
                 _meta(dtype, columns, depth),
                 _meta(dtype, columns) if biased.get(name) else None,
                 norm_weight=_meta(dtype, depth) if norm else None,
-                activation="silu" if gated else None,
+                norm_offset=float(family.norm == "1 + w"),
+                activation=family.activation if gated else None,
                 add_to=_meta(dtype, rows, columns) if name in adds else None,
                 settled_weight=True,
+                unrounded=name == "router",
             )
+
+
+def _experts(config: VllmConfig, experts: Experts) -> None:
+    if config.parallel_config.tensor_parallel_size > 1:
+        return
+    dtype, outer = config.model_config.dtype, config.model_config.hf_config.hidden_size
+    w13 = _meta(dtype, experts.count, 2 * experts.inner_size, outer)
+    w2 = _meta(dtype, experts.count, outer, experts.inner_size)
+    for power in range(config.scheduler_config.max_num_batched_tokens.bit_length()):
+        x, picks = _meta(dtype, 1 << power, outer), (1 << power, experts.top_k)
+        ops.fused_experts(
+            x, w13, w2, _meta(torch.float32, *picks), _meta(torch.int32, *picks), add_to=x
+        )
 
 
 def _sampling(config: VllmConfig) -> None:
@@ -79,4 +100,6 @@ def rehearse(config: VllmConfig) -> None:
     if config.model_config.runner_type == "generate":
         _sampling(config)
     if family:
+        if family.experts:
+            _experts(config, family.experts)
         _products(config, family)

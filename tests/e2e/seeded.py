@@ -26,11 +26,12 @@ def build_model(folder, model_type, dtype=torch.float32, **settings):
     config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, **settings)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for weight in model.parameters():
+    biases = [bias for name, bias in model.named_buffers() if "score_correction" in name]
+    for weight in *model.parameters(), *biases:
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)
         else:
-            weight.data.normal_(0, weight.shape[1] ** -0.5)
+            weight.data.normal_(0, weight.shape[-1] ** -0.5)
     model.save_pretrained(folder)
     return folder
 
@@ -67,11 +68,13 @@ def complete(server, prompts, new_tokens, echo=True, **settings):
         return list(pool.map(one, prompts))
 
 
-def transformers_log_probabilities(model, completions, dtype):
-    """Of the same tokens as `complete` reported, in one tensor."""
-    reference = AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, attn_implementation="eager"
-    ).to(DEVICE)
+def transformers_log_probabilities(model, completions, dtype, change=None):
+    """Of the same tokens as `complete` reported, in one tensor. `change` edits the config."""
+    config = AutoConfig.from_pretrained(model)
+    config.update(change or {})
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    reference = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype, **options)
+    reference.to(DEVICE)
     values = []
     for tokens, served in completions:
         tokens = torch.tensor(tokens, device=DEVICE)
@@ -81,8 +84,8 @@ def transformers_log_probabilities(model, completions, dtype):
     return torch.cat(values)
 
 
-def assert_equal_in_fp32(model, completions):
-    expected = transformers_log_probabilities(model, completions, torch.float32)
+def assert_equal_in_fp32(model, completions, change=None):
+    expected = transformers_log_probabilities(model, completions, torch.float32, change)
     served = torch.cat([values for _, values in completions])
     torch.testing.assert_close(served, expected, rtol=0, atol=2e-4)
 

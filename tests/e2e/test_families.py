@@ -5,7 +5,9 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.e2e.catalogue import FAMILIES
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -20,60 +22,71 @@ from tests.e2e.server import serve
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 48, "--max-num-seqs", 4]
 PROMPTS = random_prompts([100, 7, 61], TINY["vocab_size"])
 DECODER = "TritonDecoderForCausalLM"
-SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA3_ROPE = {**SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ALWAYS_RUN = ("qwen2", "gemma2", "deepseek_v3")
 TINY_SIZES = {"num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 320}
 slow = pytest.mark.slow
 
 
-def check(model, *arguments, served=None):
-    with serve(served or model, "--dtype", "float32", *ENGINE, *arguments) as server:
-        assert_equal_in_fp32(model, complete(server, PROMPTS, 5))
-        return server.call("report")
+def build_family(folder, model_type, **changes):
+    return build_model(folder, model_type, **(TINY | FAMILIES[model_type].tiny | changes))
+
+
+def check(model, *arguments, served=None, without=(), **variables):
+    with serve(served or model, "--dtype", "float32", *ENGINE, *arguments, **variables) as server:
+        completions = complete(server, PROMPTS, 5)
+        completions += complete(server, [PROMPTS[0][:90]], 3, echo=False)  # alone, on cached blocks
+        assert server.metric("prefix_cache_hits_total") > 0
+        report = server.call("report")
+    assert_equal_in_fp32(model, completions)
+    for change in without:
+        with pytest.raises(AssertionError, match="not close"):
+            assert_equal_in_fp32(model, completions, change)
+    return report
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    "model_type",
+    [pytest.param(name, marks=[] if name in ALWAYS_RUN else [slow]) for name in FAMILIES],
+)
+def test_a_family_on_the_decoder(tmp_path, model_type):
+    entry, model = FAMILIES[model_type], build_family(tmp_path, model_type)
+    assert json.loads((model / "config.json").read_text())["architectures"] == [entry.architecture]
+    # Latents are expanded for more than 64 new tokens.
+    chunk = ["--max-num-batched-tokens", 80] if "kv_lora_rank" in entry.tiny else []
+    report = check(model, *chunk, without=entry.without)
+    assert report["model"] == DECODER
+    assert report["graphs"]["whole step"] > 0
+    if model_type != "gpt_bigcode":  # which has no rotation to fuse it into
+        assert "write_kv_cache_kernel" not in report["launches"]
+
+
+@slow
+def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
+    model = build_family(tmp_path, "gpt_bigcode", multi_query=False, num_key_value_heads=4)
+    assert check(model)["model"] == DECODER
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kernels"),
     [
-        pytest.param(
-            "qwen2",
-            {
-                "use_sliding_window": True,
-                "sliding_window": 20,
-                "max_window_layers": 1,
-                "rope_parameters": {**SCALED, "rope_type": "yarn"},
-                "tie_word_embeddings": True,
-            },
-            id="qwen2",
-        ),
-        pytest.param(
-            "llama",
-            {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
-            id="llama",
-            marks=slow,
-        ),
-        pytest.param("mistral", {"sliding_window": 20}, id="mistral", marks=slow),
-        pytest.param(
-            "qwen3",
-            {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-            id="qwen3",
-            marks=slow,
-        ),
+        ("qwen3_moe", ["route", "expert_product"]),
+        pytest.param("gemma2", [], marks=slow),
     ],
 )
-def test_a_family_on_the_decoder(tmp_path, model_type, settings):
-    report = check(build_model(tmp_path, model_type, **TINY, **settings))
-    assert report["model"] == DECODER
-    assert "write_kv_cache_kernel" not in report["launches"]  # it is fused
-
-
-def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path):
-    """Gemma 2: 1 + w norms, tanh GELU, a soft-cap, and window and global layers in turn."""
-    settings = {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32}
-    report = check(build_model(tmp_path, "gemma2", **TINY, **settings))
-    assert report["model"] == "Gemma2ForCausalLM"
-    kernels = ["rms_norm", "rotary", "write_kv_cache", "attention", "gated_activation"]
+def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_type, kernels):
+    """The decoder lacks this kind of rotary embedding, which at this factor changes nothing."""
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
+    report = check(build_family(tmp_path, model_type, rope_parameters=rope))
+    assert report["model"] == FAMILIES[model_type].architecture
+    kernels = [*kernels, "rms_norm", "rotary", "write_kv_cache", "attention", "gated_activation"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
+
+
+@slow
+def test_with_mla_disabled_deepseek_takes_vllms_implementation(tmp_path):
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
+    model = build_family(tmp_path, "deepseek_v3", **routing)
+    assert check(model, VLLM_MLA_DISABLE=1)["model"] == "DeepseekV3ForCausalLM"
 
 
 @slow
@@ -111,8 +124,17 @@ def test_windows_without_the_hybrid_cache(tmp_path):
 
 @slow
 @pytest.mark.interpreter
-def test_two_tensor_parallel_ranks(tmp_path):
-    assert check(build_model(tmp_path, "qwen3", **TINY), "-tp", 2)["model"] == DECODER
+@pytest.mark.parametrize(
+    ("model_type", "arguments"),
+    [
+        ("qwen3", []),
+        ("gpt_bigcode", []),
+        ("deepseek_v2", ["--max-num-batched-tokens", 80]),
+        ("deepseek_v3", ["--enable-expert-parallel"]),
+    ],
+)
+def test_two_ranks(tmp_path, model_type, arguments):
+    assert check(build_family(tmp_path, model_type), "-tp", 2, *arguments)["model"] == DECODER
 
 
 @slow
@@ -146,3 +168,18 @@ def test_bf16_is_as_close_as_transformers_own(tmp_path):
     with serve(model, "--skip-tokenizer-init") as server:
         completions = complete(server, random_prompts([400, 300, 200], TINY["vocab_size"]), 5)
     assert_as_close_as_transformers_bf16(model, completions)
+
+
+@slow
+def test_granites_real_weights_give_transformers_greedy_tokens():
+    name = FAMILIES["granitemoe"].real_weights
+    question = [{"role": "user", "content": "Name the capital of France."}]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    with serve(name, "--dtype", "float32", "--max-model-len", 256) as server:
+        ((tokens, _),) = complete(server, [prompt], 6, echo=False)
+        assert server.call("report")["model"] == DECODER
+    with torch.inference_mode():
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        best = model(torch.tensor([tokens[:-1]])).logits[0, -6:].argmax(1)
+    assert tokens[-6:] == best.tolist()

@@ -8,6 +8,7 @@ import openai
 import pytest
 import torch
 
+from tests.e2e.catalogue import FAMILIES
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -20,32 +21,7 @@ from tests.e2e.server import serve
 
 pytestmark = pytest.mark.gpu
 
-COMMON = {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
-REAL_WIDTHS = {
-    "llama": {  # Llama-3.2-1B
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "head_dim": 64,
-        "vocab_size": 128_256,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": 16_384,
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 5e5,
-            "factor": 32.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        },
-    },
-    "qwen3": {  # Qwen3-8B
-        "hidden_size": 4096,
-        "intermediate_size": 12_288,
-        "head_dim": 128,
-        "vocab_size": 151_936,
-        "max_position_embeddings": 16_384,
-    },
-}
+REAL_WIDTHS = {name: entry.real_widths for name, entry in FAMILIES.items() if entry.real_widths}
 ENGINE = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-num-batched-tokens", 1024]
 
 
@@ -81,7 +57,7 @@ def check_served_answers(model, *arguments):
 
 @pytest.mark.parametrize("model_type", REAL_WIDTHS)
 def test_seeded_models_of_real_widths(tmp_path, model_type):
-    model = build_model(tmp_path, model_type, torch.bfloat16, **COMMON, **REAL_WIDTHS[model_type])
+    model = build_model(tmp_path, model_type, torch.bfloat16, **REAL_WIDTHS[model_type])
     report = check_served_answers(model, "--skip-tokenizer-init")
     assert report["model"] == "TritonDecoderForCausalLM"
 
@@ -101,7 +77,7 @@ def test_two_servers_start_at_once_on_one_empty_kernel_cache(tmp_path):
 
 def test_graph_memory_is_reserved_before_a_fixed_cache_is_sized(tmp_path):
     """It measures free memory, so nothing else may use the card meanwhile."""
-    model = build_model(tmp_path, "qwen3", torch.bfloat16, **COMMON, **REAL_WIDTHS["qwen3"])
+    model = build_model(tmp_path, "qwen3", torch.bfloat16, **REAL_WIDTHS["qwen3"])
     memory = ["--no-enable-extensible-kv-cache", "--gpu-memory-utilization", 0.5]
     with serve(model, *ENGINE, "--skip-tokenizer-init", memory=memory) as server:
         log = server.log

@@ -6,9 +6,11 @@ import pytest
 
 from benchmarks import report
 from ci import releases
+from tests.e2e import catalogue
 from tests.support import ROOT
 from vllm_plugin import ops
 from vllm_plugin.host import patches
+from vllm_plugin.models.families import FAMILIES
 from vllm_plugin.targets import hooks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +27,12 @@ def test_the_compatibility_table_comes_from_the_list_that_ci_uses():
     text = releases.PAGE.read_text()
     assert "<!-- releases -->" in text
     assert text == releases.with_table(text), "run python -m ci.releases --docs"
+
+
+def test_the_model_table_comes_from_the_tests_list_which_has_every_family():
+    text = catalogue.PAGE.read_text()
+    assert [name for name in FAMILIES if f"`{name}`" not in text] == []
+    assert text == catalogue.with_table(text), "run python -m tests.e2e.catalogue"
 
 
 @pytest.mark.parametrize(

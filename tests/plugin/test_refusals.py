@@ -58,12 +58,17 @@ def test_batch_invariance(tmp_path, monkeypatch):
         configure(tmp_path)
 
 
+def test_block_sparse_attention(tmp_path):
+    with pytest.raises(UnsupportedError, match="block-sparse attention"):
+        configure(tmp_path, config={"blocksparse_block_size": 64})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "model_type", "message"),
     [
-        ("Qwen3MoeForCausalLM", "qwen3_moe", "mixture-of-experts"),
-        ("DeepseekV3ForCausalLM", "deepseek_v3", "MLA"),
+        ("DeepseekV32ForCausalLM", "deepseek_v32", "sparse MLA"),
+        ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", "MLA. in vLLM's own code"),
         ("BertModel", "bert", "non-causal attention"),
         ("Mamba2ForCausalLM", "mamba2", "state-space"),
     ],

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
@@ -36,6 +37,12 @@ def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
         max_query_len=metadata.max_query_len,
         max_seq_len=metadata.max_seq_len,
     )
+
+
+def lengths_on_host(metadata: CommonAttentionMetadata) -> tuple[np.ndarray, np.ndarray]:
+    """Where each request's tokens start, and an upper bound on its length: exact in a prompt."""
+    starts, requests = metadata.query_start_loc_cpu, metadata.num_reqs
+    return starts[: requests + 1].numpy(), metadata.seq_lens_cpu_upper_bound[:requests].numpy()
 
 
 def split_cache(kv_cache: torch.Tensor, head_size: int) -> tuple[torch.Tensor, torch.Tensor]:

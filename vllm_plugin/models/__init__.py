@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_plugin.models.families import describe
+from vllm_plugin.models.coverage import describe
 
 ARCHITECTURE = "TritonDecoderForCausalLM"
 

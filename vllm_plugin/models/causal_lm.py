@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -28,10 +27,10 @@ from vllm.model_executor.models.utils import (
 )
 from vllm.sequence import IntermediateTensors
 
-from vllm_plugin import ops
 from vllm_plugin.models import checkpoints
-from vllm_plugin.models.blocks import DecoderLayer, head_size_of
-from vllm_plugin.models.families import describe
+from vllm_plugin.models.coverage import describe
+from vllm_plugin.models.layer import DecoderLayer
+from vllm_plugin.models.norms import Norm
 from vllm_plugin.models.products import TritonLogitsProcessor
 
 _STREAM = "hidden_states"  # what one pipeline stage hands to the next
@@ -46,6 +45,9 @@ class Decoder(nn.Module, EagleModelMixin):
         config = vllm_config.model_config.hf_config
         family = describe(vllm_config.model_config)
         assert family is not None, "only `preferring_decoder` leads here"
+        self.family = family
+        # Gemma was trained with this scale rounded to the model's dtype.
+        self._embedding_scale = torch.tensor(family.embedding_scale, device="cpu").item()
         self.is_first, self.is_last = get_pp_group().is_first_rank, get_pp_group().is_last_rank
 
         self.embed_tokens: nn.Module = PPMissingLayer()
@@ -56,6 +58,10 @@ class Decoder(nn.Module, EagleModelMixin):
                 quant_config=vllm_config.quant_config,
                 prefix=f"{prefix}.embed_tokens",
             )
+        self.embed_positions: Any = None
+        if not family.ropes:
+            sizes = config.max_position_embeddings, config.hidden_size
+            self.embed_positions = nn.Embedding(*sizes) if self.is_first else PPMissingLayer()
         self.start_layer, self.end_layer, self.layers = make_layers(
             config.num_hidden_layers,
             lambda prefix: DecoderLayer(vllm_config, family, prefix),
@@ -63,13 +69,18 @@ class Decoder(nn.Module, EagleModelMixin):
         )
         self.norm: Any = PPMissingLayer()
         if self.is_last:
-            self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.norm = Norm(family, config.hidden_size)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.embed_tokens(input_ids)
+        embedded = self.embed_tokens(input_ids)
+        return embedded if self._embedding_scale == 1 else embedded.mul_(self._embedding_scale)
 
     def forward(self, stream: torch.Tensor, positions: torch.Tensor) -> _Output:
         """The layers change `stream` in place."""
+        if self.is_first and self.family.input_scale != 1:
+            stream *= self.family.input_scale
+        if self.is_first and self.embed_positions is not None:
+            stream += self.embed_positions(positions)
         for_drafter: list[torch.Tensor] = []
         self._maybe_add_hidden_state(for_drafter, self.start_layer, stream, None)
         for index in range(self.start_layer, self.end_layer):
@@ -77,7 +88,7 @@ class Decoder(nn.Module, EagleModelMixin):
             self._maybe_add_hidden_state(for_drafter, index + 1, stream, None)
         if not self.is_last:
             return IntermediateTensors({_STREAM: stream})
-        out = ops.rms_norm(stream, self.norm.weight, self.norm.variance_epsilon)
+        out = self.norm(stream)
         return (out, for_drafter) if for_drafter else out
 
 
@@ -93,7 +104,11 @@ class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagl
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.model = Decoder(vllm_config, maybe_prefix(prefix, "model"))
-        self.logits_processor = TritonLogitsProcessor(config.vocab_size)
+        self.logits_processor = TritonLogitsProcessor(
+            config.vocab_size,
+            scale=self.model.family.logit_scale,
+            soft_cap=self.model.family.logit_cap,
+        )
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
             [_STREAM], config.hidden_size
         )
@@ -126,5 +141,6 @@ class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagl
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        renamed = checkpoints.in_transformers_format(weights, head_size_of(self.config))
-        return AutoWeightsLoader(self).load_weights(renamed, mapper=self.hf_to_vllm_mapper)
+        family = self.model.family
+        renamed = checkpoints.with_our_names(weights, self.config, family)
+        return AutoWeightsLoader(self).load_weights(renamed, mapper=checkpoints.stacking(family))

@@ -3,17 +3,26 @@
 A layer that is quantised or wrapped, as LoRA wraps it, runs its own code instead.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from vllm_plugin import ops
+from vllm_plugin.models.norms import Norm
+from vllm_plugin.ops.activation import activate_and_mul
+
+
+def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
+    """The arguments that a block's linear layers share, by each one's name."""
+    shared = {"quant_config": vllm_config.quant_config, "return_bias": False}
+    return lambda name, bias=False: {**shared, "prefix": f"{prefix}.{name}", "bias": bias}
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -21,34 +30,53 @@ def _is_plain(layer: nn.Module) -> bool:
 
 
 def norm_and_project(
-    norm: RMSNorm, layer: Any, x: torch.Tensor, *, gated: bool = False
+    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str | None = None
 ) -> torch.Tensor:
-    """For a column-parallel layer. `gated` ends with SiLU-and-mul."""
-    if not _is_plain(layer):
-        out = layer(ops.rms_norm(x, norm.weight, norm.variance_epsilon))
-        return ops.silu_and_mul(out) if gated else out
+    """For a column-parallel or replicated layer. An activation gates."""
+    plain = _is_plain(layer)
+    if norm is not None and (norm.bias is not None or not plain):
+        x, norm = norm(x), None
+    if not plain:
+        return layer(x) if activation is None else activate_and_mul(layer(x), activation)
+    fused: dict[str, Any] = {}
+    if norm is not None:
+        fused = {"norm_weight": norm.weight, "eps": norm.eps, "norm_offset": norm.offset}
     return ops.linear(
-        x,
-        layer.weight,
-        layer.bias,
-        norm_weight=norm.weight,
-        eps=norm.variance_epsilon,
-        activation="silu" if gated else None,
-        settled_weight=True,
+        x, layer.weight, layer.bias, activation=activation, settled_weight=True, **fused
     )
 
 
-def project_and_add(layer: Any, x: torch.Tensor, stream: torch.Tensor) -> None:
-    """For a row-parallel layer, whose result joins the residual stream in place."""
+def project_part(layer: Any, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+    """This rank's part of a plain row-parallel layer's result."""
+    bias = None if layer.tp_rank else layer.bias
+    return ops.linear(x, layer.weight, bias, add_to=add_to, settled_weight=True)
+
+
+class Residual(NamedTuple):
+    """The stream, and what a block's result goes through before it is added there."""
+
+    stream: torch.Tensor
+    norm: Norm | None
+    scale: float
+
+
+def project_and_add(layer: Any, x: torch.Tensor, residual: Residual) -> None:
+    """For a row-parallel layer."""
+    stream, norm, scale = residual
     if not _is_plain(layer):
-        stream += layer(x)
-    elif layer.tp_size == 1:
-        ops.linear(x, layer.weight, layer.bias, add_to=stream, settled_weight=True)
-    else:
+        result = layer(x)
+    elif layer.tp_size > 1:
         # Inside the sum over ranks, the stream would be rounded once for each.
-        bias = None if layer.tp_rank else layer.bias
-        part = ops.linear(x, layer.weight, bias, settled_weight=True)
-        stream += tensor_model_parallel_all_reduce(part)
+        result = tensor_model_parallel_all_reduce(project_part(layer, x))
+    elif norm is None and scale == 1:
+        project_part(layer, x, add_to=stream)
+        return
+    else:
+        result = project_part(layer, x)
+    if norm is None:
+        stream.add_(result, alpha=scale)
+    else:
+        ops.rms_norm_into(stream, result, norm.weight, norm.eps, weight_offset=norm.offset)
 
 
 class TritonLogitsProcessor(LogitsProcessor):

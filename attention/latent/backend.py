@@ -1,0 +1,34 @@
+"""The latent attention backend."""
+
+from typing import Any
+
+from vllm_plugin.attention.backend import PagedAttentionBackend
+from vllm_plugin.attention.latent.layer import LatentAttentionImpl
+from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
+from vllm_plugin.ops.shapes import MAX_HEAD_SIZE, MAX_REST_SIZE
+
+
+class LatentAttentionBackend(PagedAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LatentAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[LatentMetadataBuilder]:
+        return LatentMetadataBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= MAX_HEAD_SIZE + MAX_REST_SIZE
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return False

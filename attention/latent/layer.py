@@ -1,0 +1,119 @@
+"""One latent attention layer's calls to the kernels."""
+
+from typing import Any
+
+import torch
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+from vllm.v1.attention.backend import MLAAttentionImpl
+
+from vllm_plugin import ops
+from vllm_plugin.attention.latent.metadata import LatentMetadata
+
+_EXPANDED_BYTES = 1 << 29
+
+
+class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        *_: Any,
+        kv_cache_dtype: str,
+        kv_lora_rank: int,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        **unused: Any,
+    ) -> None:
+        config = get_current_vllm_config()
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.kv_cache_dtype, dtype = kv_cache_dtype, config.model_config.dtype
+        self.absorbed_shape = ops.AttentionShape(
+            num_heads, 1, kv_lora_rank, kv_lora_rank, dtype, None, qk_rope_head_dim, latent=True
+        )
+        self.expanded_shape = ops.AttentionShape(
+            num_heads, num_heads, qk_nope_head_dim, v_head_dim, dtype, None, qk_rope_head_dim
+        )
+        # No more than vLLM expands when it measures memory, unless a step's new tokens need it.
+        self._token_size = num_heads * (qk_nope_head_dim + v_head_dim) + head_size
+        measured = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        self.most_expanded_tokens = max(
+            min(measured, _EXPANDED_BYTES // (self._token_size * dtype.itemsize)),
+            config.scheduler_config.max_num_batched_tokens + 3 * config.cache_config.block_size,
+        )
+
+    def shape_of(self, layer: Any) -> ops.AttentionShape:
+        return self.absorbed_shape
+
+    @eager_break_during_capture
+    def attend(self, layer_name: str, q: torch.Tensor, out: torch.Tensor) -> None:
+        """q is [tokens, heads, plain + rotated], and the new tokens are already in the cache."""
+        metadata, layer, cache, _ = get_attention_context(layer_name)
+        if metadata is None:  # vLLM measures memory before there is a cache
+            q.new_empty((self.most_expanded_tokens, self._token_size))
+            out.zero_()
+        else:
+            self.attend_over(cache, metadata, layer, q, out)
+
+    def attend_over(
+        self,
+        cache: torch.Tensor,
+        metadata: LatentMetadata,
+        layer: Any,
+        q: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        plain = self.expanded_shape.head_size
+        if tokens := metadata.batch.num_tokens:
+            absorbed = torch.bmm(q[:tokens, :, :plain].transpose(0, 1), layer.W_UK_T)
+            queries = absorbed.transpose(0, 1), q[:tokens, :, plain:]
+            latents, _ = self.forward_mqa(queries, cache, metadata, layer)
+            torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
+        if metadata.expansions:
+            self._attend_expanded(cache, metadata, layer, q, out)
+
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
+    ) -> tuple[torch.Tensor, None]:
+        shape, batch = self.absorbed_shape, attn_metadata.batch
+        sizes = shape.head_size, shape.rest_size
+        latents, rotated = kv_c_and_k_pe_cache.unsqueeze(2).split_with_sizes(sizes, 3)
+        out = ops.paged_attention(
+            q[0], latents, None, batch.block_table, batch.query_start_loc, batch.seq_lens,
+            max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
+            q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape],
+        )  # fmt: skip
+        return out, None
+
+    def _attend_expanded(
+        self,
+        cache: torch.Tensor,
+        metadata: LatentMetadata,
+        layer: Any,
+        q: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        shape, rank = self.expanded_shape, self.absorbed_shape.head_size
+        log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        for expansion in metadata.expansions:
+            batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
+            tokens = slice(expansion.first_token, expansion.first_token + batch.num_tokens)
+            expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
+            expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
+            k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
+            ops.paged_attention(
+                q[tokens, :, : shape.head_size], k, v,
+                batch.block_table, batch.query_start_loc, batch.seq_lens,
+                max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
+                q_rest=q[tokens, :, shape.head_size :],
+                k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
+                causal=expansion.causal, log_sums=log_sums[tokens], out=out[tokens],
+                plan=metadata.plan(expansion),
+            )  # fmt: skip
+            del latents, expanded, k, v  # or two rounds' would be held at once
+        if tokens.stop < out.shape[0]:
+            out[tokens.stop :].zero_()

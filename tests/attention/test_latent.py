@@ -1,0 +1,85 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.attention.test_backend import host_metadata
+from tests.support import DEVICE
+from vllm_plugin.attention.latent import layer
+from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
+from vllm_plugin.attention.latent.rounds import divide_into_rounds
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+
+HEADS, RANK, PLAIN, ROTATED, VALUE = 3, 64, 32, 16, 48
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 20))
+def test_rounds_fit_and_hold_each_block_once(blocks, capacity):
+    held = []
+    for pieces, causal in divide_into_rounds(2, blocks, capacity):
+        assert sum(piece.blocks for piece in pieces) <= capacity
+        assert [p.request - pieces[0].request for p in pieces] == list(range(len(pieces)))
+        for request, first, count in pieces:
+            assert causal == (first + count == blocks[request - 2])
+            held += [(request, block) for block in range(first, first + count)]
+    assert sorted(held) == [(r, b) for r, count in enumerate(blocks, 2) for b in range(count)]
+
+
+def make_layer():
+    """Its buffer holds 11 blocks."""
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(dtype=torch.float32),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=512, max_num_seqs=8),
+        cache_config=SimpleNamespace(block_size=16),
+        num_speculative_tokens=0,
+    )
+    with (
+        mock.patch.object(layer, "get_current_vllm_config", return_value=config),
+        mock.patch.object(layer, "MLACommonMetadataBuilder") as host,
+    ):
+        host.determine_chunked_prefill_workspace_size.return_value = 0
+        impl = layer.LatentAttentionImpl(
+            HEADS, RANK + ROTATED, 0.15, kv_cache_dtype="auto", kv_lora_rank=RANK,
+            qk_nope_head_dim=PLAIN, qk_rope_head_dim=ROTATED, v_head_dim=VALUE,
+        )  # fmt: skip
+    impl.most_expanded_tokens = 11 * 16
+    weight = torch.randn(HEADS, PLAIN + VALUE, RANK, device=DEVICE) * RANK**-0.5
+    module = SimpleNamespace(
+        impl=impl,
+        kv_b_proj=lambda x: x @ weight.flatten(0, 1).T,
+        W_UK_T=weight[:, :PLAIN],
+        W_UV=weight[:, PLAIN:].mT,
+    )
+    config.compilation_config = SimpleNamespace(static_forward_context={"layer": module})
+    spec = SimpleNamespace(block_size=16)
+    return module, weight, LatentMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("requests", "rounds"),
+    [
+        pytest.param([(1, 40), (3, 300), (20, 20)], 0, id="absorbed"),
+        pytest.param([(1, 500), (2, 9), (70, 70), (66, 90)], 1, id="both"),
+        pytest.param([(1, 33), (70, 600), (100, 120), (90, 200)], 7, id="chunked context"),
+        pytest.param([(80, 80), (1, 208), (1, 5)], 4, id="longest first"),
+    ],
+)
+def test_every_way_equals_attention_over_expanded_keys(requests, rounds):
+    torch.manual_seed(0)
+    module, weight, builder = make_layer()
+    sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROTATED, "dtype": torch.float32}
+    batch = make_paged_batch(requests, device=DEVICE, padding_tokens=3, **sizes)
+    q, cache = batch.q[..., : PLAIN + ROTATED], batch.k_cache[:, :, 0]
+    metadata = builder.build(0, host_metadata(batch, DEVICE))
+    assert len(metadata.expansions) == rounds
+    out = torch.full((len(q), HEADS, VALUE), torch.nan, device=DEVICE)
+    module.impl.attend_over(cache, metadata, module, q, out)
+
+    expanded = torch.einsum("btr,hdr->bthd", cache[..., :RANK].double(), weight.double())
+    rotated = cache[:, :, None, RANK:].expand(-1, -1, HEADS, -1)
+    k, v = torch.cat([expanded[..., :PLAIN], rotated], 3), expanded[..., PLAIN:]
+    assert_attention_close(out, reference.paged_attention(q, k, v, *batch.tensors[3:], scale=0.15))

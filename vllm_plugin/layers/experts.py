@@ -1,0 +1,107 @@
+"""Mixtures of experts. vLLM's routers and expert products call its compiled extensions."""
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from vllm_plugin import ops
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.ops.activation import ACTIVATIONS
+from vllm_plugin.ops.experts.routing import SCORINGS
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnsupportedError(
+        f"vllm-triton-platform does not support experts with {what}. "
+        f"Serve another model, or {USE_STOCK}."
+    )
+
+
+@UnquantizedFusedMoEMethod.register_oot
+class TritonExpertsMethod(UnquantizedFusedMoEMethod):
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        if self.moe.activation.value not in ACTIVATIONS:
+            _refuse(f"the activation {self.moe.activation.value}")
+        if self.moe.has_bias:
+            _refuse("biases")
+        if any(getattr(layer, f"swiglu_{name}") is not None for name in ("limit", "alpha", "beta")):
+            _refuse("a clamped or shifted SwiGLU")
+        if layer.apply_router_weight_on_input:
+            _refuse("routing weights on their input")
+        super().create_weights(layer, *args, **kwargs)
+
+    @property
+    def is_monolithic(self) -> bool:
+        return False
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """vLLM's layer runs the shared experts itself."""
+        return ops.fused_experts(
+            x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids,
+            activation=layer.activation.value, expert_map=layer.expert_map,
+        )  # fmt: skip
+
+
+class TritonRouter(BaseRouter):
+    """Stands for any of vLLM's three top-k routers, each of which has only its own settings."""
+
+    def __init__(self, replaced: Any) -> None:
+        super().__init__(replaced.top_k, replaced.global_num_experts, replaced.eplb_state)
+        if replaced.scoring_func not in SCORINGS:
+            _refuse(f"{replaced.scoring_func} scores")
+        for name in "_hash_indices_table", "bias_vl":
+            if getattr(replaced, name, None) is not None:
+                _refuse("routing by token id")
+        self._method = replaced.routing_method_type
+        self._settings = {
+            "renormalize": replaced.renormalize,
+            "scoring": replaced.scoring_func,
+            "bias": getattr(replaced, "e_score_correction_bias", None),
+            "scale": getattr(replaced, "routed_scaling_factor", 1.0),
+            "groups": getattr(replaced, "num_expert_group", 1),
+            "top_groups": getattr(replaced, "topk_group", 1),
+        }
+        groups = self._settings["groups"]
+        if groups >= self.global_num_experts or self.global_num_experts % groups:
+            self._settings |= {"groups": 1, "top_groups": 1}  # as vLLM treats these
+
+    @property
+    def routing_method_type(self) -> Any:
+        return self._method
+
+    def _compute_routing(
+        self,
+        hidden_states: torch.Tensor,
+        router_logits: torch.Tensor,
+        indices_type: torch.dtype | None,
+        *,
+        input_ids: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return ops.route_experts(router_logits, self.top_k, **self._settings)
+
+
+def replace_routers(model: torch.nn.Module) -> None:
+    """A model that brings its own routing function keeps it."""
+    for layer in [module for module in model.modules() if isinstance(module, MoERunner)]:
+        kind = type(layer.router)
+        if kind in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
+            layer.router = TritonRouter(layer.router)
+        elif kind not in (CustomRoutingRouter, TritonRouter):
+            _refuse(f"the router {kind.__name__}")

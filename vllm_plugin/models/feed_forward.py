@@ -1,0 +1,100 @@
+"""The decoder's MLP, and its mixture of experts."""
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+
+from vllm_plugin import ops
+from vllm_plugin.models.description import Family
+from vllm_plugin.models.norms import Norm
+from vllm_plugin.models.products import (
+    Residual,
+    linear_options,
+    norm_and_project,
+    project_and_add,
+    project_part,
+)
+
+
+class Mlp(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, family: Family, inner: int, prefix: str) -> None:
+        super().__init__()
+        outer = vllm_config.model_config.hf_config.hidden_size
+        named, bias = linear_options(vllm_config, prefix), family.mlp_bias
+        self.activation, self.gated = family.activation, family.gated
+        if family.gated:
+            sizes = [inner, inner]
+            self.gate_up_proj = MergedColumnParallelLinear(
+                outer, sizes, **named("gate_up_proj", bias)
+            )
+        else:
+            self.c_fc = ColumnParallelLinear(outer, inner, **named("c_fc", bias))
+        self.down_proj = RowParallelLinear(inner, outer, **named("down_proj", bias))
+
+    def inner(self, norm: Norm | None, x: torch.Tensor) -> torch.Tensor:
+        if self.gated:
+            return norm_and_project(norm, self.gate_up_proj, x, self.activation)
+        approximate = "tanh" if self.activation == "gelu_tanh" else "none"
+        return ops.gelu(norm_and_project(norm, self.c_fc, x), approximate=approximate)
+
+    def forward(self, norm: Norm, residual: Residual) -> None:
+        project_and_add(self.down_proj, self.inner(norm, residual.stream), residual)
+
+
+class MixtureOfExperts(nn.Module):
+    """vLLM's layer loads and shards the experts. Its forward pass cannot add to the stream."""
+
+    def __init__(self, vllm_config: VllmConfig, family: Family, prefix: str) -> None:
+        super().__init__()
+        outer, experts = vllm_config.model_config.hf_config.hidden_size, family.experts
+        assert experts is not None
+        assert family.activation is not None
+        self.activation, self.ranks = family.activation, get_tensor_model_parallel_world_size()
+        self.gate = ReplicatedLinear(outer, experts.count, bias=False, prefix=f"{prefix}.gate")
+        self.gate.e_score_correction_bias = None
+        if experts.bias:
+            bias = torch.zeros(experts.count, dtype=torch.float32)
+            self.gate.e_score_correction_bias = nn.Parameter(bias, requires_grad=False)
+        self.shared_experts = None
+        if experts.shared_size:
+            name = f"{prefix}.shared_experts"
+            self.shared_experts = Mlp(vllm_config, family, experts.shared_size, name)
+        self.experts = FusedMoEFactory(
+            experts.count,
+            experts.top_k,
+            outer,
+            experts.inner_size,
+            renormalize=experts.renormalize,
+            use_grouped_topk=True,  # the only kind that takes a scale without a bias
+            num_expert_group=experts.groups,
+            topk_group=experts.top_groups,
+            scoring_func=experts.scoring,
+            routed_scaling_factor=experts.scale,
+            e_score_correction_bias=self.gate.e_score_correction_bias,
+            activation=family.activation,
+            quant_config=vllm_config.quant_config,
+            prefix=f"{prefix}.experts",
+        )
+
+    def forward(self, norm: Norm, residual: Residual) -> None:
+        """The residual's scale is part of the routing weights."""
+        x, routed, shared = norm(residual.stream), self.experts.routed_experts, self.shared_experts
+        logits = ops.linear(x, self.gate.weight, settled_weight=True, unrounded=True)
+        weights, ids = self.experts.router.select_experts(x, logits)
+        total = residual.stream if self.ranks == 1 else None
+        if shared is not None:
+            total = project_part(shared.down_proj, shared.inner(None, x), total)
+        total = ops.fused_experts(
+            x, routed.w13_weight, routed.w2_weight, weights, ids,
+            activation=self.activation, expert_map=routed.expert_map, add_to=total,
+        )  # fmt: skip
+        if self.ranks > 1:
+            residual.stream.add_(tensor_model_parallel_all_reduce(total))

@@ -1,0 +1,22 @@
+"""The decoder's norm, in each family's form."""
+
+import torch
+from torch import nn
+
+from vllm_plugin import ops
+from vllm_plugin.models.description import Family
+
+
+class Norm(nn.Module):
+    def __init__(self, family: Family, size: int, eps: float | None = None) -> None:
+        super().__init__()
+        self.eps, self.offset = eps or family.eps, float(family.norm == "1 + w")
+        self.weight = nn.Parameter(torch.ones(size), requires_grad=False)
+        self.bias = None
+        if family.norm == "layer":
+            self.bias = nn.Parameter(torch.zeros(size), requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.bias is not None:
+            return ops.layer_norm(x, self.weight, self.bias, self.eps)
+        return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
