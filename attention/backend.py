@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_plugin.attention.layer import PagedAttentionImpl
@@ -42,6 +42,10 @@ class PagedAttentionBackend(AttentionBackend):
         return cls.supports_head_size(head_size_v)
 
     @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER)
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
@@ -55,7 +59,7 @@ class PagedAttentionBackend(AttentionBackend):
         reasons = cls.validate_configuration(device_capability=None, **layer._asdict())
         if not reasons:
             return
-        way_out = "Serve a causal decoder model"
+        way_out = "Serve another model"
         if not cls.supports_head_size(layer.head_size):
             way_out = f"Its heads are {layer.head_size} wide; serve one of at most {MAX_HEAD_SIZE}"
         raise UnsupportedError(

@@ -32,6 +32,11 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
                 f"vllm-triton-platform does not support the attention feature {', '.join(asked)}. "
                 f"Serve a model without it, or {USE_STOCK}."
             )
+        if attn_type != AttentionType.DECODER and (sliding_window or alibi_slopes is not None):
+            raise UnsupportedError(
+                "vllm-triton-platform does not support a sliding window or ALiBi in non-causal "
+                f"attention. Serve a model without them, or {USE_STOCK}."
+            )
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
@@ -93,6 +98,7 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             softcap=self.softcap,
             sinks=self.sinks,
             alibi_slopes=self.alibi_slopes,
+            causal=batch.causal,
             plan=attn_metadata.plans[self.shape_of(layer)],
             out=output,
         )

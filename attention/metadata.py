@@ -15,15 +15,14 @@ from vllm_plugin import ops
 from vllm_plugin.host.batch import Batch, describe_batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PagedMetadata:
     batch: Batch
     plans: dict[ops.AttentionShape, ops.AttentionPlan]
+    slot_mapping: torch.Tensor | None = None  # for an encoder's keys; vLLM sets cross-attention's
 
 
-def plan_batch(
-    batch: Batch, workspace: ops.AttentionWorkspace, *, causal: bool = True
-) -> ops.AttentionPlan:
+def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.AttentionPlan:
     return ops.plan_attention(
         batch.query_start_loc,
         batch.seq_lens,
@@ -31,7 +30,7 @@ def plan_batch(
         num_tokens=batch.num_tokens,
         max_query_len=batch.max_query_len,
         max_seq_len=batch.max_seq_len,
-        causal=causal,
+        causal=batch.causal,
         workspace=workspace,
     )
 

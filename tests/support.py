@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # or idle threads spin on the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 _USERS_ENVIRONMENT = dict(os.environ)
 for _name in "TRITON_INTERPRET", "VLLM_USE_BREAKABLE_CUDAGRAPH":  # from pytest-xdist's parent
     _USERS_ENVIRONMENT.pop(_name, None)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
 LATENT_BACKEND = "vllm_plugin.attention.latent.backend.LatentAttentionBackend"
+ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
 envs.environment_variables[TARGET_VARIABLE] = requested_target
@@ -131,8 +132,21 @@ class TritonPlatform(Platform):
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
         backend = LATENT_BACKEND if attn_selector_config.use_mla else ATTENTION_BACKEND
+        if attn_selector_config.attn_type == "encoder_only":
+            backend = ENCODER_BACKEND
         resolve_obj_by_qualname(backend).refuse_unsupported(attn_selector_config)
         return backend
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        return resolve_obj_by_qualname("vllm_plugin.attention.latent.backend.NoPrefillBackend")
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """vLLM's LoRA kernels are Triton's."""
+        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -15,7 +15,8 @@ from vllm_plugin.host.config import uses_old_model_runner
 from vllm_plugin.models.coverage import describe
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_OTHER_MODEL = "Serve another decoder model"
+_DRAFTERS = ("ngram", "ngram_gpu", "eagle3", "mtp")
+_OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
     "index_topk": "sparse MLA",
     "compress_ratios": "compressed sparse attention",
@@ -47,6 +48,8 @@ def refuse_unsupported(config: VllmConfig, *, on_gpu: bool) -> None:
         *_unsupported_in_model(config.model_config),
         *_unsupported_in_attention(config),
         *_unsupported_in_engine(config, on_gpu),
+        *_unsupported_in_lora(config),
+        *_unsupported_in_speculation(config),
     ):
         _refuse(what, way_out)
 
@@ -56,15 +59,8 @@ def _unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     for setting, feature in _SPARSE_ATTENTION.items():
         if getattr(model.hf_text_config, setting, None):
             yield f"{feature}, which {name} uses", _OTHER_MODEL
-    if model.use_mla and describe(model) is None:
-        way_out = "Set VLLM_MLA_DISABLE=1 to cache whole keys and values"
-        yield f"latent attention (MLA) in vLLM's own code for {name}", way_out
     if model.is_hybrid or model.is_attention_free:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
-    if model.is_encoder_decoder:
-        yield f"cross-attention, which {name} uses", _OTHER_MODEL
-    if model.attn_type == "encoder_only":
-        yield f"non-causal attention, which {name} uses", _OTHER_MODEL
     if model.is_mm_prefix_lm:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
 
@@ -87,8 +83,6 @@ def _unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
 def _unsupported_in_engine(config: VllmConfig, on_gpu: bool) -> Iterator[tuple[str, str]]:
     parallel, offload = config.parallel_config, config.offload_config
     flags = {
-        "--speculative-config": config.speculative_config is not None,
-        "--enable-lora": config.lora_config is not None,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
         "--cpu-offload-gb": offload.uva.cpu_offload_gb > 0,
@@ -100,10 +94,27 @@ def _unsupported_in_engine(config: VllmConfig, on_gpu: bool) -> Iterator[tuple[s
         "--moe-backend": config.kernel_config.moe_backend not in ("auto", "triton"),
         "--enable-dbo": parallel.use_ubatching,
         "--tensor-parallel-size on GPUs": on_gpu and parallel.tensor_parallel_size > 1,
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--pipeline-parallel-size on GPUs": on_gpu and parallel.pipeline_parallel_size > 1,
     }
     yield from ((flag, "Drop the flag") for flag, is_set in flags.items() if is_set)
     if uses_old_model_runner(config):
         yield "vLLM's Model Runner V1", "Unset VLLM_USE_V2_MODEL_RUNNER"
     if config.compilation_config.mode not in (None, CompilationMode.NONE):
         yield "torch.compile", "Drop `mode` from --compilation-config (CUDA graphs stay on)"
+
+
+def _unsupported_in_lora(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    model = config.model_config
+    if config.lora_config is None:
+        return
+    if model.is_moe or model.use_mla:
+        yield "--enable-lora on a model with experts or MLA", "Merge the adapter into the weights"
+    if model.dtype == torch.float32:
+        yield "--enable-lora in float32", "Pass --dtype bfloat16 or float16"
+    if (family := describe(model)) and not family.gated:  # its adapters name other modules
+        yield f"--enable-lora on its own {model.architecture}", "Pass --model-impl transformers"
+
+
+def _unsupported_in_speculation(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    if (speculation := config.speculative_config) and speculation.method not in _DRAFTERS:
+        yield f"speculation by {speculation.method}", f"Pass one of {', '.join(_DRAFTERS)}"

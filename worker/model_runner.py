@@ -10,10 +10,14 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.host.runner import full_graph_sizes, host_work_in_each_step
-from vllm_plugin.layers.experts import replace_routers
+from vllm_plugin.host.runner import (
+    full_graph_sizes,
+    host_work_in_each_step,
+    reads_blocks_past_the_length,
+)
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
+from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.sampler import TritonSampler
@@ -31,15 +35,17 @@ class TritonModelRunner(GPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with preferring_decoder(self.model_config):
             super().load_model(*args, **kwargs)
-        replace_routers(self.model)
+        for model in self.model, getattr(self.speculator, "model", None):
+            if isinstance(model, torch.nn.Module):
+                adopt(model)
         shared = self.rejection_sampler is not None or self.batch_sharder is not None
         if not shared and TritonSampler.can_replace(self.sampler):
             self.sampler = TritonSampler(self.sampler, self.device)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        tables = self.block_tables
-        if not self.speculator and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
+        tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
+        if plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
         obstacle = self._obstacle_to_fast_step()
         self.fast_step = None if obstacle else FastStep(self)
@@ -47,18 +53,20 @@ class TritonModelRunner(GPUModelRunner):
             logger.info_once("Decode steps take vLLM's slower path, because of %s", obstacle)
 
     def _builders(self) -> Iterator[Any]:
-        for groups in self.attn_groups:
+        for groups in *self.attn_groups, getattr(self.model_state, "encoder_attn_groups", ()):
             for group in groups:
                 yield from group.metadata_builders
 
     def _obstacle_to_fast_step(self) -> str | None:
+        if not self.is_pooling_model and (feature := host_work_in_each_step(self)):
+            return feature
         if not isinstance(self.sampler, TritonSampler):
             return "the sampler's settings"
         if not isinstance(self.block_tables, TritonBlockTables):
             return "the kind of KV cache"
         if any(type(builder) not in _OUR_BUILDERS for builder in self._builders()):
             return "the kind of attention"
-        return host_work_in_each_step(self)
+        return None
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
         if isinstance(self.block_tables, TritonBlockTables):

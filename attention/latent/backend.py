@@ -8,6 +8,17 @@ from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.ops.shapes import MAX_HEAD_SIZE, MAX_REST_SIZE
 
 
+class NoPrefillBackend:
+    """vLLM's layer builds a second backend for prompts. Ours takes those itself."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    @staticmethod
+    def get_name() -> str:
+        return PagedAttentionBackend.get_name()
+
+
 class LatentAttentionBackend(PagedAttentionBackend):
     @staticmethod
     def get_impl_cls() -> Any:

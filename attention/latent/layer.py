@@ -49,9 +49,31 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
     def shape_of(self, layer: Any) -> ops.AttentionShape:
         return self.absorbed_shape
 
+    def cache_and_attend(
+        self,
+        layer_name: str,
+        positions: torch.Tensor,
+        q: torch.Tensor,
+        latent: torch.Tensor,
+        norm_weight: torch.Tensor,
+        cos_sin_cache: torch.Tensor,
+        *,
+        eps: float,
+        neox: bool,
+    ) -> torch.Tensor:
+        """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet."""
+        shape, (_, _, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
+        if slots is not None:
+            ops.write_latent_cache(
+                positions, q[..., shape.head_size :], latent, norm_weight, cos_sin_cache,
+                cache, slots, eps=eps, neox=neox,
+            )  # fmt: skip
+        out = q.new_empty((*q.shape[:2], shape.value_size))
+        self._attend(layer_name, q, out)
+        return out.flatten(1)
+
     @eager_break_during_capture
-    def attend(self, layer_name: str, q: torch.Tensor, out: torch.Tensor) -> None:
-        """q is [tokens, heads, plain + rotated], and the new tokens are already in the cache."""
+    def _attend(self, layer_name: str, q: torch.Tensor, out: torch.Tensor) -> None:
         metadata, layer, cache, _ = get_attention_context(layer_name)
         if metadata is None:  # vLLM measures memory before there is a cache
             q.new_empty((self.most_expanded_tokens, self._token_size))
@@ -103,6 +125,7 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
             tokens = slice(expansion.first_token, expansion.first_token + batch.num_tokens)
             expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
+            expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
             expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
             k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
             ops.paged_attention(
@@ -111,7 +134,7 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
                 max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
                 k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
-                causal=expansion.causal, log_sums=log_sums[tokens], out=out[tokens],
+                causal=batch.causal, log_sums=log_sums[tokens], out=out[tokens],
                 plan=metadata.plan(expansion),
             )  # fmt: skip
             del latents, expanded, k, v  # or two rounds' would be held at once

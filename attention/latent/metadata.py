@@ -26,10 +26,9 @@ class Expansion:
     first_token: int
     blocks: torch.Tensor
     batch: Batch
-    causal: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LatentMetadata(PagedMetadata):
     """`batch` is the leading requests, which are absorbed."""
 
@@ -39,9 +38,7 @@ class LatentMetadata(PagedMetadata):
 
     def plan(self, expansion: Expansion) -> ops.AttentionPlan:
         assert self.workspace is not None
-        return self.only_plan or plan_batch(
-            expansion.batch, self.workspace, causal=expansion.causal
-        )
+        return self.only_plan or plan_batch(expansion.batch, self.workspace)
 
 
 class LatentMetadataBuilder(PagedMetadataBuilder):
@@ -109,9 +106,11 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
 
         # The host's lengths are upper bounds, so a request's end is taken from the device's.
         seq_lens = batch.seq_lens[low:high] - skipped if work.causal else held
-        longest = int(np.diff(starts).max()), int(counts.max()) * size
+        longest_query, longest = int(np.diff(starts).max()), int(counts.max()) * size
+        if self.warming_up:
+            longest_query = longest = 1 << 30
         expanded = Batch(
             query_starts, seq_lens, places.view(table.shape), int(starts[-1] - starts[0]),
-            *((1 << 30, 1 << 30) if self.warming_up else longest),
+            longest_query, longest, work.causal,
         )  # fmt: skip
-        return Expansion(int(starts[0]), batch.block_table[row, column], expanded, work.causal)
+        return Expansion(int(starts[0]), batch.block_table[row, column], expanded)

@@ -96,7 +96,7 @@ def test_an_unknown_feature_of_a_layer_is_refused_by_name():
         Impl(4, 64, 0.2, blocksparse_params={"local_blocks": 2})
 
 
-def test_a_non_causal_batch_is_refused():
+def test_a_batch_of_mixed_causality_is_refused():
     metadata = host_metadata(make_paged_batch([(2, 2)], device="cpu"), "cpu")
     with pytest.raises(UnsupportedError, match="non-causal"):
-        describe_batch(replace(metadata, causal=False))
+        describe_batch(replace(metadata, causal=torch.tensor([True])))

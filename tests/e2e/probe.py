@@ -63,7 +63,7 @@ class Probe:
         mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
         host = str(Path(vllm.__file__).resolve().parent) + "/"
         runner = self.model_runner
-        workspace = runner.attn_groups[0][0].metadata_builders[0]._workspaces[0]
+        workspace = next(runner._builders())._workspaces[0]
         return {
             **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
             "compiled_modules": sorted(

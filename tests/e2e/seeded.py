@@ -41,7 +41,7 @@ def random_prompts(lengths, vocabulary, seed=0):
     return [generator.choices(range(3, vocabulary), k=length) for length in lengths]
 
 
-def complete(server, prompts, new_tokens, echo=True, **settings):
+def complete(server, prompts, new_tokens, echo=True, model="model", **settings):
     """Greedy completions, all at once: each one's tokens, and the log-probabilities it was given.
 
     Those are of every token but the first, or without `echo`, of the new ones.
@@ -52,7 +52,7 @@ def complete(server, prompts, new_tokens, echo=True, **settings):
         if echo:
             extras["prompt_logprobs"] = 0
         (choice,) = server.client.completions.create(
-            model="model",
+            model=model,
             prompt=prompt,
             max_tokens=new_tokens,
             temperature=0,

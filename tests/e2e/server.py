@@ -62,6 +62,8 @@ def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, **variab
     command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
     command += ["--worker-extension-cls", "probe.Probe", *(memory if ON_GPU else [])]
+    if not ON_GPU:  # It saves importing vLLM again in each process.
+        variables.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         # The checkout stays off the server's path, so that it runs the plugin as installed.
         shutil.copy(Path(__file__).with_name("probe.py"), folder)

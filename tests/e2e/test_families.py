@@ -83,10 +83,13 @@ def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_
 
 
 @slow
-def test_with_mla_disabled_deepseek_takes_vllms_implementation(tmp_path):
+@pytest.mark.parametrize("disabled", [0, 1])
+def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disabled):
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
-    model = build_family(tmp_path, "deepseek_v3", **routing)
-    assert check(model, VLLM_MLA_DISABLE=1)["model"] == "DeepseekV3ForCausalLM"
+    model = build_family(tmp_path, "deepseek_v3", **routing, logit_scale=1.0)  # not the decoder's
+    report = check(model, "--max-num-batched-tokens", 80, VLLM_MLA_DISABLE=disabled)
+    assert report["model"] == "DeepseekV3ForCausalLM"
+    assert ("latent_cache_kernel" in report["launches"]) != disabled
 
 
 @slow
@@ -127,14 +130,15 @@ def test_windows_without_the_hybrid_cache(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "arguments"),
     [
-        ("qwen3", []),
-        ("gpt_bigcode", []),
-        ("deepseek_v2", ["--max-num-batched-tokens", 80]),
-        ("deepseek_v3", ["--enable-expert-parallel"]),
+        ("qwen3", ["-tp", 2]),
+        ("gpt_bigcode", ["-tp", 2]),
+        ("deepseek_v2", ["-tp", 2, "--max-num-batched-tokens", 80]),
+        ("deepseek_v3", ["-tp", 2, "--enable-expert-parallel"]),
+        ("gemma2", ["-pp", 2]),
     ],
 )
 def test_two_ranks(tmp_path, model_type, arguments):
-    assert check(build_family(tmp_path, model_type), "-tp", 2, *arguments)["model"] == DECODER
+    assert check(build_family(tmp_path, model_type), *arguments)["model"] == DECODER
 
 
 @slow

@@ -114,4 +114,4 @@ def test_in_bf16_their_log_probabilities_agree_to_rounding(tmp_path):
         # The logits are below 8, where bf16 has steps of 1/32.
         torch.testing.assert_close(scores(fast, steps), scores(host, steps), rtol=0, atol=1 / 32)
         compared += steps
-    assert compared > 50
+    assert compared > sum(len(request["scores"]) for request in played["host"].values()) / 2 > 20

@@ -1,5 +1,6 @@
 """A real model through `vllm serve` and the openai client, with no setting but its dtype."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -20,7 +21,7 @@ pytestmark = [pytest.mark.interpreter, pytest.mark.xdist_group("smollm")]
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(MODEL, "--dtype", "float32") as server:
+    with serve(MODEL, "--dtype", "float32", VLLM_WORKER_MULTIPROC_METHOD=None) as server:
         yield server
 
 
@@ -60,7 +61,7 @@ def test_our_kernels_ran_and_none_of_vllms_compiled_modules_is_loaded(server):
     before = server.call("report")["launches"]
     ask(server, CHATS[0], max_tokens=1)
     report = server.call("report")
-    step = {name: count - before.get(name, 0) for name, count in report["launches"].items()}
+    step = Counter(report["launches"]) - Counter(before)
     assert step == {  # 30 layers
         "rms_norm_kernel": 61,
         "rotary_kernel": 30,

@@ -35,4 +35,4 @@ def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
     if patch.until and Version(version("vllm")) > Version(patch.until):
         assert patch.until in SUPPORTED
     else:
-        assert f"{patch.name}(" in RUNNER_SOURCE
+        assert f"{patch.name.removeprefix('torch.Tensor')}(" in RUNNER_SOURCE

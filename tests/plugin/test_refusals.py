@@ -32,12 +32,11 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8. Pass --kv-cache-dtype auto"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN. Drop the flag"),
         ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
-        ({"enable_lora": True}, "--enable-lora. Drop"),
+        ({"enable_lora": True, "dtype": "float32"}, "--enable-lora in float32. Pass"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb. Drop"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size. Drop"),
         (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "--speculative-config. Drop",
+            {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
+            "speculation by suffix. Pass one of ngram",
         ),
     ],
 )
@@ -68,8 +67,6 @@ def test_block_sparse_attention(tmp_path):
     ("architecture", "model_type", "message"),
     [
         ("DeepseekV32ForCausalLM", "deepseek_v32", "sparse MLA"),
-        ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", "MLA. in vLLM's own code"),
-        ("BertModel", "bert", "non-causal attention"),
         ("Mamba2ForCausalLM", "mamba2", "state-space"),
     ],
 )

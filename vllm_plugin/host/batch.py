@@ -19,13 +19,14 @@ class Batch:
     num_tokens: int  # with any padding
     max_query_len: int
     max_seq_len: int
+    causal: bool = True
 
 
 def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
-    if metadata.causal is not True:
+    if not isinstance(metadata.causal, bool):
         raise UnsupportedError(
-            "vllm-triton-platform does not support non-causal attention. "
-            f"Serve a causal decoder model, or {USE_STOCK}."
+            "vllm-triton-platform does not support causal and non-causal requests in one batch. "
+            f"Serve another model, or {USE_STOCK}."
         )
     requests = metadata.num_reqs
     return Batch(
@@ -35,7 +36,9 @@ def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
         # For a piecewise graph, only the slot mapping tells the padded size.
         num_tokens=max(metadata.num_actual_tokens, metadata.slot_mapping.shape[0]),
         max_query_len=metadata.max_query_len,
-        max_seq_len=metadata.max_seq_len,
+        # Cross-attention's is this step's own, and a graph needs one that holds for every step.
+        max_seq_len=metadata.max_seq_len if metadata.causal else 1 << 30,
+        causal=metadata.causal,
     )
 
 

@@ -20,3 +20,6 @@ class Stream(contextlib.nullcontext[None]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+
+    def record_event(self) -> Event:
+        return Event()

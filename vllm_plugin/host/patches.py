@@ -4,7 +4,7 @@ Only workers apply them. tests/plugin/test_patches.py fails once one is no longe
 """
 
 import functools
-import importlib
+import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,7 @@ _NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU ha
 INTERPRETER_PATCHES = (
     Patch("torch.Event", no_streams.Event, _NO_STREAMS),
     Patch("torch.Stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.Tensor.record_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
@@ -47,10 +48,10 @@ INTERPRETER_PATCHES = (
 
 def apply_patches(patches: Iterable[Patch]) -> None:
     for patch in patches:
-        module_name, _, attribute = patch.name.rpartition(".")
-        module = importlib.import_module(module_name)
-        getattr(module, attribute)  # A name that has gone must fail here, not be created.
-        setattr(module, attribute, patch.replacement)
+        owner_name, _, attribute = patch.name.rpartition(".")
+        owner = pkgutil.resolve_name(owner_name)
+        getattr(owner, attribute)  # A name that has gone must fail here, not be created.
+        setattr(owner, attribute, patch.replacement)
 
 
 @functools.cache

@@ -34,6 +34,11 @@ def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
     return [graph.num_tokens for graph in planned]
 
 
+def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
+    """A drafter does, and so may a model with state of its own, such as cross-attention's."""
+    return runner.speculator is not None or type(runner.model_state) is not DefaultModelState
+
+
 def host_work_in_each_step(runner: GPUModelRunner) -> str | None:
     """What this engine's runner does in a decode step beyond tokens in and tokens out, if any."""
     config, state = runner.vllm_config, runner.model_state
@@ -49,6 +54,6 @@ def host_work_in_each_step(runner: GPUModelRunner) -> str | None:
         "auxiliary outputs": config.aux_output_config.enabled,
         "--cudagraph-metrics": config.observability_config.cudagraph_metrics,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "counting NaN in logits": runner.sampler.compute_nans,
+        "counting NaN in logits": getattr(runner.sampler, "compute_nans", False),
     }
     return next((feature for feature, is_on in features.items() if is_on), None)

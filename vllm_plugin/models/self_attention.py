@@ -128,7 +128,6 @@ class LatentSelfAttention(nn.Module):
             cache_config=vllm_config.cache_config,
             quant_config=vllm_config.quant_config,
             prefix=f"{prefix}.attn",
-            prefill_backend_cls=lambda **_: None,
         )
 
     def forward(self, norm: Norm, residual: Residual, positions: torch.Tensor) -> None:
@@ -140,13 +139,9 @@ class LatentSelfAttention(nn.Module):
         else:
             latent = norm_and_project(norm, self.kv_a_proj_with_mqa, stream)
             q = norm_and_project(norm, self.q_proj, stream)
-        q = q.unflatten(1, (-1, self.head_size))
-        _, _, cache, slots = get_attention_context(self.attn.layer_name)
-        if slots is not None:
-            ops.write_latent_cache(
-                positions, q[..., sizes.plain :], latent, self.kv_a_layernorm.weight,
-                self.rotary_emb.cos_sin_cache, cache, slots, eps=_LATENT_EPS, neox=self.neox,
-            )  # fmt: skip
-        out = q.new_empty((*q.shape[:2], sizes.value_size))
-        self.attn.impl.attend(self.attn.layer_name, q, out)
-        project_and_add(self.o_proj, out.flatten(1), residual)
+        out = self.attn.impl.cache_and_attend(
+            self.attn.layer_name, positions, q.unflatten(1, (-1, self.head_size)), latent,
+            self.kv_a_layernorm.weight, self.rotary_emb.cos_sin_cache,
+            eps=_LATENT_EPS, neox=self.neox,
+        )  # fmt: skip
+        project_and_add(self.o_proj, out, residual)

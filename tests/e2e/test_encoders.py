@@ -1,0 +1,65 @@
+"""Non-causal attention and cross-attention, on real weights."""
+
+import pytest
+import requests
+import torch
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    WhisperForConditionalGeneration,
+)
+
+from tests.e2e.offline import generate_offline
+from tests.e2e.server import serve
+
+pytestmark = pytest.mark.slow
+
+TEXTS = ["Paris is the capital of France.", "Tides follow the moon, " * 9, "Yes"]
+
+
+def test_embeddings_are_the_normalised_mean_of_transformers_states():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    with serve(name, "--dtype", "float32") as server:
+        served = server.client.embeddings.create(model="model", input=TEXTS).data
+        assert "attention_kernel" in server.call("report")["launches"]
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+    for text, answer in zip(TEXTS, served, strict=True):
+        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+        torch.testing.assert_close(torch.tensor(answer.embedding), mean / mean.norm())
+
+
+def test_a_reranker_gives_transformers_scores():
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
+    with serve(name, "--dtype", "float32") as server:
+        body = {"model": "model", "query": query, "documents": TEXTS}
+        results = requests.post(f"{server.url}/v1/rerank", json=body).json()["results"]
+    pairs = AutoTokenizer.from_pretrained(name)(
+        [query] * 3, TEXTS, padding=True, return_tensors="pt"
+    )
+    scores = AutoModelForSequenceClassification.from_pretrained(name)(**pairs).logits[:, 0]
+    served = {result["index"]: result["relevance_score"] for result in results}
+    assert served == pytest.approx(dict(enumerate(scores.tolist())), abs=2e-4)
+
+
+def test_whisper_hears_what_transformers_hears(tmp_path):
+    """Two sounds in one batch, so that each must attend to its own."""
+    name, start = "openai/whisper-tiny", [50258, 50259, 50359, 50363]
+    seconds = torch.arange(32_000) / 16_000
+    sounds = [(2000 * seconds**2).sin().numpy(), ((900 * seconds).sin() * seconds / 4).numpy()]
+    prompts = [
+        {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (sound, 16_000)}},
+            "decoder_prompt": {"prompt_token_ids": start},
+        }
+        for sound in sounds
+    ]
+    answers = generate_offline(tmp_path, name, prompts, max_num_seqs=8)
+    model = WhisperForConditionalGeneration.from_pretrained(name)
+    listen = AutoFeatureExtractor.from_pretrained(name)
+    for sound, (tokens, served) in zip(sounds, answers, strict=True):
+        heard = listen(sound, sampling_rate=16_000, return_tensors="pt")
+        logits = model(**heard, decoder_input_ids=torch.tensor([start + tokens[:-1]])).logits
+        expected = logits[0, -len(tokens) :].log_softmax(1)[range(len(tokens)), tokens]
+        torch.testing.assert_close(served, expected, rtol=0, atol=2e-4)

@@ -1,0 +1,20 @@
+"""What vLLM's layer hooks cannot do, done to a model once it is loaded."""
+
+from torch import nn
+from vllm.model_executor.layers.attention import MLAAttention
+
+from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.layers.experts import replace_routers
+from vllm_plugin.layers.latent import TritonLatentAttention
+from vllm_plugin.models.self_attention import LatentSelfAttention
+
+
+def adopt(model: nn.Module) -> None:
+    replace_routers(model)
+    for parent in model.modules():
+        has_latents = any(isinstance(child, MLAAttention) for child in parent.children())
+        if has_latents and not isinstance(parent, LatentSelfAttention | TritonLatentAttention):
+            raise UnsupportedError(
+                f"vllm-triton-platform does not support MLA as {type(parent).__name__} runs it. "
+                f"Set VLLM_MLA_DISABLE=1 to cache whole keys and values, or {USE_STOCK}."
+            )
