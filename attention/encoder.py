@@ -60,7 +60,8 @@ class EncoderAttentionImpl(PagedAttentionImpl):
             sizes = attn_metadata.blocks, BLOCK_SIZE, key.shape[1], key.shape[2] + value.shape[2]
             blocks = key.new_empty(sizes)
             caches = blocks[..., : self.head_size], blocks[..., self.head_size :]
-            ops.write_kv_cache(key, value, *caches, attn_metadata.slot_mapping)
+            slots = attn_metadata.slot_mapping
+            ops.write_kv_cache(key[: len(slots)], value[: len(slots)], *caches, slots)
             kv_cache = blocks.transpose(1, 2)
         return super().forward(layer, query, key, value, kv_cache, attn_metadata, output)
 

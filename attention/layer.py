@@ -84,8 +84,11 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
-        batch = attn_metadata.batch
-        return ops.paged_attention(
+        batch, out = attn_metadata.batch, output
+        if batch.num_tokens < query.shape[0]:  # An encoder's metadata omits a graph's padding.
+            output[batch.num_tokens :].zero_()
+            query, out = query[: batch.num_tokens], output[: batch.num_tokens]
+        ops.paged_attention(
             query,
             *split_cache(kv_cache, self.head_size),
             batch.block_table,
@@ -100,5 +103,6 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             alibi_slopes=self.alibi_slopes,
             causal=batch.causal,
             plan=attn_metadata.plans[self.shape_of(layer)],
-            out=output,
+            out=out,
         )
+        return output
