@@ -9,11 +9,13 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, MAX_HEAD_SIZE
 
 
 class PagedAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_DTYPES)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16", *FP8_CACHES]
     # A separate cache write can stay inside a piecewise graph, or be fused into an earlier kernel.
     forward_includes_kv_cache_update = False
 

@@ -8,7 +8,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm_plugin import ops
 from vllm_plugin.attention.metadata import PagedMetadata
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.host.batch import split_cache
+from vllm_plugin.host.batch import cache_scales, split_cache
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
@@ -66,7 +66,7 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
         slot_mapping: torch.Tensor,
     ) -> None:
         caches = split_cache(kv_cache, self.head_size)
-        ops.write_kv_cache(key, value, *caches, slot_mapping[: key.shape[0]])
+        ops.write_kv_cache(key, value, *caches, slot_mapping[: key.shape[0]], **cache_scales(layer))
 
     def forward(
         self,
@@ -104,5 +104,6 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             causal=batch.causal,
             plan=attn_metadata.plans[self.shape_of(layer)],
             out=out,
+            **cache_scales(layer),
         )
         return output

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_caches, check_tensor
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
@@ -27,15 +28,15 @@ def cache_rows(cache_ptr, strides, slot, head, BLOCK_SIZE: tl.constexpr):
 
 
 @triton.jit
-def copy_rows(source_ptr, target_ptr, row_mask, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def copy_rows(source_ptr, target_ptr, row_mask, scale, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     column = tl.arange(0, COLUMNS)[None, :]
     mask = row_mask & (column < WIDTH)
-    tl.store(target_ptr + column, tl.load(source_ptr + column, mask), mask)
+    store_cached(target_ptr + column, tl.load(source_ptr + column, mask), mask, scale)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _write_kv_cache_kernel(
-    k_ptr, v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, num_tokens,
+    k_ptr, v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, num_tokens, k_scale, v_scale,
     k_strides, v_strides, k_cache_strides, v_cache_strides,
     KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
@@ -49,8 +50,8 @@ def _write_kv_cache_kernel(
     values = v_ptr + token * v_strides[0] + head * v_strides[1]
     cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
     cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
-    copy_rows(keys, cached_keys, slot >= 0, HEAD_SIZE, K_COLUMNS)
-    copy_rows(values, cached_values, slot >= 0, VALUE_SIZE, V_COLUMNS)
+    copy_rows(keys, cached_keys, slot >= 0, k_scale, HEAD_SIZE, K_COLUMNS)
+    copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, V_COLUMNS)
 
 
 def check_cache_write(
@@ -75,12 +76,12 @@ def write_kv_cache(
     v_cache: torch.Tensor,
     slot_mapping: torch.Tensor,
     *,
-    k_scale: torch.Tensor | float | None = None,
-    v_scale: torch.Tensor | float | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> None:
     """Store token i at slot_mapping[i] = block * block_size + offset; a negative slot is skipped.
 
-    The scales belong to quantised caches. A cache of k's dtype ignores them.
+    An FP8 cache stores values divided by its scale. A cache of k's dtype ignores the scales.
     """
     check_tensor("k", k, (None, None, None), FLOAT_DTYPES, k.device)
     runtime = runtime_for("k", k)
@@ -92,7 +93,8 @@ def write_kv_cache(
     count = tokens * kv_heads
     tile = runtime.tiles.rows(max(head_size, value_size), count, runtime.limits, whole=True)
     _write_kv_cache_kernel[(ceil_div(count, tile.rows),)](
-        k, v, k_cache, v_cache, slot_mapping, tokens,
+        k, v, as_stored(k_cache), as_stored(v_cache), slot_mapping, tokens,
+        scale_for(k_cache, "k_scale", k_scale), scale_for(v_cache, "v_scale", v_scale),
         k.stride()[:2], v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3],
         KV_HEADS=kv_heads, BLOCK_SIZE=k_cache.shape[1], HEAD_SIZE=head_size, VALUE_SIZE=value_size,
         ROWS=tile.rows, K_COLUMNS=next_power_of_2(head_size), V_COLUMNS=next_power_of_2(value_size),

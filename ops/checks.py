@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, FP8
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -45,10 +45,10 @@ def check_logits(logits: torch.Tensor) -> None:
 def check_caches(
     k_cache: torch.Tensor, v_cache: torch.Tensor, like: torch.Tensor, kv_heads: int | None = None
 ) -> None:
-    """`like` is a [tokens, heads, d] tensor with the caches' dtype, device and key size."""
-    dtypes = (like.dtype,)
+    """`like` is a [tokens, heads, d] tensor with the caches' device, key size and dtype or FP8."""
+    dtypes = (like.dtype, FP8)
     check_tensor("k_cache", k_cache, (None, None, kv_heads, like.shape[2]), dtypes, like.device)
-    check_tensor("v_cache", v_cache, (*k_cache.shape[:3], None), dtypes, like.device)
+    check_tensor("v_cache", v_cache, (*k_cache.shape[:3], None), (k_cache.dtype,), like.device)
     if k_cache.shape[1] % BLOCK_SIZE_MULTIPLE or not k_cache.shape[1]:
         raise ValueError(
             f"k_cache has blocks of {k_cache.shape[1]} tokens; "

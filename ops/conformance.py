@@ -17,7 +17,7 @@ from vllm_plugin.ops.samples import (
     make_experts,
     make_paged_batch,
 )
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ExpertsShape
 
 # (query length, sequence length): decode, split decode, drafts, a prompt, a chunk, and padding.
 _REQUESTS = [(1, 17), (1, 2500), (4, 300), (150, 150), (40, 1300), (0, 0)]
@@ -102,6 +102,19 @@ class Checks:
             }
         out = ops.paged_attention(*batch.tensors, **(batch.bounds | options))
         assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
+
+    def fp8_cache(self) -> None:
+        """Written by one kernel, and read by the other."""
+        batch = make_paged_batch(_REQUESTS[:4], device=self.device, dtype=self.dtype, head_size=128)
+        q, k, v, *lengths = batch.tensors
+        stored = [torch.zeros_like(cache, dtype=FP8) for cache in (k, v)]
+        slots = torch.arange(k.shape[0] * k.shape[1], device=self.device)
+        scales: dict[str, Any] = {"k_scale": 0.5, "v_scale": 0.125}
+        ops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), stored[0], stored[1], slots, **scales)
+        options = batch.bounds | scales | {"scale": batch.scale}
+        out = ops.paged_attention(q, stored[0], stored[1], *lengths, **options)
+        k, v = ((x.float() / scale).to(FP8).double() * scale for x, scale in ((k, 0.5), (v, 0.125)))
+        assert_attention_close(out, reference.paged_attention(q, k, v, *lengths, scale=batch.scale))
 
     def write_latent_cache(self) -> None:
         q, latent, weight = self.randn(4, 3, 64), self.randn(4, 576), self.randn(512)
@@ -216,6 +229,7 @@ class Checks:
             "paged_attention, heads of 512": partial(attention, kv_heads=1, head_size=512),
             "paged_attention, window, soft-cap, sinks, ALiBi": partial(attention, features=True),
             "paged_attention, latents of 512 + 64": self.latent_attention,
+            "paged_attention, FP8 cache": self.fp8_cache,
         }
 
 

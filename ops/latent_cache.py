@@ -7,15 +7,16 @@ import triton.language as tl
 from vllm_plugin.ops.cache import head_rows
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
 from vllm_plugin.ops.rotary import check_rotation, norm_and_rotate
 from vllm_plugin.ops.runtime import replaceable
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ceil_div, next_power_of_2
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _latent_cache_kernel(
     positions_ptr, cos_sin_ptr, q_ptr, latent_ptr, weight_ptr, cache_ptr, slots_ptr, num_tokens,
-    eps, cos_sin_stride, q_strides, latent_stride, cache_strides,
+    eps, scale, cos_sin_stride, q_strides, latent_stride, cache_strides,
     BLOCK_SIZE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, PAIRS: tl.constexpr,
     NEOX: tl.constexpr, QUERY_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -29,7 +30,7 @@ def _latent_cache_kernel(
         turn = tl.load(positions_ptr + query, in_q, other=0).to(tl.int64) * cos_sin_stride
         norm_and_rotate(
             q_ptr + query * q_strides[0] + head * q_strides[1], in_q, cos_sin_ptr + turn,
-            None, None, None, None, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
+            None, None, None, None, None, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
         )  # fmt: skip
     else:
         token, _, exists = head_rows(program - query_programs, num_tokens, 1, ROWS)
@@ -42,10 +43,10 @@ def _latent_cache_kernel(
         x = tl.load(source + column, exists & (column < RANK), other=0.0).to(tl.float32)
         weight = tl.load(weight_ptr + column, column < RANK).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / RANK + eps) * weight
-        tl.store(target + column, x, (slot >= 0) & (column < RANK))
+        store_cached(target + column, x, (slot >= 0) & (column < RANK), scale)
         norm_and_rotate(
             source + RANK, exists, cos_sin_ptr + position * cos_sin_stride,
-            None, None, target + RANK, slot >= 0, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
+            None, None, target + RANK, slot >= 0, scale, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
         )  # fmt: skip
 
 
@@ -61,6 +62,7 @@ def write_latent_cache(
     *,
     eps: float = 1e-6,
     neox: bool = False,
+    scale: Scale = None,
 ) -> None:
     """`latent` is [tokens, rank + r] and `cache` [blocks, block_size, rank + r].
 
@@ -73,16 +75,16 @@ def write_latent_cache(
     check_tensor("norm_weight", norm_weight, (None,), FLOAT_DTYPES, device)
     rank = norm_weight.shape[0]
     check_tensor("latent", latent, (tokens, rank + rotated), (q_rest.dtype,), device)
-    check_tensor("cache", cache, (None, None, rank + rotated), (q_rest.dtype,), device)
+    check_tensor("cache", cache, (None, None, rank + rotated), (q_rest.dtype, FP8), device)
     check_tensor("slot_mapping", slot_mapping, (tokens,), INDEX_DTYPES, device)
     if not tokens:
         return
     query_rows = runtime.tiles.rows(rotated // 2, tokens * heads, runtime.limits, whole=True).rows
     tile = runtime.tiles.rows(rank, tokens, runtime.limits, whole=True)
     _latent_cache_kernel[(ceil_div(tokens * heads, query_rows) + ceil_div(tokens, tile.rows),)](
-        positions, cos_sin_cache, q_rest, latent, norm_weight, cache, slot_mapping, tokens,
-        float(eps), cos_sin_cache.stride(0), q_rest.stride()[:2], latent.stride(0),
-        cache.stride()[:2],
+        positions, cos_sin_cache, q_rest, latent, norm_weight, as_stored(cache), slot_mapping,
+        tokens, float(eps), scale_for(cache, "scale", scale),
+        cos_sin_cache.stride(0), q_rest.stride()[:2], latent.stride(0), cache.stride()[:2],
         BLOCK_SIZE=cache.shape[1], HEADS=heads, RANK=rank, PAIRS=rotated // 2, NEOX=bool(neox),
         QUERY_ROWS=query_rows, ROWS=tile.rows, COLUMNS=tile.columns,
         PAIR_COLUMNS=next_power_of_2(rotated // 2), num_warps=tile.warps, **runtime.launch_options,

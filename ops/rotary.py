@@ -9,13 +9,14 @@ import triton.language as tl
 from vllm_plugin.ops.cache import cache_rows, check_cache_write, copy_rows, head_rows
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 
 @triton.jit
 def norm_and_rotate(
-    heads_ptr, exists, angles_ptr, weight_ptr, norm, copy_ptr, copied,
+    heads_ptr, exists, angles_ptr, weight_ptr, norm, copy_ptr, copied, copy_scale,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -53,10 +54,10 @@ def norm_and_rotate(
     tl.store(heads_ptr + first_at, first, exists & is_pair)
     tl.store(heads_ptr + second_at, second, exists & is_pair)
     if copy_ptr is not None:
-        tl.store(copy_ptr + first_at, first, copied & is_pair)
-        tl.store(copy_ptr + second_at, second, copied & is_pair)
+        store_cached(copy_ptr + first_at, first, copied & is_pair, copy_scale)
+        store_cached(copy_ptr + second_at, second, copied & is_pair, copy_scale)
         if HAS_REST:
-            tl.store(copy_ptr + rest_at, rest, copied & is_rest)
+            store_cached(copy_ptr + rest_at, rest, copied & is_rest, copy_scale)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -64,6 +65,7 @@ def _rotary_kernel(
     positions_ptr, cos_sin_ptr, q_ptr, k_ptr, q_weight_ptr, k_weight_ptr, num_tokens, norm,
     cos_sin_stride, q_strides, k_strides,
     v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, v_strides, k_cache_strides, v_cache_strides,
+    k_scale, v_scale,
     BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, V_COLUMNS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, NEOX: tl.constexpr, ROWS: tl.constexpr,
@@ -79,7 +81,7 @@ def _rotary_kernel(
         position = tl.load(positions_ptr + token, exists, other=0).to(tl.int64)
         norm_and_rotate(
             q_ptr + token * q_strides[0] + head * q_strides[1], exists,
-            cos_sin_ptr + position * cos_sin_stride, q_weight_ptr, norm, None, None,
+            cos_sin_ptr + position * cos_sin_stride, q_weight_ptr, norm, None, None, None,
             HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
         )  # fmt: skip
     elif k_ptr is not None:
@@ -89,7 +91,7 @@ def _rotary_kernel(
         angles = cos_sin_ptr + position * cos_sin_stride
         if slots_ptr is None:
             norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, norm, None, None,
+                keys, exists, angles, k_weight_ptr, norm, None, None, None,
                 HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
             )  # fmt: skip
         else:
@@ -98,10 +100,10 @@ def _rotary_kernel(
             cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
             cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
             norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, norm, cached_keys, slot >= 0,
+                keys, exists, angles, k_weight_ptr, norm, cached_keys, slot >= 0, k_scale,
                 HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
             )  # fmt: skip
-            copy_rows(values, cached_values, slot >= 0, VALUE_SIZE, V_COLUMNS)
+            copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, V_COLUMNS)
 
 
 class _CacheWrite(NamedTuple):
@@ -114,6 +116,8 @@ class _CacheWrite(NamedTuple):
     v_strides: tuple[int, ...] | None = None
     k_cache_strides: tuple[int, ...] | None = None
     v_cache_strides: tuple[int, ...] | None = None
+    k_scale: Scale = None
+    v_scale: Scale = None
     block_size: int = 0
     value_size: int = 0
 
@@ -200,6 +204,8 @@ def norm_rotate_and_cache(
     eps: float = 1e-6,
     norm_offset: float = 0.0,
     neox: bool = True,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> None:
     """In one launch: `rms_norm` of each head that has a weight, `rotary_embedding`, and
     `write_kv_cache`. q and k change in place."""
@@ -209,8 +215,10 @@ def norm_rotate_and_cache(
         if weight is not None:
             check_tensor(name, weight, (q.shape[2],), FLOAT_DTYPES, q.device)
     write = _CacheWrite(
-        v, k_cache, v_cache, slot_mapping,
-        v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3], k_cache.shape[1], v.shape[2],
+        v, as_stored(k_cache), as_stored(v_cache), slot_mapping,
+        v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3],
+        scale_for(k_cache, "k_scale", k_scale), scale_for(v_cache, "v_scale", v_scale),
+        k_cache.shape[1], v.shape[2],
     )  # fmt: skip
     norm = float(eps), float(norm_offset)
     _launch(runtime, positions, q, k, cos_sin_cache, neox, (q_weight, k_weight), norm, write)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = torch.float8_e4m3fn
 MAX_HEAD_SIZE = 512
 MAX_REST_SIZE = 128
 BLOCK_SIZE_MULTIPLE = 16

@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.host.config import uses_old_model_runner
+from vllm_plugin.host.config import FP8_CACHES, uses_old_model_runner
 from vllm_plugin.models.coverage import describe
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -72,8 +72,9 @@ def _unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
             yield f"--attention-backend {backend.name}", "Drop the flag to use the plugin's own"
     if attention.mla_prefill_backend is not None:
         yield "mla_prefill_backend in --attention-config", "Drop it to use the plugin's own"
-    if cache.cache_dtype not in ("auto", str(config.model_config.dtype).removeprefix("torch.")):
-        yield f"--kv-cache-dtype {cache.cache_dtype}", "Pass --kv-cache-dtype auto"
+    own_dtype = str(config.model_config.dtype).removeprefix("torch.")
+    if cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHES):
+        yield f"--kv-cache-dtype {cache.cache_dtype}", "Pass --kv-cache-dtype auto or fp8"
     if cache.block_size % 16:
         yield f"--block-size {cache.block_size}", "Pass a multiple of 16"
     if envs.VLLM_BATCH_INVARIANT:

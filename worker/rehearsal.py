@@ -10,10 +10,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
+from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-from vllm_plugin.ops.shapes import ROW_CLASSES
+from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
 
@@ -28,7 +29,8 @@ def _attention(config: VllmConfig, family: Family) -> None:
     for shape in attention_shapes(config):
         size, dtype, counts = shape.head_size, shape.dtype, [shape.heads, *2 * [shape.kv_heads]]
         q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
-        cache = _meta(dtype, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
+        stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
+        cache = _meta(stored, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
         k_cache, v_cache = cache.chunk(2, 3)
         table, starts = _meta(torch.int32, requests, 16), _meta(torch.int32, requests + 1)
         ops.paged_attention(

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 
 from vllm_plugin import ops
 from vllm_plugin.attention.latent.metadata import LatentMetadata
+from vllm_plugin.host.batch import cache_scales, typed
 
 _EXPANDED_BYTES = 1 << 29
 
@@ -62,11 +63,11 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         neox: bool,
     ) -> torch.Tensor:
         """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet."""
-        shape, (_, _, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
+        shape, (_, layer, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
         if slots is not None:
             ops.write_latent_cache(
                 positions, q[..., shape.head_size :], latent, norm_weight, cos_sin_cache,
-                cache, slots, eps=eps, neox=neox,
+                typed(cache), slots, eps=eps, neox=neox, scale=cache_scales(layer)["k_scale"],
             )  # fmt: skip
         out = q.new_empty((*q.shape[:2], shape.value_size))
         self._attend(layer_name, q, out)
@@ -103,11 +104,11 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
     ) -> tuple[torch.Tensor, None]:
         shape, batch = self.absorbed_shape, attn_metadata.batch
         sizes = shape.head_size, shape.rest_size
-        latents, rotated = kv_c_and_k_pe_cache.unsqueeze(2).split_with_sizes(sizes, 3)
+        latents, rotated = typed(kv_c_and_k_pe_cache).unsqueeze(2).split_with_sizes(sizes, 3)
         out = ops.paged_attention(
             q[0], latents, None, batch.block_table, batch.query_start_loc, batch.seq_lens,
             max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
-            q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape],
+            q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape], **cache_scales(layer),
         )  # fmt: skip
         return out, None
 
@@ -123,6 +124,8 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         for expansion in metadata.expansions:
             batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
+            if latents.dtype != q.dtype:
+                latents = typed(latents).to(q.dtype).mul_(cache_scales(layer)["k_scale"])
             tokens = slice(expansion.first_token, expansion.first_token + batch.num_tokens)
             expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
             expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias

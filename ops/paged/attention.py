@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_plugin.ops.checks import check_caches, check_tensor
+from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for
 from vllm_plugin.ops.paged.kernel import Constants, attention_kernel
 from vllm_plugin.ops.paged.merge import merge_kernel
 from vllm_plugin.ops.paged.plan import AttentionPlan, check_lengths, plan_attention
@@ -19,6 +20,7 @@ class _Features(NamedTuple):
     sinks: torch.Tensor | None
     slopes: torch.Tensor | None
     log_sums: torch.Tensor | None
+    cache_scales: tuple[Scale, Scale]
 
 
 def _launch(
@@ -31,11 +33,11 @@ def _launch(
     features: _Features,
     out: torch.Tensor,
 ) -> None:
-    shape, q, k_cache = plan.shape, q_parts[0], k_parts[0]
-    scale, softcap, sinks, slopes, log_sums = features
+    shape, q, k_cache = plan.shape, q_parts[0], as_stored(k_parts[0])
+    scale, softcap, sinks, slopes, log_sums, cache_scales = features
     main_size, rest_size = shape.key_parts
     k_strides, v_strides, rest_strides = k_cache.stride(), v_cache.stride(), k_parts[-1].stride()
-    rest = (q_parts[-1], k_parts[-1], q_parts[-1].stride()[:2], rest_strides[2])
+    rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
         buffers, tile = work.buffers, work.buffers.tile
@@ -43,12 +45,12 @@ def _launch(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
-            tile.lookahead, tile.unmasked_loop, tile.swapped,
+            tile.lookahead, tile.unmasked_loop, tile.swapped, runtime.limits.fp8,
             shape.latent, rest_size, padded_head_size(rest_size), *rest_strides[:2],
         )  # fmt: skip
         attention_kernel[(work.max_items * shape.kv_heads,)](
-            q, k_cache, v_cache, out, block_table, sinks, slopes, log_sums,
-            buffers.items, buffers.partials, buffers.log_sums, scale, softcap,
+            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,
+            buffers.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
             *(rest if rest_size else (None,) * 4),
             constants, **tile.options, **runtime.launch_options,
@@ -65,7 +67,7 @@ def _launch(
 
 
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
-    scale, softcap, sinks, slopes, log_sums = features
+    scale, softcap, sinks, slopes, log_sums, _ = features
     for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
         if per_head is not None:
             check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
@@ -97,8 +99,8 @@ def paged_attention(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
-    k_scale: torch.Tensor | float | None = None,
-    v_scale: torch.Tensor | float | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     plan: AttentionPlan | None = None,
     out: torch.Tensor | None = None,
     causal: bool = True,
@@ -111,8 +113,8 @@ def paged_attention(
     q is [tokens, heads, d], k_cache [blocks, block_size, kv_heads, d], and v_cache likewise with
     d_v. seq_lens includes the new tokens. `window` counts the keys that a query sees, itself
     included. `sinks` and `alibi_slopes` have one entry a head. Rows of no request, or of a request
-    without keys, come out as zeros. The scales belong to quantised caches; a cache of q's dtype
-    ignores them. `plan` comes from `plan_attention`; None makes one here.
+    without keys, come out as zeros. An FP8 cache is multiplied by its scale; a cache of q's dtype
+    ignores it. `plan` comes from `plan_attention`; None makes one here.
 
     For latent attention, `q_rest` and `k_rest` hold more channels of each query and key, and a
     `v_cache` of None makes `k_cache` the values too, read once.
@@ -136,13 +138,17 @@ def paged_attention(
         q_parts, k_parts = (q, q_rest), (k_cache, k_rest)
         check_tensor("q_rest", q_parts[1], (tokens, heads, None), (q.dtype,), device)
         rest_size = q_parts[1].shape[2]
-        check_tensor("k_rest", k_parts[1], (*k_cache.shape[:3], rest_size), (q.dtype,), device)
+        check_tensor(
+            "k_rest", k_parts[1], (*k_cache.shape[:3], rest_size), (k_cache.dtype,), device
+        )
     sizes = heads, k_cache.shape[2], head_size, value_size
     shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent)
     if (parts := shape.key_parts)[0] < head_size:
         q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
     softcap = None if softcap is None else float(softcap)
-    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums)
+    k_scale = scale_for(k_cache, "k_scale", k_scale)
+    scales = k_scale, k_scale if latent else scale_for(v_cache, "v_scale", v_scale)
+    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums, scales)
     _check_features(features, q, causal)
     if out is None:
         out = q.new_empty((tokens, heads, value_size))

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_if_needed
+from vllm_plugin.ops.fp8 import load_scale, widen
 from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.softmax import (
     LOG2_E,
@@ -36,6 +37,7 @@ class Constants(NamedTuple):
     lookahead: bool
     unmasked_loop: bool
     swapped: bool
+    native_fp8: bool
     latent: bool
     rest_size: int
     rest_columns: int
@@ -112,9 +114,9 @@ def _load_cached(
     pointers = cache_ptr + block.to(tl.int64) * BLOCK_STRIDE
     pointers += offset.to(tl.int64) * TOKEN_STRIDE + column
     if owned is not None:
-        tile = tl.load(pointers, owned & (column < SIZE), other=0.0)
+        tile = tl.load(pointers, owned & (column < SIZE), other=0)
     elif SIZE < COLUMNS:
-        tile = tl.load(pointers, column < SIZE, other=0.0)
+        tile = tl.load(pointers, column < SIZE, other=0)
     else:
         tile = tl.load(pointers)
     return tile
@@ -153,6 +155,7 @@ def _attend(
             k_ptr, block, offset, owned,
             C.k_block_stride, C.k_token_stride, C.head_size, C.k_columns,
         )  # fmt: skip
+        k = widen(k, q[0].dtype, C.native_fp8)
         scores = tl.full([C.rows, C.keys], 0.0, tl.float32)
         scores = _product(q[0], tl.trans(k), scores, C.swapped)
         if C.rest_size:
@@ -160,6 +163,7 @@ def _attend(
                 cache[3], block, offset, owned,
                 C.rest_block_stride, C.rest_token_stride, C.rest_size, C.rest_columns,
             )  # fmt: skip
+            k_rest = widen(k_rest, k.dtype, C.native_fp8)
             scores = _product(q[1], tl.trans(k_rest), scores, C.swapped)
 
         to_base_2 = scale * LOG2_E
@@ -186,6 +190,7 @@ def _attend(
                 v_ptr, block, offset, owned,
                 C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
             )  # fmt: skip
+            v = widen(v, k.dtype, C.native_fp8)
         total = _product(weights.to(v.dtype), v, total * decay[:, None], C.swapped)
     return total, row_max, row_sum
 
@@ -196,7 +201,7 @@ def _attend(
 )
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
-    items_ptr, partials_ptr, log_sums_ptr, scale, softcap,
+    items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
     q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride,
     C: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -215,6 +220,8 @@ def attention_kernel(
     q = (tl.load(q_ptrs, q_mask, other=0.0),)  # [rows, k_columns]
     if C.window is None and slopes_ptr is None:
         position = tl.minimum(position, end - 1)  # Without causality it is past the last key.
+    if k_scale is not None:
+        scale *= load_scale(k_scale)
     slopes = None
     if slopes_ptr is not None:
         slopes = tl.load(slopes_ptr + head).to(tl.float32)
@@ -247,6 +254,8 @@ def attention_kernel(
         state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, False)
         start = edge
     state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, True)
+    if v_scale is not None:
+        state = (state[0] * load_scale(v_scale), state[1], state[2])
 
     if slot < 0:
         store_rows(

@@ -14,6 +14,7 @@ from vllm_plugin.ops import reference
 from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
 
 Impl, Builder = PagedAttentionBackend.get_impl_cls(), PagedAttentionBackend.get_builder_cls()
+SCALES = {"_k_scale_float": 0.5, "_v_scale_float": 0.06}  # which only an FP8 cache heeds
 
 
 def host_metadata(batch, device):
@@ -53,7 +54,7 @@ def test_layers_follow_the_devices_lengths_and_each_its_own_features():
     }
     layers = {
         name: SimpleNamespace(
-            impl=Impl(4, 64, 0.2, 2, **given), head_size_v=32, dtype=batch.q.dtype
+            impl=Impl(4, 64, 0.2, 2, **given), head_size_v=32, dtype=batch.q.dtype, **SCALES
         )
         for name, (given, _) in cases.items()
     }

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.attention.test_backend import host_metadata
+from tests.attention.test_backend import SCALES, host_metadata
 from tests.support import DEVICE
 from vllm_plugin.attention.encoder import EncoderAttentionImpl, EncoderMetadataBuilder
 from vllm_plugin.errors import UnsupportedError
@@ -16,7 +16,7 @@ def test_each_request_sees_all_of_itself_and_padding_comes_out_as_zeros(known_pa
     lengths = [17, 1, 16, 45]
     batch = make_paged_batch([(n, n) for n in lengths], device=DEVICE, padding_tokens=known_padding)
     impl = EncoderAttentionImpl(4, 32, 32**-0.5, attn_type="encoder_only")
-    layer = SimpleNamespace(impl=impl, head_size_v=32, dtype=torch.float32)
+    layer = SimpleNamespace(impl=impl, head_size_v=32, dtype=torch.float32, **SCALES)
     config = SimpleNamespace(
         compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=128, max_num_seqs=8),

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.attention.test_backend import host_metadata
+from tests.attention.test_backend import SCALES, host_metadata
 from tests.support import DEVICE
 from vllm_plugin.attention.latent import layer
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
@@ -53,6 +53,7 @@ def make_layer():
         kv_b_proj=lambda x: x @ weight.flatten(0, 1).T,
         W_UK_T=weight[:, :PLAIN],
         W_UV=weight[:, PLAIN:].mT,
+        **SCALES,
     )
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": module})
     spec = SimpleNamespace(block_size=16)
@@ -68,7 +69,8 @@ def make_layer():
         pytest.param([(80, 80), (1, 208), (1, 5)], 4, id="longest first"),
     ],
 )
-def test_every_way_equals_attention_over_expanded_keys(requests, rounds):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_every_way_equals_attention_over_expanded_keys(requests, rounds, fp8):
     torch.manual_seed(0)
     module, weight, builder = make_layer()
     sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROTATED, "dtype": torch.float32}
@@ -77,7 +79,11 @@ def test_every_way_equals_attention_over_expanded_keys(requests, rounds):
     metadata = builder.build(0, host_metadata(batch, DEVICE))
     assert len(metadata.expansions) == rounds
     out = torch.full((len(q), HEADS, VALUE), torch.nan, device=DEVICE)
-    module.impl.attend_over(cache, metadata, module, q, out)
+    stored = cache
+    if fp8:
+        stored = (cache / 0.5).to(torch.float8_e4m3fn)
+        stored, cache = stored.view(torch.uint8), stored.float() * 0.5
+    module.impl.attend_over(stored, metadata, module, q, out)
 
     expanded = torch.einsum("btr,hdr->bthd", cache[..., :RANK].double(), weight.double())
     rotated = cache[:, :, None, RANK:].expand(-1, -1, HEADS, -1)

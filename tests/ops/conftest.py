@@ -15,7 +15,7 @@ def fresh_memory_is_poisoned(monkeypatch):
     def poisoning(allocate):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if tensor.numel() < 1 << 28:
+            if 0 < tensor.numel() < 1 << 28:
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1 << 30)
             return tensor
 

@@ -19,6 +19,7 @@ from vllm_plugin.ops import runtime
 from vllm_plugin.ops.block_tables import PinnedBlockTables
 from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
+from vllm_plugin.ops.shapes import FP8
 from vllm_plugin.ops.tiles import TilePolicy
 from vllm_plugin.ops.tuning.candidates import product_tiles
 
@@ -58,9 +59,9 @@ def meta(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def launch_attention(layer, requests, tokens, max_query_len, **options):
+def launch_attention(layer, requests, tokens, max_query_len, stored=None, **options):
     heads, kv_heads, head_size, value_size, dtype = layer
-    cache = meta(64, 16, kv_heads, head_size + value_size, dtype=dtype)
+    cache = meta(64, 16, kv_heads, head_size + value_size, dtype=stored or dtype)
     ops.paged_attention(
         meta(tokens, heads, head_size, dtype=dtype),
         *cache.split([head_size, value_size], dim=3),
@@ -137,6 +138,7 @@ def launch_layer_ops(tokens, dtype):
     norms = {"q_weight": weight[:128], "k_weight": weight[:128]}
     ops.rms_norm(q, weight[:128], 1e-6)
     ops.write_kv_cache(k, v, *caches, index)
+    ops.write_kv_cache(k, v, *(cache.to(FP8) for cache in caches), index)
     ops.rotary_embedding(index, q, k, table[:, :32], neox=False)
     ops.norm_rotate_and_cache(index, q, k, v, table, *caches, index, **norms)
     cache = meta(64, 16, 640, dtype=dtype)
@@ -164,6 +166,7 @@ def report(chip):
         for layer in LAYERS:
             launch_attention(layer, 5, 300, 200)
         launch_attention(QWEN3, 5, 40, 8)
+        launch_attention(QWEN3, 5, 300, 200, FP8, k_scale=0.5, v_scale=meta(1, dtype=torch.float32))
         per_head = meta(32, dtype=torch.float32)
         features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
         launch_attention(QWEN3, 5, 300, 200, **features)

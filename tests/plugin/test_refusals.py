@@ -29,7 +29,7 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
     [
         ({"dtype": torch.float64}, "dtype torch.float64. Pass --dtype bfloat16"),
         ({"quantization": "fp8"}, "fp8.* quantisation. Serve an unquantised"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8. Pass --kv-cache-dtype auto"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2. Pass --kv-cache-dtype auto"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN. Drop the flag"),
         ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
         ({"enable_lora": True, "dtype": "float32"}, "--enable-lora in float32. Pass"),

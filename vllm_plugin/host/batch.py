@@ -1,6 +1,7 @@
 """The one place that reads vLLM's CommonAttentionMetadata and knows its cache layout."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,8 +49,18 @@ def lengths_on_host(metadata: CommonAttentionMetadata) -> tuple[np.ndarray, np.n
     return starts[: requests + 1].numpy(), metadata.seq_lens_cpu_upper_bound[:requests].numpy()
 
 
+def typed(kv_cache: torch.Tensor) -> torch.Tensor:
+    """vLLM keeps an FP8 cache as bytes."""
+    return kv_cache.view(torch.float8_e4m3fn) if kv_cache.dtype == torch.uint8 else kv_cache
+
+
+def cache_scales(layer: Any) -> dict[str, Any]:
+    """The kernels' arguments. They are ignored unless the cache is quantised."""
+    return {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float}
+
+
 def split_cache(kv_cache: torch.Tensor, head_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's [blocks, kv_heads, block_size, d + d_v] view, in any layout, as the kernels' two."""
-    by_token = kv_cache.transpose(1, 2)
+    by_token = typed(kv_cache).transpose(1, 2)
     k_cache, v_cache = by_token.split_with_sizes((head_size, by_token.shape[3] - head_size), 3)
     return k_cache, v_cache

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+FP8_CACHES = ("fp8", "fp8_e4m3")  # --kv-cache-dtype's names for e4m3
+
 
 def ask_for_breakable_graphs() -> None:
     """Get piecewise graphs from a capture that pauses at each attention layer, not from a compiler.

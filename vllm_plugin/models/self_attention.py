@@ -20,7 +20,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_plugin import ops
-from vllm_plugin.host.batch import split_cache
+from vllm_plugin.host.batch import cache_scales, split_cache
 from vllm_plugin.models.description import Family
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.models.products import Residual, linear_options, norm_and_project, project_and_add
@@ -80,12 +80,13 @@ class SelfAttention(nn.Module):
         _, _, kv_cache, slots = get_attention_context(self.attn.layer_name)
         if slots is not None:  # vLLM measures memory before there is a cache
             k_cache, v_cache = split_cache(kv_cache, self.head_size)
+            options = cache_scales(self.attn) | self._head_norms()
             if self.rotary_emb is None:
-                ops.write_kv_cache(k, v, k_cache, v_cache, slots)
+                ops.write_kv_cache(k, v, k_cache, v_cache, slots, **options)
             else:
                 table = self.rotary_emb.cos_sin_cache
                 ops.norm_rotate_and_cache(
-                    positions, q, k, v, table, k_cache, v_cache, slots, **self._head_norms()
+                    positions, q, k, v, table, k_cache, v_cache, slots, **options
                 )
         # Without keys and values, vLLM's layer skips its own cache write.
         project_and_add(self.o_proj, self.attn(q, None, None), residual)

@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from tests.ops.helpers import DTYPES, batch_of, ints, randn
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import assert_attention_close, make_cos_sin_cache
+from vllm_plugin.ops.shapes import FP8
+
+NUMBERS = torch.arange(127, dtype=torch.uint8, device=DEVICE).view(FP8).float()  # 0 to 448
+
+
+def quantised(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(FP8)
+
+
+def assert_same_bytes(actual, expected):
+    assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
+def test_writes_round_as_torch_does_at_every_tie_and_saturate():
+    ties = (NUMBERS[1:] + NUMBERS[:-1]) / 2
+    beyond = torch.tensor([449, 470, 1e9, torch.inf, 1e-9, 2**-11, 0], device=DEVICE)
+    k = torch.cat([NUMBERS, ties, ties * 1.0001, ties * 0.9999, beyond]).view(4, 2, 64)
+    caches = torch.zeros(2, 1, 16, 2, 64, device=DEVICE).to(FP8)
+    scales = {"k_scale": 0.5, "v_scale": torch.tensor(4.0, device=DEVICE)}
+    ops.write_kv_cache(k / 2, -4 * k, *caches, ints([0, 1, 2, 3]), **scales)
+    assert_same_bytes(caches[:, 0, :4], quantised(torch.stack([k, -k]), 1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_number_is_read_exactly(dtype):
+    """A lone key's weight is 1."""
+    cache = torch.zeros(1, 16, 1, 254, device=DEVICE)
+    cache[0, 0, 0] = torch.cat([NUMBERS, -NUMBERS])
+    q, stored = torch.zeros(1, 1, 254, dtype=dtype, device=DEVICE), cache.to(FP8)
+    lengths = ints([[0]]), ints([0, 1]), ints([1])
+    out = ops.paged_attention(q, stored, stored, *lengths, max_query_len=1, max_seq_len=1, scale=1)
+    assert torch.equal(out.float(), cache[:, 0])
+
+
+def check(requests, **layer):
+    batch = batch_of(requests, **layer)
+    q, k, v, *lengths = batch.tensors
+    k, v = quantised(k, 0.5), quantised(v, 0.06)  # What no request owns is still NaN.
+    scales = {"k_scale": torch.tensor([0.5], device=DEVICE), "v_scale": 0.06}
+    options = {"scale": batch.scale, "softcap": 5.0}
+    out = ops.paged_attention(q, k, v, *lengths, **batch.bounds, **scales, **options)
+    expected = reference.paged_attention(
+        q, k.double() * 0.5, v.double() * 0.06, *lengths, **options
+    )
+    assert_attention_close(out, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_applies_both_scales(either_tiles, dtype):
+    check([(1, 150), (37, 37), (3, 90)], dtype=dtype, head_size=192, value_size=80)
+
+
+@pytest.mark.slow
+def test_a_sum_over_128k_keys_stays_accurate():
+    check([(1, 131_072)], heads=2, kv_heads=1)
+
+
+def test_the_fused_writes_store_what_they_would_in_fp32():
+    positions, table = ints([3, 9, 1]), make_cos_sin_cache(10, 32, DEVICE)
+    qkv, latent = randn(3, 3, 2, 64, dtype=torch.float32), randn(3, 96, dtype=torch.float32)
+    written = {}
+    for dtype in torch.float32, FP8:
+        caches = torch.zeros(2, 1, 16, 2, 64, device=DEVICE).to(dtype)
+        latents = torch.zeros(1, 16, 96, device=DEVICE).to(dtype)
+        (q, k, v), scales = qkv.clone(), {"k_scale": 0.5, "v_scale": 0.25}
+        ops.norm_rotate_and_cache(positions, q, k, v, table, *caches, positions, **scales)
+        ops.write_latent_cache(
+            positions, q[..., :32], latent.clone(), v[0, 0], table, latents, positions, scale=2
+        )
+        written[dtype] = *caches, latents
+    for exact, stored, scale in zip(*written.values(), (0.5, 0.25, 2), strict=True):
+        assert_same_bytes(stored, quantised(exact, scale))
