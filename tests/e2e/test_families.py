@@ -97,7 +97,7 @@ def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disable
     ("model_type", "settings", "arguments"),
     [
         pytest.param("llama", TINY, ["--model-impl", "transformers"], id="asked for"),
-        pytest.param("llama", {**TINY, "hidden_act": "gelu"}, [], id="not covered"),
+        pytest.param("llama", {**TINY, "hidden_act": "relu"}, [], id="not covered"),
         pytest.param(
             "falcon",
             {**TINY_SIZES, "hidden_size": 128, "alibi": True},
