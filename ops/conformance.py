@@ -111,7 +111,7 @@ class Checks:
         slots = torch.arange(k.shape[0] * k.shape[1], device=self.device)
         scales: dict[str, Any] = {"k_scale": 0.5, "v_scale": 0.125}
         ops.write_kv_cache(k.flatten(0, 1), v.flatten(0, 1), stored[0], stored[1], slots, **scales)
-        options = batch.bounds | scales | {"scale": batch.scale}
+        options: dict[str, Any] = batch.bounds | scales | {"scale": batch.scale}
         out = ops.paged_attention(q, stored[0], stored[1], *lengths, **options)
         k, v = ((x.float() / scale).to(FP8).double() * scale for x, scale in ((k, 0.5), (v, 0.125)))
         assert_attention_close(out, reference.paged_attention(q, k, v, *lengths, scale=batch.scale))
