@@ -22,7 +22,7 @@ from tests.e2e.server import serve
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 48, "--max-num-seqs", 4]
 PROMPTS = random_prompts([100, 7, 61], TINY["vocab_size"])
 DECODER = "TritonDecoderForCausalLM"
-ALWAYS_RUN = ("qwen2", "gemma2", "deepseek_v3")
+ALWAYS_RUN = ("gemma2", "deepseek_v3")
 TINY_SIZES = {"num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 320}
 slow = pytest.mark.slow
 
@@ -166,6 +166,7 @@ def test_mistrals_own_checkpoint_format(tmp_path):
     assert check(model, served=native)["model"] == DECODER
 
 
+@slow
 @pytest.mark.interpreter
 def test_bf16_is_as_close_as_transformers_own(tmp_path):
     model = build_model(tmp_path, "qwen3", torch.bfloat16, **TINY)

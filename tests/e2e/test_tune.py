@@ -18,9 +18,8 @@ def vllm_plugin(*arguments, **options):
     return run_python("-m", "vllm_plugin.cli", *arguments, **options)
 
 
-@pytest.mark.parametrize(
-    "ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.interpreter])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.interpreter)])
 def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, ranks):
     model = build_model(tmp_path / "model", "llama", **TINY, attention_bias=True, mlp_bias=True)
     cache, engine = {"VLLM_CACHE_ROOT": tmp_path / "cache"}, [*ENGINE, "-tp", ranks]

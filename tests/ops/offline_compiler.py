@@ -148,37 +148,46 @@ def launch_layer_ops(tokens, dtype):
 
 
 QWEN3 = (32, 8, 128, 128, torch.bfloat16)
+GEMMA = (16, 8, 256, 256, torch.bfloat16)
 LAYERS = [
     (32, 8, 64, 64, torch.bfloat16),
-    QWEN3,
     (48, 1, 128, 128, torch.float16),
     (16, 16, 192, 128, torch.bfloat16),
-    (16, 8, 256, 256, torch.bfloat16),
     (8, 1, 512, 512, torch.bfloat16),
     (32, 8, 128, 128, torch.float32),
     (8, 1, 512, 512, torch.float32),
 ]
 
 
-def report(chip):
+def launch_variants():
+    """Other head sizes, dtypes and features."""
+    for layer in LAYERS:
+        launch_attention(layer, 5, 300, 200)
+    launch_attention(QWEN3, 5, 40, 8)
+    launch_attention(QWEN3, 5, 300, 200, FP8, k_scale=0.5, v_scale=meta(1, dtype=torch.float32))
+    per_head = meta(32, dtype=torch.float32)
+    features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
+    launch_attention(QWEN3, 5, 300, 200, **features)
+    launch_latent_attention(128, torch.bfloat16, max_query_len=1)
+    launch_layer_ops(300, torch.float32)
+    for tokens, rows in (256, 12), (512, 20):
+        launch_experts(tokens)
+        launch_products(rows)
+
+
+def report(chip, with_variants):
     """The shared memory of every kernel, and how many kernels new batch sizes add."""
     with compiling_for(chip, LargestProducts()) as kernels:
-        for layer in LAYERS:
+        for layer in QWEN3, GEMMA:
             launch_attention(layer, 5, 300, 200)
-        launch_attention(QWEN3, 5, 40, 8)
-        launch_attention(QWEN3, 5, 300, 200, FP8, k_scale=0.5, v_scale=meta(1, dtype=torch.float32))
-        per_head = meta(32, dtype=torch.float32)
-        features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
-        launch_attention(QWEN3, 5, 300, 200, **features)
-        launch_layer_ops(300, torch.bfloat16)
-        launch_layer_ops(300, torch.float32)
-        launch_step_ops(300)
         launch_latent_attention(16, torch.bfloat16)
-        launch_latent_attention(128, torch.bfloat16, max_query_len=1)
-        for tokens in 1, 64, 256, 512, 8192:
+        launch_layer_ops(300, torch.bfloat16)
+        launch_step_ops(300)
+        for tokens, rows in (1, 1), (64, 5), (8192, 64):
             launch_experts(tokens)
-        for rows in 1, 5, 12, 20, 64:
             launch_products(rows)
+        if with_variants:
+            launch_variants()
         warm = {kernel.hash for kernel in kernels}
         for size in 1, 3, 8, 16, 32:
             launch_attention(QWEN3, size, size, 1)
@@ -186,8 +195,9 @@ def report(chip):
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
-            launch_experts(size**2)
-            launch_products(size)
+            if with_variants or size <= 8:
+                launch_experts(size**2)
+                launch_products(size)
     return {
         "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
         "late": sorted(kernel.name for kernel in kernels if kernel.hash not in warm),
@@ -195,4 +205,4 @@ def report(chip):
 
 
 if __name__ == "__main__":
-    print(json.dumps(report(sys.argv[1])))
+    print(json.dumps(report(sys.argv[1], sys.argv[2] == "variants")))

@@ -15,8 +15,9 @@ KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip):
-    report = json.loads(run_python("-m", "tests.ops.offline_compiler", chip).stdout)
+@pytest.mark.parametrize("extent", ["usual", pytest.param("variants", marks=pytest.mark.slow)])
+def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, extent):
+    report = json.loads(run_python("-m", "tests.ops.offline_compiler", chip, extent).stdout)
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
