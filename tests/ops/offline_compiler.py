@@ -116,7 +116,8 @@ class LargestProducts(TilePolicy):
 
     def product(self, shape, rows, limits):
         tiles = product_tiles(shape, rows, limits)
-        return max(tiles, key=lambda t: (t.columns + rows) * t.depth * max(t.stages - 1, 1))
+        sizes = {t: (t.columns + rows) * t.depth * max(t.stages - 1, 1) for t in tiles}
+        return max(sizes, key=sizes.get, default=None)  # None of the widest fits 64 KiB.
 
 
 def launch_products(rows):
