@@ -212,6 +212,14 @@ class GpuPlatform(TritonPlatform):
     def support_static_graph_mode(cls) -> bool:
         return True
 
+    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
+        return host_config.graph_defaults(vllm_config)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        """Four sizes a doubling, as for prompts. Capture is most of a warm start."""
+        return host_config.graph_sizes(max_requests)
+
     @classmethod
     def is_current_stream_capturing(cls) -> bool:
         return torch.cuda.is_current_stream_capturing()

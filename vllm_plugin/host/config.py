@@ -1,7 +1,7 @@
 """vLLM settings that it chooses well only for its built-in platforms."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -15,6 +15,29 @@ def ask_for_breakable_graphs() -> None:
     vLLM decides this before it consults the platform, and only listens to the variable.
     """
     os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+
+
+def graph_defaults(config: "VllmConfig") -> Any:
+    """vLLM's usual limits, in the form for which it asks the platform for the sizes below them.
+
+    Releases before 0.35 never ask. `--performance-mode interactivity` keeps vLLM's sizes.
+    """
+    from vllm.config import compilation
+
+    limits = ("max_prefill_tokens", "max_decode_requests", "max_decode_tokens")
+    defaults: Any = getattr(compilation, "CUDAGraphCaptureDefaults", None)
+    if config.performance_mode == "interactivity":
+        return defaults()
+    return defaults(**dict.fromkeys(limits, 512))
+
+
+def graph_sizes(most: int) -> list[int]:
+    """Rows of padding cost little, since a product's tiles are wider than these steps."""
+    sizes = {1, 2, 4, 8, 16, 24, 32, 48, most}
+    sizes |= {
+        quarters << power for power in range(4, most.bit_length()) for quarters in (4, 5, 6, 7)
+    }
+    return sorted(size for size in sizes if 0 < size <= most)
 
 
 def run_without_torch_compile(config: "VllmConfig") -> None:
