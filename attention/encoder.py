@@ -13,7 +13,7 @@ from vllm_plugin import ops
 from vllm_plugin.attention.backend import PagedAttentionBackend
 from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder
-from vllm_plugin.host.batch import Batch
+from vllm_plugin.host.batch import Batch, split_cache
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE as BLOCK_SIZE
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -56,14 +56,17 @@ class EncoderAttentionImpl(PagedAttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if attn_metadata is not None:
-            sizes = attn_metadata.blocks, BLOCK_SIZE, key.shape[1], key.shape[2] + value.shape[2]
-            blocks = key.new_empty(sizes)
-            caches = blocks[..., : self.head_size], blocks[..., self.head_size :]
-            slots = attn_metadata.slot_mapping
-            ops.write_kv_cache(key[: len(slots)], value[: len(slots)], *caches, slots)
-            kv_cache = blocks.transpose(1, 2)
-        return super().forward(layer, query, key, value, kv_cache, attn_metadata, output)
+        if attn_metadata is None:  # vLLM is measuring memory
+            return output.zero_()
+        tokens = attn_metadata.batch.num_tokens  # without a graph's padding
+        output[tokens:].zero_()
+        query, key, value, out = (each[:tokens] for each in (query, key, value, output))
+        sizes = attn_metadata.blocks, BLOCK_SIZE, key.shape[1], key.shape[2] + value.shape[2]
+        blocks = key.new_empty(sizes).transpose(1, 2)
+        caches = split_cache(blocks, self.head_size)
+        ops.write_kv_cache(key, value, *caches, attn_metadata.slot_mapping)
+        super().forward(layer, query, key, value, blocks, attn_metadata, out)
+        return output
 
 
 class EncoderAttentionBackend(PagedAttentionBackend):

@@ -84,26 +84,16 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
-        batch, out = attn_metadata.batch, output
-        if batch.num_tokens < query.shape[0]:  # An encoder's metadata omits a graph's padding.
-            output[batch.num_tokens :].zero_()
-            query, out = query[: batch.num_tokens], output[: batch.num_tokens]
-        ops.paged_attention(
+        return ops.paged_attention(
             query,
             *split_cache(kv_cache, self.head_size),
-            batch.block_table,
-            batch.query_start_loc,
-            batch.seq_lens,
-            max_query_len=batch.max_query_len,
-            max_seq_len=batch.max_seq_len,
+            **attn_metadata.batch.arguments(),
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
             sinks=self.sinks,
             alibi_slopes=self.alibi_slopes,
-            causal=batch.causal,
             plan=attn_metadata.plans[self.shape_of(layer)],
-            out=out,
+            out=output,
             **cache_scales(layer),
         )
-        return output

@@ -1,6 +1,6 @@
 """What a step's attention layers share: the batch, and one plan for each shape of layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -49,9 +49,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        # While set, every batch is planned as if it held long and short requests, so that a dummy
-        # step compiles every kernel.
-        self.warming_up = False
+        self.warming_up = False  # While set, a dummy step compiles every kernel.
         layers = vllm_config.compilation_config.static_forward_context
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
@@ -78,6 +76,6 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
 
     def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:
-            batch = replace(batch, max_query_len=1 << 30, max_seq_len=1 << 30)
+            batch = batch.unbounded()
         plans = {workspace.shape: plan_batch(batch, workspace) for workspace in self._workspaces}
         return PagedMetadata(batch, plans)

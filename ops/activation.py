@@ -32,7 +32,7 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _gated_activation_kernel(
+def _activation_kernel(
     x_ptr, out_ptr, num_rows, x_stride,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -48,7 +48,7 @@ def _gated_activation_kernel(
     tl.store(out_ptr + row * WIDTH + column, activate(gate, ACTIVATION) * up, mask)
 
 
-def _gated_activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.Tensor:
+def _activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.Tensor:
     check_tensor("x", x, None, FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
     width, odd = divmod(x.shape[-1], 1 + gated)
@@ -59,7 +59,7 @@ def _gated_activation(x: torch.Tensor, activation: str, gated: bool = True) -> t
         rows = x.reshape(-1, x.shape[-1])
         count = rows.shape[0]
         tile = runtime.tiles.rows(width, count, runtime.limits, whole=False)
-        _gated_activation_kernel[(ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)](
+        _activation_kernel[(ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)](
             rows, out, count, rows.stride(0), WIDTH=width, ACTIVATION=activation, GATED=gated,
             ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
         )  # fmt: skip
@@ -75,19 +75,19 @@ def _gelu_kind(approximate: str) -> str:
 @replaceable
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     """silu(x[..., :d]) * x[..., d:] for x of [..., 2d]."""
-    return _gated_activation(x, "silu")
+    return _activation(x, "silu")
 
 
 @replaceable
 def gelu_and_mul(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     """gelu(x[..., :d]) * x[..., d:] for x of [..., 2d]. `approximate` is "none" or "tanh"."""
-    return _gated_activation(x, _gelu_kind(approximate))
+    return _activation(x, _gelu_kind(approximate))
 
 
 @replaceable
 def gelu(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
     """Without a gate."""
-    return _gated_activation(x, _gelu_kind(approximate), gated=False)
+    return _activation(x, _gelu_kind(approximate), gated=False)
 
 
 def activate_and_mul(x: torch.Tensor, activation: str) -> torch.Tensor:

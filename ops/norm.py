@@ -11,7 +11,7 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_inner"])
-def _rms_norm_kernel(
+def _norm_kernel(
     x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, sum_ptr, num_rows, num_inner, eps,
     x_outer_stride, x_inner_stride, residual_outer_stride, residual_inner_stride,
     WIDTH: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, CENTRED: tl.constexpr,
@@ -73,7 +73,7 @@ def _launch(
     residual = None if residual is None else _as_rows(residual)
     outer, inner, width = x.shape
     tile = runtime.tiles.rows(width, outer * inner, runtime.limits, whole=True)
-    _rms_norm_kernel[(ceil_div(outer * inner, tile.rows),)](
+    _norm_kernel[(ceil_div(outer * inner, tile.rows),)](
         x, residual, weight, bias, out, total, outer * inner, inner if nested else None, eps,
         *x.stride()[:2], *(x if residual is None else residual).stride()[:2],
         WIDTH=width, WEIGHT_OFFSET=float(weight_offset), CENTRED=centred,

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
+from vllm_plugin.host.batch import UNBOUNDED
 from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family
@@ -35,7 +36,7 @@ def _attention(config: VllmConfig, family: Family) -> None:
         table, starts = _meta(torch.int32, requests, 16), _meta(torch.int32, requests + 1)
         ops.paged_attention(
             q, k_cache, v_cache, table, starts, _meta(torch.int32, requests),
-            max_query_len=tokens - 1, max_seq_len=1 << 30, scale=1.0, window=shape.window,
+            max_query_len=tokens - 1, max_seq_len=UNBOUNDED, scale=1.0, window=shape.window,
             softcap=family.attention_cap,
         )  # fmt: skip
         if not family.ropes:

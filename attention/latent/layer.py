@@ -106,8 +106,7 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         sizes = shape.head_size, shape.rest_size
         latents, rotated = typed(kv_c_and_k_pe_cache).unsqueeze(2).split_with_sizes(sizes, 3)
         out = ops.paged_attention(
-            q[0], latents, None, batch.block_table, batch.query_start_loc, batch.seq_lens,
-            max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
+            q[0], latents, None, **batch.arguments(), scale=self.scale,
             q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape], **cache_scales(layer),
         )  # fmt: skip
         return out, None
@@ -132,13 +131,10 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
             k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
             ops.paged_attention(
-                q[tokens, :, : shape.head_size], k, v,
-                batch.block_table, batch.query_start_loc, batch.seq_lens,
-                max_query_len=batch.max_query_len, max_seq_len=batch.max_seq_len, scale=self.scale,
+                q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
                 k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
-                causal=batch.causal, log_sums=log_sums[tokens], out=out[tokens],
-                plan=metadata.plan(expansion),
+                log_sums=log_sums[tokens], out=out[tokens], plan=metadata.plan(expansion),
             )  # fmt: skip
             del latents, expanded, k, v  # or two rounds' would be held at once
         if tokens.stop < out.shape[0]:

@@ -107,10 +107,10 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
         # The host's lengths are upper bounds, so a request's end is taken from the device's.
         seq_lens = batch.seq_lens[low:high] - skipped if work.causal else held
         longest_query, longest = int(np.diff(starts).max()), int(counts.max()) * size
-        if self.warming_up:
-            longest_query = longest = 1 << 30
         expanded = Batch(
             query_starts, seq_lens, places.view(table.shape), int(starts[-1] - starts[0]),
             longest_query, longest, work.causal,
         )  # fmt: skip
+        if self.warming_up:
+            expanded = expanded.unbounded()
         return Expansion(int(starts[0]), batch.block_table[row, column], expanded)

@@ -78,7 +78,7 @@ def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
     report = check(build_family(tmp_path, model_type, rope_parameters=rope))
     assert report["model"] == FAMILIES[model_type].architecture
-    kernels = [*kernels, "rms_norm", "rotary", "write_kv_cache", "attention", "gated_activation"]
+    kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
 
 

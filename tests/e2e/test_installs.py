@@ -34,7 +34,7 @@ def test_a_vendors_target_serves_with_its_tiles_and_its_kernel(tmp_path):
     assert ": target example, " in log
     assert report["prefill_rows"] == 16
     assert "row_silu_kernel" in report["launches"]
-    assert "gated_activation_kernel" not in report["launches"]
+    assert "activation_kernel" not in report["launches"]
 
 
 @pytest.mark.slow

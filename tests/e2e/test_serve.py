@@ -63,11 +63,11 @@ def test_our_kernels_ran_and_none_of_vllms_compiled_modules_is_loaded(server):
     report = server.call("report")
     step = Counter(report["launches"]) - Counter(before)
     assert step == {  # 30 layers
-        "rms_norm_kernel": 61,
+        "norm_kernel": 61,
         "rotary_kernel": 30,
         "divide_work_kernel": 1,
         "attention_kernel": 30,
-        "gated_activation_kernel": 30,
+        "activation_kernel": 30,
         "gather_tables_kernel": 1,
         "scan_kernel": 1,
         "choose_kernel": 1,

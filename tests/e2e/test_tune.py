@@ -42,7 +42,7 @@ def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, 
     if not ON_GPU:  # where graphs hide the launches
         assert launches["one_row_kernel"] - before.get("one_row_kernel", 0) == 3 * (2 * 4 + 1)
         assert launches["few_rows_kernel"] > 0
-        assert "gated_activation_kernel" not in launches
+        assert "activation_kernel" not in launches
 
 
 def test_a_damaged_table_is_reported_and_ignored(tmp_path):

@@ -1,6 +1,6 @@
 """The one place that reads vLLM's CommonAttentionMetadata and knows its cache layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
+
+UNBOUNDED = 1 << 30  # a bound on lengths that holds for every step
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,21 @@ class Batch:
     max_query_len: int
     max_seq_len: int
     causal: bool = True
+
+    def unbounded(self) -> "Batch":
+        """Planned like this, it takes every pass and split, so that a warm-up compiles them all."""
+        return replace(self, max_query_len=UNBOUNDED, max_seq_len=UNBOUNDED)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `ops.paged_attention`."""
+        return {
+            "block_table": self.block_table,
+            "query_start_loc": self.query_start_loc,
+            "seq_lens": self.seq_lens,
+            "max_query_len": self.max_query_len,
+            "max_seq_len": self.max_seq_len,
+            "causal": self.causal,
+        }
 
 
 def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
@@ -38,7 +55,7 @@ def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
         num_tokens=max(metadata.num_actual_tokens, metadata.slot_mapping.shape[0]),
         max_query_len=metadata.max_query_len,
         # Cross-attention's is this step's own, and a graph needs one that holds for every step.
-        max_seq_len=metadata.max_seq_len if metadata.causal else 1 << 30,
+        max_seq_len=metadata.max_seq_len if metadata.causal else UNBOUNDED,
         causal=metadata.causal,
     )
 
