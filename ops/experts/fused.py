@@ -52,9 +52,10 @@ def _launch_grouped(
     x, tokens, picks = call.x, call.x.shape[0], call.weights.numel()
     records = grouped.most_tiles(picks, shape.experts, up.rows)
     order, tiles = (x.new_empty(size, dtype=torch.int32) for size in (picks, 3 * records))
+    chunk, warps = (2048, 8) if up.rows < 128 else (8192, 16)
     grouped.group_picks_kernel[(shape.experts,)](
         *call.choices, order, tiles, picks, records, up.rows,
-        **call.id_ranges, CHUNK=2048, num_warps=8, **runtime.launch_options,
+        **call.id_ranges, CHUNK=chunk, num_warps=warps, **runtime.launch_options,
     )  # fmt: skip
 
     results = x.new_empty((picks, shape.hidden))
