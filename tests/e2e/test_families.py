@@ -24,6 +24,8 @@ PROMPTS = random_prompts([100, 7, 61], TINY["vocab_size"])
 DECODER = "TritonDecoderForCausalLM"
 ALWAYS_RUN = ("gemma2", "deepseek_v3")
 TINY_SIZES = {"num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 320}
+# The decoder lacks this kind of rotary embedding, which at this factor changes nothing.
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
 slow = pytest.mark.slow
 
 
@@ -34,7 +36,8 @@ def build_family(folder, model_type, **changes):
 def check(model, *arguments, served=None, without=(), **variables):
     with serve(served or model, "--dtype", "float32", *ENGINE, *arguments, **variables) as server:
         completions = complete(server, PROMPTS, 5)
-        completions += complete(server, [PROMPTS[0][:90]], 3, echo=False)  # alone, on cached blocks
+        # Alone, on cached blocks. Of a window's, vLLM 0.33 keeps only those at a prompt's end.
+        completions += complete(server, [PROMPTS[0] + PROMPTS[1]], 3, echo=False)
         assert server.metric("prefix_cache_hits_total") > 0
         report = server.call("report")
     assert_equal_in_fp32(model, completions)
@@ -74,9 +77,7 @@ def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
     ],
 )
 def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_type, kernels):
-    """The decoder lacks this kind of rotary embedding, which at this factor changes nothing."""
-    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
-    report = check(build_family(tmp_path, model_type, rope_parameters=rope))
+    report = check(build_family(tmp_path, model_type, rope_parameters=DYNAMIC_ROPE))
     assert report["model"] == FAMILIES[model_type].architecture
     kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
@@ -97,7 +98,7 @@ def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disable
     ("model_type", "settings", "arguments"),
     [
         pytest.param("llama", TINY, ["--model-impl", "transformers"], id="asked for"),
-        pytest.param("llama", {**TINY, "hidden_act": "relu"}, [], id="not covered"),
+        pytest.param("llama", {**TINY, "rope_parameters": DYNAMIC_ROPE}, [], id="not covered"),
         pytest.param(
             "falcon",
             {**TINY_SIZES, "hidden_size": 128, "alibi": True},
