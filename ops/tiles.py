@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import (
+    MAX_HEAD_SIZE,
     AttentionShape,
     ExpertsShape,
     ProductShape,
@@ -40,7 +41,8 @@ class AttentionTile:
     # Give the turns that need no mask a loop of their own. It pays where arithmetic is the limit.
     unmasked_loop: bool = False
     max_registers: int | None = None  # NVIDIA only; 128 lets two programs of 8 warps share an SM
-    swapped: bool = False  # keys, not rows, are the matrix unit's left operand
+    # Above 0, the Gluon kernel runs wherever it can, with this many keys in a turn.
+    hopper_keys: int = 0
 
     @functools.cached_property
     def options(self) -> dict[str, int]:
@@ -50,11 +52,12 @@ class AttentionTile:
 
 @dataclass(frozen=True)
 class MergeTile:
-    """The rows, and the parts of each, that a program of the merge kernel holds at once."""
+    """The rows, the parts of each, and the channels that a program of the merge kernel holds."""
 
     rows: int
     parts: int
     warps: int
+    columns: int = MAX_HEAD_SIZE
 
 
 @dataclass(frozen=True)
@@ -94,19 +97,21 @@ _PREFILL = {
     256: _prefill(64, 32, stages=2, programs=1),
     512: _prefill(32, 32, stages=2, programs=1),
 }
+_hopper = functools.partial(_prefill, 128, programs=1, stages=3, lookahead=False, hopper_keys=128)
 _HOPPER_PREFILL = _PREFILL | {
-    64: _prefill(128, 128, stages=2, programs=2, max_registers=128),
-    128: _prefill(128, 64, stages=3, programs=2, max_registers=128, lookahead=False),
-    256: _prefill(128, 64, stages=3, programs=1, lookahead=False),
+    64: _hopper(128, stages=2, lookahead=True, max_registers=128),
+    128: _hopper(64, max_registers=128),
+    256: _hopper(64, hopper_keys=64),
 }
-# These have not been timed. They are sized to fill shared memory.
-_HOPPER_TWO_PARTS = _prefill(128, 128, stages=3, programs=1, lookahead=False)
-_HOPPER_LATENT = _decode(keys=64, warps=4, stages=2, programs=1, swapped=True)
-# Nor have these. By an expert's most tokens on average: the gated product's, then the other's.
+_HOPPER_TWO_PARTS = _hopper(64)
+_HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
+# By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
+# H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
+_UNGROUPED = ExpertTile(1, 1, 1024, warps=2), ExpertTile(1, 2, 128, warps=2)
 _EXPERTS = {
-    8: (ExpertTile(16, 64, 128, 4, 3), ExpertTile(16, 64, 128, 4, 4)),
-    24: (ExpertTile(32, 64, 64, 4, 4), ExpertTile(32, 128, 64, 4, 4)),
-    64: (ExpertTile(64, 64, 64, 4, 4), ExpertTile(64, 128, 64, 4, 4)),
+    8: (ExpertTile(16, 64, 128, 4, 3), ExpertTile(16, 64, 128, 4, 3)),
+    16: (ExpertTile(32, 64, 64, 4, 4), ExpertTile(32, 64, 128, 4, 3)),
+    64: (ExpertTile(64, 64, 64, 4, 3), ExpertTile(64, 128, 64, 8, 4)),
     None: (ExpertTile(128, 128, 64, 8, 4), ExpertTile(128, 128, 64, 4, 3)),
 }
 
@@ -145,9 +150,9 @@ class TilePolicy:
 
         Starting warps is most of a decode merge's time, so it has as few as will do.
         """
+        if tile.rows <= 32 or shape.latent:
+            return MergeTile(rows=1, parts=32, warps=1, columns=128)
         width = max(128, padded_head_size(shape.value_size))
-        if tile.rows <= 32:
-            return MergeTile(rows=1, parts=32, warps=width // 128)
         return MergeTile(rows=2048 // width, parts=4, warps=4)
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
@@ -162,8 +167,8 @@ class TilePolicy:
     ) -> tuple[ExpertTile, ExpertTile]:
         """The tiles of an expert's two products, with equal rows. A few serve every batch."""
         load = tokens * shape.top_k / shape.experts
-        if tokens == 1 or (tokens <= 4 and load <= 0.25):  # few tokens share an expert
-            return ExpertTile(1, 2, 512, warps=2), ExpertTile(1, 2, 256, warps=4)
+        if tokens == 1 or (tokens == 2 and load <= 0.25):  # few tokens share an expert
+            return _UNGROUPED
         up, down = next(tiles for most, tiles in _EXPERTS.items() if most is None or load <= most)
         return _fit_expert_tile(up, 2, shape, limits), _fit_expert_tile(down, 1, shape, limits)
 
@@ -221,7 +226,7 @@ def _table_key(shape: AttentionShape) -> int:
 
 def _latent_tile(shape: AttentionShape, rows: int, limits: DeviceLimits) -> AttentionTile:
     if limits.arch == "sm_90" and shape.dtype.itemsize == 2:
-        tile = replace(_HOPPER_LATENT, rows=rows, warps=4 if rows <= 16 else 8)
+        tile = replace(_HOPPER_LATENT, rows=rows)
     else:
         tile = replace(_DECODE[512], rows=min(rows, 32))
     return fit_attention_tile(tile, shape, limits)
@@ -243,7 +248,6 @@ def attention_shared_memory(tile: AttentionTile, shape: AttentionShape) -> int:
     value_width = 0 if shape.latent else padded_head_size(shape.value_size)
     buffers = tile.stages if tile.lookahead else (tile.stages + 1) // 2
     elements = tile.rows * key_width + buffers * tile.keys * (key_width + value_width)
-    elements += tile.rows * tile.keys if tile.swapped else 0
     return elements * shape.dtype.itemsize + 3 * 1024
 
 

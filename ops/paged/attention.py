@@ -7,6 +7,7 @@ import torch
 
 from vllm_plugin.ops.checks import check_caches, check_tensor
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for
+from vllm_plugin.ops.paged.hopper import launch as hopper
 from vllm_plugin.ops.paged.kernel import Constants, attention_kernel
 from vllm_plugin.ops.paged.merge import merge_kernel
 from vllm_plugin.ops.paged.plan import AttentionPlan, check_lengths, plan_attention
@@ -45,23 +46,35 @@ def _launch(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
-            tile.lookahead, tile.unmasked_loop, tile.swapped, runtime.limits.fp8,
+            tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rest_size, padded_head_size(rest_size), *rest_strides[:2],
         )  # fmt: skip
-        attention_kernel[(work.max_items * shape.kv_heads,)](
+        arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,
             buffers.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
             *(rest if rest_size else (None,) * 4),
-            constants, **tile.options, **runtime.launch_options,
         )  # fmt: skip
+        units = work.max_items * shape.kv_heads
+        launched = False
+        if tile.hopper_keys and slopes is None and (log_sums is None or not shape.latent):
+            in_gluon = constants._replace(keys=tile.hopper_keys)
+            copied = *q_parts, *k_parts, v_cache
+            launched = hopper.try_launch(runtime, units, arguments, in_gluon, copied)
+        if not launched:
+            attention_kernel[(units,)](
+                *arguments, constants, **tile.options, **runtime.launch_options
+            )
         if work.max_merges:
             merge = buffers.merge_tile
-            merge_kernel[(ceil_div(work.max_rows, merge.rows), shape.kv_heads, work.max_merges)](
+            # A row's log-sum is read and then written, so one program must have all of the row.
+            columns = min(merge.columns, v_columns) if log_sums is None else v_columns
+            programs = ceil_div(work.max_rows, merge.rows) * ceil_div(shape.value_size, columns)
+            merge_kernel[(programs, shape.kv_heads, work.max_merges)](
                 out, log_sums, sinks, buffers.merges, buffers.partials, buffers.log_sums,
                 out.stride()[:2],
                 KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-                TILE_ROWS=tile.rows, ROWS=merge.rows, PARTS=merge.parts, V_COLUMNS=v_columns,
+                TILE_ROWS=tile.rows, ROWS=merge.rows, PARTS=merge.parts, COLUMNS=columns,
                 num_warps=merge.warps, num_stages=1, **runtime.launch_options,
             )  # fmt: skip
 

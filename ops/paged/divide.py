@@ -107,4 +107,5 @@ def divide_work_kernel(
 
     if request == num_requests:
         tl.store(items_ptr, first_item + tiles)
+        tl.store(items_ptr + 1, 0)
         tl.store(merges_ptr, first_merge)

@@ -8,13 +8,8 @@ import triton.language as tl
 from vllm_plugin.ops.dependent_launch import follow_if_needed
 from vllm_plugin.ops.fp8 import load_scale, widen
 from vllm_plugin.ops.paged.records import load_count, load_fields
-from vllm_plugin.ops.paged.softmax import (
-    LOG2_E,
-    LOWEST,
-    normalise,
-    online_softmax_update,
-    soft_cap,
-)
+from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
+from vllm_plugin.ops.paged.softmax import LOG2_E, LOWEST, online_softmax_update, soft_cap
 
 
 class Constants(NamedTuple):
@@ -36,63 +31,12 @@ class Constants(NamedTuple):
     v_columns: int
     lookahead: bool
     unmasked_loop: bool
-    swapped: bool
     native_fp8: bool
     latent: bool
     rest_size: int
     rest_columns: int
     rest_block_stride: int
     rest_token_stride: int
-
-
-@triton.jit
-def tile_rows(first_row, kv_head, query_len, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """Each row's query token within its request, its query head, and whether it exists."""
-    row = first_row + tl.arange(0, ROWS)
-    query = row // GROUP
-    return query, kv_head * GROUP + row % GROUP, query < query_len
-
-
-@triton.jit
-def head_pointers(
-    base_ptr, strides, token, head, exists, SIZE: tl.constexpr, COLUMNS: tl.constexpr
-):  # fmt: skip
-    """[rows, COLUMNS] pointers into a [tokens, heads, SIZE] tensor, and their mask."""
-    column = tl.arange(0, COLUMNS)[None, :]
-    offset = token.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
-    return base_ptr + offset[:, None] + column, exists[:, None] & (column < SIZE)
-
-
-@triton.jit
-def store_rows(
-    state, out_ptr, strides, log_sums_ptr, sinks_ptr, token, head, exists,
-    HEADS: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
-    """Normalise and store whole rows. With log-sums, they join what is already there."""
-    total, row_max, row_sum = state
-    out_ptrs, mask = head_pointers(out_ptr, strides, token, head, exists, SIZE, total.shape[1])
-    if log_sums_ptr is not None:
-        log_sums_ptr += token.to(tl.int64) * HEADS + head
-        log_sum = tl.load(log_sums_ptr, exists, other=float("-inf")) * LOG2_E
-        earlier = tl.load(out_ptrs, mask & (log_sum > LOWEST)[:, None], other=0.0)
-        weight, decay, row_max, row_sum = online_softmax_update(
-            log_sum[:, None], 1.0, row_max, row_sum
-        )
-        total = total * decay[:, None] + weight * earlier.to(tl.float32)
-        tl.debug_barrier()  # Several threads read each log-sum, and one writes it.
-        tl.store(log_sums_ptr, (row_max + tl.log2(row_sum)) / LOG2_E, exists)
-    tl.store(out_ptrs, normalise(total, row_max, row_sum, sinks_ptr, head), mask)
-
-
-@triton.jit
-def _product(left, right, total, SWAPPED: tl.constexpr):
-    """Hopper's matrix unit wants 64 rows on its left. Swapped, those are keys or channels."""
-    if SWAPPED:
-        total = tl.dot(tl.trans(right), tl.trans(left), tl.trans(total), input_precision="ieee")
-        total = tl.trans(total)
-    else:
-        total = tl.dot(left, right, total, input_precision="ieee")
-    return total
 
 
 @triton.jit
@@ -156,15 +100,14 @@ def _attend(
             C.k_block_stride, C.k_token_stride, C.head_size, C.k_columns,
         )  # fmt: skip
         k = widen(k, q[0].dtype, C.native_fp8)
-        scores = tl.full([C.rows, C.keys], 0.0, tl.float32)
-        scores = _product(q[0], tl.trans(k), scores, C.swapped)
+        scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")  # [rows, keys]
         if C.rest_size:
             k_rest = _load_cached(
                 cache[3], block, offset, owned,
                 C.rest_block_stride, C.rest_token_stride, C.rest_size, C.rest_columns,
             )  # fmt: skip
             k_rest = widen(k_rest, k.dtype, C.native_fp8)
-            scores = _product(q[1], tl.trans(k_rest), scores, C.swapped)
+            scores = tl.dot(q[1], tl.trans(k_rest), scores, input_precision="ieee")
 
         to_base_2 = scale * LOG2_E
         if softcap is not None or slopes is not None:
@@ -191,7 +134,7 @@ def _attend(
                 C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
             )  # fmt: skip
             v = widen(v, k.dtype, C.native_fp8)
-        total = _product(weights.to(v.dtype), v, total * decay[:, None], C.swapped)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
     return total, row_max, row_sum
 
 
@@ -214,9 +157,10 @@ def attention_kernel(
         return
 
     first_token, query_len, first_row, slot, request, context, start, end = item
-    query, head, exists = tile_rows(first_row, kv_head, query_len, C.group, C.rows)
+    row, column = tl.arange(0, C.rows), tl.arange(0, C.k_columns)
+    query, head, exists = tile_rows(first_row + row, kv_head, query_len, C.group)
     token, position = first_token + query, context + query
-    q_ptrs, q_mask = head_pointers(q_ptr, q_strides, token, head, exists, C.head_size, C.k_columns)
+    q_ptrs, q_mask = head_pointers(q_ptr, q_strides, token, head, exists, column, C.head_size)
     q = (tl.load(q_ptrs, q_mask, other=0.0),)  # [rows, k_columns]
     if C.window is None and slopes_ptr is None:
         position = tl.minimum(position, end - 1)  # Without causality it is past the last key.
@@ -231,8 +175,9 @@ def attention_kernel(
         table_ptr + request.to(tl.int64) * table_stride,
     )
     if C.rest_size:
+        column = tl.arange(0, C.rest_columns)
         rest_ptrs, rest_mask = head_pointers(
-            q_rest_ptr, q_rest_strides, token, head, exists, C.rest_size, C.rest_columns
+            q_rest_ptr, q_rest_strides, token, head, exists, column, C.rest_size
         )
         q += (tl.load(rest_ptrs, rest_mask, other=0.0),)  # type: ignore[assignment]
         cache += (k_rest_ptr + kv_head.to(tl.int64) * k_rest_head_stride,)  # type: ignore[assignment]
@@ -257,16 +202,14 @@ def attention_kernel(
     if v_scale is not None:
         state = (state[0] * load_scale(v_scale), state[1], state[2])
 
+    column = tl.arange(0, C.v_columns)
     if slot < 0:
-        store_rows(
-            state, out_ptr, out_strides, out_log_sums_ptr, sinks_ptr, token, head, exists,
-            C.kv_heads * C.group, C.value_size,
+        ptrs, mask = head_pointers(out_ptr, out_strides, token, head, exists, column, C.value_size)
+        out = finish_rows(
+            state, ptrs, mask, out_log_sums_ptr, sinks_ptr, token, head, exists,
+            C.kv_heads * C.group,
         )  # fmt: skip
+        tl.store(ptrs, out, mask)
     else:
-        total, row_max, row_sum = state
-        row = (slot * C.kv_heads + kv_head) * C.rows + tl.arange(0, C.rows)
-        column = tl.arange(0, C.v_columns)[None, :]
-        partial = normalise(total, row_max, row_sum, None, head)
-        mask = exists[:, None] & (column < C.value_size)
-        tl.store(partials_ptr + row[:, None] * C.value_size + column, partial, mask)
-        tl.store(log_sums_ptr + row, row_max + tl.log2(row_sum), exists)
+        scratch_row = (slot * C.kv_heads + kv_head) * C.rows + row
+        store_part(state, partials_ptr, log_sums_ptr, scratch_row, exists, column, C.value_size)

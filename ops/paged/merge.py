@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_if_needed
-from vllm_plugin.ops.paged.kernel import store_rows, tile_rows
 from vllm_plugin.ops.paged.records import load_count, load_fields
+from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, tile_rows
 from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 
 
@@ -13,11 +13,16 @@ from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 def merge_kernel(
     out_ptr, out_log_sums_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, V_COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (ROWS rows of a tile, KV head, merge record)."""
-    skipped_rows, kv_head, merge = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    """The grid is (ROWS by COLUMNS of a tile, KV head, merge record)."""
+    ACROSS: tl.constexpr = (VALUE_SIZE + COLUMNS - 1) // COLUMNS
+    skipped_rows, first_column = (
+        tl.program_id(0) // ACROSS * ROWS,
+        tl.program_id(0) % ACROSS * COLUMNS,
+    )
+    kv_head, merge = tl.program_id(1), tl.program_id(2)
     first_token, query_len, first_row, first_slot, parts = load_fields(merges_ptr, merge, 5)
     has_work = merge < load_count(merges_ptr)
     has_work &= first_row + skipped_rows < query_len * GROUP
@@ -25,26 +30,27 @@ def merge_kernel(
     if not has_work:
         return
 
-    query, head, exists = tile_rows(first_row + skipped_rows, kv_head, query_len, GROUP, ROWS)
-    column = tl.arange(0, V_COLUMNS)[None, None, :]
-    total = tl.zeros([ROWS, V_COLUMNS], tl.float32)
+    in_tile, column = skipped_rows + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    query, head, exists = tile_rows(first_row + in_tile, kv_head, query_len, GROUP)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     row_max = tl.full([ROWS], LOWEST, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
     for base in range(0, parts, PARTS):
         part = base + tl.arange(0, PARTS)[None, :]
-        row = ((first_slot + part) * KV_HEADS + kv_head) * TILE_ROWS + skipped_rows
-        row += tl.arange(0, ROWS)[:, None]  # [ROWS, PARTS]
+        row = ((first_slot + part) * KV_HEADS + kv_head) * TILE_ROWS + in_tile[:, None]
         mask = exists[:, None] & (part < parts)
         log_sums = tl.load(log_sums_ptr + row, mask, other=float("-inf"))
-        partials = tl.load(  # [ROWS, PARTS, V_COLUMNS]
-            partials_ptr + row[:, :, None] * VALUE_SIZE + column,
-            mask[:, :, None] & (column < VALUE_SIZE),
+        partials = tl.load(  # [ROWS, PARTS, COLUMNS]
+            partials_ptr + row[:, :, None] * VALUE_SIZE + column[None, None, :],
+            mask[:, :, None] & (column[None, None, :] < VALUE_SIZE),
             other=0.0,
         )
         weights, decay, row_max, row_sum = online_softmax_update(log_sums, 1.0, row_max, row_sum)
         total = total * decay[:, None] + tl.sum(weights[:, :, None] * partials, axis=1)
 
-    store_rows(
-        (total, row_max, row_sum), out_ptr, out_strides, out_log_sums_ptr, sinks_ptr,
-        first_token + query, head, exists, KV_HEADS * GROUP, VALUE_SIZE,
-    )  # fmt: skip
+    token, state = first_token + query, (total, row_max, row_sum)
+    ptrs, stored = head_pointers(out_ptr, out_strides, token, head, exists, column, VALUE_SIZE)
+    out = finish_rows(
+        state, ptrs, stored, out_log_sums_ptr, sinks_ptr, token, head, exists, KV_HEADS * GROUP
+    )
+    tl.store(ptrs, out, stored)

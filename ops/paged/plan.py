@@ -175,7 +175,7 @@ def plan_attention(
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.items, buffers.merges,
             requests, num_tokens, least, most, lanes, int(causal),
-            shape.group, shape.window, tile.rows, tile.keys, tile.min_split,
+            shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
         passes.append(Pass(buffers, max(1, tiles + lanes - 1), min(tiles, lanes // 2), rows))
     if runtime.limits.dependent_launch:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ON_GPU
 from vllm_plugin.ops import runtime
 from vllm_plugin.ops.tiles import MergeTile, TilePolicy
 
@@ -29,26 +29,38 @@ def fresh_memory_is_poisoned(monkeypatch):
 class SplittingTiles(TilePolicy):
     """Small enough that short sequences take several tiles, turns and parts."""
 
+    def __init__(self, gluon):
+        self.small = {"keys": 32, "min_split": 32, "programs": 1}
+        self.small |= {} if gluon else {"hopper_keys": 0}
+        self.most_rows = 128 if gluon else 64
+
     def decode(self, shape, query_len, limits):
-        return replace(super().decode(shape, query_len, limits), keys=32, min_split=32, programs=1)
+        return replace(super().decode(shape, query_len, limits), **self.small)
 
     def prefill(self, shape, limits):
         tile = super().prefill(shape, limits)
-        return replace(tile, rows=min(tile.rows, 64), keys=32, min_split=32, programs=1)
+        return replace(tile, rows=min(tile.rows, self.most_rows), **self.small)
 
     def merge(self, shape, tile, limits):
-        return MergeTile(rows=16, parts=2, warps=4)
+        return MergeTile(rows=16, parts=2, warps=4, columns=64)
+
+
+def splitting_runtime(gluon):
+    limits = replace(runtime.make_runtime(torch.device(DEVICE)).limits, multiprocessors=24)
+    return runtime.using(runtime.Runtime(limits, SplittingTiles(gluon)))
 
 
 @pytest.fixture
 def splitting():
-    limits = replace(runtime.make_runtime(torch.device(DEVICE)).limits, multiprocessors=24)
-    runtime.configure(runtime.Runtime(limits, SplittingTiles()))
-    yield
-    runtime.configure(None)
+    with splitting_runtime(gluon=False):
+        yield
 
 
-@pytest.fixture(params=["chosen", "splitting"])
+@pytest.fixture(params=["chosen", "splitting", *["splitting in Gluon"] * ON_GPU])
 def either_tiles(request):
-    if request.param == "splitting":
-        request.getfixturevalue("splitting")
+    """On Hopper, the chosen tiles take the Gluon kernel where it has a form for the layer."""
+    if request.param == "chosen":
+        yield
+    else:
+        with splitting_runtime(gluon="Gluon" in request.param):
+            yield

@@ -20,6 +20,7 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     report = json.loads(run_python("-m", "tests.ops.offline_compiler", chip, extent).stdout)
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
+    unused |= set() if chip == "sm_90" else {"hopper_attention_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
     limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []

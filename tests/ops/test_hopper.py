@@ -1,0 +1,90 @@
+"""The Gluon kernel. On Hopper, the rest of the attention suite runs it too."""
+
+import pytest
+import torch
+
+from tests.ops.helpers import batch_of, check_attention, ints, randn
+from tests.ops.test_latent import check_absorbed
+from tests.support import DEVICE, ON_GPU, run_python
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.paged import attention
+from vllm_plugin.ops.samples import assert_attention_close
+
+on_hopper = pytest.mark.skipif(
+    not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+
+
+@pytest.fixture
+def gluon_alone(monkeypatch):
+    monkeypatch.delattr(attention, "attention_kernel")
+
+
+@on_hopper
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("features", [False, True])
+def test_programs_take_many_units_of_each_size_of_head(gluon_alone, sizes, features):
+    layer = {"heads": 24, "kv_heads": 8, "head_size": sizes[0], "value_size": sizes[1]}
+    batch = batch_of([(700, 700), (700, 5000), (700, 829)], **layer)
+    options = {"window": 333, "softcap": 2.5, "sinks": 2 + randn(24)} if features else {}
+    check_attention(batch, **options)
+
+
+@on_hopper
+def test_programs_take_many_units_of_latents(gluon_alone):
+    check_absorbed([(1, 1 + 13 * n) for n in range(150)], 128, 512, 64)
+
+
+@on_hopper
+def test_two_calls_are_joined_by_their_log_sums(gluon_alone):
+    batch = batch_of([(300, 9000)], heads=16, kv_heads=16, head_size=192, value_size=128)
+    q, k, v, table, starts, seq_lens = batch.tensors
+    log_sums = torch.full(q.shape[:2], -torch.inf, device=DEVICE)
+    options = {**batch.bounds, "scale": 0.1, "log_sums": log_sums, "out": q.new_empty(300, 16, 128)}
+    ops.paged_attention(q, k, v, table, starts, ints([160]), causal=False, **options)
+    out = ops.paged_attention(q, k, v, table[:, 10:], starts, seq_lens - 160, **options)
+    assert_attention_close(out, reference.paged_attention(*batch.tensors, scale=0.1))
+
+
+@on_hopper
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_thousand_captured_repeats_under_load_give_the_same_bits(gluon_alone, latent):
+    if latent:
+        batch = batch_of([(1, 9 * n + 1) for n in range(150)], heads=128, kv_heads=1, head_size=576)
+        (q, q_rest), (k, k_rest) = (each.split([512, 64], -1) for each in batch.tensors[:2])
+        tensors, rest = (q, k, None), {"q_rest": q_rest, "k_rest": k_rest}
+    else:
+        batch = batch_of([(600, 600), (600, 3000)], heads=24, kv_heads=8, head_size=128)
+        tensors, rest = batch.tensors[:3], {}
+
+    def attend():
+        return ops.paged_attention(*tensors, *batch.tensors[3:], **batch.bounds, scale=0.1, **rest)
+
+    first, differences = attend(), torch.zeros((), device=DEVICE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend()
+    load, beside = torch.zeros(1 << 26, device=DEVICE), torch.cuda.Stream()
+    for _ in range(1000):
+        with torch.cuda.stream(beside):
+            load += 1
+        out.fill_(torch.nan)
+        graph.replay()
+        differences += (out != first).any()
+    assert differences == 0
+
+
+def test_a_triton_that_cannot_build_it_warns_and_runs_the_portable_kernel():
+    code = """
+from triton.experimental.gluon import language
+del language.warp_specialize
+from tests.ops.offline_compiler import QWEN3, compiling_for, launch_attention
+with compiling_for("sm_90") as kernels:
+    for _ in range(2):
+        launch_attention(QWEN3, 1, 300, 300)
+print(*(kernel.name for kernel in kernels if "attention" in kernel.name))
+"""
+    done = run_python("-c", code)
+    assert done.stdout.split() == ["attention_kernel"] * 2
+    assert done.stderr.count("cannot build the Hopper attention kernel") == 1
+    assert "warp_specialize" in done.stderr
