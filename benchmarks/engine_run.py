@@ -1,20 +1,27 @@
 """One engine's half of `benchmarks.engines`. VLLM_TRITON_TARGET says which."""
 
-import json
+import importlib
 import random
 import statistics
-import sys
 import time
 import zlib
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from filelock import FileLock
 from vllm import LLM, SamplingParams
 
 from benchmarks.step_profile import Recorder
 
+ENGINE: dict[str, Any] = {
+    "load_format": "dummy",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_num_batched_tokens": 8192,
+    "worker_extension_cls": "benchmarks.engine_run.WorkerCalls",
+}
 BATCH_SIZES = (1, 8, 64)
 STEPS = 128
 REPEATS = 3
@@ -116,36 +123,27 @@ class Measurements:
         return [step[out.token_ids[0]].logprob for out in outputs for step in out.logprobs]
 
 
-def run(model: str) -> dict[str, Any]:
-    llm = LLM(
-        model,
-        load_format="dummy",
-        dtype="bfloat16",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_num_batched_tokens=8192,
-        worker_extension_cls="benchmarks.engine_run.WorkerCalls",
-    )
+def run(model: str, cases: list[str], engine: dict[str, Any]) -> dict[str, Any]:
+    llm = LLM(model, **ENGINE | engine)
     (card,) = llm.collective_rpc("seed_weights")
     measure = Measurements(llm)
     cache = llm.llm_engine.vllm_config.cache_config
-    results = {
-        "card": card,
-        "forced": measure.forced_tokens(),
-        "greedy": measure.greedy_tokens(),
-        **{f"step {batch}": measure.step_ms(batch) for batch in BATCH_SIZES},
-        **{f"top-p step {batch}": measure.step_ms(batch, **TOP_P) for batch in BATCH_SIZES[1:]},
-        "prompt": 1000 * measure.seconds(1, 8192, 1),
-        "throughput": 128 * 256 / measure.seconds(128, 256, 256),
-        "capacity": cache.num_gpu_blocks * cache.block_size,
-        "profile": measure.profile(),
+    ways: dict[str, Callable[[], float]] = {
+        **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},
+        **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
+        "prompt": lambda: 1000 * measure.seconds(1, 8192, 1),
+        "throughput": lambda: 128 * 256 / measure.seconds(128, 256, 256),
+        "capacity": lambda: cache.num_gpu_blocks * cache.block_size,
     }
+    results = {"card": card, "forced": measure.forced_tokens(), "greedy": measure.greedy_tokens()}
+    results |= {case: ways[case]() for case in cases}
+    results["profile"] = measure.profile()
     llm.llm_engine.engine_core.shutdown()
     return results
 
 
-if __name__ == "__main__":
-    result_path = Path(sys.argv[2])
-    # Each engine takes the whole card, as it does by default. Only their imports overlap.
-    with FileLock(result_path.with_name("gpu.lock")):
-        result_path.write_text(json.dumps(run(sys.argv[1])))
+def prepare(model: str, cases: list[str], engine: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """The engine starts in its turn, since by default it takes the whole card."""
+    importlib.import_module("vllm.v1.worker.gpu.model_runner")
+    importlib.import_module("vllm.v1.worker.gpu_worker")
+    return partial(run, model, cases, engine)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.report import describe_setup
+from benchmarks.turns import CARD
 from vllm_plugin.ops.shapes import ceil_div
 
 # Layers take turns over this much memory, several times any L2, as a model's layers do.
@@ -21,6 +22,7 @@ def start_on_hopper() -> str:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
         raise SystemExit("This benchmark needs a Hopper GPU (H100 or H200)")
     os.environ["VLLM_TRITON_TARGET"] = "off"
+    CARD.acquire()
     torch.manual_seed(0)
     return describe_setup(torch.cuda.get_device_name())
 

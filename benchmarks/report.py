@@ -102,8 +102,10 @@ def _figure(value: float, unit: str) -> str:
     return f"{value:,.{decimals}f} {unit}"
 
 
-def parse_arguments(purpose: str, name: str, *, model: bool = False) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=purpose)
+def parse_arguments(
+    purpose: str, name: str, *, model: bool = False, own: argparse.ArgumentParser | None = None
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=purpose, parents=[own] if own else [])
     if model:
         parser.add_argument("--model", default="Qwen/Qwen3-8B", help="its weights are not read")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")

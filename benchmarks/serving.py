@@ -1,12 +1,12 @@
 """`vllm bench serve` against the plugin and against stock vLLM: `python -m benchmarks.serving`."""
 
-import json
+import contextlib
 import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,39 @@ import requests
 import torch
 
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.turns import TARGETS, Job, run_in_turn
 
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-LOAD = {"input-len": 1024, "output-len": 256, "max-concurrency": 64, "num-prompts": 512}
+LOAD = {"input-len": 1024, "output-len": 256, "max-concurrency": 64, "num-prompts": 320}
+# Both servers are up at once. Each cache holds the whole load of Qwen3-8B.
+ENGINE = {
+    "load-format": "dummy",
+    "dtype": "bfloat16",
+    "gpu-memory-utilization": 0.25,
+    "kv-cache-memory-bytes": 14 << 30,
+}
 MEASURES = {
     "output_throughput": ("throughput, 1,024 in and 256 out, 64 at once", "tokens/s"),
     "median_tpot_ms": ("median time for an output token", "ms"),
     "median_ttft_ms": ("median time to the first token", "ms"),
 }
+
+
+def _flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+@contextlib.contextmanager
+def _serving(model: str, target: str) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += [*_flags({"host": "127.0.0.1", "port": port, **ENGINE})]
+    command += ["--no-enable-prefix-caching"]
+    with subprocess.Popen(command, env=os.environ | {"VLLM_TRITON_TARGET": target}) as server:
+        try:
+            yield server, port
+        finally:
+            server.terminate()
 
 
 def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
@@ -34,37 +59,33 @@ def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
     raise SystemExit("A server failed; its log is above.")
 
 
-def measure(model: str, target: str, load: dict[str, int] = LOAD) -> dict[str, Any]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    variables = os.environ | {"VLLM_TRITON_TARGET": target}
-    engine = ["--load-format", "dummy", "--dtype", "bfloat16", "--no-enable-prefix-caching"]
-    server = subprocess.Popen([*VLLM, "serve", model, *address, *engine], env=variables)
-    try:
-        _wait_for(server, port)
-        with tempfile.TemporaryDirectory() as folder:
-            result = Path(folder, "result.json")
-            client = [*VLLM, "bench", "serve", "--model", model, *address, "--ignore-eos"]
-            client += ["--dataset-name", "random", *(f"--{k}={v}" for k, v in load.items())]
-            client += ["--num-warmups", "4", "--save-result", "--result-filename", str(result)]
-            subprocess.run(client, env=variables, check=True)
-            measured: dict[str, Any] = json.loads(result.read_text())
-    finally:
-        server.terminate()
-        server.wait()
-    if measured["total_output_tokens"] != load["num-prompts"] * load["output-len"]:
-        raise SystemExit(f"The target {target} did not finish every request.")
-    return measured
+def prepare(model: str, port: int) -> Callable[[], dict[str, float]]:
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    serve.add_cli_args(parser := FlexibleArgumentParser())
+    client = {"model": model, "host": "127.0.0.1", "port": port, "dataset-name": "random"}
+    args = parser.parse_args([*_flags({**client, **LOAD, "num-warmups": 4}), "--ignore-eos"])
+
+    def measure() -> dict[str, float]:
+        measured = serve.main(args)
+        if measured["total_output_tokens"] != LOAD["num-prompts"] * LOAD["output-len"]:
+            raise SystemExit("A server did not finish every request.")
+        return {key: round(float(measured[key]), 2) for key in MEASURES}
+
+    return measure
 
 
 def main() -> None:
     args = parse_arguments(__doc__, "serving", model=True)
-    ours, stock = (measure(args.model, target) for target in ("cuda", "off"))
-    rows = [
-        Row("", case, unit, round(ours[key], 2), round(stock[key], 2))
-        for key, (case, unit) in MEASURES.items()
-    ]
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(_serving(args.model, target)) for target in TARGETS]
+        jobs = []
+        for server, port in servers:
+            _wait_for(server, port)
+            jobs.append(Job("benchmarks.serving:prepare", {"model": args.model, "port": port}, {}))
+        ours, stock = run_in_turn(jobs)
+    rows = [Row("", case, unit, ours[key], stock[key]) for key, (case, unit) in MEASURES.items()]
     setup = f"{Path(args.model).name} on {describe_setup(torch.cuda.get_device_name())}"
     Report(args.name, "Stock vLLM", setup, rows).write(args.out)
 

@@ -28,20 +28,21 @@ class _OneTile(TilePolicy):
         return self.tile
 
 
-def _choices(shape: AttentionShape, limits: DeviceLimits) -> list[AttentionTile]:
-    """Three sizes of tile, each unsplit and split two ways."""
+def _choices(shape: AttentionShape, query_len: int, limits: DeviceLimits) -> list[AttentionTile]:
+    """Three sizes of tile, each unsplit and split three ways. The smallest is for few queries."""
     small, large = TilePolicy().decode(shape, 1, limits), TilePolicy().prefill(shape, limits)
+    medium = replace(large, rows=64, warps=4, hopper_keys=0)
     return [
         replace(tile, min_split=least, programs=factor * tile.programs)
-        for tile in (small, replace(large, rows=64, keys=64, warps=4), large)
-        for least, factor in ((1 << 29, 1), (tile.min_split, 1), (tile.min_split, 2))
+        for tile in ((small, medium, large) if query_len <= 128 else (medium, large))
+        for least, factor in ((1 << 29, 1), (128, 1), (512, 1), (tile.min_split, 2))
     ]
 
 
 def measure(query_len: int, context: int) -> Row:
     batch, layers = expanded(query_len, context)
     chosen, contenders = runtime.make_runtime(torch.device("cuda")), [plugin_prefill(batch)]
-    for tile in _choices(batch.shape(), chosen.limits):
+    for tile in _choices(batch.shape(), query_len, chosen.limits):
         with runtime.using(replace(chosen, tiles=_OneTile(tile))):
             contenders.append(plugin_prefill(batch))  # A plan holds its tiles.
     name = f"{query_len:,} on {context:,}"

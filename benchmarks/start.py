@@ -2,19 +2,19 @@
 `python -m benchmarks.start`."""
 
 import importlib
-import os
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.turns import TARGETS, Job, run_in_turn
 
 CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+CASES = ("start, empty caches", "start, full caches")
 
 
-def start_engine(model: str, result: Path) -> None:
+def prepare(model: str) -> Callable[[], tuple[float, str]]:
     """Making the config inspects the model in another process, which is imports too."""
     import torch
     from vllm import EngineArgs, LLMEngine
@@ -24,35 +24,28 @@ def start_engine(model: str, result: Path) -> None:
     importlib.import_module("vllm.v1.worker.gpu_worker")
     arguments = EngineArgs(model, load_format="dummy", dtype="bfloat16", skip_tokenizer_init=True)
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    start = time.perf_counter()
-    LLMEngine.from_vllm_config(config)
-    result.write_text(f"{time.perf_counter() - start} {torch.cuda.get_device_name()}")
 
+    def measure() -> tuple[float, str]:
+        start = time.perf_counter()
+        LLMEngine.from_vllm_config(config)
+        return round(time.perf_counter() - start, 2), torch.cuda.get_device_name()
 
-def cold_and_warm(model: str, target: str) -> tuple[list[float], str]:
-    with tempfile.TemporaryDirectory() as folder:
-        variables = {name: str(Path(folder, name)) for name in CACHES}
-        variables |= {"VLLM_TRITON_TARGET": target, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        result, seconds = Path(folder, "result"), []
-        for _ in "cold", "warm":
-            command = [sys.executable, "-m", "benchmarks.start", "one", model, str(result)]
-            subprocess.run(command, env=os.environ | variables, check=True)
-            took, card = result.read_text().split(" ", 1)
-            seconds.append(round(float(took), 2))
-    return seconds, card
+    return measure
 
 
 def main() -> None:
     args = parse_arguments(__doc__, "start", model=True)
-    (ours, card), (stock, _) = (cold_and_warm(args.model, target) for target in ("cuda", "off"))
-    cases = "start, empty caches", "start, full caches"
-    rows = [Row("", case, "s", *times) for case, *times in zip(cases, ours, stock, strict=True)]
-    setup = f"{Path(args.model).name} on {describe_setup(card)}"
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = []
+        for target in TARGETS * len(CASES):
+            variables = {name: str(Path(folder, target, name)) for name in CACHES}
+            variables |= {"VLLM_TRITON_TARGET": target, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            jobs.append(Job("benchmarks.start:prepare", {"model": args.model}, variables))
+        seconds, cards = zip(*run_in_turn(jobs), strict=True)
+    rows = [Row("", case, "s", *seconds[2 * n : 2 * n + 2]) for n, case in enumerate(CASES)]
+    setup = f"{Path(args.model).name} on {describe_setup(cards[0])}"
     Report(args.name, "Stock vLLM", setup, rows).write(args.out)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["one"]:
-        start_engine(sys.argv[2], Path(sys.argv[3]))
-    else:
-        main()
+    main()

@@ -93,8 +93,11 @@ def assert_equal_in_fp32(model, completions, change=None):
 def assert_as_close_as_transformers_bf16(model, completions):
     exact = transformers_log_probabilities(model, completions, torch.float32)
     theirs = transformers_log_probabilities(model, completions, torch.bfloat16)
-    ours = torch.cat([values for _, values in completions])
+    assert_errors_alike(torch.cat([values for _, values in completions]), theirs, exact)
+
+
+def assert_errors_alike(ours, theirs, exact):
     our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
-    print(f"mean error of {len(ours)}: {our_error:.5f}, Transformers' bf16 {their_error:.5f}")
+    print(f"mean error of {len(ours)}: {our_error:.5f}, the reference in bf16 {their_error:.5f}")
     # Both means are estimates from a few hundred samples or more, good to about 5% each.
     assert our_error <= 1.1 * their_error

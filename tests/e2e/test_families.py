@@ -36,7 +36,7 @@ def build_family(folder, model_type, **changes):
 def check(model, *arguments, served=None, without=(), **variables):
     with serve(served or model, "--dtype", "float32", *ENGINE, *arguments, **variables) as server:
         completions = complete(server, PROMPTS, 5)
-        # Alone, on cached blocks. Of a window's, vLLM 0.33 keeps only those at a prompt's end.
+        # Alone, on cached blocks. Of a window's, vLLM keeps only those at a prompt's end.
         completions += complete(server, [PROMPTS[0] + PROMPTS[1]], 3, echo=False)
         assert server.metric("prefix_cache_hits_total") > 0
         report = server.call("report")

@@ -48,7 +48,8 @@ def check_served_answers(model, *arguments):
     assert_as_close_as_transformers_bf16(model, decodes)
     assert report["graphs"].keys() == {"whole step", "full", "piecewise"}
     assert report["whole_step_sizes"][-1] == 32
-    assert {"attention_kernel", "merge_kernel"} <= report["launches"].keys()
+    assert {"attention_kernel", "hopper_attention_kernel"} & report["launches"].keys()
+    assert "merge_kernel" in report["launches"]
     assert report["compiles"] == {}
     assert report["compiled_modules"] == []
     assert not report["flashinfer"]
@@ -60,6 +61,8 @@ def test_seeded_models_of_real_widths(tmp_path, model_type):
     model = build_model(tmp_path, model_type, torch.bfloat16, **REAL_WIDTHS[model_type])
     report = check_served_answers(model, "--skip-tokenizer-init")
     assert report["model"] == "TritonDecoderForCausalLM"
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert ("hopper_attention_kernel" in report["launches"]) == on_hopper
 
 
 def test_pythias_real_weights():

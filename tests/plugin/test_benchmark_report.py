@@ -1,8 +1,13 @@
+import os
+import time
+
 import pytest
 
 from benchmarks.engines import check_agreement, while_alike
 from benchmarks.report import Report, Row
 from benchmarks.step_profile import FIRST_KERNEL, time_by_kernel
+from benchmarks.turns import Job, run_in_turn
+from tests.support import ROOT
 
 ROWS = [
     Row("decode", "a", "us", plugin=5, peer=20),
@@ -40,3 +45,25 @@ def test_a_profile_gives_each_kernel_the_time_since_the_last_one_ended():
     step = [(1, FIRST_KERNEL), (4, "at::gemm<8>"), (9, "at::gemm<8>")]
     ends = [(10 * number + end, name) for number in range(5) for end, name in step]
     assert time_by_kernel(ends) == [("gemm", 2, 8), ("begin_decode_kernel", 1, 2)]
+
+
+def prepare(delay):
+    time.sleep(delay)
+    prepared = time.time()
+
+    def measure():
+        start = time.time()
+        time.sleep(0.2)
+        return os.environ["SIDE"], prepared, start, time.time()
+
+    return measure
+
+
+def test_jobs_measure_one_at_a_time_once_all_are_prepared(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    jobs = [Job(f"{__name__}:prepare", {"delay": n}, {"SIDE": str(n)}) for n in (0, 1)]
+    first, second = run_in_turn(jobs)
+    assert (first[0], second[0]) == ("0", "1")
+    assert max(first[1], second[1]) <= first[2] < first[3] <= second[2]
+    with pytest.raises(SystemExit, match="failed to start"):
+        run_in_turn([jobs[0], jobs[1]._replace(arguments={})])
