@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 
 from benchmarks.step_profile import Recorder
 
@@ -123,8 +123,7 @@ class Measurements:
         return [step[out.token_ids[0]].logprob for out in outputs for step in out.logprobs]
 
 
-def run(model: str, cases: list[str], engine: dict[str, Any]) -> dict[str, Any]:
-    llm = LLM(model, **ENGINE | engine)
+def run(llm: LLM, cases: list[str]) -> dict[str, Any]:
     (card,) = llm.collective_rpc("seed_weights")
     measure = Measurements(llm)
     cache = llm.llm_engine.vllm_config.cache_config
@@ -138,12 +137,28 @@ def run(model: str, cases: list[str], engine: dict[str, Any]) -> dict[str, Any]:
     results = {"card": card, "forced": measure.forced_tokens(), "greedy": measure.greedy_tokens()}
     results |= {case: ways[case]() for case in cases}
     results["profile"] = measure.profile()
-    llm.llm_engine.engine_core.shutdown()
     return results
 
 
-def prepare(model: str, cases: list[str], engine: dict[str, Any]) -> Callable[[], dict[str, Any]]:
-    """The engine starts in its turn, since by default it takes the whole card."""
+def prepare(
+    model: str, cases: list[str] | None, engine: dict[str, Any]
+) -> Callable[[], dict[str, Any]]:
+    """With `cases` of None, it only starts. Making a config inspects the model in another process, which
+    is imports too."""
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
-    return partial(run, model, cases, engine)
+    EngineArgs(model, **ENGINE | engine).create_engine_config()
+    # By default an engine takes the whole card, so it has to wait for its turn.
+    started = LLM(model, **ENGINE | engine) if "kv_cache_memory_bytes" in engine else None
+
+    def measure() -> dict[str, Any]:
+        start = time.perf_counter()
+        llm = started or LLM(model, **ENGINE | engine)
+        results = {
+            "start": time.perf_counter() - start,
+            **({} if cases is None else run(llm, cases)),
+        }
+        llm.llm_engine.engine_core.shutdown()
+        return results
+
+    return measure

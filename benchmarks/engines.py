@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import statistics
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,35 @@ MEASURES = {
     "prompt": ("8,192-token prompt", "ms"),
     "throughput": ("throughput, 128 x (256 in, 256 out)", "tokens/s"),
     "capacity": ("KV-cache capacity", "tokens"),
+    "cold-start": ("start after imports, empty caches", "s"),
+    "warm-start": ("start after imports, full caches", "s"),
 }
+STARTS = ("cold-start", "warm-start")
+CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+PREPARE = "benchmarks.engine_run:prepare"
 # Of the log-probabilities' spread. Unrelated engines differ by 1.4; bf16 rounding by hundredths.
 MOST_DISAGREEMENT = 0.1
+
+
+def run_engines(model: str, cases: list[str], kv_gib: float | None) -> list[dict[str, Any]]:
+    """The plugin's results, then stock vLLM's."""
+    engine: dict[str, Any] = {}
+    if kv_gib:
+        engine = {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
+    timed_starts, others = set(cases) & set(STARTS), [case for case in cases if case not in STARTS]
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = []
+        for part, target in itertools.product(
+            [None, others] if timed_starts else [others], TARGETS
+        ):
+            variables = {name: str(Path(folder, target, name)) for name in CACHES if timed_starts}
+            arguments = {"model": model, "cases": part, "engine": engine}
+            jobs.append(Job(PREPARE, arguments, {"VLLM_TRITON_TARGET": target, **variables}))
+        results = run_in_turn(jobs)
+    return [
+        {**last, "cold-start": first["start"], "warm-start": last["start"]}
+        for first, last in zip(results[:2], results[-2:], strict=True)
+    ]
 
 
 def while_alike(ours: list[Any], theirs: list[Any]) -> tuple[list[float], list[float]]:
@@ -48,15 +75,11 @@ def check_agreement(ours: list[float], theirs: list[float], spread: float) -> No
 def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
     own.add_argument("--cases", nargs="+", choices=MEASURES, default=list(MEASURES))
-    own.add_argument("--engine", type=json.loads, default={}, help="more arguments of LLM, as JSON")
+    own.add_argument("--kv-gib", type=float, help="fixes each cache, and starts both at once")
     args = parse_arguments(__doc__, "engines", model=True, own=own)
-    arguments = {"model": args.model, "cases": args.cases, "engine": args.engine}
-    ours, stock = run_in_turn(
-        [
-            Job("benchmarks.engine_run:prepare", arguments, {"VLLM_TRITON_TARGET": t})
-            for t in TARGETS
-        ]
-    )
+    if args.kv_gib and {"capacity", *STARTS} & set(args.cases):
+        raise SystemExit("--kv-gib cannot measure capacity or starts; name the rest with --cases.")
+    ours, stock = run_engines(args.model, args.cases, args.kv_gib)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{args.name}-raw.json").write_text(json.dumps({"plugin": ours, "stock": stock}))
     spread = statistics.stdev(stock["forced"])

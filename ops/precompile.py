@@ -56,6 +56,9 @@ class Precompilation:
             index = triton.runtime.driver.active.get_current_device()
             for kernel, _, _ in launches:
                 kernel.device_caches[index]
+                # In Triton 3.6 this depends on which helpers were hashed before, so a race between
+                # threads would make the next start miss the cache.
+                _ = kernel.cache_key
         variants = {_variant(launch): launch for launch in launches}
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "precompile")
         self._jobs: list[Future[Any]] = [pool.submit(self._compile, *v) for v in variants.values()]

@@ -4,16 +4,18 @@ It goes by the config, before there is a model or a cache. A variant that it mis
 start-up and nothing else: the warm-up steps compile it.
 """
 
+from functools import partial
+
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
-from vllm_plugin.host.batch import UNBOUNDED
+from vllm_plugin.host.batch import Batch
 from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
-from vllm_plugin.models.description import Experts, Family
+from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
@@ -24,19 +26,23 @@ def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _long_and_short() -> Batch:
+    """Of 300 tokens, and it takes both passes."""
+    starts, lengths, table = (_meta(torch.int32, *size) for size in ((3,), (2,), (2, 16)))
+    return Batch(starts, lengths, table, 300, 0, 0).unbounded()
+
+
 def _attention(config: VllmConfig, family: Family) -> None:
-    """In vLLM's default cache layout, for a batch that takes both passes."""
-    requests, tokens, index = 2, 300, _meta(torch.int64, 300)
+    """In vLLM's default cache layout."""
+    tokens, index = 300, _meta(torch.int64, 300)
     for shape in attention_shapes(config):
         size, dtype, counts = shape.head_size, shape.dtype, [shape.heads, *2 * [shape.kv_heads]]
         q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
         stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
         cache = _meta(stored, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
         k_cache, v_cache = cache.chunk(2, 3)
-        table, starts = _meta(torch.int32, requests, 16), _meta(torch.int32, requests + 1)
         ops.paged_attention(
-            q, k_cache, v_cache, table, starts, _meta(torch.int32, requests),
-            max_query_len=tokens - 1, max_seq_len=UNBOUNDED, scale=1.0, window=shape.window,
+            q, k_cache, v_cache, **_long_and_short().arguments(), scale=1.0, window=shape.window,
             softcap=family.attention_cap,
         )  # fmt: skip
         if not family.ropes:
@@ -46,6 +52,27 @@ def _attention(config: VllmConfig, family: Family) -> None:
             index, q, k, v, _meta(torch.float32, 1, size), k_cache, v_cache, index,
             q_weight=weight, k_weight=weight,
         )  # fmt: skip
+
+
+def _latent_attention(config: VllmConfig, latent: Latent) -> None:
+    """Absorbed, then expanded, as `attention/latent/layer.py` lays them out."""
+    heads = config.model_config.get_num_attention_heads(config.parallel_config)
+    dtype, block_size = config.model_config.dtype, config.cache_config.block_size
+    stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
+    q, q_rest = _meta(dtype, 300, heads, latent.plain + latent.rotated).split(
+        [latent.plain, latent.rotated], 2
+    )
+    cache = _meta(stored, 2, block_size, 1, latent.rank + latent.rotated)
+    latents, rotated = cache.split([latent.rank, latent.rotated], 3)
+    expanded = _meta(dtype, 2, block_size, heads, latent.plain + latent.value_size)
+    attend = partial(ops.paged_attention, **_long_and_short().arguments(), scale=1.0, q_rest=q_rest)
+    attend(_meta(dtype, 300, heads, latent.rank), latents, None, k_rest=rotated)
+    attend(
+        q,
+        *expanded.split([latent.plain, latent.value_size], 3),
+        k_rest=cache.to(dtype)[..., latent.rank :].expand(-1, -1, heads, -1),
+        log_sums=_meta(torch.float32, 300, heads),
+    )
 
 
 def _products(config: VllmConfig, family: Family) -> None:
@@ -100,6 +127,8 @@ def rehearse(config: VllmConfig) -> None:
     """The kernels that take longest to compile come first."""
     if family := describe(config.model_config):
         _attention(config, family)
+        if family.latent and config.model_config.use_mla:
+            _latent_attention(config, family.latent)
     if config.model_config.runner_type == "generate":
         _sampling(config)
     if family:

@@ -45,15 +45,15 @@ class Probe:
         torch.cuda.set_sync_debug_mode("error")
 
     def plant_a_wait(self):
-        from vllm_plugin.attention import metadata
+        from vllm_plugin import ops
 
-        describe = metadata.describe_batch
+        plan = ops.plan_attention
 
-        def describe_and_wait(common):
-            common.seq_lens[0].item()
-            return describe(common)
+        def wait_and_plan(query_start_loc, *args, **options):
+            query_start_loc[0].item()
+            return plan(query_start_loc, *args, **options)
 
-        metadata.describe_batch = describe_and_wait
+        ops.plan_attention = wait_and_plan
 
     def report(self):
         import vllm

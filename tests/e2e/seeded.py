@@ -72,7 +72,9 @@ def transformers_log_probabilities(model, completions, dtype, change=None):
     """Of the same tokens as `complete` reported, in one tensor. `change` edits the config."""
     config = AutoConfig.from_pretrained(model)
     config.update(change or {})
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    # Up to Transformers 5.22, Falcon's eager attention adds ALiBi twice.
+    attention = "sdpa" if config.model_type == "falcon" else "eager"
+    options = {"attn_implementation": attention, "experts_implementation": "eager"}
     reference = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype, **options)
     reference.to(DEVICE)
     values = []
