@@ -143,8 +143,7 @@ def run(llm: LLM, cases: list[str]) -> dict[str, Any]:
 def prepare(
     model: str, cases: list[str] | None, engine: dict[str, Any]
 ) -> Callable[[], dict[str, Any]]:
-    """With `cases` of None, it only starts. Making a config inspects the model in another process, which
-    is imports too."""
+    """Without `cases`, it only starts. Making a config imports the model in another process."""
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
     EngineArgs(model, **ENGINE | engine).create_engine_config()
@@ -154,10 +153,9 @@ def prepare(
     def measure() -> dict[str, Any]:
         start = time.perf_counter()
         llm = started or LLM(model, **ENGINE | engine)
-        results = {
-            "start": time.perf_counter() - start,
-            **({} if cases is None else run(llm, cases)),
-        }
+        results = {"start": time.perf_counter() - start}
+        if cases is not None:
+            results |= run(llm, cases)
         llm.llm_engine.engine_core.shutdown()
         return results
 
