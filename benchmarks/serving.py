@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import requests
 import torch
 
@@ -36,7 +37,8 @@ def _flags(settings: dict[str, Any]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _serving(model: str, target: str) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+def _serving(model: str, target: str) -> Iterator[dict[str, Any]]:
+    """Yields the arguments of `prepare`."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
@@ -44,13 +46,13 @@ def _serving(model: str, target: str) -> Iterator[tuple[subprocess.Popen[bytes],
     command += ["--no-enable-prefix-caching"]
     with subprocess.Popen(command, env=os.environ | {"VLLM_TRITON_TARGET": target}) as server:
         try:
-            yield server, port
+            yield {"model": model, "pid": server.pid, "port": port}
         finally:
             server.terminate()
 
 
-def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
-    while server.poll() is None:
+def _wait_for(pid: int, port: int) -> None:
+    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
         try:
             requests.get(f"http://127.0.0.1:{port}/health").raise_for_status()
             return
@@ -59,13 +61,14 @@ def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
     raise SystemExit("A server failed; its log is above.")
 
 
-def prepare(model: str, port: int) -> Callable[[], dict[str, float]]:
+def prepare(model: str, pid: int, port: int) -> Callable[[], dict[str, float]]:
     from vllm.benchmarks import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     serve.add_cli_args(parser := FlexibleArgumentParser())
     client = {"model": model, "host": "127.0.0.1", "port": port, "dataset-name": "random"}
     args = parser.parse_args([*_flags({**client, **LOAD, "num-warmups": 4}), "--ignore-eos"])
+    _wait_for(pid, port)
 
     def measure() -> dict[str, float]:
         measured = serve.main(args)
@@ -80,11 +83,7 @@ def main() -> None:
     args = parse_arguments(__doc__, "serving", model=True)
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(_serving(args.model, target)) for target in TARGETS]
-        jobs = []
-        for server, port in servers:
-            _wait_for(server, port)
-            jobs.append(Job("benchmarks.serving:prepare", {"model": args.model, "port": port}, {}))
-        ours, stock = run_in_turn(jobs)
+        ours, stock = run_in_turn([Job("benchmarks.serving:prepare", each, {}) for each in servers])
     rows = [Row("", case, unit, ours[key], stock[key]) for key, (case, unit) in MEASURES.items()]
     setup = f"{Path(args.model).name} on {describe_setup(torch.cuda.get_device_name())}"
     Report(args.name, "Stock vLLM", setup, rows).write(args.out)

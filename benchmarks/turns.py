@@ -54,6 +54,8 @@ def _take_a_turn(prepare: str, arguments: str, result: str) -> None:
     Path(result).touch()
     if sys.stdin.readline():  # It is empty if another job has failed.
         Path(result).write_text(json.dumps(measure()))
+        sys.stdout.flush()
+        os._exit(0)  # Unloading vLLM takes seconds, for which the next job would wait.
 
 
 if __name__ == "__main__":

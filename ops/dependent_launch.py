@@ -44,13 +44,5 @@ def prefetch_to_l2(ptrs, sizes) -> None:
 
 
 @triton.jit
-def prefetch_share(ptr, bytes_each, THREADS: tl.constexpr) -> None:
-    """This program's part of the bytes from `ptr` on."""
-    first = tl.arange(0, THREADS) == 0
-    start = ptr.to(tl.int64) + tl.program_id(0).to(tl.int64) * bytes_each
-    prefetch_to_l2(tl.where(first, start, 0), tl.where(first, bytes_each, 0))
-
-
-@triton.jit
 def spacer_kernel() -> None:
     """Launched behind a kernel, it makes that kernel's writes two kernels old for the next."""

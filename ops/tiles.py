@@ -103,7 +103,7 @@ _HOPPER_PREFILL = _PREFILL | {
     128: _hopper(64, max_registers=128),
     256: _hopper(64, hopper_keys=64),
 }
-_HOPPER_TWO_PARTS = _hopper(64, min_split=128)
+_HOPPER_TWO_PARTS = _hopper(64)
 _HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 # By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
 # H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.

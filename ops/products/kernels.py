@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.activation import activate
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel, prefetch_share, prefetch_to_l2
+from vllm_plugin.ops.dependent_launch import follow_previous_kernel, prefetch_to_l2
 
 
 @triton.jit
@@ -51,13 +51,11 @@ def _bias_and_gate(total, bias_ptr, weight_row, ACTIVATION: tl.constexpr):
     return total
 
 
-@triton.jit(do_not_specialize=["later_bytes"])
+@triton.jit
 def one_row_kernel(
     x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, num_outputs, depth, weight_stride, eps,
-    later_ptr, later_bytes,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SETTLED: tl.constexpr,
-    THREADS: tl.constexpr, DEPENDENT: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SETTLED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Plain multiply-adds. Each turn loads the next turn's weights, and the first are loaded while
     the previous kernel still runs, if they are SETTLED."""
@@ -85,8 +83,6 @@ def one_row_kernel(
         sums += weights.to(tl.float32) * x
         weights = following
 
-    if DEPENDENT:
-        prefetch_share(later_ptr, later_bytes, THREADS)
     total = tl.sum(sums, axis=1, keep_dims=True)
     if norm_ptr is not None:
         total *= tl.rsqrt(tl.sum(squares) / depth + eps)
@@ -96,10 +92,10 @@ def one_row_kernel(
     tl.store(out_ptrs, total, exists)
 
 
-@triton.jit(do_not_specialize=["later_bytes", "num_rows", "prefetch_bytes"])
+@triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
 def few_rows_kernel(
     x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, num_outputs, depth, weight_stride, eps,
-    later_ptr, later_bytes, num_rows, x_stride, out_stride, prefetch_bytes,
+    num_rows, x_stride, out_stride, prefetch_bytes,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
     THREADS: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -136,8 +132,6 @@ def few_rows_kernel(
             x = (x * (scale + NORM_OFFSET)).to(weights.dtype)
         total = tl.dot(weights, x, total, input_precision="ieee")
 
-    if DEPENDENT:
-        prefetch_share(later_ptr, later_bytes, THREADS)
     if LANES > 1:
         total, squares = tl.sum(total, axis=0), tl.sum(squares, axis=0)
     if norm_ptr is not None:

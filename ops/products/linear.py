@@ -13,8 +13,6 @@ from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_class
 from vllm_plugin.ops.tiles import ProductTile
 
-_MOST_READ_AHEAD = 16 << 20
-
 
 class _Norm(NamedTuple):
     weight: torch.Tensor | None = None
@@ -47,23 +45,14 @@ def _launch(
     activation: str | None,
     add: bool,
     settled: bool,
-    later: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     depth, size = x.shape[1], x.element_size()
     grid = (ceil_div(weight.shape[0], tile.columns),)
-    if later is None or later.data_ptr() % 16 or not later.is_contiguous():
-        later, later_bytes = weight, 0
-    else:
-        later_bytes = min(later.nbytes, _MOST_READ_AHEAD) // grid[0] // 128 * 128
-    shared = (
-        x, weight, bias, norm.weight, out, out.shape[1], depth, weight.stride(0), norm.eps,
-        later, later_bytes,
-    )  # fmt: skip
+    shared = (x, weight, bias, norm.weight, out, out.shape[1], depth, weight.stride(0), norm.eps)
     options = {
         "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
         "EVEN": depth % tile.depth == 0, "COLUMNS": tile.columns, "DEPTH": tile.depth,
-        "THREADS": max(32 * tile.warps, tile.columns),
         "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
     }  # fmt: skip
     if tile.rows == 1:
@@ -73,7 +62,7 @@ def _launch(
     prefetch_bytes = min(tile.prefetch, depth) * size // 16 * 16 if aligned else 0
     few_rows_kernel[grid](
         *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
-        ROWS=tile.rows, LANES=tile.lanes, **options,
+        ROWS=tile.rows, LANES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns), **options,
     )  # fmt: skip
 
 
@@ -90,7 +79,6 @@ def linear(
     add_to: torch.Tensor | None = None,
     settled_weight: bool = False,
     unrounded: bool = False,
-    read_ahead: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """x @ weight.T + bias, for x of [rows, depth] and weight of [outputs, depth].
 
@@ -140,5 +128,5 @@ def linear(
     dtype = torch.float32 if unrounded else x.dtype
     out = x.new_empty((rows, outputs), dtype=dtype) if add_to is None else add_to
     add = add_to is not None
-    _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, read_ahead, out)
+    _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, out)
     return out

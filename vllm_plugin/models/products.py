@@ -30,10 +30,9 @@ def _is_plain(layer: nn.Module) -> bool:
 
 
 def norm_and_project(
-    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str | None = None, then: Any = None
+    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str | None = None
 ) -> torch.Tensor:
-    """For a column-parallel or replicated layer. An activation gates. `then` is the next layer, if
-    what runs in between leaves memory idle."""
+    """For a column-parallel or replicated layer. An activation gates."""
     plain = _is_plain(layer)
     if norm is not None and (norm.bias is not None or not plain):
         x, norm = norm(x), None
@@ -42,8 +41,6 @@ def norm_and_project(
     fused: dict[str, Any] = {}
     if norm is not None:
         fused = {"norm_weight": norm.weight, "eps": norm.eps, "norm_offset": norm.offset}
-    if _is_plain(then):
-        fused["read_ahead"] = then.weight
     return ops.linear(
         x, layer.weight, layer.bias, activation=activation, settled_weight=True, **fused
     )

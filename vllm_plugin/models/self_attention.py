@@ -75,7 +75,7 @@ class SelfAttention(nn.Module):
         return {**weights, "eps": self.q_norm.eps, "norm_offset": self.q_norm.offset}
 
     def forward(self, norm: Norm, residual: Residual, positions: torch.Tensor) -> None:
-        heads = norm_and_project(norm, self.qkv_proj, residual.stream, then=self.o_proj)
+        heads = norm_and_project(norm, self.qkv_proj, residual.stream)
         q, k, v = heads.unflatten(1, (-1, self.head_size)).split_with_sizes(self.head_counts, 1)
         _, _, kv_cache, slots = get_attention_context(self.attn.layer_name)
         if slots is not None:  # vLLM measures memory before there is a cache
