@@ -65,12 +65,10 @@ def attend_rows(
         for _ in range(1, turns):
             base += C.keys
             rings.wait_until_filled(keys.ring, use + 1)
-            if C.lookahead:
-                mbarrier.wait(batons.index(GROUP), lap)
+            mbarrier.wait(batons.index(GROUP), lap)
             scoring = start_scores(queries, keys, use + 1, GROUP, C)
             summing = _start_values(weights, total, decay, values, use)
-            if C.lookahead:
-                mbarrier.arrive(batons.index(1 - GROUP))
+            mbarrier.arrive(batons.index(1 - GROUP))
             scores = warpgroup_mma_wait(1, deps=[scoring])
             rings.free(keys.ring, use + 1)
             scores, decay, row_max, row_sum = units.weigh(
