@@ -84,9 +84,11 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
+        k_cache, v_cache = split_cache(kv_cache, self.head_size)
         return ops.paged_attention(
             query,
-            *split_cache(kv_cache, self.head_size),
+            k_cache,
+            v_cache,
             **attn_metadata.batch.arguments(),
             scale=self.scale,
             window=self.window,

@@ -4,6 +4,7 @@ It goes by the config, before there is a model or a cache. A variant that it mis
 start-up and nothing else: the warm-up steps compile it.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -65,7 +66,8 @@ def _latent_attention(config: VllmConfig, latent: Latent) -> None:
     cache = _meta(stored, 2, block_size, 1, latent.rank + latent.rotated)
     latents, rotated = cache.split([latent.rank, latent.rotated], 3)
     expanded = _meta(dtype, 2, block_size, heads, latent.plain + latent.value_size)
-    attend = partial(ops.paged_attention, **_long_and_short().arguments(), scale=1.0, q_rest=q_rest)
+    options = _long_and_short().arguments() | {"scale": 1.0, "q_rest": q_rest}
+    attend: Callable[..., object] = partial(ops.paged_attention, **options)
     attend(_meta(dtype, 300, heads, latent.rank), latents, None, k_rest=rotated)
     attend(
         q,

@@ -43,10 +43,10 @@ def hopper_attention_kernel(
     if C.rest_size:
         strides = k_rest_head_stride, C.rest_block_stride, C.rest_token_stride
         q_rest, k_rest = _key_part(q_rest_ptr, q_rest_strides, k_rest_ptr, strides, C.rest_size, C)
-        q_parts, k_parts = (q, q_rest), (k, k_rest)
+        q_parts, k_parts = (q, q_rest), (k, k_rest)  # type: ignore[assignment]
     if C.latent:
         q_half, k_half = _key_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, SIZE, C)
-        q_parts, k_parts = (q, q_half, q_rest), (k, k_half, k_rest)
+        q_parts, k_parts = (q, q_half, q_rest), (k, k_half, k_rest)  # type: ignore[assignment]
     queries = Stream(rings.make_ring(1, GROUP_THREADS + 1, 2), q_parts)
     keys = Stream(rings.make_ring(_SLOTS, GROUP_THREADS, 2), k_parts)
     mailbox = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))

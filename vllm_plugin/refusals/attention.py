@@ -1,0 +1,24 @@
+"""Settings of attention and its cache that the plugin cannot serve."""
+
+from collections.abc import Iterator
+
+from vllm import envs
+from vllm.config import VllmConfig
+
+from vllm_plugin.host.config import FP8_CACHES
+
+
+def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    attention, cache = config.attention_config, config.cache_config
+    for backend in attention.backend, *attention.backend_per_kind.values():
+        if backend is not None and backend.name != "CUSTOM":
+            yield f"--attention-backend {backend.name}", "Drop the flag to use the plugin's own"
+    if attention.mla_prefill_backend is not None:
+        yield "mla_prefill_backend in --attention-config", "Drop it to use the plugin's own"
+    own_dtype = str(config.model_config.dtype).removeprefix("torch.")
+    if cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHES):
+        yield f"--kv-cache-dtype {cache.cache_dtype}", "Pass --kv-cache-dtype auto or fp8"
+    if cache.block_size % 16:
+        yield f"--block-size {cache.block_size}", "Pass a multiple of 16"
+    if envs.VLLM_BATCH_INVARIANT:
+        yield "VLLM_BATCH_INVARIANT=1", "Unset it"
