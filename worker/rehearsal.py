@@ -66,8 +66,8 @@ def _latent_attention(config: VllmConfig, latent: Latent) -> None:
     cache = _meta(stored, 2, block_size, 1, latent.rank + latent.rotated)
     latents, rotated = cache.split([latent.rank, latent.rotated], 3)
     expanded = _meta(dtype, 2, block_size, heads, latent.plain + latent.value_size)
-    options = _long_and_short().arguments() | {"scale": 1.0, "q_rest": q_rest}
-    attend: Callable[..., object] = partial(ops.paged_attention, **options)
+    batch = _long_and_short().arguments()
+    attend: Callable[..., object] = partial(ops.paged_attention, **batch, scale=1.0, q_rest=q_rest)
     attend(_meta(dtype, 300, heads, latent.rank), latents, None, k_rest=rotated)
     attend(
         q,
