@@ -1,6 +1,6 @@
 """What a step's attention layers share: the batch, and one plan for each shape of layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +32,7 @@ def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.Attention
         max_seq_len=batch.max_seq_len,
         causal=batch.causal,
         workspace=workspace,
+        block_table=batch.block_table if batch.shares_prefixes else None,
     )
 
 
@@ -50,6 +51,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.warming_up = False  # While set, a dummy step compiles every kernel.
+        self.prefixes_pay = False  # The runner sets it before a step.
         layers = vllm_config.compilation_config.static_forward_context
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
@@ -57,6 +59,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
 
     def _make_workspace(self, shape: ops.AttentionShape) -> ops.AttentionWorkspace:
         scheduler = self.vllm_config.scheduler_config
+        may_share = self.vllm_config.cache_config.enable_prefix_caching
         return ops.AttentionWorkspace(
             shape,
             self.device,
@@ -64,7 +67,14 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
             # Chunked local attention turns each chunk of a request into a request.
             max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
             decode_query_len=1 + self.vllm_config.num_speculative_tokens,
+            block_size=self.kv_cache_spec.block_size if may_share else None,
+            sharing_requests=scheduler.max_num_seqs,
         )
+
+    @property
+    def sharing_heads(self) -> int:
+        """The KV heads of a layer that can read shared prefixes once, or 0."""
+        return max((each.shape.kv_heads for each in self._workspaces if each.sharing), default=0)
 
     def build(
         self,
@@ -72,7 +82,11 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> PagedMetadata:
-        return self.plan(describe_batch(common_attn_metadata))
+        batch = describe_batch(common_attn_metadata)
+        # With one token a request, vLLM may replay a graph, which was captured without sharing.
+        if self.prefixes_pay and batch.max_query_len > 1:
+            batch = replace(batch, shares_prefixes=True)
+        return self.plan(batch)
 
     def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:

@@ -21,17 +21,17 @@ class Case:
     head_size: int = 128
 
 
-def _decode(requests: int, length: int) -> Case:
+def decode_case(requests: int, length: int) -> Case:
     return Case(f"decode {requests} x {length:,}", [(1, length)] * requests)
 
 
 CASES = [
-    _decode(1, 1024),
-    _decode(1, 32_768),
-    _decode(8, 2048),
-    _decode(16, 4096),
-    _decode(64, 1024),
-    _decode(256, 2048),
+    decode_case(1, 1024),
+    decode_case(1, 32_768),
+    decode_case(8, 2048),
+    decode_case(16, 4096),
+    decode_case(64, 1024),
+    decode_case(256, 2048),
     Case("decode 63 x 256 with 1 x 65,536", [(1, 256)] * 63 + [(1, 65_536)]),
     Case("decode 8 x 4 draft tokens on 8,192", [(4, 8192)] * 8),
     Case("prefill 8 x 1,024", [(1024, 1024)] * 8),
@@ -51,9 +51,8 @@ def make_layers(case: Case) -> list[PagedBatch]:
     return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
 
-def plugin(batch: PagedBatch) -> Attend:
-    lengths = batch.query_start_loc, batch.seq_lens
-    plan = ops.plan_attention(*lengths, batch.shape(), num_tokens=len(batch.q), **batch.bounds)
+def plugin(batch: PagedBatch, sharing: bool = False) -> Attend:
+    plan = batch.sharing_plan() if sharing else batch.plan()
     return lambda layer, out: ops.paged_attention(
         *layer.tensors, **layer.bounds, scale=layer.scale, plan=plan, out=out
     )

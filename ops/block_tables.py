@@ -81,6 +81,7 @@ class PinnedBlockTables:
     ) -> None:
         *self._starts, width = itertools.accumulate(widths, initial=0)
         self._widths, self._copies = list(widths), steps_in_flight + 1
+        self._block_sizes = list(block_sizes)
         self._host_rows, self._pinned = pin((max_requests, self._copies, width))
         self._runtime = runtime_for("pin", self._pinned)
         self._lengths = [[0] * len(widths) for _ in range(max_requests)]
@@ -116,6 +117,18 @@ class PinnedBlockTables:
                     f"and its table holds {self._widths[group]}"
                 )
             row[start : start + len(ids)] = ids
+
+    def repeated_keys(self, slots: np.ndarray, group: int) -> int:
+        """The host's estimate of the keys that these requests hold more than once."""
+        block_size, first = self._block_sizes[group], self._starts[group]
+        lengths = np.array([self._lengths[slot][group] for slot in slots.tolist()])
+        copies, most, blocks = self._host_owners[slots] % self._copies, 0, ceil_div(64, block_size)
+        while (held := lengths > blocks).any():
+            ids = self._host_rows[slots[held], copies[held], first + blocks - 1]
+            if not (repeats := len(ids) - len(np.unique(ids))):
+                break
+            most, blocks = max(most, repeats * blocks * block_size), 2 * blocks
+        return most
 
     def announce_owners(self) -> None:
         """Tell the steps that are launched from now on, and no earlier one, of each `assign`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
@@ -10,6 +11,7 @@ import torch
 
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.limits import INTERPRETER_LIMITS, DeviceLimits, read_gpu_limits
+from vllm_plugin.ops.policies import InvariantTiles
 from vllm_plugin.ops.tiles import InterpreterTiles, TilePolicy
 from vllm_plugin.ops.tuning.policy import built_in_tiles
 
@@ -17,11 +19,20 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def _invariance_is_asked_for() -> bool:
+    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
+
+
 @dataclass(frozen=True)
 class Runtime:
     limits: DeviceLimits
     tiles: TilePolicy
     kernels: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    invariant: bool = field(default_factory=_invariance_is_asked_for)
+
+    def __post_init__(self) -> None:
+        if self.invariant and not isinstance(self.tiles, InvariantTiles):
+            object.__setattr__(self, "tiles", InvariantTiles(self.tiles))
 
     @functools.cached_property
     def launch_options(self) -> dict[str, bool]:

@@ -1,13 +1,14 @@
 """Inputs for checking and timing kernels, and the error that a right kernel may have."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ceil_div
 
 
@@ -35,6 +36,19 @@ class PagedBatch:
         _, heads, head_size = self.q.shape
         _, _, kv_heads, value_size = self.v_cache.shape
         return AttentionShape(heads, kv_heads, head_size, value_size, self.q.dtype, window)
+
+    def plan(self, **options: Any) -> AttentionPlan:
+        lengths = self.query_start_loc, self.seq_lens
+        options = self.bounds | options
+        return plan_attention(*lengths, self.shape(), num_tokens=len(self.q), **options)
+
+    def sharing_plan(self, **options: Any) -> AttentionPlan:
+        """In a workspace of its own."""
+        workspace = AttentionWorkspace(
+            self.shape(), self.q.device, max_tokens=len(self.q), max_requests=len(self.seq_lens),
+            block_size=self.k_cache.shape[1],
+        )  # fmt: skip
+        return self.plan(workspace=workspace, block_table=self.block_table, **options)
 
 
 def make_paged_batch(
@@ -77,6 +91,14 @@ def make_paged_batch(
         torch.tensor(seq_lens, dtype=torch.int32, device=device),
         {"max_query_len": max(query_lens), "max_seq_len": max(seq_lens)},
     )
+
+
+def share_blocks(batch: PagedBatch, requests: Iterable[int], keys: int) -> None:
+    """Give requests the first one's leading blocks: whole ones, which every query is past."""
+    rows, table = list(requests), batch.block_table
+    earlier = (batch.seq_lens - batch.query_start_loc.diff())[rows]
+    blocks = min(keys, int(earlier.min())) // batch.k_cache.shape[1]
+    table[rows, :blocks] = table[rows[0], :blocks].clone()
 
 
 def make_experts(

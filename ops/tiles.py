@@ -103,6 +103,8 @@ _HOPPER_PREFILL = _PREFILL | {
     128: _hopper(64, max_registers=128),
     256: _hopper(64, hopper_keys=64),
 }
+_shared = functools.partial(AttentionTile, stages=3, programs=2, min_split=256, lookahead=False)
+_SHARED = {64: _shared(64, 64, 4), 128: _shared(64, 64, 4), 256: _shared(64, 32, 8)}
 _HOPPER_TWO_PARTS = _hopper(64)
 _HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 # By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
@@ -145,6 +147,11 @@ class TilePolicy:
             tile = _HOPPER_TWO_PARTS
         return fit_attention_tile(tile, shape, limits)
 
+    def shared(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile | None:
+        """The tile whose rows are the requests of one prefix. With None, each reads its own."""
+        tile = _SHARED.get(_table_key(shape))
+        return tile and fit_attention_tile(tile, shape, limits)
+
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         """Decode splits a few rows into many parts, and prefill the other way round.
 
@@ -161,6 +168,19 @@ class TilePolicy:
         Which is faster has to be measured, so tiles come from `vllm-plugin tune` alone.
         """
         return None
+
+    def invariant_product(
+        self, shape: ProductShape, rows: int, limits: DeviceLimits
+    ) -> ProductTile:
+        """The tile under batch invariance, for any `rows`. Sized to fit, and not timed."""
+        if shape.dtype.itemsize == 4:
+            return ProductTile(32, 32, 32, warps=4)
+        tile = ProductTile(16 if rows <= 16 else 64, 64, 64, warps=4, stages=6)
+        if rows > 256:
+            wide = limits.arch == "sm_90" and not shape.gated
+            tile = ProductTile(256 if wide else 128, 128, 64, warps=8, stages=4)
+        turn = ((1 + shape.gated) * tile.columns + tile.rows) * tile.depth * 2
+        return replace(tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // turn)))
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
@@ -197,6 +217,13 @@ class InterpreterTiles(TilePolicy):
 
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         return MergeTile(tile.rows, parts=4, warps=1)
+
+    def invariant_product(
+        self, shape: ProductShape, rows: int, limits: DeviceLimits
+    ) -> ProductTile:
+        """NumPy's order of summing depends on the tile, so there is one."""
+        columns, depth = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
+        return ProductTile(64, columns, depth, warps=1)
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits

@@ -83,6 +83,8 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     if not cases:
         raise UnsupportedError(f"{model}'s products are torch's. Drop `--only products`.")
     runtime, card = runtime_for("device", torch.empty(0, device=device)), target.card(device)
+    if runtime.invariant:
+        raise UnsupportedError("VLLM_BATCH_INVARIANT=1 fixes the tiles. Unset it to tune.")
     path = out or table_path(target.name, card)
     table = read_table(path, runtime.limits.arch) or Table(card, runtime.limits.arch, "")
     table.triton = triton.__version__

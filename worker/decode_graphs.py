@@ -53,8 +53,10 @@ class DecodeGraphs:
             torch.zeros(1, dtype=torch.int32, device=device),
             results,
         )
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
+        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         self.sizes: list[int] = []
+        self._sharing_sizes: list[int] = []
+        self._shares = False  # whether steps read shared prefixes once
 
     def _attention_context(self, rows: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         """Each layer's metadata and slot mapping."""
@@ -64,7 +66,9 @@ class DecodeGraphs:
         metadata, slot_mappings = {}, {}
         for index, groups in enumerate(runner.attn_groups):
             table = tables.batch_tables[index][:rows]
-            batch = Batch(starts, seq_lens, table, rows, 1, runner.max_model_len)
+            batch = Batch(
+                starts, seq_lens, table, rows, 1, runner.max_model_len, shares_prefixes=self._shares
+            )
             for group in groups:
                 names = group.layer_names
                 metadata.update(dict.fromkeys(names, group.metadata_builders[0].plan(batch)))
@@ -96,12 +100,14 @@ class DecodeGraphs:
         padded = np.full(len(self._slots), -1, np.int64)
         padded[: len(slots)] = slots
         async_tensor_h2d(padded, out=self._slots)
+        self._shares = self._runner.prefixes.pay_for(slots)
 
     def run(self, rows: int) -> tuple[Outputs, np.ndarray]:
         """Also returns where the host will find the tokens, once the step has ended."""
         self._turn = (self._turn + 1) % len(self._results)
         if self.sizes:
-            graph, outputs = self._graphs[self.sizes[bisect.bisect_left(self.sizes, rows)]]
+            sizes = self._sharing_sizes if self._shares else self.sizes
+            graph, outputs = self._graphs[sizes[bisect.bisect_left(sizes, rows)], self._shares]
             graph.replay()
         else:
             outputs = self._step(rows, CUDAGraphMode.NONE)
@@ -112,16 +118,25 @@ class DecodeGraphs:
         self.set_requests(np.empty(0, np.int64))
         for rows in {min(rows, self._most_rows) for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1)}:
             self.run(rows)
+        if self._runner.prefixes.can_be_shared:
+            self._shares = True
+            self.run(min(2, self._most_rows))
+            self._shares = False
 
     def capture(self, sizes: Iterable[int], pool: Any) -> None:
         """The largest goes first, so that the others fit in its memory."""
         largest_first = sorted({min(size, self._most_rows) for size in sizes}, reverse=True)
+        # Sharing costs a launch a layer, so it has graphs of its own, of half as many sizes.
+        can_share = self._runner.prefixes.can_be_shared
+        sharing = [rows for rows in largest_first[::2] if can_share and rows > 1]
+        kinds = [(rows, False) for rows in largest_first] + [(rows, True) for rows in sharing]
         with graph_capture(self._runner.device) as context:
             self.warm_up()
             quiet = not is_global_first_rank()
-            for rows in tqdm(largest_first, "Capturing whole decode steps", disable=quiet):
+            for rows, shares in tqdm(kinds, "Capturing whole decode steps", disable=quiet):
+                self._shares = shares
                 with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, context.stream):
                     outputs = Outputs(*map(weak_view, self._step(rows, CUDAGraphMode.FULL)))
-                self._graphs[rows] = graph, outputs
+                self._graphs[rows, shares] = graph, outputs
         torch.cuda.synchronize()
-        self.sizes = largest_first[::-1]
+        self.sizes, self._sharing_sizes, self._shares = largest_first[::-1], sharing[::-1], False

@@ -20,6 +20,8 @@ from vllm_plugin.models import preferring_decoder
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
+from vllm_plugin.worker.invariance import check_invariance
+from vllm_plugin.worker.prefixes import PrefixSharing
 from vllm_plugin.worker.sampler import TritonSampler
 
 # Exactly these: for local attention vLLM subclasses them, and rebuilds the batch on the host.
@@ -33,6 +35,7 @@ class TritonModelRunner(GPUModelRunner):
     _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        check_invariance(self.model_config.dtype, self.device)
         with preferring_decoder(self.model_config):
             super().load_model(*args, **kwargs)
         for model in self.model, getattr(self.speculator, "model", None):
@@ -47,6 +50,7 @@ class TritonModelRunner(GPUModelRunner):
         tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
         if plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
+        self.prefixes = PrefixSharing(self)
         obstacle = self._obstacle_to_fast_step()
         self.fast_step = None if obstacle else FastStep(self)
         if obstacle and not self.is_pooling_model:
@@ -70,6 +74,7 @@ class TritonModelRunner(GPUModelRunner):
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
         if isinstance(self.block_tables, TritonBlockTables):
+            self.prefixes.tell_builders(input_batch)
             return self.block_tables.prepare(input_batch)
         return super().prepare_attn(input_batch)
 

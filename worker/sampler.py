@@ -122,6 +122,10 @@ class TritonSampler(Sampler):
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         output = super().__call__(logits, input_batch)
         best = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
-        if best >= 0 and output.logprobs_tensors is None:
+        if (scored := output.logprobs_tensors) is not None:
+            # vLLM's kernel rounds differently, and a request must not notice its neighbours.
+            ours, _ = ops.log_probabilities(logits, scored.logprob_token_ids.long())
+            scored.logprobs.copy_(ours.masked_fill_(scored.logprobs == -torch.inf, -torch.inf))
+        elif best >= 0:
             output.logprobs_tensors = self.score(logits, output.sampled_token_ids, best)
         return output

@@ -41,29 +41,31 @@ def _launch(
     rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
-        buffers, tile = work.buffers, work.buffers.tile
+        buffers, tile = work.buffers, work.tile
         constants = Constants(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rest_size, padded_head_size(rest_size), *rest_strides[:2],
+            buffers.slot_rows,
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,
-            buffers.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
+            work.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
             *(rest if rest_size else (None,) * 4),
         )  # fmt: skip
         units = work.max_items * shape.kv_heads
         launched = False
-        if tile.hopper_keys and slopes is None and (log_sums is None or not shape.latent):
+        portable = slopes is not None or work.members is not None
+        if tile.hopper_keys and not portable and (log_sums is None or not shape.latent):
             in_gluon = constants._replace(keys=tile.hopper_keys)
             copied = *q_parts, *k_parts, v_cache
             launched = hopper.try_launch(runtime, units, arguments, in_gluon, copied)
         if not launched:
             attention_kernel[(units,)](
-                *arguments, constants, **tile.options, **runtime.launch_options
+                *arguments, work.members, constants, **tile.options, **runtime.launch_options
             )
         if work.max_merges:
             merge = buffers.merge_tile
@@ -74,8 +76,8 @@ def _launch(
                 out, log_sums, sinks, buffers.merges, buffers.partials, buffers.log_sums,
                 out.stride()[:2],
                 KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-                TILE_ROWS=tile.rows, ROWS=merge.rows, PARTS=merge.parts, COLUMNS=columns,
-                num_warps=merge.warps, num_stages=1, **runtime.launch_options,
+                SLOT_ROWS=buffers.slot_rows, ROWS=merge.rows, PARTS=merge.parts,
+                COLUMNS=columns, num_warps=merge.warps, num_stages=1, **runtime.launch_options,
             )  # fmt: skip
 
 
@@ -184,5 +186,7 @@ def paged_attention(
             f"plan was made for (shape, tokens, requests, causal, device) = {made_for}, "
             f"not {(shape, tokens, requests, causal, device)}"
         )
+    if plan.block_size not in (None, k_cache.shape[1]):
+        raise ValueError(f"plan was made for blocks of {plan.block_size}, not {k_cache.shape[1]}")
     _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, out)
     return out

@@ -37,6 +37,7 @@ class Constants(NamedTuple):
     rest_columns: int
     rest_block_stride: int
     rest_token_stride: int
+    slot_rows: int
 
 
 @triton.jit
@@ -146,9 +147,10 @@ def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
     items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
-    q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride,
+    q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride, members_ptr,
     C: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
+    """With `members_ptr`, the items are those of shared prefixes."""
     index, kv_head = tl.program_id(0) // C.kv_heads, tl.program_id(0) % C.kv_heads
     has_work = index < load_count(items_ptr)
     item = load_fields(items_ptr, index, 8)
@@ -160,6 +162,9 @@ def attention_kernel(
     row, column = tl.arange(0, C.rows), tl.arange(0, C.k_columns)
     query, head, exists = tile_rows(first_row + row, kv_head, query_len, C.group)
     token, position = first_token + query, context + query
+    if members_ptr is not None:
+        member = first_token + tl.minimum(query, query_len - 1)
+        token, position, first_slot = load_fields(members_ptr, member, 3)
     q_ptrs, q_mask = head_pointers(q_ptr, q_strides, token, head, exists, column, C.head_size)
     q = (tl.load(q_ptrs, q_mask, other=0.0),)  # [rows, k_columns]
     if C.window is None and slopes_ptr is None:
@@ -198,12 +203,16 @@ def attention_kernel(
         edge = tl.maximum(tl.minimum(first_position + 1, end) // C.keys * C.keys, start)
         state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, False)
         start = edge
-    state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, True)
+    MASKED: tl.constexpr = members_ptr is None  # A prefix is whole turns that every row sees.
+    state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, MASKED)
     if v_scale is not None:
         state = (state[0] * load_scale(v_scale), state[1], state[2])
 
     column = tl.arange(0, C.v_columns)
-    if slot < 0:
+    if members_ptr is not None:
+        scratch_row = (first_slot + slot) * C.kv_heads * C.group + head
+        store_part(state, partials_ptr, log_sums_ptr, scratch_row, exists, column, C.value_size)
+    elif slot < 0:
         ptrs, mask = head_pointers(out_ptr, out_strides, token, head, exists, column, C.value_size)
         out = finish_rows(
             state, ptrs, mask, out_log_sums_ptr, sinks_ptr, token, head, exists,
@@ -211,5 +220,5 @@ def attention_kernel(
         )  # fmt: skip
         tl.store(ptrs, out, mask)
     else:
-        scratch_row = (slot * C.kv_heads + kv_head) * C.rows + row
+        scratch_row = (slot * C.kv_heads + kv_head) * C.slot_rows + row
         store_part(state, partials_ptr, log_sums_ptr, scratch_row, exists, column, C.value_size)

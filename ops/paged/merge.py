@@ -13,7 +13,7 @@ from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 def merge_kernel(
     out_ptr, out_log_sums_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (ROWS by COLUMNS of a tile, KV head, merge record)."""
@@ -37,7 +37,7 @@ def merge_kernel(
     row_sum = tl.zeros([ROWS], tl.float32)
     for base in range(0, parts, PARTS):
         part = base + tl.arange(0, PARTS)[None, :]
-        row = ((first_slot + part) * KV_HEADS + kv_head) * TILE_ROWS + in_tile[:, None]
+        row = ((first_slot + part) * KV_HEADS + kv_head) * SLOT_ROWS + in_tile[:, None]
         mask = exists[:, None] & (part < parts)
         log_sums = tl.load(log_sums_ptr + row, mask, other=float("-inf"))
         partials = tl.load(  # [ROWS, PARTS, COLUMNS]

@@ -2,7 +2,7 @@
 
 A batch runs in up to two passes of the same kernel: a small tile for requests that bring a few
 tokens, a large one for the rest. The host fixes each pass's grid from upper bounds; which items
-fill it is decided on the device.
+fill it is decided on the device. Shared prefixes add a third pass.
 """
 
 from dataclasses import dataclass
@@ -11,44 +11,21 @@ import torch
 
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.dependent_launch import spacer_kernel
+from vllm_plugin.ops.paged.buffers import PassBuffers
 from vllm_plugin.ops.paged.divide import divide_work_kernel
-from vllm_plugin.ops.paged.records import RECORD_WIDTH
-from vllm_plugin.ops.runtime import Runtime, runtime_for
+from vllm_plugin.ops.paged.sharing import SharedPrefixes
+from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile
 
 _ANY_LENGTH = 2**31 - 1
 
 
-class PassBuffers:
-    """The tables and the scratch of one pass."""
-
-    def __init__(
-        self,
-        shape: AttentionShape,
-        tile: AttentionTile,
-        runtime: Runtime,
-        max_tiles: int,
-        device: torch.device,
-    ) -> None:
-        self.tile = tile
-        self.merge_tile = runtime.tiles.merge(shape, tile, runtime.limits)
-        self.lanes = max(1, runtime.limits.multiprocessors * tile.programs // shape.kv_heads)
-
-        def table(records: int) -> torch.Tensor:
-            return torch.empty((records + 1, RECORD_WIDTH), dtype=torch.int32, device=device)
-
-        self.items = table(max_tiles + self.lanes)
-        self.merges = table(self.lanes)
-        rows = (self.lanes, shape.kv_heads, tile.rows)
-        self.partials = torch.empty((*rows, shape.value_size), dtype=torch.float32, device=device)
-        self.log_sums = torch.empty(rows, dtype=torch.float32, device=device)
-
-
 class AttentionWorkspace:
     """Memory that successive plans reuse, so that a captured graph finds each new plan.
 
     `decode_query_len` is the most tokens that a decoding request brings: 1 plus its drafts.
+    With `block_size`, plans of up to `sharing_requests` can read shared prefixes once.
     """
 
     def __init__(
@@ -59,27 +36,40 @@ class AttentionWorkspace:
         max_tokens: int,
         max_requests: int,
         decode_query_len: int = 1,
+        block_size: int | None = None,
+        sharing_requests: int | None = None,
     ) -> None:
         probe = torch.empty(0, device=device)
         runtime = runtime_for("device", probe)
         self.shape, self.device = shape, probe.device
         self.max_tokens, self.max_requests = max_tokens, max_requests
 
+        def most_tiles(tile: AttentionTile) -> int:
+            return _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
+
         def buffers(tile: AttentionTile) -> PassBuffers:
-            tiles = _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
-            return PassBuffers(shape, tile, runtime, tiles, self.device)
+            return PassBuffers(shape, tile, runtime, most_tiles(tile), self.device)
 
         self.decode = buffers(runtime.tiles.decode(shape, decode_query_len, runtime.limits))
         self.prefill = buffers(runtime.tiles.prefill(shape, runtime.limits))
         self.decode_query_len = max(decode_query_len, self.decode.tile.rows // shape.group)
+        self.sharing = None
+        shared, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
+        plain = shape.window is None and not shape.latent and decode_query_len == 1
+        if block_size and plain and shared and shape.group <= min(shared.rows // 2, decode.rows):
+            sizes = sharing_requests or max_requests, most_tiles(decode), block_size
+            self.sharing = SharedPrefixes(shape, (shared, decode), runtime, sizes, self.device)
 
 
 @dataclass(frozen=True)
 class Pass:
     buffers: PassBuffers
+    tile: AttentionTile
+    items: torch.Tensor
     max_items: int
-    max_merges: int
-    max_rows: int  # the most rows of a split tile that are in use
+    max_merges: int = 0
+    max_rows: int = 0  # the most rows of a split tile that are in use
+    members: torch.Tensor | None = None  # in the pass of shared prefixes
 
 
 @dataclass(frozen=True)
@@ -92,6 +82,7 @@ class AttentionPlan:
     num_requests: int
     causal: bool
     passes: tuple[Pass, ...]
+    block_size: int | None  # where it shares prefixes
 
 
 def _most_tiles(
@@ -123,12 +114,17 @@ def plan_attention(
     max_seq_len: int,
     causal: bool = True,
     workspace: AttentionWorkspace | None = None,
+    block_table: torch.Tensor | None = None,
 ) -> AttentionPlan:
     """Divide a batch's work without waiting for the device.
 
     `num_tokens` is q's first dimension; the two maxima are upper bounds. A graph that captured a
     plan follows every later plan made in the same workspace with the same `num_tokens`, number of
     requests and `max_query_len`, and no larger a `max_seq_len`.
+
+    Given the `block_table` that attention will read, and a workspace that can share, decoding
+    requests whose tables begin alike read those blocks once. A graph follows such plans only if it
+    captured one, and then no others.
     """
     runtime = runtime_for("seq_lens", seq_lens)
     device = seq_lens.device if workspace is None else workspace.device
@@ -153,31 +149,46 @@ def plan_attention(
             f"requests, not {num_tokens} and {requests}"
         )
 
+    passes, sharing = [], None
+    if block_table is not None and workspace.sharing and causal and num_tokens:
+        check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
+        if 1 < requests <= workspace.sharing.max_requests:
+            sharing = workspace.sharing
+            sharing.plan(query_start_loc, seq_lens, block_table)
+            work = sharing.tile, sharing.items, sharing.most_items(requests)
+            passes.append(Pass(sharing.decode, *work, members=sharing.members))
+
     # The passes' ranges of query lengths always cover every length, so a bound that is too small
     # costs time and never an answer.
-    short = workspace.decode_query_len
+    decode, short = workspace.decode, workspace.decode_query_len
+    if sharing:
+        decode, short = sharing.decode, 1
     if not num_tokens:
         ranges = []
     elif max_query_len <= short:
-        ranges = [(workspace.decode, 1, _ANY_LENGTH)]
-    elif requests * max_query_len == num_tokens:
+        ranges = [(decode, 1, _ANY_LENGTH)]
+    elif requests * max_query_len == num_tokens and not sharing:
         ranges = [(workspace.prefill, 1, _ANY_LENGTH)]
     else:
-        ranges = [(workspace.prefill, short + 1, _ANY_LENGTH), (workspace.decode, 1, short)]
+        ranges = [(workspace.prefill, short + 1, _ANY_LENGTH), (decode, 1, short)]
 
-    passes = []
     longest_span = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
     for buffers, least, most in ranges:
         tile = buffers.tile
         tiles = _most_tiles(shape, tile, num_tokens, min(requests + 1, num_tokens // least), most)
-        rows = min(tile.rows, min(most, num_tokens) * shape.group)
+        rows = min(buffers.slot_rows, min(most, num_tokens) * shape.group)
         lanes = buffers.lanes if longest_span >= 2 * tile.min_split else 1
+        merges = min(tiles, lanes // 2)
+        shared: tuple[torch.Tensor | None, ...] = None, None
+        if sharing and buffers is decode:
+            merges, shared = requests, (sharing.followers, sharing.members)
         divide_work_kernel[(requests + 1,)](
-            query_start_loc, seq_lens, buffers.items, buffers.merges,
+            query_start_loc, seq_lens, buffers.items, buffers.merges, *shared,
             requests, num_tokens, least, most, lanes, int(causal),
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
-        passes.append(Pass(buffers, max(1, tiles + lanes - 1), min(tiles, lanes // 2), rows))
+        passes.append(Pass(buffers, tile, buffers.items, max(1, tiles + lanes - 1), merges, rows))
     if runtime.limits.dependent_launch:
         spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
-    return AttentionPlan(shape, device, num_tokens, requests, causal, tuple(passes))
+    block_size = sharing.block_size if sharing else None
+    return AttentionPlan(shape, device, num_tokens, requests, causal, tuple(passes), block_size)

@@ -1,4 +1,4 @@
-"""The two int32 tables that the plan kernel writes and the other kernels read.
+"""The int32 tables that the plan kernels write and the others read. `prefixes.py` has three more.
 
 Row 0 of each holds the number of records; the records follow. In the items' row 0, the second
 field counts the tickets that the Hopper kernel's programs have taken, and is 0 between launches.
@@ -23,9 +23,14 @@ _WIDTH = tl.constexpr(RECORD_WIDTH)
 
 
 @triton.jit
+def field_pointer(table_ptr, index, field):
+    return table_ptr + (index + 1) * _WIDTH + field
+
+
+@triton.jit
 def store_fields(table_ptr, index, mask, fields):
     for field in tl.static_range(len(fields)):
-        tl.store(table_ptr + (index + 1) * _WIDTH + field, fields[field], mask)
+        tl.store(field_pointer(table_ptr, index, field), fields[field], mask)
 
 
 @triton.jit
@@ -38,6 +43,6 @@ def load_fields(table_ptr, index, FIELDS: tl.constexpr):
     """Past the L1 cache, which may be stale until `follow_previous_kernel` returns."""
     fields = ()
     for field in tl.static_range(FIELDS):
-        value = tl.load(table_ptr + (index + 1) * _WIDTH + field, cache_modifier=".cg")
+        value = tl.load(field_pointer(table_ptr, index, field), cache_modifier=".cg")
         fields += (value,)  # type: ignore[assignment]
     return fields

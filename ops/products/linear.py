@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from vllm_plugin.ops.activation import ACTIVATIONS, activate_and_mul
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.products.invariant import launch_invariant
 from vllm_plugin.ops.products.kernels import few_rows_kernel, one_row_kernel
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_class
@@ -111,7 +112,7 @@ def linear(
         raise ValueError("unrounded takes no bias, activation or add_to")
 
     tile, most_rows = None, row_class(rows)
-    if most_rows and weight.numel():
+    if most_rows and weight.numel() and not runtime.invariant:
         shape = ProductShape(weight.shape[0], depth, x.dtype, norm_weight is not None, gated)
         tile = runtime.tiles.product(shape, most_rows, runtime.limits)
     norm = _Norm(norm_weight, float(eps), float(norm_offset))
@@ -119,14 +120,18 @@ def linear(
     fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm_weight is not None and not fused:
         x, norm = rms_norm(x, norm_weight, eps, weight_offset=norm_offset), _Norm()
-    if tile is None and unrounded and x.dtype != torch.float32:
+    in_torch = tile is None and not runtime.invariant
+    if in_torch and unrounded and x.dtype != torch.float32:
         if x.is_cuda:
             return torch.mm(x, weight.t(), out_dtype=torch.float32)
         return F.linear(x.float(), weight.float())
-    if tile is None:
+    if in_torch:
         return _through_torch(x, weight, bias, activation, add_to)
     dtype = torch.float32 if unrounded else x.dtype
     out = x.new_empty((rows, outputs), dtype=dtype) if add_to is None else add_to
     add = add_to is not None
-    _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, out)
+    if tile is None:
+        launch_invariant(runtime, x, weight, bias, activation, add, out)
+    else:
+        _launch(runtime, tile, x, weight, bias, norm, activation, add, settled_weight, out)
     return out

@@ -5,24 +5,18 @@ import math
 from pathlib import Path
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
-from vllm_plugin.ops.tiles import (
-    AttentionTile,
-    ExpertTile,
-    MergeTile,
-    ProductTile,
-    RowTile,
-    TilePolicy,
-    fit_attention_tile,
-)
+from vllm_plugin.ops.policies import WrappedTiles
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy, fit_attention_tile
 from vllm_plugin.ops.tuning.table import Table
 
 
-class TunedTiles(TilePolicy):
+class TunedTiles(WrappedTiles):
     """The table's choice for the shapes that it has, and `base`'s for all else."""
 
     def __init__(self, base: TilePolicy, table: Table) -> None:
-        self.base, self.table = base, table
+        super().__init__(base)
+        self.table = table
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
         choice = self.table.products.get((shape, rows))
@@ -40,23 +34,6 @@ class TunedTiles(TilePolicy):
     ) -> AttentionTile | None:
         choice = self.table.attention.get((shape, name))
         return fit_attention_tile(choice.tile, shape, limits) if choice and choice.tile else None
-
-    def rows(self, width: int, count: int, limits: DeviceLimits, *, whole: bool) -> RowTile:
-        return self.base.rows(width, count, limits, whole=whole)
-
-    def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
-        return self.base.merge(shape, tile, limits)
-
-    def experts(
-        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
-    ) -> tuple[ExpertTile, ExpertTile]:
-        return self.base.experts(shape, tokens, limits)
-
-    def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
-        return self.base.routing(experts, tokens, limits)
-
-    def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
-        return self.base.vocabulary(size, limits)
 
 
 class _ShippedTiles(TunedTiles):

@@ -41,6 +41,25 @@ class Probe:
         if fast := self.model_runner.fast_step:
             fast.graphs.run = counting("graphs", "whole step", fast.graphs.run)
 
+    def watch_sharing(self):
+        """From now on count the steps that look for shared prefixes, on each path."""
+        runner, seen = self.model_runner, self.seen["sharing_steps"]
+        graphs, builder = runner.fast_step.graphs, next(runner._builders())
+        run, plan = graphs.run, builder.plan
+
+        def counting_run(rows):
+            seen["whole step"] += graphs._shares
+            return run(rows)
+
+        def counting_plan(batch):
+            seen["mixed"] += batch.shares_prefixes and batch.max_query_len > 1
+            return plan(batch)
+
+        graphs.run, builder.plan = counting_run, counting_plan
+
+    def sharing_steps(self):
+        return dict(+self.seen["sharing_steps"])
+
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
 

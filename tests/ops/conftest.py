@@ -41,6 +41,9 @@ class SplittingTiles(TilePolicy):
         tile = super().prefill(shape, limits)
         return replace(tile, rows=min(tile.rows, self.most_rows), **self.small)
 
+    def shared(self, shape, limits):
+        return replace(super().shared(shape, limits), **self.small)
+
     def merge(self, shape, tile, limits):
         return MergeTile(rows=16, parts=2, warps=4, columns=64)
 

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from benchmarks.engines import check_agreement, while_alike
+from benchmarks.heat_map import POINTS, HeatMap
 from benchmarks.report import Report, Row
 from benchmarks.step_profile import FIRST_KERNEL, time_by_kernel
 from benchmarks.turns import Job, run_in_turn
@@ -25,6 +26,13 @@ def test_a_report_is_written_as_json_table_and_plot(tmp_path):
     ]
     assert ratios == ["4.00x", "1.00x", "1.50x", "**2.00x**"]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_heat_map_is_a_report_with_another_plot(tmp_path):
+    rows = [Row("", f"{point}", "us", plugin=10, peer=8 + n / 4) for n, point in enumerate(POINTS)]
+    HeatMap("map", "Peer", "A card", rows).write(tmp_path)
+    assert Report.load(tmp_path / "map.json").rows == rows
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("wrong", [[-3.0, -1.0, -2.0], [-1.0, float("nan"), -3.0]])

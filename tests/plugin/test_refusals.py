@@ -53,8 +53,8 @@ def test_a_quantised_checkpoint(tmp_path):
 
 def test_batch_invariance(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(UnsupportedError, match=r"VLLM_BATCH_INVARIANT=1. Unset"):
-        configure(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"VLLM_BATCH_INVARIANT=1 with LoRA. Unset"):
+        configure(tmp_path, enable_lora=True)
 
 
 def test_block_sparse_attention(tmp_path):

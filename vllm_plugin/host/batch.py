@@ -23,6 +23,7 @@ class Batch:
     max_query_len: int
     max_seq_len: int
     causal: bool = True
+    shares_prefixes: bool = False  # whether to look for them; the answers are the same
 
     def unbounded(self) -> "Batch":
         """Planned like this, it takes every pass and split, so that a warm-up compiles them all."""

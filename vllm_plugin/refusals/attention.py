@@ -6,6 +6,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.models.coverage import describe
 
 
 def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -21,4 +22,20 @@ def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if cache.block_size % 16:
         yield f"--block-size {cache.block_size}", "Pass a multiple of 16"
     if envs.VLLM_BATCH_INVARIANT:
-        yield "VLLM_BATCH_INVARIANT=1", "Unset it"
+        for what in _what_varies_with_the_batch(config):
+            yield f"VLLM_BATCH_INVARIANT=1 with {what}", "Unset it"
+
+
+def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
+    """Each of these has products or sums that are not the plugin's invariant ones."""
+    model, parallel = config.model_config, config.parallel_config
+    obstacles = {
+        f"vLLM's implementation of {model.architecture}": describe(model) is None,
+        "MLA": model.use_mla,
+        "quantised weights": model.quantization is not None,
+        "LoRA": config.lora_config is not None,
+        "a head of another dtype": model.head_dtype != model.dtype,
+        "more than two tensor-parallel ranks": parallel.tensor_parallel_size > 2,
+        "experts over data-parallel ranks": model.is_moe and parallel.data_parallel_size > 1,
+    }
+    return (what for what, is_there in obstacles.items() if is_there)

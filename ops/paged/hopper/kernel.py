@@ -35,7 +35,7 @@ def hopper_attention_kernel(
     q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride,
     C: gl.constexpr, DEPENDENT: gl.constexpr,
 ):  # fmt: skip
-    """The arguments are the portable kernel's."""
+    """The arguments are the portable kernel's, but for shared prefixes."""
     SIZE: gl.constexpr = C.head_size // 2 if C.latent else C.head_size
     k_strides = k_head_stride, C.k_block_stride, C.k_token_stride
     q, k = _key_part(q_ptr, q_strides, k_ptr, k_strides, SIZE, C)

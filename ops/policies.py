@@ -1,0 +1,78 @@
+"""Tile policies that change some of another policy's choices."""
+
+from dataclasses import replace
+
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
+from vllm_plugin.ops.tiles import (
+    AttentionTile,
+    ExpertTile,
+    MergeTile,
+    ProductTile,
+    RowTile,
+    TilePolicy,
+)
+
+
+class WrappedTiles(TilePolicy):
+    """Every choice is `base`'s."""
+
+    def __init__(self, base: TilePolicy) -> None:
+        self.base = base
+
+    def rows(self, width: int, count: int, limits: DeviceLimits, *, whole: bool) -> RowTile:
+        return self.base.rows(width, count, limits, whole=whole)
+
+    def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
+        return self.base.decode(shape, query_len, limits)
+
+    def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
+        return self.base.prefill(shape, limits)
+
+    def shared(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile | None:
+        return self.base.shared(shape, limits)
+
+    def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
+        return self.base.merge(shape, tile, limits)
+
+    def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
+        return self.base.product(shape, rows, limits)
+
+    def invariant_product(
+        self, shape: ProductShape, rows: int, limits: DeviceLimits
+    ) -> ProductTile:
+        return self.base.invariant_product(shape, rows, limits)
+
+    def experts(
+        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
+    ) -> tuple[ExpertTile, ExpertTile]:
+        return self.base.experts(shape, tokens, limits)
+
+    def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
+        return self.base.routing(experts, tokens, limits)
+
+    def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
+        return self.base.vocabulary(size, limits)
+
+
+class InvariantTiles(WrappedTiles):
+    """One tile for all batches, so that one compiled kernel computes a token wherever it stands.
+
+    Attention takes keys in turns that start at whole multiples, and a turn that a query cannot see
+    changes none of its bits. So without splits, neither does the way a prompt was cut up.
+    """
+
+    def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
+        return self.prefill(shape, limits)
+
+    def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
+        return replace(self.base.prefill(shape, limits), min_split=1 << 30, unmasked_loop=False)
+
+    def shared(self, shape: AttentionShape, limits: DeviceLimits) -> None:
+        return None
+
+    def experts(
+        self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
+    ) -> tuple[ExpertTile, ExpertTile]:
+        """The tile for 64 tokens an expert still reads weights at full speed for fewer."""
+        return self.base.experts(shape, 64 * shape.experts // shape.top_k, limits)

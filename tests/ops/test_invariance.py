@@ -1,0 +1,89 @@
+"""Under VLLM_BATCH_INVARIANT=1, a token's result has the same bits in any batch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.ops.helpers import DTYPES, batch_of, check_attention, far_apart, ints, randn
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.products.invariant import tiles_agree
+from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.shapes import ExpertsShape
+from vllm_plugin.ops.tiles import ProductTile, TilePolicy
+
+
+@pytest.fixture
+def invariant(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with runtime.using(chosen := runtime.make_runtime(torch.device(DEVICE))):
+        yield chosen
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_products(invariant, dtype, activation):
+    x, weight = randn(300, 200, dtype=dtype), randn(2 * 75, 200, dtype=dtype) / 14
+    options = {"bias": weight[:, 0].contiguous(), "norm_weight": x[0], "activation": activation}
+    stream = randn(300, 75 if activation else 150, dtype=dtype)
+    whole = ops.linear(x, weight, **options, add_to=stream.clone())
+    expected = reference.linear(x, weight, **options, add_to=stream)
+    assert_product_close(whole, expected, gated=bool(activation))
+    for rows in slice(7, 8), slice(100, 113), slice(3, 90):
+        part = ops.linear(x[rows], weight, **options, add_to=stream[rows].clone())
+        assert torch.equal(part, whole[rows])
+
+
+def test_products_over_several_bands_with_offsets_that_pass_32_bits(invariant):
+    x, weight = far_apart(3, 64), far_apart(700, 64)
+    with runtime.using(replace(invariant, tiles=TilePolicy())):
+        out = ops.linear(x, weight, unrounded=True)
+    assert_product_close(out, reference.linear(x, weight), gated=False)
+
+
+def test_tiles_that_sum_in_different_orders_are_noticed(invariant):
+    class Uneven(TilePolicy):
+        def invariant_product(self, shape, rows, limits):
+            return ProductTile(64, 128, 128 if rows > 64 else 64, warps=4)
+
+    assert tiles_agree(invariant, torch.bfloat16, torch.device(DEVICE))
+    if DEVICE == "cpu":  # A matrix unit adds in one order at any depth.
+        uneven = replace(invariant, tiles=Uneven())
+        assert not tiles_agree(uneven, torch.bfloat16, torch.device(DEVICE))
+
+
+def attend_in_pieces(batch, ends, **options):
+    """The first request's tokens in several calls, as chunks and decode steps bring them."""
+    q, k, v, table, _, (length, *_) = batch.tensors
+    first, pieces = int(length) - ends[-1], []
+    for start, end in zip([0, *ends], ends, strict=False):
+        lengths = ints([0, end - start]), ints([first + end])
+        bounds = {"max_query_len": end - start, "max_seq_len": first + end, "scale": batch.scale}
+        pieces.append(
+            ops.paged_attention(q[start:end], k, v, table[:1], *lengths, **bounds, **options)
+        )
+    return torch.cat(pieces)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("options", [{}, {"window": 200, "softcap": 4.0}], ids=str)
+def test_attention(invariant, dtype, options):
+    batch = batch_of([(150, 1200), (1, 700), (5, 5)], dtype=dtype)
+    whole = check_attention(batch, **options)
+    assert torch.equal(attend_in_pieces(batch, [37, 148, 149, 150], **options), whole[:150])
+
+
+def test_attention_differs_without_the_flag(splitting):
+    batch = batch_of([(3, 400), (1, 300)], dtype=torch.float32)
+    assert not torch.equal(attend_in_pieces(batch, [1, 2, 3]), check_attention(batch)[:3])
+
+
+def test_experts(invariant):
+    x, w13, w2, *picks = make_experts(ExpertsShape(6, 96, 80, 3, torch.bfloat16), 150, DEVICE)
+    whole = ops.fused_experts(x, w13, w2, *picks)
+    assert_experts_close(whole, reference.fused_experts(x, w13, w2, *picks))
+    for rows in slice(9, 10), slice(40, 57):
+        part = ops.fused_experts(x[rows], w13, w2, *(each[rows] for each in picks))
+        assert torch.equal(part, whole[rows])
