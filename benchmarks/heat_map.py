@@ -30,7 +30,7 @@ class HeatMap(Report):
             axes.text(x, y, f"{row.ratio:.2f}", ha="center", va="center")
         axes.imshow(ratios, cmap="RdBu", norm=TwoSlopeNorm(1, 0.5, 2.5), aspect="auto")
         axes.set_xticks(range(len(CONTEXTS)), [f"{context:,}" for context in CONTEXTS])
-        axes.set_yticks(range(len(BATCHES)), BATCHES)
+        axes.set_yticks(range(len(BATCHES)), map(str, BATCHES))
         axes.set(xlabel="Context", ylabel="Requests", title=f"Plugin against {self.peer}")
         figure.suptitle(self.setup, fontsize=9)
         figure.savefig(path, dpi=110)

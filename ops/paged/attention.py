@@ -47,7 +47,7 @@ def _launch(
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
-            shape.latent, rest_size, padded_head_size(rest_size), *rest_strides[:2],
+            shape.latent, rest_size, padded_head_size(rest_size), rest_strides[0], rest_strides[1],
             buffers.slot_rows,
         )  # fmt: skip
         arguments = (
