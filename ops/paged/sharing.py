@@ -51,11 +51,10 @@ class SharedPrefixes:
         requests, tile = seq_lens.shape[0], self.tile
         # Both passes take whole turns, so they meet at a multiple of each one's.
         unit = max(tile.keys, self.decode.tile.keys)
-        for kernel in choose_depths_kernel, form_groups_kernel:
-            kernel[(requests,)](
-                query_start_loc, seq_lens, block_table, self._groups,
-                requests, block_table.stride(0), self.block_size, unit, self._width,
-            )  # fmt: skip
+        batch = query_start_loc, seq_lens, block_table, self._groups, requests
+        sizes = block_table.stride(0), self.block_size, unit, self._width
+        choose_depths_kernel[(requests,)](*batch, *sizes)
+        form_groups_kernel[(requests,)](*batch, *sizes)
         divide_prefixes_kernel[(requests,)](
             self._groups, self.followers, self.items, requests, self._lanes,
             self._shape.group, tile.rows, tile.keys, tile.min_split, self._width,

@@ -75,6 +75,20 @@ def launch_attention(layer, requests, tokens, max_query_len, stored=None, **opti
     )
 
 
+def launch_shared_prefixes(layer, requests):
+    shape, lengths = ops.AttentionShape(*layer), (meta(requests + 1), meta(requests))
+    workspace = ops.AttentionWorkspace(shape, "meta", max_tokens=64, max_requests=64, block_size=16)
+    sharing = {"workspace": workspace, "block_table": meta(requests, 3 * requests)}
+    bounds = {"num_tokens": requests, "max_query_len": 1, "max_seq_len": 1 << 17}
+    plan = ops.plan_attention(*lengths, shape, **bounds, **sharing)
+    launch_attention(layer, requests, requests, 1, plan=plan)
+
+
+def launch_invariant_products(rows):
+    with runtime.using(replace(runtime.runtime_for("x", meta(1)), invariant=True)):
+        launch_products(rows)
+
+
 def launch_latent_attention(heads, dtype, requests=5, tokens=300, max_query_len=200):
     """DeepSeek's sizes: absorbed, then expanded."""
     q, cache = meta(tokens, heads, 576, dtype=dtype), meta(64, 16, 1, 576, dtype=dtype)
@@ -165,6 +179,9 @@ def launch_variants():
     for layer in LAYERS:
         launch_attention(layer, 5, 300, 200)
     launch_attention(QWEN3, 5, 40, 8)
+    launch_shared_prefixes(GEMMA, 5)
+    for rows in 64, 8192:
+        launch_invariant_products(rows)
     launch_attention(QWEN3, 5, 300, 200, FP8, k_scale=0.5, v_scale=meta(1, dtype=torch.float32))
     per_head = meta(32, dtype=torch.float32)
     features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
@@ -181,6 +198,8 @@ def report(chip, with_variants):
     with compiling_for(chip, LargestProducts()) as kernels:
         for layer in QWEN3, GEMMA:
             launch_attention(layer, 5, 300, 200)
+        launch_shared_prefixes(QWEN3, 5)
+        launch_invariant_products(5)
         launch_latent_attention(16, torch.bfloat16)
         launch_layer_ops(300, torch.bfloat16)
         launch_step_ops(300)
@@ -193,6 +212,7 @@ def report(chip, with_variants):
         for size in 1, 3, 8, 16, 32:
             launch_attention(QWEN3, size, size, 1)
             launch_attention(QWEN3, size, 64 * size, 64)
+            launch_shared_prefixes(QWEN3, size + 1)
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
