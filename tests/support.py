@@ -1,6 +1,7 @@
 """Picks the target that the suites run on. It must be imported before Triton is."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ _USERS_ENVIRONMENT = dict(os.environ)
 for _name in "TRITON_INTERPRET", "VLLM_USE_BREAKABLE_CUDAGRAPH":  # from pytest-xdist's parent
     _USERS_ENVIRONMENT.pop(_name, None)
 
+import pytest  # noqa: E402
 import torch  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
@@ -44,3 +46,17 @@ def run_python(*arguments, check=True, **changes):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def isolated(namespace, preparation, *arguments):
+    """A command's prefix, which runs it in a namespace of its own that a shell prepares."""
+    prefix = ["unshare", "--map-root-user", namespace, "sh", "-c", f'{preparation} && exec "$@"']
+    prefix += map(str, arguments or ["sh"])
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip(f"needs unshare {namespace}")
+    return prefix
+
+
+def on_small_disk(folder, options):
+    """File modes do not stop root, so `folder` becomes a file system that is small or read-only."""
+    return isolated("--mount", f'mount -t tmpfs -o {options} tmpfs "$0"', folder)

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
 LATENT_BACKEND = "vllm_plugin.attention.latent.backend.LatentAttentionBackend"
 ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
+_NCCL_NEVER_RUN = (
+    "vllm-triton-platform has never been run on several GPUs: its parallelism is tested on CPUs "
+    "over gloo, not over NCCL. Compare its answers with stock vLLM's before you rely on them."
+)
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
 envs.environment_variables[TARGET_VARIABLE] = requested_target
@@ -39,6 +43,11 @@ class TritonPlatform(Platform):
 
     _enum = PlatformEnum.OOT
     worker_cls: ClassVar[str]
+    # The interpreter's ranks, too, take Ray's GPUs: vLLM asks Ray for an accelerator's ids.
+    ray_device_key = "GPU"
+    ray_noset_device_env_vars: ClassVar[list[str]] = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
+    # vLLM would give small functions to Inductor, such as the mask of a sharded embedding.
+    simple_compile_backend = "eager"
 
     @classmethod
     def target(cls) -> Target:
@@ -95,10 +104,17 @@ class TritonPlatform(Platform):
         register_decoder()
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_plugin.refusals import refuse_compiler
+
+        if parser is not None:
+            host_config.check_as_parsed(parser, "compilation_config", refuse_compiler)
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin.refusals import refuse_unsupported
 
-        refuse_unsupported(vllm_config, on_gpu=cls.device_type != "cpu")
+        refuse_unsupported(vllm_config)
         host_config.run_without_torch_compile(vllm_config)
 
     @classmethod
@@ -122,6 +138,17 @@ class TritonPlatform(Platform):
 
         refuse_dtype(dtype)
 
+    def is_sleep_mode_available(self) -> bool:
+        """vLLM asks only if the flag is given, and a no would not name the way out."""
+        from vllm_plugin.refusals import refuse_flag
+
+        refuse_flag("--enable-sleep-mode")
+
+    def is_cumem_allocator_available(self) -> bool:
+        from vllm_plugin.refusals import refuse_flag
+
+        refuse_flag("--enable-cumem-allocator")
+
     @classmethod
     def get_attn_backend_cls(
         cls,
@@ -144,6 +171,10 @@ class TritonPlatform(Platform):
         return resolve_obj_by_qualname("vllm_plugin.attention.latent.backend.NoPrefillBackend")
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_plugin.worker.communicator.Communicator"
+
+    @classmethod
     def get_punica_wrapper(cls) -> str:
         """vLLM's LoRA kernels are Triton's."""
         return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
@@ -162,7 +193,6 @@ class GpuPlatform(TritonPlatform):
     device_type = "cuda"
     dispatch_key = "CUDA"
     dist_backend = "nccl"
-    ray_device_key = "GPU"
     device_control_env_var = "CUDA_VISIBLE_DEVICES"
     worker_cls = "vllm_plugin.worker.gpu_worker.GpuWorker"
 
@@ -189,6 +219,8 @@ class GpuPlatform(TritonPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         super().check_and_update_config(vllm_config)
         host_config.size_cache_from_measured_memory(vllm_config)
+        if vllm_config.parallel_config.world_size_across_dp > 1:
+            logger.warning_once(_NCCL_NEVER_RUN)
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 from vllm import envs
+from vllm.distributed import get_dp_group, get_tp_group
 
 from vllm_plugin.host.patches import GPU_PATCHES, apply_patches, provide_missing_ops
+from vllm_plugin.host.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import Precompilation, noting_launches
 from vllm_plugin.worker.base_worker import TritonWorker
@@ -17,7 +19,10 @@ class GpuWorker(TritonWorker):
     def init_device(self) -> None:
         apply_patches(GPU_PATCHES)
         provide_missing_ops()
+        self.local_rank: int = local_rank_to_pass(self.parallel_config, self.local_rank)
         super().init_device()
+        for group in get_tp_group(), get_dp_group():
+            group.device = self.device  # vLLM takes the local rank for the device's index.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Kernels compile on the other cores meanwhile."""

@@ -1,6 +1,7 @@
 """Mixed into the worker (--worker-extension-cls), so that tests can look inside a real server."""
 
 import collections
+import os
 import sys
 from pathlib import Path
 
@@ -59,6 +60,18 @@ class Probe:
 
     def sharing_steps(self):
         return dict(+self.seen["sharing_steps"])
+
+    def resources(self):
+        """Bytes of the device: what torch holds, and the most that it used since the last call."""
+        if self.device.type != "cuda":
+            return {"pid": os.getpid(), "reserved": 0, "transient": 0}
+        transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return {
+            "pid": os.getpid(),
+            "reserved": torch.cuda.memory_reserved(),
+            "transient": transient,
+        }
 
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")

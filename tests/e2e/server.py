@@ -46,9 +46,9 @@ class Server:
         response.raise_for_status()
         return response.json()["results"][0] if response.content else None
 
-    def metric(self, name):
+    def metric(self, name, engine=0):
         text = requests.get(f"{self.url}/metrics").text
-        return float(re.search(rf"^vllm:{name}{{.*}} (\S+)$", text, re.M)[1])
+        return float(re.search(rf'^vllm:{name}{{engine="{engine}".*}} (\S+)$', text, re.M)[1])
 
 
 def free_port():
@@ -57,9 +57,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, **variables):
+def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, under=(), **variables):
     port = free_port()
-    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+    command = [*under, python, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
     command += ["--worker-extension-cls", "probe.Probe", *(memory if ON_GPU else [])]
     if not ON_GPU:  # It saves importing vLLM again in each process.

@@ -1,6 +1,8 @@
 """vLLM settings that it chooses well only for its built-in platforms."""
 
+import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -38,6 +40,18 @@ def graph_sizes(most: int) -> list[int]:
         quarters << power for power in range(4, most.bit_length()) for quarters in (4, 5, 6, 7)
     }
     return sorted(size for size in sizes if 0 < size <= most)
+
+
+def check_as_parsed(parser: Any, name: str, check: Callable[[Any], None]) -> None:
+    """For a flag whose value vLLM overwrites before it shows the platform the config."""
+
+    def convert_and_check(convert: Callable[[str], Any], text: str) -> Any:
+        check(value := convert(text))
+        return value
+
+    for action in parser._actions:
+        if action.dest == name:
+            action.type = functools.partial(convert_and_check, action.type)
 
 
 def run_without_torch_compile(config: "VllmConfig") -> None:

@@ -88,6 +88,11 @@ class MixtureOfExperts(nn.Module):
         """The residual's scale is part of the routing weights."""
         x, routed, shared = norm(residual.stream), self.experts.routed_experts, self.shared_experts
         logits = ops.linear(x, self.gate.weight, settled_weight=True, unrounded=True)
+        if self.experts.moe_config.dp_size > 1:  # vLLM's layer gathers the replicas' tokens.
+            residual.stream.add_(self.experts(x, logits))
+            if shared is not None:
+                project_and_add(shared.down_proj, shared.inner(None, x), residual._replace(scale=1))
+            return
         weights, ids = self.experts.router.select_experts(x, logits)
         total = residual.stream if self.ranks == 1 else None
         if shared is not None:

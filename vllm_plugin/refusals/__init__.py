@@ -6,7 +6,7 @@ What only a layer can tell, such as its kind of attention, the attention backend
 from typing import NoReturn
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CompilationConfig, VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.refusals.attention import unsupported_in_attention
@@ -35,14 +35,24 @@ def refuse_quantization(method: str) -> NoReturn:
     _refuse(f"{method} quantisation", "Serve an unquantised checkpoint without --quantization")
 
 
-def refuse_unsupported(config: VllmConfig, *, on_gpu: bool) -> None:
+def refuse_compiler(compilation: CompilationConfig) -> None:
+    if compilation.mode:
+        _refuse("torch.compile", "Drop `mode` from --compilation-config (CUDA graphs stay on)")
+
+
+def refuse_flag(flag: str) -> NoReturn:
+    _refuse(flag, "Drop the flag")
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     refuse_dtype(config.model_config.dtype)
+    refuse_compiler(config.compilation_config)
     for what, way_out in (
         *unsupported_in_model(config.model_config),
         *unsupported_in_attention(config),
-        *unsupported_in_engine(config, on_gpu),
+        *unsupported_in_engine(config),
         *unsupported_in_lora(config),
         *unsupported_in_speculation(config),
     ):

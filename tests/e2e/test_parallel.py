@@ -1,0 +1,77 @@
+"""Several ranks give Transformers' answers: over gloo on the interpreter, over NCCL on GPUs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.e2e.seeded import assert_equal_in_fp32, complete
+from tests.e2e.server import free_port, serve
+from tests.e2e.test_families import DECODER, DYNAMIC_ROPE, ENGINE, PROMPTS, build_family
+from tests.support import ON_GPU, ROOT, environment, isolated
+
+pytestmark = pytest.mark.slow
+
+EP = "--enable-expert-parallel"
+
+
+def needs(ranks):
+    few = ON_GPU and torch.cuda.device_count() < ranks
+    return pytest.mark.skipif(few, reason=f"needs {ranks} GPUs")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "arguments"),
+    [
+        pytest.param("qwen3", {}, [], id="dense"),
+        pytest.param("deepseek_v3", {}, [EP], id="whole experts"),
+        pytest.param("granitemoe", {}, [], id="sliced experts"),
+        pytest.param("qwen3_moe", {"rope_parameters": DYNAMIC_ROPE}, [EP], id="vllm's model"),
+        pytest.param("deepseek_v2", {}, [EP, "-tp", 2], id="four ranks", marks=needs(4)),
+    ],
+)
+@needs(2)
+def test_data_parallelism(tmp_path, model_type, changes, arguments):
+    model = build_family(tmp_path, model_type, **changes)
+    replicas = "-dp", 2, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()
+    with serve(model, "--dtype", "float32", *ENGINE, *replicas, *arguments) as server:
+        completions = complete(server, PROMPTS, 5)
+        for rank in "01":  # The other replica has nothing to do but lend its experts.
+            to_one = {"X-data-parallel-rank": rank}
+            completions += complete(server, PROMPTS[1:2], 3, extra_headers=to_one)
+        assert all(server.metric("generation_tokens_total", engine) >= 3 for engine in (0, 1))
+        assert (server.call("report")["model"] == DECODER) == (not changes)
+    assert_equal_in_fp32(model, completions)
+
+
+@needs(2)
+def test_two_ranks_on_a_ray_cluster(tmp_path):
+    pytest.importorskip("ray", reason="needs the extra `ray`")
+    loopback_only = isolated("--net", "ip link set lo up")
+    model = build_family(tmp_path, "qwen3")
+    command = [*loopback_only, sys.executable, "-m", "tests.e2e.ray_cluster", model]
+    subprocess.run(command, env=environment(), cwd=ROOT, check=True, timeout=1200)
+
+
+@pytest.mark.gpu
+@needs(2)
+@pytest.mark.parametrize(
+    ("model_type", "arguments", "graph"),
+    [
+        ("qwen3", ["-tp", 2], "whole step"),
+        ("qwen3", ["-tp", 2, "--device-ids", "1,0"], "whole step"),
+        ("qwen3_moe", ["-tp", 2, EP], "whole step"),
+        ("gemma2", ["-pp", 2], "full"),
+    ],
+)
+def test_two_gpus_with_collectives_in_graphs(tmp_path, model_type, arguments, graph):
+    model = build_family(tmp_path, model_type)
+    with serve(model, "--dtype", "float32", *ENGINE, *arguments) as server:
+        completions = complete(server, PROMPTS, 20)
+        report = server.call("report")
+        assert "never been run on several GPUs" in server.log
+    assert_equal_in_fp32(model, completions)
+    assert report["graphs"][graph] > 0
+    assert (report["compiles"], report["compiled_modules"]) == ({}, [])
+    assert not report["flashinfer"]
