@@ -1,15 +1,14 @@
 """`vllm-plugin doctor`. A check returns what it found, or raises with the fix."""
 
 import platform
-import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 
 from vllm_plugin import __version__
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.host.releases import SUPPORTED, check_release
 from vllm_plugin.targets import toolchain
+from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.targets.selection import require_target, start_kernels
 
 _REINSTALL = f"Reinstall with `pip install --force-reinstall vllm=={SUPPORTED[-1]}`."
@@ -56,15 +55,8 @@ def _cache_folders() -> str:
 
     folders = {"TRITON_CACHE_DIR": triton.knobs.cache.dir, "VLLM_CACHE_ROOT": envs.VLLM_CACHE_ROOT}
     for variable, folder in folders.items():
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-                probe.write(bytes(1 << 20))
-        except OSError as error:
-            raise UnsupportedError(
-                f"{folder} cannot be written: {error.strerror}. "
-                f"Make room or grant access, or point {variable} at another folder."
-            ) from error
+        if problem := write_problem(variable, folder):
+            raise UnsupportedError(problem)
     return ", ".join(folders.values())
 
 

@@ -45,8 +45,10 @@ class Target:
         from vllm_plugin.log import logger
         from vllm_plugin.ops import runtime
         from vllm_plugin.ops.tuning.policy import TunedTiles
+        from vllm_plugin.targets.kernel_cache import guard_kernel_cache
         from vllm_plugin.targets.tables import read_table, table_path
 
+        guard_kernel_cache()
         with _blaming(self.name):
             hook = _hook_relay(*self.plugins)
             limits = runtime.make_runtime(device, hook.target_limits(device=device)).limits
