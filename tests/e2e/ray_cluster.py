@@ -4,9 +4,8 @@ Ray listens on every interface, so this belongs in a network namespace that has 
 """
 
 import contextlib
-import os
+import secrets
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -28,6 +27,8 @@ def cluster(folder):
     variables = {
         "RAY_USAGE_STATS_ENABLED": 0,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # or it finds its address by a route to 8.8.8.8
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_TMPDIR": folder,
         "VLLM_TRITON_TARGET": "cuda" if ON_GPU else "interpreter",
     }
@@ -39,17 +40,16 @@ def cluster(folder):
     command += ["--include-dashboard=false", "--disable-usage-stats"]
     command += [f"--object-store-memory={100 << 20}"]
     settings = environment(**variables, HOME=folder, PYTHONPATH=with_path(folder))
-    head = subprocess.Popen(command, env=settings, start_new_session=True)
+    head = subprocess.Popen(command, env=settings)
     try:
         while not (folder / "ray" / "ray_current_cluster").exists():
             assert head.poll() is None, "Ray did not start"
             time.sleep(0.5)
         yield {**variables, "RAY_ADDRESS": f"127.0.0.1:{port}"}
     finally:
-        for process in psutil.Process(head.pid).children(recursive=True):
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        os.killpg(head.pid, signal.SIGKILL)
 
 
 def main(model):
