@@ -13,6 +13,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record-features", action="store_true", help="update docs/features.md")
+
+
+def pytest_configure(config):
+    if config.getoption("--record-features") and not hasattr(config, "workerinput"):
+        from tests.e2e.features import Recorder
+
+        config.pluginmanager.register(Recorder())
+
+
 def pytest_collection_modifyitems(config, items):
     other_target = "interpreter" if ON_GPU else "gpu"
     for item in items:

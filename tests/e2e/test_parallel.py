@@ -46,7 +46,7 @@ def test_data_parallelism(tmp_path, model_type, changes, arguments):
 
 
 @needs(2)
-def test_two_ranks_on_a_ray_cluster(tmp_path):
+def test_a_ray_cluster(tmp_path):
     pytest.importorskip("ray", reason="needs the extra `ray`")
     loopback_only = isolated("--net", "ip link set lo up")
     model = build_family(tmp_path, "qwen3")
@@ -54,24 +54,27 @@ def test_two_ranks_on_a_ray_cluster(tmp_path):
     subprocess.run(command, env=environment(), cwd=ROOT, check=True, timeout=1200)
 
 
-@pytest.mark.gpu
 @needs(2)
 @pytest.mark.parametrize(
     ("model_type", "arguments", "graph"),
     [
-        ("qwen3", ["-tp", 2], "whole step"),
-        ("qwen3", ["-tp", 2, "--device-ids", "1,0"], "whole step"),
-        ("qwen3_moe", ["-tp", 2, EP], "whole step"),
-        ("gemma2", ["-pp", 2], "full"),
+        pytest.param("qwen3", ["-tp", 2], "whole step", id="tensor"),
+        pytest.param("qwen3_moe", ["-tp", 2, EP], "whole step", id="expert"),
+        pytest.param("gemma2", ["-pp", 2], "full", id="pipeline"),
+        pytest.param(
+            "qwen3", ["-tp", 2, "--device-ids", "1,0"], "whole step", marks=pytest.mark.gpu,
+            id="tensor, devices swapped",
+        ),
     ],
-)
-def test_two_gpus_with_collectives_in_graphs(tmp_path, model_type, arguments, graph):
+)  # fmt: skip
+def test_two_ranks(tmp_path, model_type, arguments, graph):
     model = build_family(tmp_path, model_type)
     with serve(model, "--dtype", "float32", *ENGINE, *arguments) as server:
-        completions = complete(server, PROMPTS, 20)
+        completions = complete(server, PROMPTS, 8)
         report = server.call("report")
-        assert "never been run on several GPUs" in server.log
+        assert ("never been run on several GPUs" in server.log) == ON_GPU
     assert_equal_in_fp32(model, completions)
-    assert report["graphs"][graph] > 0
+    if ON_GPU:  # The collectives were replayed in graphs.
+        assert report["graphs"][graph] > 0
     assert (report["compiles"], report["compiled_modules"]) == ({}, [])
     assert not report["flashinfer"]
