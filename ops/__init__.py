@@ -10,6 +10,7 @@ from vllm_plugin.ops.norm import add_rms_norm, layer_norm, rms_norm, rms_norm_in
 from vllm_plugin.ops.paged.attention import paged_attention
 from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
 from vllm_plugin.ops.products.linear import linear
+from vllm_plugin.ops.quantised.products import quantised_experts, quantised_linear
 from vllm_plugin.ops.rotary import norm_rotate_and_cache, rotary_embedding
 from vllm_plugin.ops.sampling.sample import sample
 from vllm_plugin.ops.sampling.scores import log_probabilities
@@ -29,6 +30,8 @@ __all__ = [
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",
+    "quantised_experts",
+    "quantised_linear",
     "rms_norm",
     "rms_norm_into",
     "rotary_embedding",

@@ -48,6 +48,9 @@ def linear(
     out = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
     if activation == "silu":
         out = silu_and_mul(out)
+    elif activation == "swigluoai":
+        gate, up = out.clamp(max=7).chunk(2, dim=-1)
+        out = gate * torch.sigmoid(1.702 * gate) * (up.clamp(min=-7) + 1)
     elif activation is not None:
         out = gelu_and_mul(out, approximate="tanh" if activation == "gelu_tanh" else "none")
     return out if add_to is None else add_to + out
@@ -82,6 +85,8 @@ def fused_experts(
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
     activation: str = "silu",
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
@@ -90,7 +95,9 @@ def fused_experts(
     for chosen in topk_ids[topk_ids >= 0].unique().tolist():
         if (expert := chosen if expert_map is None else int(expert_map[chosen])) >= 0:
             token, choice = (topk_ids == chosen).nonzero().unbind(1)
-            result = linear(linear(x[token], w13[expert], activation=activation), w2[expert])
+            up, down = (bias if bias is None else bias[expert] for bias in (w13_bias, w2_bias))
+            inner = linear(x[token], w13[expert], up, activation=activation)
+            result = linear(inner, w2[expert], down)
             out.index_add_(0, token, topk_weights[token, choice, None] * result)
     return out
 

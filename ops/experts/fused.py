@@ -11,12 +11,14 @@ from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape, ceil_div, next_power_of_2
 from vllm_plugin.ops.tiles import ExpertTile
 
+_Choices = tuple[torch.Tensor, torch.Tensor | None]  # the ids, and their map
+
 
 class _Call(NamedTuple):
     x: torch.Tensor
     w13: torch.Tensor
     w2: torch.Tensor
-    choices: tuple[torch.Tensor, torch.Tensor | None]  # the ids, and their map
+    choices: _Choices
     weights: torch.Tensor
     inner: torch.Tensor
     out: torch.Tensor
@@ -46,21 +48,46 @@ def _launch_ungrouped(
     )  # fmt: skip
 
 
+def group_picks(
+    runtime: Runtime, choices: _Choices, id_ranges: dict[str, int], rows: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The picks in the order of their experts, and the records of tiles of `rows`."""
+    ids, experts = choices[0], id_ranges["EXPERTS"]
+    records = grouped.most_tiles(ids.numel(), experts, rows)
+    order, tiles = (ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), 3 * records))
+    chunk, warps = (2048, 8) if rows < 128 else (8192, 16)
+    grouped.group_picks_kernel[(experts,)](
+        *choices, order, tiles, ids.numel(), records, rows,
+        **id_ranges, CHUNK=chunk, num_warps=warps, **runtime.launch_options,
+    )  # fmt: skip
+    return order, tiles
+
+
+def sum_picks(
+    runtime: Runtime,
+    results: torch.Tensor,
+    choices: _Choices,
+    id_ranges: dict[str, int],
+    weights: torch.Tensor,
+    out: torch.Tensor,
+    add: bool,
+) -> None:
+    tokens, hidden = out.shape
+    rows = runtime.tiles.rows(hidden, tokens, runtime.limits, whole=False)
+    grouped.sum_picks_kernel[(ceil_div(tokens, rows.rows), ceil_div(hidden, rows.columns))](
+        results, *choices, weights, out, tokens, out.stride(0),
+        **id_ranges, TOP_K=weights.shape[1], HIDDEN=hidden, ADD=add,
+        ROWS=rows.rows, COLUMNS=rows.columns, num_warps=rows.warps, **runtime.launch_options,
+    )  # fmt: skip
+
+
 def _launch_grouped(
     runtime: Runtime, shape: ExpertsShape, up: ExpertTile, down: ExpertTile, call: _Call
 ) -> None:
-    x, tokens, picks = call.x, call.x.shape[0], call.weights.numel()
-    records = grouped.most_tiles(picks, shape.experts, up.rows)
-    order, tiles = (x.new_empty(size, dtype=torch.int32) for size in (picks, 3 * records))
-    chunk, warps = (2048, 8) if up.rows < 128 else (8192, 16)
-    grouped.group_picks_kernel[(shape.experts,)](
-        *call.choices, order, tiles, picks, records, up.rows,
-        **call.id_ranges, CHUNK=chunk, num_warps=warps, **runtime.launch_options,
-    )  # fmt: skip
-
-    results = x.new_empty((picks, shape.hidden))
+    order, tiles = group_picks(runtime, call.choices, call.id_ranges, up.rows)
+    records, results = len(tiles) // 3, call.x.new_empty((len(order), shape.hidden))
     for tile, source, weight, target, activation in (
-        (up, x, call.w13, call.inner, call.activation),
+        (up, call.x, call.w13, call.inner, call.activation),
         (down, call.inner, call.w2, results, None),
     ):
         grouped.expert_product_kernel[(records * ceil_div(target.shape[1], tile.columns),)](
@@ -68,13 +95,7 @@ def _launch_grouped(
             TOP_K=shape.top_k, OUTPUTS=target.shape[1], INPUTS=source.shape[1],
             ACTIVATION=activation, ROWS=up.rows, **_tile_options(tile, runtime),
         )  # fmt: skip
-
-    rows = runtime.tiles.rows(shape.hidden, tokens, runtime.limits, whole=False)
-    grouped.sum_picks_kernel[(ceil_div(tokens, rows.rows), ceil_div(shape.hidden, rows.columns))](
-        results, *call.choices, call.weights, call.out, tokens, call.out.stride(0),
-        **call.id_ranges, TOP_K=shape.top_k, HIDDEN=shape.hidden, ADD=call.add,
-        ROWS=rows.rows, COLUMNS=rows.columns, num_warps=rows.warps, **runtime.launch_options,
-    )  # fmt: skip
+    sum_picks(runtime, results, call.choices, call.id_ranges, call.weights, call.out, call.add)
 
 
 @replaceable

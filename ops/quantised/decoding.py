@@ -1,0 +1,90 @@
+"""From codes to the matrix unit's operand, by moving bits: a GPU converts numbers too slowly.
+
+With PAIRED, PTX does to both halves of a register what the portable form does to one number.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def field_ptx(shift, mask, ones):
+    move = f"shl.b32 $0, $1, {shift}" if shift >= 0 else f"shr.b32 $0, $1, {-shift}"
+    return f"{move}; lop3.b32 $0, $0, {mask * 0x10001:#x}, {ones * 0x10001:#x}, 0xea;"
+
+
+@triton.constexpr_function
+def bytes_ptx(shift, mask):
+    """prmt extends each byte's sign. $1 may be the input's register, so it is written last."""
+    return "".join(
+        f"prmt.b32 {out}, $2, 0, {pick:#x}; shl.b32 {out}, {out}, {shift}; "
+        f"and.b32 {out}, {out}, {mask * 0x10001:#x}; "
+        for out, pick in (("$0", 0x9180), ("$1", 0xB3A2))
+    )
+
+
+@triton.jit
+def _field(
+    words, SHIFT: tl.constexpr, MASK: tl.constexpr, ONES: tl.constexpr, PAIRED: tl.constexpr
+):
+    """words << SHIFT & MASK | ONES. The mask must drop the bits that the shift brings in."""
+    if PAIRED:
+        PTX: tl.constexpr = field_ptx(SHIFT, MASK, ONES)
+        bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    elif SHIFT >= 0:
+        bits = (words.to(tl.int32) << SHIFT & MASK | ONES).to(tl.int16)
+    else:
+        bits = (words.to(tl.int32) >> -SHIFT & MASK | ONES).to(tl.int16)
+    return bits
+
+
+@triton.jit
+def decode_fp8(codes, dtype: tl.constexpr, PAIRED: tl.constexpr):
+    """Sign, exponent and mantissa go to their places, and a product corrects the bias."""
+    NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+    SHIFT: tl.constexpr = 7 if dtype == tl.float16 else 4
+    MASK: tl.constexpr = 0x8000 | 0x7F << SHIFT
+    if PAIRED:
+        PTX: tl.constexpr = bytes_ptx(SHIFT, MASK)
+        bits = tl.inline_asm_elementwise(PTX, "=&r,=r,r", [codes], tl.int16, is_pure=True, pack=4)
+    else:
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << SHIFT & MASK).to(tl.int16)
+    rebias = tl.full([1, 1], 2.0**8 if dtype == tl.float16 else 2.0**120, NARROW)
+    return (bits.to(NARROW, bitcast=True) * rebias).to(dtype)
+
+
+@triton.jit
+def _decode_plane(
+    words, scales_ptr, zeros_ptr, at, dtype: tl.constexpr,
+    PLANE: tl.constexpr, KIND: tl.constexpr, PAIRED: tl.constexpr,
+):  # fmt: skip
+    scale = tl.load(scales_ptr + at)  # [COLUMNS, 1]
+    if KIND == "mxfp4":
+        bits = _field(words, 6 - 4 * PLANE, 0x01C0, 0, PAIRED)
+        bits |= _field(words, 12 - 4 * PLANE, 0x8000, 0, PAIRED)
+        values = bits.to(tl.bfloat16, bitcast=True) * tl.full([1, 1], 2.0**126, tl.bfloat16)
+        scale = (scale.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+    else:
+        # The bits of 1024 or 128, whose mantissas count in ones.
+        NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+        BASE: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
+        zero = tl.full([1, 1], 8, tl.uint8) if zeros_ptr is None else tl.load(zeros_ptr + at)
+        values = _field(words, -4 * PLANE, 0xF, BASE, PAIRED).to(NARROW, bitcast=True)
+        values -= (zero.to(tl.int16) | BASE).to(NARROW, bitcast=True)
+    return values.to(dtype) * scale.to(dtype)
+
+
+@triton.jit
+def decode_nibbles(
+    words, scales_ptr, zeros_ptr, scale_row, chunk, dtype: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, PAIRED: tl.constexpr,
+):  # fmt: skip
+    """[COLUMNS, 128] scaled values from [COLUMNS, 32] words. Each stays in its thread."""
+    planes = ()
+    for plane in tl.static_range(4):
+        at = scale_row
+        if GROUP > 0:
+            at += tl.minimum(chunk * (128 // GROUP) + plane * 32 // GROUP, GROUPS - 1)
+        planes += (_decode_plane(words, scales_ptr, zeros_ptr, at, dtype, plane, KIND, PAIRED),)
+    joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
+    return tl.reshape(tl.permute(joined, [0, 2, 3, 1]), [words.shape[0], 128])

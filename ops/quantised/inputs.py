@@ -1,0 +1,58 @@
+"""Rounding a product's input to FP8, together with the norm before it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.fp8 import store_cached
+from vllm_plugin.ops.quantised.weights import count_groups
+from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.ops.shapes import FP8, ceil_div
+
+
+class InputNorm(NamedTuple):
+    weight: torch.Tensor | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _round_inputs_kernel(
+    x_ptr, norm_ptr, codes_ptr, scales_ptr, num_rows, x_stride, eps,
+    DEPTH: tl.constexpr, GROUPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    group = tl.arange(0, COLUMNS // GROUP)[None, :, None]
+    column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    mask = (row < num_rows) & (column < DEPTH)
+    follow_previous_kernel(DEPENDENT)
+
+    x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
+    if norm_ptr is not None:
+        squares = tl.sum(tl.sum(x * x, axis=2, keep_dims=True), axis=1, keep_dims=True)
+        gain = tl.load(norm_ptr + column, column < DEPTH, other=0.0).to(tl.float32)
+        x *= tl.rsqrt(squares / DEPTH + eps) * (gain + NORM_OFFSET)
+    scale = tl.maximum(tl.max(tl.abs(x), axis=2, keep_dims=True), 1e-12) / 448.0
+    tl.store(scales_ptr + row * GROUPS + group, scale, (row < num_rows) & (group < GROUPS))
+    store_cached(codes_ptr + row * DEPTH + column, x, mask, scale)
+
+
+def round_inputs(
+    runtime: Runtime, x: torch.Tensor, group: int, norm: InputNorm
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP8 codes, and an fp32 scale for each `group` inputs of a row; 0 is the whole row."""
+    rows, depth = x.shape
+    codes = torch.empty_like(x, dtype=torch.uint8, memory_format=torch.contiguous_format)
+    scales = x.new_empty((rows, count_groups(depth, group)), dtype=torch.float32)
+    tile = runtime.tiles.rows(depth, rows, runtime.limits, whole=True)
+    _round_inputs_kernel[(ceil_div(rows, tile.rows),)](
+        x, norm.weight, codes, scales, rows, x.stride(0), norm.eps,
+        DEPTH=depth, GROUPS=scales.shape[1], NORM_OFFSET=norm.offset,
+        ROWS=tile.rows, COLUMNS=tile.columns, GROUP=group or tile.columns,
+        num_warps=tile.warps, **runtime.launch_options,
+    )  # fmt: skip
+    return codes.view(FP8), scales

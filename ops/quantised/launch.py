@@ -1,0 +1,72 @@
+"""One quantised product: its tile, its input's rounding or norm, and its launch."""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
+from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
+from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_splits
+from vllm_plugin.ops.quantised.weights import QuantisedWeight
+from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.ops.shapes import FP8, ceil_div
+
+_BAND = 8
+_PREFETCH_CHUNKS = 8
+_NO_NORM = InputNorm()
+
+
+class Rows(NamedTuple):
+    """How x is cut into tiles: in order, by each pick's id, or by `group_picks_kernel`'s lists."""
+
+    size: int
+    tiles: int
+    lists: tuple[torch.Tensor | None, ...] = (None,) * 4  # ids, their map, the order, the records
+    ids: int = 1
+    experts: int = 1
+    top_k: int = 1
+
+
+def launch_product(
+    runtime: Runtime,
+    rows: Rows,
+    x: torch.Tensor,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    out: torch.Tensor,
+    add: bool = False,
+    norm: InputNorm = _NO_NORM,
+) -> None:
+    limits, codes, x_scales = runtime.limits, weight.codes, None
+    tile = choose_tile(weight.kind, weight.fp8_inputs, rows.size, x.dtype, limits)
+    if tile.fp8_inputs:
+        x, x_scales = round_inputs(runtime, x, weight.group, norm)
+        codes, norm = codes.view(FP8), _NO_NORM
+    elif norm.weight is not None and (rows.size > TILE_ROWS[0] or x.dtype == torch.float16):
+        # Every program would repeat it, and before its division it could overflow fp16.
+        x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), _NO_NORM
+
+    dense = all(entry is None for entry in rows.lists)
+    band = _BAND if dense and rows.size == TILE_ROWS[-1] else 1
+    parts = ceil_div(weight.outputs, tile.columns)
+    programs = ceil_div(rows.tiles, band) * band * parts
+    splits = 1
+    if programs <= len(weight.arrivals):
+        splits = count_splits(rows.tiles * parts, weight.depth, tile, limits)
+    scratch = programs * splits * (tile.columns + 1) * tile.rows if splits > 1 else 1
+    quantised_product_kernel[(programs, splits)](
+        x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out,
+        *rows.lists, out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
+        x.shape[0], x.stride(0), out.stride(0), norm.eps,
+        KIND=weight.kind, OUTPUTS=out.shape[1], DEPTH=weight.depth,
+        GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
+        IDS=rows.ids, EXPERTS=rows.experts, TOP_K=rows.top_k,
+        NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
+        ROWS=tile.rows, COLUMNS=tile.columns, BAND=band,
+        PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,
+        PAIRED=limits.arch.startswith("sm_") and not interpreter.is_on(),
+        num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
+    )  # fmt: skip

@@ -1,0 +1,117 @@
+"""`quantised_linear` and `quantised_experts`, with their argument checks."""
+
+import torch
+
+from vllm_plugin.ops.activation import ACTIVATIONS
+from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
+from vllm_plugin.ops.experts.fused import group_picks, sum_picks
+from vllm_plugin.ops.quantised.inputs import InputNorm
+from vllm_plugin.ops.quantised.launch import Rows, launch_product
+from vllm_plugin.ops.quantised.tiles import TILE_ROWS, tile_rows
+from vllm_plugin.ops.quantised.weights import QuantisedWeight
+from vllm_plugin.ops.runtime import replaceable, runtime_for
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
+
+EXPERT_ACTIVATIONS = (*ACTIVATIONS, "swigluoai")
+
+
+@replaceable
+def quantised_linear(
+    x: torch.Tensor,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    activation: str | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`linear` for a quantised weight.
+
+    Where the weight and the chip allow FP8 inputs, more than 32 rows are first rounded to FP8, with
+    a scale for each row, or for each 128 inputs if the weight's scales are in blocks.
+    """
+    device, dtypes = x.device, (x.dtype,)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    runtime = runtime_for("x", x)
+    count, depth = x.shape
+    weight.check("weight", (None, depth), x)
+    if bias is not None:
+        check_tensor("bias", bias, (weight.outputs,), dtypes, device)
+    if norm_weight is not None:
+        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
+    outputs, odd = divmod(weight.outputs, 1 if activation is None else 2)
+    if odd:
+        raise ValueError(f"weight must have an even number of rows to gate, not {weight.outputs}")
+    if add_to is not None:
+        check_tensor("add_to", add_to, (count, outputs), dtypes, device)
+
+    out = x.new_empty((count, outputs)) if add_to is None else add_to
+    if out.numel():
+        size = tile_rows(count, x.dtype, runtime.limits)
+        norm = InputNorm(norm_weight, float(eps), float(norm_offset))
+        rows = Rows(size, ceil_div(count, size))
+        launch_product(runtime, rows, x, weight, bias, activation, out, add_to is not None, norm)
+    return out
+
+
+@replaceable
+def quantised_experts(
+    x: torch.Tensor,
+    w13: QuantisedWeight,
+    w2: QuantisedWeight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    activation: str = "silu",
+    expert_map: torch.Tensor | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fused_experts` for quantised weights, which may have biases of [experts, outputs].
+
+    "swigluoai" is gpt-oss's activation: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u
+    between -7 and 7.
+    """
+    device, dtypes = x.device, (x.dtype,)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    runtime = runtime_for("x", x)
+    tokens, hidden = x.shape
+    w2.check("w2", (None, hidden, None), x)
+    experts, inner = len(w2.codes), w2.depth
+    w13.check("w13", (experts, 2 * inner, hidden), x)
+    for name, bias, size in ("w13_bias", w13_bias, 2 * inner), ("w2_bias", w2_bias, hidden):
+        if bias is not None:
+            check_tensor(name, bias, (experts, size), dtypes, device)
+    check_tensor("topk_ids", topk_ids, (tokens, None), INDEX_DTYPES, device)
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, device)
+    if activation not in EXPERT_ACTIVATIONS:
+        raise ValueError(f"activation must be one of {EXPERT_ACTIVATIONS}, not {activation!r}")
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, (None,), INDEX_DTYPES, device)
+    if add_to is not None:
+        check_tensor("add_to", add_to, (tokens, hidden), dtypes, device)
+    if not topk_ids.numel() or not experts:
+        return x.new_zeros(x.shape) if add_to is None else add_to
+
+    choices, shares = (topk_ids.contiguous(), expert_map), topk_weights.contiguous()
+    picks, ids = topk_ids.numel(), experts if expert_map is None else len(expert_map)
+    ranges, sizes = {"IDS": ids, "EXPERTS": experts}, (ids, experts, topk_ids.shape[1])
+    if tokens == 1:
+        rows = Rows(TILE_ROWS[0], picks, (*choices, None, None), *sizes)
+    else:
+        # Twice an expert's average, since tokens are not spread evenly.
+        size = tile_rows(2 * picks / ids, x.dtype, runtime.limits)
+        order, records = group_picks(runtime, choices, ranges, size)
+        rows = Rows(size, len(records) // 3, (None, None, order, records), *sizes)
+    gated, results = x.new_empty((picks, inner)), x.new_empty((picks, hidden))
+    w13_bias, w2_bias = (b if b is None else b.contiguous() for b in (w13_bias, w2_bias))
+    launch_product(runtime, rows, x, w13, w13_bias, activation, gated)
+    launch_product(runtime, rows, gated, w2, w2_bias, None, results)
+    out = x.new_empty(x.shape) if add_to is None else add_to
+    sum_picks(runtime, results, choices, ranges, shares, out, add_to is not None)
+    return out

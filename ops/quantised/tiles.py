@@ -1,0 +1,52 @@
+"""Tiles for quantised products. They are sized to fit each chip, and have not been timed."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.quantised.weights import CHUNK
+from vllm_plugin.ops.shapes import ceil_div
+
+# A product has one kernel for all batches up to each of these many rows, and the last for more.
+TILE_ROWS = (8, 16, 32, 64, 128)
+
+
+class QuantisedTile(NamedTuple):
+    rows: int  # of x
+    columns: int  # rows of the weight
+    warps: int
+    stages: int
+    fp8_inputs: bool
+
+
+def tile_rows(rows: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
+    """Exact fp32 products run outside the matrix units, with their operands in registers."""
+    if dtype == torch.float32 and limits.arch != "interpreter":
+        return TILE_ROWS[0]
+    return next((most for most in TILE_ROWS if rows <= most), TILE_ROWS[-1])
+
+
+@functools.cache
+def choose_tile(
+    kind: str, fp8_inputs: bool, rows: int, dtype: torch.dtype, limits: DeviceLimits
+) -> QuantisedTile:
+    """Below 64 rows the time goes to reading weights, so rounding x would only add a kernel."""
+    fp8_inputs = fp8_inputs and limits.fp8 and rows >= 64
+    if limits.arch == "interpreter":
+        return QuantisedTile(rows, 1024, 1, 1, fp8_inputs)
+    if dtype == torch.float32:
+        return QuantisedTile(rows, 32, 8, 1, False)
+    # Hopper's matrix unit takes 64 rows of the weight from each four warps.
+    columns, warps = (64, 4) if rows < 64 else (128, 8)
+    turn = columns * (CHUNK if kind == "fp8" else CHUNK // 2)
+    turn += rows * CHUNK * (1 if fp8_inputs else 2)
+    room = limits.shared_memory - 16 * 1024
+    return QuantisedTile(rows, columns, warps, max(1, min(4, room // turn)), fp8_inputs)
+
+
+def count_splits(programs: int, depth: int, tile: QuantisedTile, limits: DeviceLimits) -> int:
+    """As many parts of the depth as run at once, each of at least four turns."""
+    resident = limits.multiprocessors * (4 if tile.rows < 64 else 1)
+    return max(1, min(resident // programs, ceil_div(depth, CHUNK) // 4))

@@ -1,0 +1,120 @@
+"""The one form in which the kernels read a quantised weight, whatever checkpoint it came from."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ceil_div
+
+CHUNK = 128  # inputs in one turn of a kernel's loop, and the side of a block of FP8 scales
+INT4_GROUPS = (32, 64, 128)
+MXFP4_GROUP = 32
+FP8_MAX = 448.0
+_MOST_SPLIT_TILES = 512
+
+
+@dataclass(frozen=True)
+class QuantisedWeight:
+    """[outputs, depth], or [experts, outputs, depth]. The functions below make one.
+
+    A value is (code - zero) * scale. Four-bit codes are packed so that one shift of a row's words
+    gives 32 neighbours: bits 4p to 4p + 3 of a chunk's word j hold its input 32p + j.
+    """
+
+    kind: str  # "fp8", "int4" or "mxfp4"
+    depth: int
+    group: int  # inputs that share a scale; 0 for all
+    codes: torch.Tensor  # bytes of [..., outputs, depth], or int16 of [..., outputs, chunks * 32]
+    scales: torch.Tensor  # [..., outputs or blocks of them, groups]
+    zeros: torch.Tensor | None  # bytes of [..., outputs, groups]; INT4 without them has 8
+    arrivals: torch.Tensor  # the kernel's counters, so a weight serves one stream at a time
+    fp8_inputs: bool = False  # large batches may be rounded to FP8 too
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def scale_rows(self) -> int:
+        return 1 if self.scales.shape[-2] == self.outputs else CHUNK
+
+    def check(self, name: str, shape: tuple[int | None, ...], x: torch.Tensor) -> None:
+        """Raises a ValueError unless this has `shape`, and can multiply `x`."""
+        check_tensor(name, self.codes, (*shape[:-1], None), (self.codes.dtype,), x.device)
+        if shape[-1] not in (None, self.depth):
+            raise ValueError(f"{name} must have a depth of {shape[-1]}, not {self.depth}")
+        if self.kind == "mxfp4" and x.dtype == torch.float16:
+            raise ValueError(f"{name} is MXFP4, whose scales do not fit x's float16")
+
+
+def count_groups(depth: int, group: int) -> int:
+    return ceil_div(depth, group or depth)
+
+
+def _arrivals(like: torch.Tensor) -> torch.Tensor:
+    return like.new_zeros(_MOST_SPLIT_TILES, dtype=torch.int32)
+
+
+def fp8_weight(
+    codes: torch.Tensor, scales: torch.Tensor, *, fp8_inputs: bool = False
+) -> QuantisedWeight:
+    """`scales` has a row for each output, with one fp32 number, or one for each 128 inputs."""
+    check_tensor("codes", codes, None, (FP8,), codes.device)
+    *rows, depth = codes.shape
+    if depth % 16 or not depth:
+        raise ValueError(f"codes must have a depth that is a multiple of 16, not {depth}")
+    group = CHUNK if scales.shape[-1] > 1 else 0
+    shape = (*rows, count_groups(depth, group))
+    check_tensor("scales", scales, shape, (torch.float32,), codes.device)
+    blocks = scales[..., ::CHUNK, :]
+    if group and not codes.is_meta:
+        repeated = blocks.repeat_interleave(CHUNK, -2)[..., : rows[-1], :]
+        scales = blocks if torch.equal(repeated, scales) else scales
+    elif group:
+        scales = blocks
+    stored = codes.contiguous().view(torch.uint8), scales.contiguous(), None
+    return QuantisedWeight("fp8", depth, group, *stored, _arrivals(codes), fp8_inputs)
+
+
+def _pack(codes: torch.Tensor) -> torch.Tensor:
+    planes = F.pad(codes, (0, -codes.shape[-1] % CHUNK)).unflatten(-1, (-1, 2, 2, CHUNK // 4))
+    halves = planes[..., 0, :] | planes[..., 1, :] << 4  # [..., chunk, byte of a word, word]
+    return halves.mT.flatten(-3).contiguous().view(torch.int16)
+
+
+def int4_weight(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group: int
+) -> QuantisedWeight:
+    """`codes` and `zeros` are bytes from 0 to 15. `group` is 32, 64, 128, or 0 for a whole row."""
+    check_tensor("codes", codes, None, (torch.uint8,), codes.device)
+    if group and group not in INT4_GROUPS:
+        raise ValueError(f"group must be one of {INT4_GROUPS} or 0, not {group}")
+    *rows, depth = codes.shape
+    shape = (*rows, count_groups(depth, group))
+    check_tensor("scales", scales := scales.contiguous(), shape, FLOAT_DTYPES, codes.device)
+    if zeros is not None:
+        check_tensor("zeros", zeros := zeros.contiguous(), shape, (torch.uint8,), codes.device)
+    return QuantisedWeight("int4", depth, group, _pack(codes), scales, zeros, _arrivals(codes))
+
+
+def mxfp4_weight(codes: torch.Tensor, exponents: torch.Tensor) -> QuantisedWeight:
+    """`codes` has an E2M1 number in each byte, and each 32 are scaled by 2 ** (exponent - 127)."""
+    check_tensor("codes", codes, None, (torch.uint8,), codes.device)
+    *rows, depth = codes.shape
+    shape = (*rows, count_groups(depth, MXFP4_GROUP))
+    check_tensor("exponents", exponents, shape, (torch.uint8,), codes.device)
+    stored = _pack(codes), exponents.contiguous(), None
+    return QuantisedWeight("mxfp4", depth, MXFP4_GROUP, *stored, _arrivals(codes))
+
+
+def round_to_fp8(weight: torch.Tensor, rows: int, group: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`fp8_weight`'s arguments for a matrix, with a scale for each `rows` by `group`; 0 is all."""
+    outputs, depth = weight.shape
+    rows, group = rows or outputs, group or depth
+    padded = F.pad(weight.float(), (0, -depth % group, 0, -outputs % rows))
+    blocks = padded.unflatten(1, (-1, group)).unflatten(0, (-1, rows))
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / FP8_MAX
+    codes = (blocks / scales).clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(padded.shape)
+    return codes[:outputs, :depth], scales[:, 0, :, 0].repeat_interleave(rows, 0)[:outputs]

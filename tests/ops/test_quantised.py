@@ -1,0 +1,197 @@
+"""Quantised products equal float64 products of the values that their codes stand for."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.ops.helpers import ints, randn
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.quantised import decoding, weights
+from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
+from vllm_plugin.ops.quantised.samples import FORMATS, make_weight
+from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.shapes import FP8, ExpertsShape
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+CASES = [(name, dtype) for name in FORMATS for dtype in (BF16, FP16, FP32)]
+CASES.remove(("MXFP4", FP16))
+OWN = runtime.make_runtime(torch.device(DEVICE))
+needs_fp8 = pytest.mark.skipif(DEVICE == "cuda" and not OWN.limits.fp8, reason="the chip has none")
+
+
+def chip(**changes):
+    """On the interpreter too, `arch` picks a GPU's tiles."""
+    if DEVICE == "cuda":
+        changes.pop("arch", None)
+    return runtime.using(replace(OWN, limits=replace(OWN.limits, **changes)))
+
+
+def check_linear(x, weight, values, **options):
+    expected = reference.linear(x, values, **options)
+    out = ops.quantised_linear(x, weight, **options)
+    assert_product_close(out, expected, gated="activation" in options)
+    return out
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_a_product_with_its_neighbours_fused_in(name, dtype):
+    weight, values = make_weight(name, (2 * 77, 288), dtype, DEVICE)
+    norm = {"norm_weight": randn(288, dtype=dtype), "norm_offset": 1.0, "eps": 0.1}
+    with chip(fp8=False):
+        for rows in 3, 70:
+            x = randn(rows, 400, dtype=dtype)[:, 16:304]
+            check_linear(x, weight, values, **norm, activation="silu", bias=randn(154, dtype=dtype))
+            check_linear(x, weight, values, add_to=randn(rows, 200, dtype=dtype)[:, :154])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_every_fp8_number_is_exact(dtype):
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(16, 16)
+    codes = torch.where(codes & 127 == 127, 0, codes).view(FP8)  # not NaN
+    weight = weights.fp8_weight(codes, torch.ones(16, 1, device=DEVICE))
+    out = ops.quantised_linear(torch.eye(16, dtype=dtype, device=DEVICE), weight)
+    assert torch.equal(out.T, codes.to(dtype))
+
+
+@pytest.mark.parametrize("name", ["FP8 in blocks", "INT4 in groups of 32 with zero points"])
+def test_a_split_depth_gives_the_same_bits_each_time(name):
+    weight, values = make_weight(name, (80, 13 * 128 + 32), BF16, DEVICE)
+    x, norm_weight, stream = randn(5, weight.depth), randn(weight.depth), randn(5, 80)
+    with chip(arch="sm_90", multiprocessors=132):
+        first, second = (
+            check_linear(x, weight, values, norm_weight=norm_weight, add_to=stream.clone())
+            for _ in range(2)
+        )
+    assert torch.equal(first, second)
+    assert not weight.arrivals.any()
+
+
+def test_more_than_one_band_of_rows():
+    weight, values = make_weight("INT4 in groups of 64", (136, 64), BF16, DEVICE)
+    with chip(arch="sm_90"):
+        check_linear(randn(9 * 128 + 5, 64), weight, values)
+
+
+def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
+    codes, scales = weights.round_to_fp8(randn(192, 256), 128, 128)
+    assert weights.fp8_weight(codes, scales).scales.shape == (2, 2)
+    codes, scales = torch.cat([codes, codes]), torch.cat([scales, scales])
+    values = codes.double() * scales.repeat_interleave(128, 1)
+    check_linear(randn(2, 256), weights.fp8_weight(codes, scales), values)
+
+
+@needs_fp8
+@pytest.mark.parametrize("name", ["FP8 by channel", "FP8 in blocks"])
+def test_many_rows_are_rounded_to_fp8_after_their_norm(name):
+    weight, values = make_weight(name, (144, 400), BF16, DEVICE)
+    x, gain = randn(40, 400) * randn(40, 1).exp(), randn(400)
+    x[7] = 0
+    codes, scales = round_inputs(OWN, x, weight.group, InputNorm(gain, 1e-6))
+    exact = reference.rms_norm(x, gain, 1e-6)
+    expected_codes, expected_scales = weights.round_to_fp8(exact, 1, weight.group)
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
+    assert (codes.float() != expected_codes.float()).float().mean() < 1e-3  # ties
+    rounded = codes.double() * scales.repeat_interleave(weight.group or 400, 1)[:, :400]
+    with chip(fp8=True):
+        out = ops.quantised_linear(x, weight, norm_weight=gain, activation="silu")
+        check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=gain)
+    assert_product_close(out, reference.linear(rounded, values, activation="silu"), gated=True)
+
+
+def experts_of(name, tokens, dtype=BF16):
+    x, _, _, *picks = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, DEVICE)
+    w13, w2 = (make_weight(name, (4, *shape), dtype, DEVICE) for shape in ((192, 160), (160, 96)))
+    return [(x, up, down, *picks) for up, down in zip(w13, w2, strict=True)]
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts(name, tokens):
+    quantised, exact = experts_of(name, tokens)
+    with chip(fp8=False):
+        assert_experts_close(ops.quantised_experts(*quantised), reference.fused_experts(*exact))
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_experts_with_biases_a_clamp_and_some_on_another_rank(tokens):
+    quantised, exact = experts_of("MXFP4", tokens, FP32)
+    options = {
+        "w13_bias": 6 * randn(4, 192, dtype=FP32),
+        "w2_bias": randn(4, 160, dtype=FP32),
+        "activation": "swigluoai",
+        "expert_map": ints([2, -1, 0, 3]),
+        "add_to": randn(tokens, 160, dtype=FP32),
+    }
+    expected = reference.fused_experts(*exact, **options)
+    assert_experts_close(ops.quantised_experts(*quantised, **options), expected)
+
+
+@needs_fp8
+@pytest.mark.parametrize("name", ["FP8 by channel", "FP8 in blocks"])
+def test_experts_round_many_tokens_as_linear_layers_do(name):
+    (x, w13, w2, shares, _), _ = experts_of(name, 40)
+    ids, expected = ints([[3, 1], [1, 3]]).repeat(20, 1), 0
+    with chip(fp8=True):
+        out = ops.quantised_experts(x, w13, w2, shares, ids)
+        for expert in 1, 3:
+            up, down = (replace(w, codes=w.codes[expert], scales=w.scales[expert]) for w in (w13, w2))
+            result = ops.quantised_linear(ops.quantised_linear(x, up, activation="silu"), down)
+            expected += result.double() * shares[ids == expert][:, None]
+    assert_experts_close(out, expected)
+
+
+def run_ptx(text, registers):
+    """The five instructions that decoding uses, as the PTX manual defines them."""
+
+    def prmt(a, b, selector):
+        out = 0
+        for place in range(4):
+            pick = selector >> 4 * place & 15
+            byte = (b << 32 | a) >> 8 * (pick & 7) & 255
+            out = out | ((byte >> 7) * 255 if pick & 8 else byte) << 8 * place
+        return out
+
+    def lop3(a, b, c, table):
+        rows = [row for row in range(8) if table >> row & 1]
+        return sum((a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows)
+
+    known = {"shl": np.left_shift, "shr": np.right_shift, "and": np.bitwise_and}
+    for name, out, operands in re.findall(r"(\w+)\.b32 (\$\d), ([^;]+);", text):
+        values = [registers[o] if o in registers else int(o, 0) for o in operands.split(", ")]
+        registers[out] = (known | {"prmt": prmt, "lop3": lop3})[name](*values) & 0xFFFFFFFF
+    return registers
+
+
+def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
+    words = np.random.default_rng(0).integers(1 << 32, size=4096).astype(np.uint32)
+    halves, signed = words.view(np.int16).astype(int), words.view(np.int8).astype(int)
+    for plane in range(4):
+        for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (12, 0x8000, 0):
+            shift -= 4 * plane
+            out = run_ptx(decoding.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
+            expected = halves << 16 + shift >> 16 & mask | ones
+            assert np.array_equal(out.astype(np.uint32).view(np.uint16), expected)
+    for shift, mask in (4, 0x87F0), (7, 0xBF80):
+        out = run_ptx(decoding.bytes_ptx(shift, mask), {"$2": words.astype(int)})
+        both = np.stack([out["$0"], out["$1"]], 1).astype(np.uint32).view(np.uint16)
+        assert np.array_equal(both.ravel(), signed << shift & mask)
+
+
+def test_bad_arguments_are_named():
+    weight, _ = make_weight("MXFP4", (16, 64), BF16, DEVICE)
+    codes = torch.zeros(16, 96, dtype=torch.uint8, device=DEVICE)
+    for call, message in [
+        (lambda: ops.quantised_linear(randn(1, 32), weight), "weight must have a depth of 32"),
+        (lambda: ops.quantised_linear(randn(1, 64, dtype=FP16), weight), "MXFP4.*float16"),
+        (lambda: ops.quantised_linear(randn(1, 64), weight, randn(8)), "bias must have shape"),
+        (lambda: weights.int4_weight(codes, randn(16, 2), None, 48), "group must be one of"),
+        (lambda: weights.int4_weight(codes, randn(16, 2), None, 32), "scales must have shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert ops.quantised_linear(randn(0, 64), weight).shape == (0, 16)
