@@ -116,6 +116,10 @@ class TritonPlatform(Platform):
 
         refuse_unsupported(vllm_config)
         host_config.run_without_torch_compile(vllm_config)
+        if vllm_config.quant_config is not None:
+            from vllm_plugin.layers.quantised.configs import adopt_quantisation
+
+            adopt_quantisation(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -131,6 +135,7 @@ class TritonPlatform(Platform):
         from vllm_plugin.refusals import refuse_quantization
 
         refuse_quantization(quant)
+        import vllm_plugin.layers.quantised.configs  # noqa: F401
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:

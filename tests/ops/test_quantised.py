@@ -139,7 +139,9 @@ def test_experts_round_many_tokens_as_linear_layers_do(name):
     with chip(fp8=True):
         out = ops.quantised_experts(x, w13, w2, shares, ids)
         for expert in 1, 3:
-            up, down = (replace(w, codes=w.codes[expert], scales=w.scales[expert]) for w in (w13, w2))
+            up, down = (
+                replace(w, codes=w.codes[expert], scales=w.scales[expert]) for w in (w13, w2)
+            )
             result = ops.quantised_linear(ops.quantised_linear(x, up, activation="silu"), down)
             expected += result.double() * shares[ids == expert][:, None]
     assert_experts_close(out, expected)

@@ -28,7 +28,7 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
     ("arguments", "message"),
     [
         ({"dtype": torch.float64}, "dtype torch.float64. Pass --dtype bfloat16"),
-        ({"quantization": "fp8"}, "fp8.* quantisation. Serve an unquantised"),
+        ({"quantization": "mxfp8"}, "mxfp8 quantisation. These work: FP8"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2. Pass --kv-cache-dtype auto"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN. Drop the flag"),
         ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
@@ -43,12 +43,6 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
 def test_a_flag(tmp_path, arguments, message):
     with pytest.raises(UnsupportedError, match=f"{message}.*VLLM_TRITON_TARGET=off"):
         configure(tmp_path, **arguments)
-
-
-def test_a_quantised_checkpoint(tmp_path):
-    awq = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
-    with pytest.raises(UnsupportedError, match=r"awq.* quantisation"):
-        configure(tmp_path, config={"quantization_config": awq})
 
 
 def test_batch_invariance(tmp_path, monkeypatch):

@@ -26,17 +26,21 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
+def refuse_unsupported_experts(layer: Any, moe: Any) -> None:
+    if moe.activation.value not in ACTIVATIONS:
+        _refuse(f"the activation {moe.activation.value}")
+    if moe.has_bias:
+        _refuse("biases")
+    if any(getattr(layer, f"swiglu_{name}") is not None for name in ("limit", "alpha", "beta")):
+        _refuse("a clamped or shifted SwiGLU")
+    if layer.apply_router_weight_on_input:
+        _refuse("routing weights on their input")
+
+
 @UnquantizedFusedMoEMethod.register_oot
 class TritonExpertsMethod(UnquantizedFusedMoEMethod):
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        if self.moe.activation.value not in ACTIVATIONS:
-            _refuse(f"the activation {self.moe.activation.value}")
-        if self.moe.has_bias:
-            _refuse("biases")
-        if any(getattr(layer, f"swiglu_{name}") is not None for name in ("limit", "alpha", "beta")):
-            _refuse("a clamped or shifted SwiGLU")
-        if layer.apply_router_weight_on_input:
-            _refuse("routing weights on their input")
+        refuse_unsupported_experts(layer, self.moe)
         super().create_weights(layer, *args, **kwargs)
 
     @property

@@ -97,8 +97,10 @@ class MixtureOfExperts(nn.Module):
         total = residual.stream if self.ranks == 1 else None
         if shared is not None:
             total = project_part(shared.down_proj, shared.inner(None, x), total)
-        total = ops.fused_experts(
-            x, routed.w13_weight, routed.w2_weight, weights, ids,
+        quantised = getattr(routed, "quantised", None)
+        w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
+        total = (ops.quantised_experts if quantised else ops.fused_experts)(
+            x, w13, w2, weights, ids,
             activation=self.activation, expert_map=routed.expert_map, add_to=total,
         )  # fmt: skip
         if self.ranks > 1:

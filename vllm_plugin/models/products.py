@@ -1,6 +1,7 @@
 """vLLM's parallel linear layers, run through `ops.linear` so that their neighbours are fused in.
 
-A layer that is quantised or wrapped, as LoRA wraps it, runs its own code instead.
+A quantised layer takes `ops.quantised_linear`. One that is wrapped, as LoRA wraps it, runs its own
+code instead.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,15 @@ def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[s
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    return isinstance(layer, LinearBase) and type(layer.quant_method) is UnquantizedLinearMethod
+    return isinstance(layer, LinearBase) and (
+        type(layer.quant_method) is UnquantizedLinearMethod or hasattr(layer, "quantised")
+    )
+
+
+def _product(layer: Any, x: torch.Tensor, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
+    if type(layer.quant_method) is UnquantizedLinearMethod:
+        return ops.linear(x, layer.weight, bias, settled_weight=True, **fused)
+    return ops.quantised_linear(x, layer.quantised, bias, **fused)
 
 
 def norm_and_project(
@@ -41,15 +50,13 @@ def norm_and_project(
     fused: dict[str, Any] = {}
     if norm is not None:
         fused = {"norm_weight": norm.weight, "eps": norm.eps, "norm_offset": norm.offset}
-    return ops.linear(
-        x, layer.weight, layer.bias, activation=activation, settled_weight=True, **fused
-    )
+    return _product(layer, x, layer.bias, activation=activation, **fused)
 
 
 def project_part(layer: Any, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
     """This rank's part of a plain row-parallel layer's result."""
     bias = None if layer.tp_rank else layer.bias
-    return ops.linear(x, layer.weight, bias, add_to=add_to, settled_weight=True)
+    return _product(layer, x, bias, add_to=add_to)
 
 
 class Residual(NamedTuple):

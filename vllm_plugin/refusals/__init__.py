@@ -16,6 +16,11 @@ from vllm_plugin.refusals.engine import (
     unsupported_in_speculation,
 )
 from vllm_plugin.refusals.model import unsupported_in_model
+from vllm_plugin.refusals.quantisation import (
+    METHODS,
+    refuse_quantisation,
+    unsupported_in_quantisation,
+)
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -31,8 +36,9 @@ def refuse_dtype(dtype: torch.dtype) -> None:
         _refuse(f"the dtype {dtype}", "Pass --dtype bfloat16, float16 or float32")
 
 
-def refuse_quantization(method: str) -> NoReturn:
-    _refuse(f"{method} quantisation", "Serve an unquantised checkpoint without --quantization")
+def refuse_quantization(method: str) -> None:
+    if method not in METHODS:
+        refuse_quantisation(f"{method} quantisation")
 
 
 def refuse_compiler(compilation: CompilationConfig) -> None:
@@ -54,6 +60,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
         *unsupported_in_attention(config),
         *unsupported_in_engine(config),
         *unsupported_in_lora(config),
+        *unsupported_in_quantisation(config),
         *unsupported_in_speculation(config),
     ):
         _refuse(what, way_out)

@@ -1,0 +1,151 @@
+"""Quantised checkpoints give Transformers' log-probabilities for the values that they stand for."""
+
+from unittest import mock
+
+import pytest
+import torch
+from transformers.models.qwen3 import modeling_qwen3
+
+from tests.e2e.quantised import BY_TENSOR, CHECKPOINTS, quantise_gpt_oss, quantise_model
+from tests.e2e.seeded import (
+    TINY,
+    assert_as_close_as_transformers_bf16,
+    assert_equal_in_fp32,
+    build_model,
+    complete,
+    transformers_log_probabilities,
+)
+from tests.e2e.server import Server, serve
+from tests.e2e.test_families import DECODER, DYNAMIC_ROPE, ENGINE, PROMPTS, build_family
+
+slow, on_a_cpu = pytest.mark.slow, pytest.mark.interpreter
+# Whole groups, on each of two ranks too
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+SIZES = {
+    "qwen3_moe": WIDE | {"moe_intermediate_size": 256, "mlp_only_layers": [0]},
+    "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
+}
+LEFT_OUT = ["model.layers.1.self_attn.o_proj"]
+
+
+def build(folder, model_type, **changes):
+    return build_family(folder / "model", model_type, **SIZES.get(model_type, WIDE), **changes)
+
+
+def answers(checkpoint, dtype, *arguments, **variables):
+    with serve(checkpoint, "--dtype", dtype, *ENGINE, *arguments, **variables) as server:
+        return complete(server, PROMPTS, 5), server.call("report")
+
+
+def case(*values, marks=(slow,)):
+    return pytest.param(*values, marks=marks, id=" ".join(map(str, [*values[:2], *values[2]])))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "arguments"),
+    [
+        case("qwen3_moe", "compressed int4 with zero points", [], marks=()),
+        case("qwen3_moe", "compressed fp8 by channel", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "awq", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "compressed int4 by channel", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),
+        case("mixtral", "gptq", []),
+        case("deepseek_v3", "fp8 in blocks", ["--max-num-batched-tokens", 80]),
+    ],
+)
+def test_a_checkpoint_on_the_decoder(tmp_path, model_type, name, arguments):
+    model = build(tmp_path, model_type)
+    completions, report = answers(quantise_model(model, name, LEFT_OUT), "float32", *arguments)
+    assert_equal_in_fp32(model, completions)
+    assert report["model"] == DECODER
+    assert report["graphs"]["whole step"] > 0
+    assert "expert_product_kernel" not in report["launches"]
+
+
+@slow
+def test_a_checkpoint_in_vllms_implementation(tmp_path):
+    model = build(tmp_path, "qwen3_moe", rope_parameters=DYNAMIC_ROPE)
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    completions, report = answers(quantise_model(model, "fp8 by tensor", routers), "float32")
+    assert_equal_in_fp32(model, completions)
+    assert report["model"] != DECODER
+
+
+@slow
+@on_a_cpu  # A GPU would round the inputs too.
+def test_rounding_at_load_time(tmp_path):
+    model = build(tmp_path, "qwen3_moe")
+    exact = quantise_model(model, "fp8_per_channel")
+    completions, _ = answers(exact, "bfloat16", "--quantization", "fp8_per_channel")
+    assert_as_close_as_transformers_bf16(model, completions)
+
+
+@slow
+@pytest.mark.parametrize("arguments", [[], pytest.param(["-tp", 2], marks=on_a_cpu)], ids=str)
+def test_gpt_oss(tmp_path, arguments):
+    """Its 160 inner channels are five groups, so two ranks' shares differ."""
+    settings = {"num_local_experts": 10, "num_experts_per_tok": 2, "sliding_window": 20}
+    model = build_model(tmp_path / "model", "gpt_oss", **TINY, **settings)
+    completions, _ = answers(quantise_gpt_oss(model), "float32", *arguments)
+    assert_equal_in_fp32(model, completions)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "place", "arguments"),
+    [
+        ("compressed fp8 by channel", "{}_scale", []),
+        ("fp8 by tensor", "{0}_proj.{0}_scale", ["--kv-cache-dtype", "fp8"]),
+    ],
+)
+def test_a_checkpoints_cache_scales_are_used(tmp_path, name, place, arguments):
+    model, scales = build(tmp_path, "qwen3"), [{"k": 0.011, "v": 0.023}, {"k": 0.37, "v": 0.003}]
+    extra = {
+        f"model.layers.{layer}.self_attn.{place.format(letter)}": torch.tensor([scale])
+        for layer, pair in enumerate(scales)
+        for letter, scale in pair.items()
+    }
+    checkpoint = quantise_model(model, name, extra=extra, kv_cache_scheme=BY_TENSOR)
+    completions, _ = answers(checkpoint, "float32", *arguments)
+    served = torch.cat([values for _, values in completions])
+    attend = modeling_qwen3.eager_attention_forward
+
+    def rounding(module, q, k, v, *arguments, **options):
+        k, v = (
+            (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+            for x, scale in zip((k, v), scales[module.layer_idx].values(), strict=True)
+        )
+        return attend(module, q, k, v, *arguments, **options)
+
+    exact = transformers_log_probabilities(model, completions, torch.float32)
+    with mock.patch.object(modeling_qwen3, "eager_attention_forward", rounding):
+        rounded = transformers_log_probabilities(model, completions, torch.float32)
+    assert (served - rounded).abs().mean() < (exact - rounded).abs().mean() / 50
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", [*(name for name in CHECKPOINTS if name != "compressed int4 by channel"), "gpt-oss"]
+)
+def test_stock_vllm_reads_the_same_files_alike(tmp_path, name):
+    """Each engine is held to Transformers, on its own tokens. A wrong layout is off by about 1."""
+    if name == "gpt-oss":
+        experts = {"num_local_experts": 32, "num_experts_per_tok": 4}
+        model = build_model(tmp_path / "model", "gpt_oss", **(TINY | WIDE | experts))
+        checkpoint = quantise_gpt_oss(model)
+    else:
+        model = build(tmp_path, "qwen3_moe")
+        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+        checkpoint = quantise_model(model, name, routers)
+    flag = ["--quantization", name] if name.startswith("fp8_per") else []
+
+    def error(*arguments, **variables):
+        completions, _ = answers(checkpoint, "bfloat16", *flag, *arguments, **variables)
+        exact = transformers_log_probabilities(model, completions, torch.float32)
+        return (torch.cat([values for _, values in completions]) - exact).abs().mean()
+
+    ours = error()
+    with mock.patch.object(Server, "call"):  # The probe knows only our runner.
+        stock = error("--enforce-eager", VLLM_TRITON_TARGET="off")
+    assert stock < 0.25
+    assert ours <= 1.25 * stock

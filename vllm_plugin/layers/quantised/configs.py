@@ -1,0 +1,171 @@
+"""vLLM's quantisation configs, which know what a checkpoint leaves out, with our methods.
+
+Importing this registers them. A worker imports it when it unpickles the engine's config.
+"""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.config.quantization import resolve_quantization_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+from vllm.model_executor.layers.quantization.utils import gptq_utils
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_plugin.layers.quantised import schemes
+from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
+from vllm_plugin.layers.quantised.schemes import Scheme
+from vllm_plugin.ops.shapes import FLOAT_DTYPES
+from vllm_plugin.refusals.quantisation import refuse_quantisation
+
+
+class OnOurKernels:
+    scheme: Scheme  # of most layers
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return list(FLOAT_DTYPES)
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        """None for a linear layer or experts that are not quantised."""
+        raise NotImplementedError
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, LinearBase):
+            scheme = self.scheme_of(layer, prefix)
+            return UnquantizedLinearMethod() if scheme is None else QuantisedLinearMethod(scheme)
+        if isinstance(layer, RoutedExperts):
+            scheme = self.scheme_of(layer, prefix)
+            return None if scheme is None else QuantisedExpertsMethod(scheme, layer.moe_config)
+        return self.other_method(layer, prefix)
+
+    def other_method(self, layer: Any, prefix: str) -> Any:
+        """For embeddings, the head, and attention, whose method loads the KV cache's scales."""
+        return None
+
+
+@register_quantization_config("fp8")
+class Fp8(OnOurKernels, Fp8Config):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        scheme, self = schemes.fp8_scheme(config), super().from_config(config)
+        self.scheme = scheme
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        skipped = is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping)
+        return None if skipped else self.scheme
+
+    def other_method(self, layer: Any, prefix: str) -> Any:
+        return None if isinstance(layer, VocabParallelEmbedding) else BaseKVCacheMethod(self)
+
+
+@register_quantization_config("auto_awq")
+class Awq(OnOurKernels, AutoAWQConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        scheme, self = schemes.awq_scheme(config), super().from_config(config)
+        self.scheme = scheme
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        left_out, fused = self.modules_to_not_convert, self.packed_modules_mapping
+        skipped = is_layer_skipped(prefix, left_out, fused, match_mode="substring")
+        return None if skipped else self.scheme
+
+
+@register_quantization_config("auto_gptq")
+class Gptq(OnOurKernels, AutoGPTQConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        scheme, self = schemes.gptq_scheme(config), super().from_config(config)
+        self.scheme = scheme
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        listed = isinstance(layer, RoutedExperts) or gptq_utils.is_layer_gptq_quantized(
+            prefix, self.modules_in_block_to_quantize, self.packed_modules_mapping
+        )
+        excluded = gptq_utils.get_dynamic_override(self, prefix) is False
+        return self.scheme if listed and not excluded else None
+
+
+@register_quantization_config("compressed-tensors")
+class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        schemes.check_compressed(config)
+        self = super().from_config(config)
+        targets = self.target_scheme_map.values()
+        found = [schemes.compressed_scheme(target, self.quant_format) for target in targets]
+        self.scheme = found[0] if found else None
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        names = [prefix]
+        if isinstance(layer, RoutedExperts):
+            self._add_fused_moe_to_target_scheme_map()
+            parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            names = [f"{prefix}.0.{part}" for part in parts]
+        targets = [self.get_scheme_dict(layer, name) for name in names]
+        found = {t and schemes.compressed_scheme(t, self.quant_format) for t in targets}
+        if len(found) > 1:
+            refuse_quantisation(f"different formats among the products of {prefix}")
+        return found.pop()
+
+    def other_method(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, VocabParallelEmbedding):
+            return CompressedTensorsConfig.get_quant_method(self, layer, prefix)
+        if self.scheme_of(layer, prefix) is not None:
+            refuse_quantisation(f"a quantised {prefix}")
+        return None
+
+
+@register_quantization_config("gpt_oss_mxfp4")
+class GptOss(OnOurKernels, GptOssMxfp4Config):
+    scheme = schemes.MXFP4
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float32]
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.scheme if isinstance(layer, RoutedExperts) else None
+
+
+class Online(OnOurKernels, OnlineQuantizationConfig):
+    def __init__(self, args: Any, name: str) -> None:
+        super().__init__(args)
+        self.scheme = schemes.ONLINE[name]
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        fused = self.packed_modules_mapping
+        skipped = should_ignore_layer(prefix, self.ignored_layers, fused, use_fnmatch=True)
+        return None if skipped else self.scheme
+
+
+def adopt_quantisation(config: VllmConfig) -> None:
+    """vLLM builds its online config by class, not by a name that could be registered."""
+    given, name = config.quant_config, config.model_config.quantization
+    if type(given) is OnlineQuantizationConfig:
+        name = "fp8_per_tensor" if name == "fp8" else name
+        usual = resolve_quantization_config(name, {"ignore": given.args.ignore})
+        if name in schemes.ONLINE and given.args == usual:
+            config.quant_config = given = Online(given.args, name)
+    if not isinstance(given, OnOurKernels) or config.quant_config.online_quantization_config:
+        refuse_quantisation("this --quantization-config", "Keep only its `ignore` list")
+    if getattr(given, "kv_cache_scheme", None) and config.cache_config.cache_dtype == "auto":
+        config.cache_config.cache_dtype = "fp8"  # as vLLM's attention layer would, later

@@ -1,0 +1,109 @@
+"""Each format's tensors as they lie on disk, and their conversion to a `QuantisedWeight`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin.layers.quantised.schemes import Scheme
+from vllm_plugin.ops.quantised import weights
+from vllm_plugin.ops.quantised.weights import QuantisedWeight
+from vllm_plugin.ops.shapes import FP8
+
+_EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the room.
+
+
+class Stored(NamedTuple):
+    """A matrix, described with its outputs first."""
+
+    role: str  # "codes", "scales", "zeros", "source" (rounded as it arrives) or "unused"
+    dtype: torch.dtype
+    columns: int = 0
+    transposed: bool = False
+    packing: int = 1  # outputs in one element
+
+
+def stored_tensors(scheme: Scheme, depth: int, dtype: torch.dtype) -> dict[str, Stored]:
+    """By name. FP8 scales get a row for each output as they load, so that any shard has its own."""
+    groups, words = weights.count_groups(depth, scheme.group), torch.int32
+    fp8_codes, fp8_scales = Stored("codes", FP8, depth), Stored("scales", torch.float32, groups)
+    packed_zeros = Stored("zeros", words, groups, packing=8)
+    return {
+        "fp8": {
+            "weight": fp8_codes,
+            scheme.scale_name: fp8_scales,
+            "input_scale": Stored("unused", torch.float32),  # Each batch gets its own.
+        },
+        "online": {
+            "weight": Stored("source", dtype),
+            "weight_codes": fp8_codes,
+            "weight_scale": fp8_scales,
+        },
+        "awq": {
+            "qweight": Stored("codes", words, depth, transposed=True, packing=8),
+            "scales": Stored("scales", dtype, groups, transposed=True),
+            "qzeros": packed_zeros._replace(transposed=True),
+        },
+        "gptq": {
+            "qweight": Stored("codes", words, depth // 8, transposed=True),
+            "scales": Stored("scales", dtype, groups, transposed=True),
+            "qzeros": Stored("unused", words),
+        },
+        "packed": {
+            "weight_packed": Stored("codes", words, depth // 8),
+            "weight_scale": Stored("scales", dtype, groups),
+            "weight_shape": Stored("unused", torch.int64),
+            **({"weight_zero_point": packed_zeros} if scheme.zeros else {}),
+        },
+        "mxfp4": {
+            "weight": Stored("codes", torch.uint8, depth // 2),
+            "weight_scale": Stored("scales", torch.uint8, groups),
+        },
+    }[scheme.layout]
+
+
+def scales_by_row(scheme: Scheme, scales: torch.Tensor, outputs: int) -> torch.Tensor:
+    """For a whole matrix of at most `outputs` rows."""
+    if scheme.rows == 0:
+        return scales.reshape(1, 1).expand(outputs, 1)
+    return scales.reshape(len(scales), -1).repeat_interleave(scheme.rows, 0)[:outputs]
+
+
+def _nibbles(packed: torch.Tensor) -> torch.Tensor:
+    """Along the last dimension, lowest first."""
+    pairs = packed.flatten().view(torch.uint8).view(*packed.shape[:-1], -1)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def _from_awq(packed: torch.Tensor) -> torch.Tensor:
+    """A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
+    return _nibbles(packed).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
+
+
+def _convert(
+    scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None
+) -> QuantisedWeight:
+    if scheme.layout == "mxfp4":
+        return weights.mxfp4_weight(_nibbles(codes), scales)
+    if scheme.layout == "awq":
+        assert zeros is not None
+        codes, scales, zeros = _from_awq(codes), scales.mT, _from_awq(zeros)
+    elif scheme.layout == "gptq":
+        codes, scales = _nibbles(codes.mT), scales.mT
+    else:
+        codes, zeros = _nibbles(codes), None if zeros is None else _nibbles(zeros.mT).mT
+    return weights.int4_weight(codes.contiguous(), scales, zeros, scheme.group)
+
+
+def convert(scheme: Scheme, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
+    codes = by_role["codes"]
+    if scheme.kind == "fp8":
+        return weights.fp8_weight(codes, by_role["scales"], fp8_inputs=scheme.fp8_inputs)
+    if codes.ndim == 2:
+        return _convert(scheme, **by_role)
+    parts = [
+        _convert(scheme, **{role: t[at : at + _EXPERTS_AT_ONCE] for role, t in by_role.items()})
+        for at in range(0, len(codes), _EXPERTS_AT_ONCE)
+    ]
+    joined = {role: torch.cat([getattr(part, role) for part in parts]) for role in by_role}
+    return replace(parts[0], **joined)  # type: ignore[arg-type]

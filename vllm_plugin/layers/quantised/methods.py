@@ -1,0 +1,121 @@
+"""vLLM's linear layers and experts on the quantised products.
+
+Each leaves its weights on the layer as `quantised`, where the fused decoder finds them too.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_plugin import ops
+from vllm_plugin.layers.experts import refuse_unsupported_experts
+from vllm_plugin.layers.quantised.parameters import Matrix
+from vllm_plugin.layers.quantised.schemes import Scheme, check_shape
+from vllm_plugin.ops.quantised.weights import MXFP4_GROUP
+from vllm_plugin.ops.shapes import ceil_div
+
+
+class QuantisedLinearMethod(LinearMethodBase):
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        depth, parts = input_size_per_partition, output_partition_sizes
+        check_shape(self.scheme, layer.prefix, parts, depth, depth < input_size)
+        self._matrix = Matrix("", self.scheme, depth, params_dtype)
+        self._matrix.create(layer, (sum(parts),), extra_weight_attrs["weight_loader"], output_size)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        layer.quantised = self._matrix.install(layer, self._matrix.take(layer, layer.prefix))
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        return ops.quantised_linear(rows, layer.quantised, bias).unflatten(0, x.shape[:-1])
+
+
+class QuantisedExpertsMethod(FusedMoEMethodBase):
+    """MXFP4 is gpt-oss's: with biases, a clamped SwiGLU, and each gate's row before its partner."""
+
+    def __init__(self, scheme: Scheme, moe: Any) -> None:
+        super().__init__(moe)
+        self.scheme, self._is_gpt_oss = scheme, scheme.kind == "mxfp4"
+        self.weight_dtype = scheme.kind  # gpt-oss's loader asks
+
+    def maybe_roundup_sizes(
+        self,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        act_dtype: torch.dtype,
+        moe_parallel_config: Any,
+    ) -> tuple[int, int]:
+        """gpt-oss's loader gives each rank whole groups."""
+        multiple = MXFP4_GROUP if self._is_gpt_oss else 1
+        return hidden_size, ceil_div(intermediate_size_per_partition, multiple) * multiple
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        if not self._is_gpt_oss:
+            refuse_unsupported_experts(layer, self.moe)
+        load, ranks = extra_weight_attrs["weight_loader"], self.moe.tp_size
+        hidden, inner = hidden_size, intermediate_size_per_partition
+        check_shape(self.scheme, layer.layer_name, [inner], hidden, False)
+        check_shape(self.scheme, layer.layer_name, [hidden], inner, ranks > 1)
+        self._matrices = []
+        for prefix, outputs, depth, whole_outputs in (
+            ("w13_", 2 * inner, hidden, inner * ranks),
+            ("w2_", hidden, inner, hidden),
+        ):
+            self._matrices.append(Matrix(prefix, self.scheme, depth, params_dtype))
+            self._matrices[-1].create(layer, (num_experts, outputs), load, whole_outputs)
+            if self._is_gpt_oss:
+                bias = nn.Parameter(torch.zeros(num_experts, outputs, dtype=params_dtype), False)
+                vars(bias)["weight_loader"] = load
+                layer.register_parameter(f"{prefix}bias", bias)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        up, down = self._matrices
+        stored = up.take(layer, layer.layer_name)
+        if self._is_gpt_oss:
+            for tensor in *stored.values(), layer.w13_bias.data:
+                tensor.copy_(torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1))
+        w13 = up.install(layer, stored)
+        layer.quantised = w13, down.install(layer, down.take(layer, layer.layer_name))
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read it."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        w13, w2 = layer.quantised
+        biases = {"w13_bias": layer.w13_bias, "w2_bias": layer.w2_bias} if self._is_gpt_oss else {}
+        return ops.quantised_experts(
+            x, w13, w2, topk_weights, topk_ids, **biases,
+            activation=layer.activation.value, expert_map=layer.expert_map,
+        )  # fmt: skip

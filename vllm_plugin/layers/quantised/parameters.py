@@ -1,0 +1,101 @@
+"""The parameters of one quantised matrix, or of a stack of experts' matrices, while it loads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm_plugin.layers.quantised.layouts import Stored, convert, scales_by_row, stored_tensors
+from vllm_plugin.layers.quantised.schemes import Scheme
+from vllm_plugin.ops.quantised.weights import QuantisedWeight, round_to_fp8
+
+_LOADED_ROLES = ("codes", "scales", "zeros")
+
+
+class Matrix:
+    """vLLM's loaders shard each parameter by its attributes. `prefix` begins their names."""
+
+    def __init__(self, prefix: str, scheme: Scheme, depth: int, dtype: torch.dtype) -> None:
+        self._prefix, self._scheme = prefix, scheme
+        self._stored = stored_tensors(scheme, depth, dtype)
+        self._names = {stored.role: prefix + name for name, stored in self._stored.items()}
+
+    def create(
+        self, layer: nn.Module, rows: tuple[int, ...], load: Callable[..., Any], whole_outputs: int
+    ) -> None:
+        """`rows` is this rank's (outputs,) or (experts, outputs), and `load` the layer's loader."""
+        for name, stored in self._stored.items():
+            param = nn.Parameter(self._allocate(stored, rows), requires_grad=False)
+            vars(param).update(self._sharding(stored))
+            vars(param)["weight_loader"] = self._loader(layer, stored.role, load, whole_outputs)
+            layer.register_parameter(self._prefix + name, param)
+
+    @staticmethod
+    def _allocate(stored: Stored, rows: tuple[int, ...]) -> torch.Tensor:
+        sides = rows[-1] // stored.packing, stored.columns
+        shape = (*rows[:-1], *(sides[::-1] if stored.transposed else sides))
+        if stored.role == "scales" and stored.dtype.is_floating_point:
+            return torch.full(shape, torch.nan, dtype=stored.dtype)
+        return torch.zeros(shape, dtype=stored.dtype)
+
+    def _sharding(self, stored: Stored) -> dict[str, Any]:
+        outputs = int(stored.transposed)
+        is_cut = stored.role == "codes" or self._scheme.group > 0  # along the depth
+        attributes: dict[str, Any] = {"output_dim": outputs, "is_transposed": stored.transposed}
+        attributes["quant_method"] = "group" if is_cut else "channel"
+        if is_cut:
+            attributes["input_dim"] = 1 - outputs
+        if stored.packing > 1:
+            attributes |= {"packed_dim": outputs, "packed_factor": stored.packing}
+        return attributes
+
+    def _loader(
+        self, layer: nn.Module, role: str, load: Callable[..., Any], whole_outputs: int
+    ) -> Callable[..., Any]:
+        scheme = self._scheme
+
+        def load_scales(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return load(param, scales_by_row(scheme, loaded_weight, whole_outputs), *args, **kwargs)
+
+        def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            """Before it is sharded, so the scales do not depend on the number of ranks."""
+            codes, scales = round_to_fp8(loaded_weight.to(param.device), scheme.rows, scheme.group)
+            load(getattr(layer, self._names["codes"]), codes, *args, **kwargs)
+            name = self._names["scales"]
+            if "weight_name" in kwargs:  # by which the experts' loader knows scales
+                kwargs["weight_name"] = name
+            elif self._prefix:
+                args = name, *args[1:]
+            return load(getattr(layer, name), scales, *args, **kwargs)
+
+        def skip(*args: Any, **kwargs: Any) -> bool:
+            return True
+
+        if role == "scales" and scheme.layout == "fp8":
+            return load_scales
+        return {"source": load_source, "unused": skip}.get(role, load)
+
+    def take(self, layer: nn.Module, layer_name: str) -> dict[str, torch.Tensor]:
+        """Removes the checkpoint's tensors from the layer."""
+        names = self._names
+        by_role = {
+            role: getattr(layer, names[role]).data for role in _LOADED_ROLES if role in names
+        }
+        if by_role["scales"].isnan().any():
+            raise ValueError(
+                f"The checkpoint's settings say that {layer_name} is quantised, but it lacks some "
+                f"of that layer's {names['scales']}. Correct `quantization_config` in config.json."
+            )
+        for name in self._stored:
+            delattr(layer, self._prefix + name)
+        return by_role
+
+    def install(self, layer: nn.Module, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
+        """vLLM finds a layer's device by its `weight`, and saves only what is a parameter."""
+        weight = convert(self._scheme, by_role)
+        tensors = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+        for name, tensor in (tensors | {"arrivals": weight.arrivals}).items():
+            if tensor is not None:
+                layer.register_parameter(self._prefix + name, nn.Parameter(tensor, False))
+        return weight

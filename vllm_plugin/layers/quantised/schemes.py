@@ -1,0 +1,119 @@
+"""How a checkpoint stores one layer, read from its settings. What we cannot run is refused here."""
+
+from typing import Any, NamedTuple, NoReturn
+
+from vllm_plugin.ops.quantised.weights import CHUNK, INT4_GROUPS, MXFP4_GROUP
+from vllm_plugin.refusals.quantisation import refuse_quantisation
+
+
+class Scheme(NamedTuple):
+    layout: str  # "fp8", "online" (unquantised on disk), "awq", "gptq", "packed" or "mxfp4"
+    rows: int = 1  # outputs that share a scale; 0 for all
+    group: int = 0  # inputs that share a scale; 0 for all
+    zeros: bool = False
+    fp8_inputs: bool = False
+    scale_name: str = "weight_scale"
+
+    @property
+    def kind(self) -> str:
+        return {"fp8": "fp8", "online": "fp8", "mxfp4": "mxfp4"}.get(self.layout, "int4")
+
+
+MXFP4 = Scheme("mxfp4", group=MXFP4_GROUP)
+ONLINE = {
+    "fp8_per_tensor": Scheme("online", 0, 0, fp8_inputs=True),
+    "fp8_per_channel": Scheme("online", 1, 0, fp8_inputs=True),
+    "fp8_per_block": Scheme("online", CHUNK, CHUNK, fp8_inputs=True),
+}
+
+
+def _refuse(method: str, name: str, value: Any) -> NoReturn:
+    refuse_quantisation(f"{method} quantisation with {name}={value}")
+
+
+def _require(method: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    """A setting that is absent counts as None."""
+    for name, values in allowed.items():
+        value = settings.get(name)
+        if (value.lower() if isinstance(value, str) else value) not in values:
+            _refuse(method, name, value)
+
+
+def fp8_scheme(settings: dict[str, Any]) -> Scheme:
+    _require(
+        "fp8", settings, weight_block_size=(None, [CHUNK, CHUNK]), fmt=(None, "e4m3"),
+        store_dtype=(None, "fp8"), expert_dtype=(None, "fp8"),
+    )  # fmt: skip
+    if settings.get("weight_block_size"):
+        return Scheme("fp8", CHUNK, CHUNK, fp8_inputs=True, scale_name="weight_scale_inv")
+    return Scheme("fp8", 0, 0, fp8_inputs=True)
+
+
+def awq_scheme(settings: dict[str, Any]) -> Scheme:
+    settings = {
+        "bits": settings.get("w_bit"),
+        "group_size": settings.get("q_group_size"),
+    } | settings
+    _require(
+        "awq", settings, bits=(4,), group_size=(-1, *INT4_GROUPS), zero_point=(True,),
+        version=(None, "gemm"), lm_head=(None, False),
+    )  # fmt: skip
+    return Scheme("awq", group=max(settings["group_size"], 0), zeros=True)
+
+
+def gptq_scheme(settings: dict[str, Any]) -> Scheme:
+    _require(
+        "gptq", settings, bits=(4,), group_size=(-1, *INT4_GROUPS), sym=(True,),
+        checkpoint_format=(None, "gptq", "gptq_v2"), is_marlin_format=(None, False),
+        pack_dtype=(None, "int32"), lm_head=(None, False),
+    )  # fmt: skip
+    if settings["group_size"] > 0:  # The order of inputs matters only to groups.
+        _require("gptq", settings, desc_act=(None, False))
+    for pattern, changes in (settings.get("dynamic") or {}).items():
+        if changes and not pattern.startswith("-:"):
+            _refuse("gptq", "dynamic", {pattern: changes})
+    return Scheme("gptq", group=max(settings["group_size"], 0))
+
+
+def compressed_scheme(target: dict[str, Any], checkpoint_format: str) -> Scheme:
+    """For one of a compressed-tensors checkpoint's groups of layers, as vLLM has parsed it."""
+    method, weights = "compressed-tensors", target["weights"].model_dump(mode="json")
+    stored = {"format": target.get("format") or checkpoint_format}
+    _require(method, target, output_activations=(None,))
+    if weights["type"] == "int":
+        _require(method, weights, num_bits=(4,), strategy=("group", "channel"))
+        _require(method, weights, group_size=(None, -1, *INT4_GROUPS))
+        _require(method, weights, actorder=(None, False, "weight", "static"))
+        _require(method, target | stored, input_activations=(None,), format=("pack-quantized",))
+        group = max(weights["group_size"] or 0, 0)
+        return Scheme("packed", group=group, zeros=not weights["symmetric"])
+    sharing = {"tensor": (0, 0), "channel": (1, 0), "block": (CHUNK, CHUNK)}
+    _require(method, weights, num_bits=(8,), strategy=tuple(sharing), symmetric=(True,))
+    _require(method, weights, block_structure=(None, [CHUNK, CHUNK]))
+    _require(method, stored, format=("float-quantized", "naive-quantized"))
+    if inputs := target["input_activations"]:
+        _require(f"{method} input", inputs.model_dump(mode="json"), type=("float",), num_bits=(8,))
+    return Scheme("fp8", *sharing[weights["strategy"]], fp8_inputs=inputs is not None)
+
+
+def check_compressed(settings: dict[str, Any]) -> None:
+    """What such a checkpoint may ask for beside its groups of layers."""
+    for name in "transform_config", "sparsity_config":
+        if settings.get(name):
+            refuse_quantisation(f"compressed-tensors checkpoints with a {name}")
+    if cache := settings.get("kv_cache_scheme"):
+        _require("KV cache", cache, type=("float",), num_bits=(8,), strategy=("tensor",))
+
+
+def check_shape(scheme: Scheme, name: str, parts: list[int], depth: int, is_cut: bool) -> None:
+    """`parts` and `depth` are this rank's. `is_cut` says that ranks divide the depth."""
+    multiple = {"fp8": 16, "int4": scheme.group or 8, "mxfp4": MXFP4_GROUP}[scheme.kind]
+    if is_cut and scheme.group:
+        multiple = scheme.group
+    if depth % multiple:
+        refuse_quantisation(
+            f"quantising {name}, whose {depth} inputs on each rank are no multiple of {multiple}",
+            "Lower --tensor-parallel-size" if is_cut else None,
+        )
+    if scheme.kind == "int4" and any(part % 8 for part in parts):
+        refuse_quantisation(f"INT4 in {name}, whose {parts} outputs are not multiples of 8")
