@@ -8,6 +8,7 @@ import torch
 
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
+from vllm_plugin.ops.quantised import samples as quantised
 from vllm_plugin.ops.samples import (
     assert_attention_close,
     assert_experts_close,
@@ -217,6 +218,8 @@ class Checks:
             "linear": self.linear,
             "route_experts": self.route_experts,
             "fused_experts": self.fused_experts,
+            "quantised_linear": partial(quantised.check_linear, self.device, self.dtype),
+            "quantised_experts": partial(quantised.check_experts, self.device, self.dtype),
             "sample": self.sample,
             "log_probabilities": self.log_probabilities,
             "paged_attention, heads of 128": partial(attention, heads=8, head_size=128),

@@ -6,6 +6,7 @@ start-up and nothing else: the warm-up steps compile it.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -18,6 +19,7 @@ from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
+from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -25,6 +27,19 @@ _MOST_LOGPROBS = 20  # vLLM's default limit
 
 def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
+    """A tensor, or a `QuantisedWeight` in the format of most layers."""
+    dtype, scheme = config.model_config.dtype, getattr(config.quant_config, "scheme", None)
+    if plain or scheme is None or shape[-1] % 16:  # The layer says what is wrong with a shape.
+        return _meta(dtype, *shape)
+    groups = (*shape[:-1], weights.count_groups(shape[-1], scheme.group))
+    if scheme.kind == "fp8":
+        scales = _meta(torch.float32, *groups)
+        return weights.fp8_weight(_meta(FP8, *shape), scales, fp8_inputs=scheme.fp8_inputs)
+    codes, zeros = _meta(torch.uint8, *shape), _meta(torch.uint8, *groups) if scheme.zeros else None
+    return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
 
 
 def _long_and_short() -> Batch:
@@ -84,17 +99,19 @@ def _products(config: VllmConfig, family: Family) -> None:
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
+        weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
+        product: Callable[..., object] = ops.quantised_linear
+        if isinstance(weight, torch.Tensor):
+            product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
         for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1):
-            ops.linear(
+            product(
                 _meta(dtype, rows, depth),
-                _meta(dtype, columns, depth),
+                weight,
                 _meta(dtype, columns) if biased.get(name) else None,
                 norm_weight=_meta(dtype, depth) if norm else None,
                 norm_offset=float(family.norm == "1 + w"),
                 activation=family.activation if gated else None,
                 add_to=_meta(dtype, rows, columns) if name in adds else None,
-                settled_weight=True,
-                unrounded=name == "router",
             )
 
 
@@ -102,13 +119,12 @@ def _experts(config: VllmConfig, experts: Experts) -> None:
     if config.parallel_config.tensor_parallel_size > 1:
         return
     dtype, outer = config.model_config.dtype, config.model_config.hf_config.hidden_size
-    w13 = _meta(dtype, experts.count, 2 * experts.inner_size, outer)
-    w2 = _meta(dtype, experts.count, outer, experts.inner_size)
+    w13 = _weight(config, experts.count, 2 * experts.inner_size, outer)
+    w2 = _weight(config, experts.count, outer, experts.inner_size)
+    run = ops.fused_experts if isinstance(w2, torch.Tensor) else ops.quantised_experts
     for power in range(config.scheduler_config.max_num_batched_tokens.bit_length()):
         x, picks = _meta(dtype, 1 << power, outer), (1 << power, experts.top_k)
-        ops.fused_experts(
-            x, w13, w2, _meta(torch.float32, *picks), _meta(torch.int32, *picks), add_to=x
-        )
+        run(x, w13, w2, _meta(torch.float32, *picks), _meta(torch.int32, *picks), add_to=x)
 
 
 def _sampling(config: VllmConfig) -> None:

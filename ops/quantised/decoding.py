@@ -15,11 +15,11 @@ def field_ptx(shift, mask, ones):
 
 @triton.constexpr_function
 def bytes_ptx(shift, mask):
-    """prmt extends each byte's sign. $1 may be the input's register, so it is written last."""
-    return "".join(
-        f"prmt.b32 {out}, $2, 0, {pick:#x}; shl.b32 {out}, {out}, {shift}; "
-        f"and.b32 {out}, {out}, {mask * 0x10001:#x}; "
-        for out, pick in (("$0", 0x9180), ("$1", 0xB3A2))
+    """prmt gives each of a word's bytes one half of t, and extends its sign."""
+    return (
+        "{ .reg .b32 t; mov.b32 t, {$2, $2}; prmt.b32 t, t, 0, 0x9180; "
+        f"shl.b32 t, t, {shift}; and.b32 t, t, {mask * 0x10001:#x}; "
+        "mov.b32 {$0, $1}, t; }"
     )
 
 
@@ -39,16 +39,20 @@ def _field(
 
 
 @triton.jit
-def decode_fp8(codes, dtype: tl.constexpr, PAIRED: tl.constexpr):
-    """Sign, exponent and mantissa go to their places, and a product corrects the bias."""
+def decode_fp8(words, dtype: tl.constexpr, PAIRED: tl.constexpr):
+    """[COLUMNS, 128] from [COLUMNS, 64] words. Bits move, and a product corrects the exponent."""
     NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
     SHIFT: tl.constexpr = 7 if dtype == tl.float16 else 4
     MASK: tl.constexpr = 0x8000 | 0x7F << SHIFT
     if PAIRED:
         PTX: tl.constexpr = bytes_ptx(SHIFT, MASK)
-        bits = tl.inline_asm_elementwise(PTX, "=&r,=r,r", [codes], tl.int16, is_pure=True, pack=4)
+        even, odd = tl.inline_asm_elementwise(
+            PTX, "=h,=h,h", [words], (tl.int16, tl.int16), is_pure=True, pack=1
+        )
     else:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << SHIFT & MASK).to(tl.int16)
+        even = (words.to(tl.int32) << 24 >> 24 << SHIFT & MASK).to(tl.int16)
+        odd = (words.to(tl.int32) >> 8 << SHIFT & MASK).to(tl.int16)
+    bits = tl.reshape(tl.join(even, odd), [words.shape[0], 128])
     rebias = tl.full([1, 1], 2.0**8 if dtype == tl.float16 else 2.0**120, NARROW)
     return (bits.to(NARROW, bitcast=True) * rebias).to(dtype)
 

@@ -1,10 +1,15 @@
-"""Random quantised weights with their exact values, for conformance checks and tests."""
+"""Random quantised weights with their exact values, and the conformance checks on them."""
+
+from dataclasses import replace
 
 import torch
 
+from vllm_plugin import ops
+from vllm_plugin.ops import reference
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
-from vllm_plugin.ops.shapes import FP8
+from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.shapes import FP8, ExpertsShape
 
 # Each one's kind, and the inputs that share a scale.
 FORMATS = {
@@ -47,3 +52,38 @@ def make_weight(
     scales, zeros = (scales / 5).to(dtype), nibbles(groups) if "zero points" in name else None
     values = (codes.double() - (8 if zeros is None else spread(zeros))) * spread(scales)
     return weights.int4_weight(codes, scales, zeros, group), values
+
+
+def _formats(dtype: torch.dtype) -> list[str]:
+    """One of each kind."""
+    names = ["FP8 in blocks", "INT4 in groups of 32 with zero points"]
+    return names if dtype == torch.float16 else [*names, "MXFP4"]
+
+
+def check_linear(device: torch.device, dtype: torch.dtype) -> None:
+    """A GPU gets a depth that it splits, and rows for each tile."""
+    depth, batches = (2048, (1, 9, 20, 40, 200)) if device.type == "cuda" else (160, (9,))
+    gain = torch.randn(depth, device=device).to(dtype)
+    for name in _formats(dtype):
+        weight, values = make_weight(name, (256, depth), dtype, device)
+        for rows in batches:
+            x = torch.randn(rows, depth, device=device).to(dtype)
+            exact_inputs = replace(weight, fp8_inputs=False)
+            out = ops.quantised_linear(x, exact_inputs, norm_weight=gain, activation="silu")
+            expected = reference.linear(x, values, norm_weight=gain, activation="silu")
+            assert_product_close(out, expected, gated=True)
+    # Rounding to FP8 does not change these inputs.
+    weight, values = make_weight("FP8 in blocks", (256, depth), dtype, device)
+    x = (torch.randint(-1, 2, (100, depth), device=device) * 1.75).to(dtype)
+    assert_product_close(ops.quantised_linear(x, weight), reference.linear(x, values), gated=False)
+
+
+def check_experts(device: torch.device, dtype: torch.dtype) -> None:
+    for name in _formats(dtype) if device.type == "cuda" else _formats(dtype)[-1:]:
+        up, up_values = make_weight(name, (4, 192, 160), dtype, device)
+        down, down_values = make_weight(name, (4, 160, 96), dtype, device)
+        up, down = replace(up, fp8_inputs=False), replace(down, fp8_inputs=False)
+        for tokens in 1, 100:
+            x, _, _, shares, ids = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, device)
+            expected = reference.fused_experts(x, up_values, down_values, shares, ids)
+            assert_experts_close(ops.quantised_experts(x, up, down, shares, ids), expected)

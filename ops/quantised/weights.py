@@ -26,7 +26,7 @@ class QuantisedWeight:
     kind: str  # "fp8", "int4" or "mxfp4"
     depth: int
     group: int  # inputs that share a scale; 0 for all
-    codes: torch.Tensor  # bytes of [..., outputs, depth], or int16 of [..., outputs, chunks * 32]
+    codes: torch.Tensor  # int16 words of [..., outputs, depth / 2], or of [..., chunks * 32]
     scales: torch.Tensor  # [..., outputs or blocks of them, groups]
     zeros: torch.Tensor | None  # bytes of [..., outputs, groups]; INT4 without them has 8
     arrivals: torch.Tensor  # the kernel's counters, so a weight serves one stream at a time
@@ -74,7 +74,7 @@ def fp8_weight(
         scales = blocks if torch.equal(repeated, scales) else scales
     elif group:
         scales = blocks
-    stored = codes.contiguous().view(torch.uint8), scales.contiguous(), None
+    stored = codes.contiguous().view(torch.int16), scales.contiguous(), None
     return QuantisedWeight("fp8", depth, group, *stored, _arrivals(codes), fp8_inputs)
 
 

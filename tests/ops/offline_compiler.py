@@ -19,6 +19,7 @@ from vllm_plugin.ops import runtime
 from vllm_plugin.ops.block_tables import PinnedBlockTables
 from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
+from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.shapes import FP8
 from vllm_plugin.ops.tiles import TilePolicy
 from vllm_plugin.ops.tuning.candidates import product_tiles
@@ -109,6 +110,12 @@ def launch_experts(tokens, dtype=torch.bfloat16):
     picks = ops.route_experts(logits, 6, renormalize=True, **routing)
     w13, w2 = meta(64, 2816, 2048, dtype=dtype), meta(64, 2048, 1408, dtype=dtype)
     ops.fused_experts(x, w13, w2, *picks, expert_map=meta(64), add_to=x)
+
+
+def launch_quantised(rows):
+    """offline_quantised.py has the other formats and tiles."""
+    weight, _ = make_weight("FP8 by channel", (4096, 4096), torch.bfloat16, "meta")
+    ops.quantised_linear(meta(rows, 4096, dtype=torch.bfloat16), weight)
 
 
 def launch_step_ops(rows):
@@ -203,6 +210,7 @@ def report(chip, with_variants):
         launch_latent_attention(16, torch.bfloat16)
         launch_layer_ops(300, torch.bfloat16)
         launch_step_ops(300)
+        launch_quantised(40)
         for tokens, rows in (1, 1), (64, 5), (8192, 64):
             launch_experts(tokens)
             launch_products(rows)
@@ -215,6 +223,7 @@ def report(chip, with_variants):
             launch_shared_prefixes(QWEN3, size + 1)
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)
+            launch_quantised(32 + size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
             if with_variants or size <= 8:
                 launch_experts(size**2)

@@ -21,7 +21,20 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
     unused |= set() if chip == "sm_90" else {"hopper_attention_kernel"}
+    unused |= set() if limits.fp8 else {"_round_inputs_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
     limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []
     assert report["late"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", CHIPS)
+def test_quantised_products_fit_and_spill_nothing(chip):
+    report = json.loads(run_python("-m", "tests.ops.offline_quantised", chip).stdout)
+    kernels = report["kernels"]
+    assert [k for k in kernels if k["shared"] > CHIPS[chip][1].shared_memory] == []
+    assert [k for k in kernels if k["spilled"]] == []
+    assert report["late"] == 0
+    if chip == "sm_90":
+        assert [k for k in kernels if k["16 bits"] and not k["wgmma"]] == []

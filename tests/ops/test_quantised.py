@@ -86,9 +86,17 @@ def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
 
 
 @needs_fp8
-@pytest.mark.parametrize("name", ["FP8 by channel", "FP8 in blocks"])
-def test_many_rows_are_rounded_to_fp8_after_their_norm(name):
-    weight, values = make_weight(name, (144, 400), BF16, DEVICE)
+@pytest.mark.parametrize(
+    ("name", "outputs", "activation"),
+    [
+        ("FP8 by channel", 144, "silu"),
+        ("FP8 in blocks", 144, "silu"),
+        ("FP8 in blocks", 512, "silu"),
+        ("FP8 in blocks", 144, None),
+    ],
+)
+def test_many_rows_are_rounded_to_fp8_after_their_norm(name, outputs, activation):
+    weight, values = make_weight(name, (outputs, 400), BF16, DEVICE)
     x, gain = randn(40, 400) * randn(40, 1).exp(), randn(400)
     x[7] = 0
     codes, scales = round_inputs(OWN, x, weight.group, InputNorm(gain, 1e-6))
@@ -97,10 +105,11 @@ def test_many_rows_are_rounded_to_fp8_after_their_norm(name):
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 1e-3  # ties
     rounded = codes.double() * scales.repeat_interleave(weight.group or 400, 1)[:, :400]
-    with chip(fp8=True):
-        out = ops.quantised_linear(x, weight, norm_weight=gain, activation="silu")
+    with chip(fp8=True, arch="sm_90"):
+        out = ops.quantised_linear(x, weight, norm_weight=gain, activation=activation)
         check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=gain)
-    assert_product_close(out, reference.linear(rounded, values, activation="silu"), gated=True)
+    expected = reference.linear(rounded, values, activation=activation)
+    assert_product_close(out, expected, gated=activation is not None)
 
 
 def experts_of(name, tokens, dtype=BF16):
@@ -148,7 +157,7 @@ def test_experts_round_many_tokens_as_linear_layers_do(name):
 
 
 def run_ptx(text, registers):
-    """The five instructions that decoding uses, as the PTX manual defines them."""
+    """The instructions that decoding uses, but for its moves, as the PTX manual defines them."""
 
     def prmt(a, b, selector):
         out = 0
@@ -163,7 +172,7 @@ def run_ptx(text, registers):
         return sum((a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows)
 
     known = {"shl": np.left_shift, "shr": np.right_shift, "and": np.bitwise_and}
-    for name, out, operands in re.findall(r"(\w+)\.b32 (\$\d), ([^;]+);", text):
+    for name, out, operands in re.findall(r"(\w+)\.b32 (\$0|t), ([^;{]+);", text):
         values = [registers[o] if o in registers else int(o, 0) for o in operands.split(", ")]
         registers[out] = (known | {"prmt": prmt, "lop3": lop3})[name](*values) & 0xFFFFFFFF
     return registers
@@ -179,9 +188,8 @@ def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
             expected = halves << 16 + shift >> 16 & mask | ones
             assert np.array_equal(out.astype(np.uint32).view(np.uint16), expected)
     for shift, mask in (4, 0x87F0), (7, 0xBF80):
-        out = run_ptx(decoding.bytes_ptx(shift, mask), {"$2": words.astype(int)})
-        both = np.stack([out["$0"], out["$1"]], 1).astype(np.uint32).view(np.uint16)
-        assert np.array_equal(both.ravel(), signed << shift & mask)
+        out = run_ptx(decoding.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
+        assert np.array_equal(out.astype(np.uint32).view(np.uint16), signed << shift & mask)
 
 
 def test_bad_arguments_are_named():

@@ -113,3 +113,9 @@ def test_the_online_flags(tmp_path):
     assert config.scheme_of(None, "layers.0.down_proj").layout == "online"
     with pytest.raises(UnsupportedError, match="this --quantization-config"):
         configure(tmp_path, quantization="fp8_per_block", quantization_config={"moe": "mxfp8"})
+
+
+def test_batch_invariance_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(UnsupportedError, match="INVARIANT=1 with quantised weights"):
+        quant_config(tmp_path, "awq")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
@@ -30,6 +31,8 @@ def refuse_quantisation(what: str, way_out: str | None = None) -> NoReturn:
 
 def unsupported_in_quantisation(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
+    if model.quantization and envs.VLLM_BATCH_INVARIANT:
+        yield "VLLM_BATCH_INVARIANT=1 with quantised weights", "Unset it"
     is_stored = model.model_arch_config.quantization_config is not None
     draft = speculation.draft_model_config if speculation else None
     if draft is not None and draft is not model and draft.quantization and not is_stored:

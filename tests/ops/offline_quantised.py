@@ -1,0 +1,80 @@
+"""Compile the quantised products at real sizes, for a GPU that is not there."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+from tests.ops.offline_compiler import compiling_for, meta
+from vllm_plugin import ops
+from vllm_plugin.ops.quantised.samples import make_weight
+from vllm_plugin.ops.quantised.tiles import TILE_ROWS
+
+BF16 = torch.bfloat16
+INT4 = "INT4 in groups of 128 with zero points"
+
+
+def dense(name, rows, dtype=BF16, gated=True):
+    """Qwen3-8B's MLP."""
+    x, inner = meta(rows, 4096, dtype=dtype), meta(rows, 12_288, dtype=dtype)
+    weight, _ = make_weight(name, (24_576, 4096) if gated else (4096, 12_288), dtype, "meta")
+    if gated:
+        ops.quantised_linear(x, weight, norm_weight=x[0], activation="silu")
+    else:
+        ops.quantised_linear(inner, weight, add_to=x)
+
+
+def experts(name, tokens):
+    """gpt-oss-20b's, whose depth is no multiple of 128."""
+    x, picks = meta(tokens, 2880, dtype=BF16), meta(tokens, 4)
+    w13, w2 = (make_weight(name, (32, rows, 2880), BF16, "meta")[0] for rows in (5760, 2880))
+    biases = {"w13_bias": meta(32, 5760, dtype=BF16), "w2_bias": meta(32, 2880, dtype=BF16)}
+    ops.quantised_experts(x, w13, w2, picks.float(), picks, **biases, activation="swigluoai")
+
+
+def spilled_bytes(kernel):
+    if "cubin" not in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size: +(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def report(chip):
+    cases = [(dense, INT4, rows) for rows in TILE_ROWS]
+    for rows in 8, 128:
+        cases += [(dense, "FP8 in blocks", rows), (dense, "FP8 by channel", rows, BF16, False)]
+        cases += [(dense, "INT4 in groups of 32 with zero points", rows, torch.float16, False)]
+    cases += [(dense, "FP8 in blocks", 32, torch.float16), (dense, INT4, 8, torch.float32)]
+    cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
+    described = []
+    with compiling_for(chip) as kernels:
+        for launch, *arguments in cases:
+            start = len(kernels)
+            launch(*arguments)
+            described += [
+                {
+                    "case": f"{launch.__name__} {arguments}",
+                    "shared": kernel.metadata.shared,
+                    "spilled": spilled_bytes(kernel),
+                    "16 bits": torch.float32 not in arguments,
+                    "wgmma": "wgmma" in kernel.asm.get("ptx", ""),
+                }
+                for kernel in kernels[start:]
+                if kernel.name == "quantised_product_kernel"
+            ]
+        warm = {kernel.hash for kernel in kernels}
+        for rows in 1, 3, 17, 48, 65, 300, 8192:
+            dense(INT4, rows)
+        experts("MXFP4", 1001)
+    return {"kernels": described, "late": len({kernel.hash for kernel in kernels} - warm)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(report(sys.argv[1])))
