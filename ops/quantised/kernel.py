@@ -18,19 +18,19 @@ from vllm_plugin.ops.quantised.steps import (
 )
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "band"])
 def quantised_product_kernel(
     x_ptr, x_scales_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
     ids_ptr, map_ptr, order_ptr, tiles_ptr, parts_ptr, arrivals_ptr,
-    num_rows, x_stride, out_stride, eps,
+    num_rows, band, x_stride, out_stride, eps,
     KIND: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr, PREFETCH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr,
     PAIRED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """With `x_scales_ptr`, x is FP8 too. BAND tiles of rows cross the weight together, for L2."""
+    """With `x_scales_ptr`, x is FP8 too. `band` tiles of rows cross the weight together."""
     WIDTH: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
     HEIGHT: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
     PARTS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
@@ -40,7 +40,7 @@ def quantised_product_kernel(
     STRIDE: tl.constexpr = DEPTH // BYTES if KIND == "fp8" else CHUNKS * WORDS
     BOTH_IN_BLOCKS: tl.constexpr = x_scales_ptr is not None and GROUP > 0
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    tile, part = program // (BAND * PARTS) * BAND + program % BAND, program // BAND % PARTS
+    tile, part = program // (band * PARTS) * band + program % band, program // band % PARTS
     first, last = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
     if DEPENDENT and PREFETCH > 0:
         thread = tl.arange(0, 128)

@@ -8,12 +8,11 @@ from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
-from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_splits
+from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
-_BAND = 8
 _PREFETCH_CHUNKS = 8
 _NO_NORM = InputNorm()
 
@@ -50,22 +49,22 @@ def launch_product(
         x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), _NO_NORM
 
     dense = all(entry is None for entry in rows.lists)
-    band = _BAND if dense and rows.size == TILE_ROWS[-1] else 1
+    band = count_band(rows.tiles) if dense else 1
     parts = ceil_div(weight.outputs, tile.columns)
     programs = ceil_div(rows.tiles, band) * band * parts
     splits = 1
     if programs <= len(weight.arrivals):
-        splits = count_splits(rows.tiles * parts, weight.depth, tile, limits)
+        splits = count_splits(programs, weight.depth, tile, limits)
     scratch = programs * splits * (tile.columns + 1) * tile.rows if splits > 1 else 1
     quantised_product_kernel[(programs, splits)](
         x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out,
         *rows.lists, out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
-        x.shape[0], x.stride(0), out.stride(0), norm.eps,
+        x.shape[0], band, x.stride(0), out.stride(0), norm.eps,
         KIND=weight.kind, OUTPUTS=out.shape[1], DEPTH=weight.depth,
         GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
         IDS=rows.ids, EXPERTS=rows.experts, TOP_K=rows.top_k,
         NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
-        ROWS=tile.rows, COLUMNS=tile.columns, BAND=band,
+        ROWS=tile.rows, COLUMNS=tile.columns,
         PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,
         PAIRED=limits.arch.startswith("sm_") and not interpreter.is_on(),
         num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,

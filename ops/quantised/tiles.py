@@ -25,7 +25,8 @@ def tile_rows(rows: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
     """Exact fp32 products run outside the matrix units, with their operands in registers."""
     if dtype == torch.float32 and limits.arch != "interpreter":
         return TILE_ROWS[0]
-    return next((most for most in TILE_ROWS if rows <= most), TILE_ROWS[-1])
+    largest = TILE_ROWS[-1 if limits.arch in ("sm_90", "interpreter") else -2]  # or it spills
+    return next((most for most in TILE_ROWS if rows <= most <= largest), largest)
 
 
 @functools.cache
@@ -44,6 +45,11 @@ def choose_tile(
     turn += rows * CHUNK * (1 if fp8_inputs else 2)
     room = limits.shared_memory - 16 * 1024
     return QuantisedTile(rows, columns, warps, max(1, min(4, room // turn)), fp8_inputs)
+
+
+def count_band(tiles: int) -> int:
+    """Tiles of x that cross the weight together, so that both stay in L2."""
+    return ceil_div(tiles, ceil_div(tiles, 8))
 
 
 def count_splits(programs: int, depth: int, tile: QuantisedTile, limits: DeviceLimits) -> int:

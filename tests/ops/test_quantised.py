@@ -74,7 +74,7 @@ def test_a_split_depth_gives_the_same_bits_each_time(name):
 def test_more_than_one_band_of_rows():
     weight, values = make_weight("INT4 in groups of 64", (136, 64), BF16, DEVICE)
     with chip(arch="sm_90"):
-        check_linear(randn(9 * 128 + 5, 64), weight, values)
+        check_linear(randn(8 * 128 + 5, 64), weight, values)
 
 
 def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
