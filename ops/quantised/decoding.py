@@ -84,7 +84,7 @@ def decode_nibbles(
     KIND: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, PAIRED: tl.constexpr,
 ):  # fmt: skip
     """[COLUMNS, 128] scaled values from [COLUMNS, 32] words. Each stays in its thread."""
-    planes = ()
+    planes = ()  # type: tuple
     for plane in tl.static_range(4):
         at = scale_row
         if GROUP > 0:
