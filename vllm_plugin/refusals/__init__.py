@@ -15,12 +15,9 @@ from vllm_plugin.refusals.engine import (
     unsupported_in_lora,
     unsupported_in_speculation,
 )
+from vllm_plugin.refusals.formats import METHODS, refuse_quantisation
 from vllm_plugin.refusals.model import unsupported_in_model
-from vllm_plugin.refusals.quantisation import (
-    METHODS,
-    refuse_quantisation,
-    unsupported_in_quantisation,
-)
+from vllm_plugin.refusals.quantisation import unsupported_in_quantisation
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -29,7 +29,7 @@ from vllm_plugin.layers.quantised import schemes
 from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
 from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
-from vllm_plugin.refusals.quantisation import refuse_quantisation
+from vllm_plugin.refusals.formats import refuse_quantisation
 
 
 class OnOurKernels:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, NoReturn
 
 from vllm_plugin.ops.quantised.weights import CHUNK, INT4_GROUPS, MXFP4_GROUP
-from vllm_plugin.refusals.quantisation import refuse_quantisation
+from vllm_plugin.refusals.formats import refuse_quantisation
 
 
 class Scheme(NamedTuple):
