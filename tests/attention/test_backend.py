@@ -61,6 +61,7 @@ def test_layers_follow_the_devices_lengths_and_each_its_own_features():
     config = SimpleNamespace(
         compilation_config=SimpleNamespace(static_forward_context=layers),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=16, max_num_seqs=2),
+        cache_config=SimpleNamespace(enable_prefix_caching=False),
         num_speculative_tokens=0,
     )
     builder = Builder(None, list(layers), config, torch.device(DEVICE))

@@ -20,6 +20,7 @@ def test_each_request_sees_all_of_itself_and_padding_comes_out_as_zeros(known_pa
     config = SimpleNamespace(
         compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=128, max_num_seqs=8),
+        cache_config=SimpleNamespace(enable_prefix_caching=False),
         num_speculative_tokens=0,
     )
     builder = EncoderMetadataBuilder(SimpleNamespace(), ["layer"], config, torch.device(DEVICE))

@@ -34,7 +34,7 @@ def make_layer():
     config = SimpleNamespace(
         model_config=SimpleNamespace(dtype=torch.float32),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=512, max_num_seqs=8),
-        cache_config=SimpleNamespace(block_size=16),
+        cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True),
         num_speculative_tokens=0,
     )
     with (
