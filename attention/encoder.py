@@ -40,7 +40,7 @@ class EncoderMetadataBuilder(PagedMetadataBuilder):
         batch = replace(batch, seq_lens=starts.diff(), block_table=table, causal=False)
         planned = super().plan(batch)
         blocks = batch.num_tokens // BLOCK_SIZE + requests + 2
-        return EncoderMetadata(planned.batch, planned.plans, slots, blocks)
+        return EncoderMetadata(planned.batch, planned.plans, slots, blocks=blocks)
 
 
 class EncoderAttentionImpl(PagedAttentionImpl):

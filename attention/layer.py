@@ -97,5 +97,6 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             alibi_slopes=self.alibi_slopes,
             plan=attn_metadata.plans[self.shape_of(layer)],
             out=output,
+            log_sums=attn_metadata.log_sums,
             **cache_scales(layer),
         )

@@ -20,6 +20,7 @@ class PagedMetadata:
     batch: Batch
     plans: dict[ops.AttentionShape, ops.AttentionPlan]
     slot_mapping: torch.Tensor | None = None  # for an encoder's keys; vLLM sets cross-attention's
+    log_sums: torch.Tensor | None = None  # for a layer that goes on to add more keys
 
 
 def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.AttentionPlan:

@@ -6,6 +6,7 @@ tests/ops/test_interpreter.py fails once Triton no longer needs one of them.
 import ast
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,9 @@ def repair() -> None:
     _make_loop_variables_tensors()
     _interpret_functions_defined_earlier()
     _skip_repeated_work()
+    _follow_aliases()
+    _skip_autotuning()
+    _size_grids_from_the_real_arguments()
 
 
 def _widen(value: Any) -> Any:
@@ -112,3 +116,45 @@ def _skip_repeated_work() -> None:
     # Masked lanes hold any number, and a GPU computes on them without complaint.
     executor = triton_interpreter.GridExecutor
     executor.__call__ = np.errstate(all="ignore")(executor.__call__)
+
+
+def _follow_aliases() -> None:
+    """After a module's `exp = tl.exp`, its kernels call the compiler's function, not NumPy's."""
+    rewire = triton_interpreter._patch_lang
+
+    @functools.cache
+    def rebind(function: Callable[..., Any]) -> None:
+        names = function.__globals__
+        if not names["__name__"].startswith("triton."):
+            aliases = {name: value for name, value in names.items() if _is_builtin(value)}
+            names.update({name: getattr(tl, value.__name__) for name, value in aliases.items()})
+
+    def rewire_with_aliases(function: Callable[..., Any]) -> Any:
+        scope = rewire(function)
+        rebind(function)
+        return scope
+
+    triton_interpreter._patch_lang = rewire_with_aliases
+
+
+def _is_builtin(value: Any) -> bool:
+    return inspect.isfunction(value) and tl.core.is_builtin(value) and hasattr(tl, value.__name__)
+
+
+def _skip_autotuning() -> None:
+    """The autotuner asks a GPU's driver for a timer. With equal times, it takes the first tile."""
+    triton.runtime.Autotuner._bench = lambda self, *args, **options: [0.0]
+
+
+def _size_grids_from_the_real_arguments() -> None:
+    """A grid function is handed the kernel's own pointers, and may put torch's tensors there."""
+    executor = triton_interpreter.GridExecutor
+    launch = executor.__call__
+
+    def size_and_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if callable(self.grid):
+            named = {name: value for name, value in kwargs.items() if name in self.arg_names}
+            self.grid = self.grid(inspect.getcallargs(self.fn, *args, **named))
+        return launch(self, *args, **kwargs)
+
+    executor.__call__ = size_and_launch

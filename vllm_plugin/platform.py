@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
 LATENT_BACKEND = "vllm_plugin.attention.latent.backend.LatentAttentionBackend"
 ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
+IMAGE_BACKEND = "vllm_plugin.attention.images.ImageAttentionBackend"
 _NCCL_NEVER_RUN = (
     "vllm-triton-platform has never been run on several GPUs: its parallelism is tested on CPUs "
     "over gloo, not over NCCL. Compare its answers with stock vLLM's before you rely on them."
@@ -96,10 +97,12 @@ class TritonPlatform(Platform):
     def register_with_host() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+        from vllm_plugin.host.patches import CONFIG_PATCHES, apply_patches
         from vllm_plugin.layers import register_layers
         from vllm_plugin.models import register_decoder
 
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
+        apply_patches(CONFIG_PATCHES)
         register_layers()
         register_decoder()
 
@@ -126,6 +129,7 @@ class TritonPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker_cls
         vllm_config.kernel_config.enable_flashinfer_autotune = False
+        host_config.keep_images_in_one_chunk(vllm_config)
         if vllm_config.model_config is not None:
             for warning in filter(None, (check_release(), cls.target().hardware.warning)):
                 logger.warning_once(warning)
@@ -166,6 +170,8 @@ class TritonPlatform(Platform):
         backend = LATENT_BACKEND if attn_selector_config.use_mla else ATTENTION_BACKEND
         if attn_selector_config.attn_type == "encoder_only":
             backend = ENCODER_BACKEND
+        elif attn_selector_config.use_mm_prefix and backend == ATTENTION_BACKEND:
+            backend = IMAGE_BACKEND
         resolve_obj_by_qualname(backend).refuse_unsupported(attn_selector_config)
         return backend
 

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.host.runner import (
+    forget_image_features,
     full_graph_sizes,
     host_work_in_each_step,
     reads_blocks_past_the_length,
@@ -83,7 +84,10 @@ class TritonModelRunner(GPUModelRunner):
             self._pending = self.fast_step.try_step(scheduler_output)
             if self._pending is not None:
                 return None
-        return super().execute_model(scheduler_output, *args, **kwargs)
+        output = super().execute_model(scheduler_output, *args, **kwargs)
+        if self.supports_mm_inputs:
+            forget_image_features(self)
+        return output
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         pending, self._pending = self._pending, None

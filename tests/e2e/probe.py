@@ -73,6 +73,20 @@ class Probe:
             "transient": transient,
         }
 
+    def hide_images_as_a_graph_does(self):
+        """What Qwen3-VL's forward decides in Python, a replay takes from a capture without any."""
+        model, name = self.model_runner.get_model(), "deepstack_input_embeds_num_tokens"
+        forward = model.forward
+
+        def replay(*args, **kwargs):
+            filled = getattr(model, name)
+            setattr(model, name, 0)
+            output = forward(*args, **kwargs)
+            setattr(model, name, filled)
+            return output
+
+        model.forward = replay
+
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
 
@@ -95,7 +109,7 @@ class Probe:
         mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
         host = str(Path(vllm.__file__).resolve().parent) + "/"
         runner = self.model_runner
-        workspace = next(runner._builders())._workspaces[0]
+        workspace = next(w for each in runner._builders() for w in getattr(each, "_workspaces", ()))
         return {
             **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
             "compiled_modules": sorted(

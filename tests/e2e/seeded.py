@@ -26,7 +26,12 @@ def build_model(folder, model_type, dtype=torch.float32, **settings):
     config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, **settings)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    biases = [bias for name, bias in model.named_buffers() if "score_correction" in name]
+    return save_seeded(model, folder)
+
+
+def save_seeded(model, folder):
+    learnt = ("score_correction_bias", "layer_scalar")
+    biases = [bias for name, bias in model.named_buffers() if name.endswith(learnt)]
     for weight in *model.parameters(), *biases:
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 triton.knobs.runtime.interpret = True  # after Triton's import, as when vLLM got there first
+exp = tl.exp
 
 
 @triton.jit
@@ -30,10 +31,24 @@ def total(x_ptr):
     tl.store(x_ptr, tl.sum(tl.load(x_ptr + tl.arange(0, 2))))
 
 
-def gives(expected, kernel, *tensors):
+@triton.jit
+def through_an_alias(x_ptr):
+    tl.store(x_ptr, exp(tl.load(x_ptr)))
+
+
+@triton.jit
+def fill(x_ptr, VALUE: tl.constexpr = 1):
+    tl.store(x_ptr, VALUE)
+
+
+def tuned_fill():
+    return triton.autotune([triton.Config({"VALUE": value}) for value in (3, 4)], key=[])(fill)
+
+
+def gives(expected, kernel, *tensors, grid=(1,)):
     try:
-        kernel[(1,)](*tensors)
-    except triton.TritonError:
+        kernel[grid](*tensors)
+    except (triton.TritonError, RuntimeError, AttributeError):
         return False
     return tensors[-1][0].item() == expected
 
@@ -47,5 +62,8 @@ if __name__ == "__main__":
         "bf16_rounding": gives(1 + 2**-7, narrow, torch.tensor([1 + 0.75 * 2**-7]), bf16.clone()),
         "loop_variable": gives(2, count, torch.zeros(1)),
         "late_switch": gives(2, total, torch.ones(2)),
+        "alias": gives(1, through_an_alias, torch.zeros(1)),
+        "autotuning": gives(3, tuned_fill(), torch.zeros(1)),
+        "grid": gives(1, fill, torch.zeros(1), grid=lambda named: (named["x_ptr"].nelement(),)),
     }
     print(*(name for name, right in works.items() if not right))

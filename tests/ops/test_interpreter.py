@@ -10,7 +10,8 @@ def faults(mode):
 
 
 def test_triton_still_needs_each_repair():
-    assert faults("plain") == ["bf16_sum", "bf16_rounding", "loop_variable", "late_switch"]
+    for_our_kernels = ["bf16_sum", "bf16_rounding", "loop_variable", "late_switch"]
+    assert faults("plain") == [*for_our_kernels, "alias", "autotuning", "grid"]
 
 
 def test_importing_the_ops_repairs_them_all():

@@ -1,6 +1,7 @@
 """Each patch is still needed."""
 
 import importlib.util
+import pkgutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +9,12 @@ import pytest
 import torch
 from packaging.version import Version
 
-from vllm_plugin.host.patches import GPU_PATCHES, INTERPRETER_PATCHES
+from vllm_plugin.host.patches import (
+    CONFIG_PATCHES,
+    GPU_PATCHES,
+    INTERPRETED_DELTA_RULE_PATCHES,
+    INTERPRETER_PATCHES,
+)
 from vllm_plugin.host.releases import SUPPORTED
 
 HOST = Path(importlib.util.find_spec("vllm").origin).parent
@@ -36,3 +42,19 @@ def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
         assert patch.until in SUPPORTED
     else:
         assert f"{patch.name.removeprefix('torch.Tensor')}(" in RUNNER_SOURCE
+
+
+def test_vllm_still_chooses_a_backend_for_gemma4():
+    assert [patch.name.split(".")[-2] for patch in CONFIG_PATCHES] == ["Gemma4Config"]
+    source = (HOST / "model_executor/models/config.py").read_text()
+    assert "TRITON_ATTN" in source.partition("class Gemma4Config(")[2].partition("\nclass ")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("patch", INTERPRETED_DELTA_RULE_PATCHES, ids=lambda patch: patch.name)
+def test_vllms_linear_attention_still_refuses_a_cpu_or_float32(patch):
+    arguments = [torch.zeros(1, 1, 1)] * (5 if "chunk" in patch.name else 3)
+    with pytest.raises(AssertionError) as refusal:
+        pkgutil.resolve_name(patch.name)(*arguments)
+    statement = str(refusal.traceback[-1].statement)
+    assert "is_cuda" in statement or "float32" in statement

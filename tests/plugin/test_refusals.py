@@ -68,3 +68,9 @@ def test_an_architecture(tmp_path, architecture, model_type, message):
     config = {"num_heads": 6} if model_type == "mamba2" else {}
     with pytest.raises(UnsupportedError, match=f"{message}.*{architecture}"):
         configure(tmp_path, architecture, model_type, config)
+
+
+@pytest.mark.slow
+def test_lora_with_linear_attention(tmp_path):
+    with pytest.raises(UnsupportedError, match="--enable-lora with linear attention"):
+        configure(tmp_path, "Qwen3_5ForCausalLM", "qwen3_5_text", enable_lora=True)

@@ -67,6 +67,24 @@ def lengths_on_host(metadata: CommonAttentionMetadata) -> tuple[np.ndarray, np.n
     return starts[: requests + 1].numpy(), metadata.seq_lens_cpu_upper_bound[:requests].numpy()
 
 
+def image_spans(metadata: CommonAttentionMetadata) -> list[tuple[int, int]]:
+    """The first and last row of the step for each image of which it holds two tokens or more."""
+    if metadata.max_query_len < 2 or not metadata.mm_req_doc_ranges:
+        return []
+    starts, lengths = lengths_on_host(metadata)
+    spans = []
+    for request, images in metadata.mm_req_doc_ranges.items():
+        start, end = starts[request : request + 2].tolist()
+        shift = end - int(lengths[request])  # from a position to its row
+        for first, last in images:
+            first, last = max(first + shift, start), last + shift
+            if first < end <= last:
+                raise RuntimeError("vLLM's scheduler ended a chunk of a prompt inside an image")
+            if first < last < end:
+                spans.append((first, last))
+    return spans
+
+
 def typed(kv_cache: torch.Tensor) -> torch.Tensor:
     """vLLM keeps an FP8 cache as bytes."""
     return kv_cache.view(torch.float8_e4m3fn) if kv_cache.dtype == torch.uint8 else kv_cache

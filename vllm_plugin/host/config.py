@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vllm_plugin.host.releases import is_older_than
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -79,3 +81,14 @@ def size_cache_from_measured_memory(config: "VllmConfig") -> None:
     if cache.enable_extensible_kv_cache is not False and not sized_by_hand:
         cache.enable_extensible_kv_cache = True
         cache._extensible_kv_cache_resolved = True
+
+
+def keep_images_in_one_chunk(config: "VllmConfig") -> None:
+    """A token that attends to the rest of its image needs that in the same step."""
+    if config.model_config is not None and config.model_config.is_mm_prefix_lm:
+        config.scheduler_config.disable_chunked_mm_input = True
+
+
+def prefix_hits_may_cut_images(config: "VllmConfig") -> bool:
+    """After a hit that ends inside an image, vLLM 0.33 may end the chunk inside it too."""
+    return bool(config.cache_config.enable_prefix_caching) and is_older_than("0.34.0")

@@ -1,6 +1,7 @@
 """Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
 
-Only workers apply them. tests/plugin/test_patches.py fails once one is no longer needed.
+Only workers apply them, except those to the config. tests/plugin/test_patches.py fails once one is
+no longer needed.
 """
 
 import functools
@@ -9,9 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
-from vllm_plugin.host import no_streams, views
+from vllm_plugin.host import delta_rule, no_streams, views
+from vllm_plugin.host.releases import is_older_than
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,15 @@ class Patch:
     reason: str
     until: str | None = None  # the last release that needs it, where that is known
 
+
+CONFIG_PATCHES = (
+    Patch(
+        "vllm.model_executor.models.config.Gemma4Config.verify_and_update_config",
+        no_streams.do_nothing,
+        "It loads the compiled FlashAttention, and then sets --attention-backend as a user would, "
+        "before the platform is asked.",
+    ),
+)
 
 GPU_PATCHES = (
     Patch(
@@ -43,7 +55,27 @@ INTERPRETER_PATCHES = (
     Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS, until="0.34.0"),
     Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
+    Patch(
+        "torch.accelerator.get_memory_info",
+        lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
+        "Gemma 4 sizes its batches of images by the free memory.",
+    ),
 )
+
+# Only for a model with linear attention, since the module is slow to import.
+INTERPRETED_DELTA_RULE_PATCHES = [
+    Patch(
+        f"{delta_rule.LAYER}.fla_chunk_gated_delta_rule",
+        delta_rule.chunks_in_any_dtype,
+        "Its launcher refuses float32, which the interpreter computes exactly.",
+    ),
+]
+if not is_older_than("0.34.0"):
+    _ON_GPUS = "Its launcher asserts that the state is on a GPU. The kernel runs as it is."
+    INTERPRETED_DELTA_RULE_PATCHES += [
+        Patch(f"{delta_rule.LAYER}.gather_initial_states", delta_rule.gather_states, _ON_GPUS),
+        Patch(f"{delta_rule.LAYER}.scatter_states", delta_rule.scatter_states, _ON_GPUS),
+    ]
 
 
 def apply_patches(patches: Iterable[Patch]) -> None:

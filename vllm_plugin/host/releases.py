@@ -15,6 +15,13 @@ NOTES = {
 SUPPORTED = tuple(NOTES)
 
 
+def is_older_than(release: str) -> bool:
+    """For a difference that no name of vLLM's gives away."""
+    from packaging.version import Version
+
+    return Version(Version(version("vllm")).base_version) < Version(release)
+
+
 @functools.cache
 def check_release() -> str | None:
     """Stop on a vLLM that cannot work. Returns a warning for one that is merely untested."""

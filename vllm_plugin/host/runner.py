@@ -28,6 +28,14 @@ def rule_out_masked_tokens(runner: GPUModelRunner, logits: torch.Tensor) -> None
         logits.index_fill_(1, masked, -torch.inf)
 
 
+def forget_image_features(runner: GPUModelRunner) -> None:
+    """Qwen3-VL adds a buffer of them to its first layers' states, and zeroes it only if Python
+    finds it filled. A graph is captured while it is empty, and would add it to every later step."""
+    model = runner.get_model()
+    if filled := getattr(model, "deepstack_input_embeds_num_tokens", 0):
+        model._clear_deepstack_input_embeds(filled)
+
+
 def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
     """The batch sizes for which vLLM captures the model whole."""
     planned = runner.cudagraph_manager._capture_descs.get(CUDAGraphMode.FULL, [])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from vllm import ir
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNormGated
 
 from vllm_plugin import ops
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
@@ -58,3 +58,8 @@ class TritonGemmaRMSNorm(GemmaRMSNorm):
         if residual is None:
             return ops.rms_norm(x, self.weight, self.variance_epsilon, weight_offset=1.0)
         return ops.add_rms_norm(x, residual, self.weight, self.variance_epsilon, weight_offset=1.0)
+
+
+@RMSNormGated.register_oot
+class TritonRMSNormGated(RMSNormGated):
+    forward_oot = RMSNormGated.forward_cuda  # which is a Triton kernel

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_plugin import ops
 
@@ -29,3 +29,13 @@ for _kind in (RotaryEmbedding, *RotaryEmbedding.__subclasses__()):
     if _kind.forward_native is RotaryEmbedding.forward_native:
         _members = {"forward_oot": _forward_oot, "__module__": __name__}
         _kind.register_oot(type(f"Triton{_kind.__name__}", (_kind,), _members))
+
+
+@MRotaryEmbedding.register_oot
+class TritonMRotaryEmbedding(MRotaryEmbedding):
+    """vLLM has a Triton kernel for positions in time, height and width."""
+
+    def forward_oot(self, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if positions.ndim == 1:
+            return _forward_oot(self, positions, *args, **kwargs)
+        return self.forward_cuda(positions, *args, **kwargs)

@@ -16,7 +16,7 @@ from vllm_plugin.refusals.engine import (
     unsupported_in_speculation,
 )
 from vllm_plugin.refusals.formats import METHODS, refuse_quantisation
-from vllm_plugin.refusals.model import unsupported_in_model
+from vllm_plugin.refusals.model import unsupported_in_model, unsupported_with_model
 from vllm_plugin.refusals.quantisation import unsupported_in_quantisation
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -54,6 +54,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
     refuse_compiler(config.compilation_config)
     for what, way_out in (
         *unsupported_in_model(config.model_config),
+        *unsupported_with_model(config),
         *unsupported_in_attention(config),
         *unsupported_in_engine(config),
         *unsupported_in_lora(config),

@@ -1,8 +1,12 @@
-"""Architectures that the plugin cannot serve."""
+"""Architectures that the plugin cannot serve, or not with every setting."""
 
 from collections.abc import Iterator
 
-from vllm.config import ModelConfig
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_plugin.host.config import prefix_hits_may_cut_images
 
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
@@ -11,6 +15,13 @@ _SPARSE_ATTENTION = {  # by the config's setting that asks for it
     "blocksparse_block_size": "block-sparse attention",
     "dual_chunk_attention_config": "dual-chunk attention",
 }
+_DELTA_RULE_MODELS = (
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeForConditionalGeneration",
+)
+_IMAGE_SPAN_MODELS = ("Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration")
 
 
 def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
@@ -18,7 +29,22 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     for setting, feature in _SPARSE_ATTENTION.items():
         if getattr(model.hf_text_config, setting, None):
             yield f"{feature}, which {name} uses", _OTHER_MODEL
-    if model.is_hybrid or model.is_attention_free:
+    if (model.is_hybrid or model.is_attention_free) and name not in _DELTA_RULE_MODELS:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
-    if model.is_mm_prefix_lm:
+    if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
+
+
+def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    model, speculation = config.model_config, config.speculative_config
+    if model.is_mm_prefix_lm and prefix_hits_may_cut_images(config):
+        what = "this vLLM's prefix caching with attention in both directions over images"
+        yield what, "Upgrade vLLM, or pass --no-enable-prefix-caching"
+    if not model.is_hybrid:
+        return
+    if model.dtype == torch.float32 and current_platform.device_type != "cpu":
+        yield "linear attention in float32 on a GPU", "Pass --dtype bfloat16"
+    if config.lora_config is not None:
+        yield "--enable-lora with linear attention", "Merge the adapter into the weights"
+    if speculation and speculation.method not in ("ngram", "ngram_gpu", "mtp"):
+        yield f"speculation by {speculation.method} with linear attention", "Pass ngram or mtp"

@@ -1,0 +1,48 @@
+"""Gemma 4's text, in vLLM's implementation, gives Transformers' fp32 log-probabilities."""
+
+import pytest
+
+from tests.e2e.seeded import TINY, build_model
+from tests.e2e.test_families import check
+
+pytestmark = pytest.mark.slow
+
+GEMMA4 = TINY | {
+    "global_head_dim": 64,
+    "sliding_window": 20,
+    "final_logit_softcapping": 5.0,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": 320,
+}
+SHARED_LAYERS = {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+}
+EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 48,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernels"),
+    [
+        pytest.param(SHARED_LAYERS, [], id="shared layers and per-layer embeddings"),
+        pytest.param(EXPERTS, ["expert_product"], id="experts and keys as values"),
+    ],
+)
+def test_gemma4(tmp_path, settings, kernels):
+    model = build_model(tmp_path, "gemma4_text", **GEMMA4, **settings)
+    report = check(model, "--block-size", 16, without=[{"sliding_window": 21}])
+    assert report["model"] == "Gemma4ForCausalLM"
+    assert report["graphs"]["whole step"] > 0
+    assert report["compiled_modules"] == []
+    kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
+    assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()

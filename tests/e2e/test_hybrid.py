@@ -1,0 +1,84 @@
+"""Qwen3.5: our attention beside vLLM's kernels for linear attention, in one cache."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.e2e.seeded import (
+    TINY,
+    assert_as_close_as_transformers_bf16,
+    assert_equal_in_fp32,
+    build_model,
+    complete,
+    random_prompts,
+)
+from tests.e2e.server import serve
+from tests.e2e.test_speculation import seeded
+
+pytestmark = pytest.mark.slow
+
+QWEN3_5 = TINY | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    "mamba_ssm_dtype": "float32",  # as Qwen's checkpoints have it
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
+ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 100, "--max-num-seqs", 4]
+PROMPTS = random_prompts([170, 1, 7, 61], TINY["vocab_size"])
+in_fp32 = pytest.mark.interpreter  # vLLM's kernels do not take it on a GPU
+
+
+def drafting(method, **settings):
+    speculation = {"method": method, "num_speculative_tokens": 2, **settings}
+    return "--speculative-config", json.dumps(speculation)
+
+
+@in_fp32
+def test_states_carry_over_chunks_and_prefix_hits(tmp_path):
+    model = build_model(tmp_path, "qwen3_5_text", **QWEN3_5)
+    with serve(model, "--dtype", "float32", *ENGINE) as server:
+        completions = complete(server, PROMPTS, 5)
+        completions += complete(server, [PROMPTS[0] + PROMPTS[2]], 3, echo=False)
+        assert server.metric("prefix_cache_hits_total") > 0
+        report = server.call("report")
+    assert_equal_in_fp32(model, completions)
+    assert "attention_kernel" in report["launches"]
+
+
+@in_fp32
+def test_experts_and_the_models_own_drafter(tmp_path):
+    settings = QWEN3_5 | EXPERTS | {"vocab_size": 6, "mtp_num_hidden_layers": 1}
+    model = build_model(tmp_path, "qwen3_5_moe_text", **settings)
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    drafter = {
+        f"layers.0.{name.partition('.layers.1.')[2]}": weight.clone()
+        for name, weight in weights.items()
+        if ".layers.1." in name
+    }
+    drafter |= seeded(
+        fc=(96, 192), norm=(96,), pre_fc_norm_hidden=(96,), pre_fc_norm_embedding=(96,)
+    )
+    weights |= {f"mtp.{name}": weight for name, weight in drafter.items()}
+    safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
+    with serve(model, "--dtype", "float32", *ENGINE, *drafting("mtp")) as server:
+        completions = complete(server, random_prompts([120, 9, 30], 6), 12, echo=False)
+        accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        assert 0 < accepted < server.metric("spec_decode_num_draft_tokens_total")
+    assert_equal_in_fp32(model, completions)
+
+
+def test_bf16_with_drafts_needs_no_compiled_kernel(tmp_path):
+    model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **QWEN3_5)
+    lookup = drafting("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
+    with serve(model, *ENGINE, *lookup) as server:
+        completions = complete(server, random_prompts([300, 200, 9], TINY["vocab_size"]), 6)
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
+        assert server.call("report")["compiled_modules"] == []
+    assert_as_close_as_transformers_bf16(model, completions)
