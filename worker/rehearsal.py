@@ -20,6 +20,7 @@ from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.quantised import weights
+from vllm_plugin.ops.quantised.tiles import EXPAND_FROM
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -103,7 +104,7 @@ def _products(config: VllmConfig, family: Family) -> None:
         product: Callable[..., object] = ops.quantised_linear
         if isinstance(weight, torch.Tensor):
             product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
-        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1):
+        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1, EXPAND_FROM):
             product(
                 _meta(dtype, rows, depth),
                 weight,

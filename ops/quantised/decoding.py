@@ -6,6 +6,13 @@ With PAIRED, PTX does to both halves of a register what the portable form does t
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.limits import DeviceLimits
+
+
+def can_pair(limits: DeviceLimits) -> bool:
+    return limits.arch.startswith("sm_") and not interpreter.is_on()
+
 
 @triton.constexpr_function
 def field_ptx(shift, mask, ones):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.quantised.decoding import can_pair
 from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
@@ -66,6 +66,6 @@ def launch_product(
         NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
         ROWS=tile.rows, COLUMNS=tile.columns,
         PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,
-        PAIRED=limits.arch.startswith("sm_") and not interpreter.is_on(),
+        PAIRED=can_pair(limits),
         num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
     )  # fmt: skip

@@ -5,9 +5,11 @@ import torch
 from vllm_plugin.ops.activation import ACTIVATIONS
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.experts.fused import group_picks, sum_picks
+from vllm_plugin.ops.products.linear import linear
+from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.inputs import InputNorm
 from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import TILE_ROWS, tile_rows
+from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, TILE_ROWS, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
@@ -49,6 +51,11 @@ def quantised_linear(
     if add_to is not None:
         check_tensor("add_to", add_to, (count, outputs), dtypes, device)
 
+    if count >= EXPAND_FROM and outputs and not (weight.fp8_inputs and runtime.limits.fp8):
+        return linear(
+            x, expand_weight(runtime, weight, x), bias, norm_weight=norm_weight, eps=eps,
+            norm_offset=norm_offset, activation=activation, add_to=add_to,
+        )  # fmt: skip
     out = x.new_empty((count, outputs)) if add_to is None else add_to
     if out.numel():
         size = tile_rows(count, x.dtype, runtime.limits)

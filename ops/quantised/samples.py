@@ -62,7 +62,7 @@ def _formats(dtype: torch.dtype) -> list[str]:
 
 def check_linear(device: torch.device, dtype: torch.dtype) -> None:
     """A GPU gets a depth that it splits, and rows for each tile."""
-    depth, batches = (2048, (1, 9, 20, 40, 200)) if device.type == "cuda" else (160, (9,))
+    depth, batches = (2048, (1, 9, 20, 40, 200, 1100)) if device.type == "cuda" else (160, (9,))
     gain = torch.randn(depth, device=device).to(dtype)
     for name in _formats(dtype):
         weight, values = make_weight(name, (256, depth), dtype, device)

@@ -11,6 +11,8 @@ from vllm_plugin.ops.shapes import ceil_div
 
 # A product has one kernel for all batches up to each of these many rows, and the last for more.
 TILE_ROWS = (8, 16, 32, 64, 128)
+# From here on, a linear layer without FP8 inputs decodes its weight once, not once a tile.
+EXPAND_FROM = 1024
 
 
 class QuantisedTile(NamedTuple):
@@ -56,3 +58,8 @@ def count_splits(programs: int, depth: int, tile: QuantisedTile, limits: DeviceL
     """As many parts of the depth as run at once, each of at least four turns."""
     resident = limits.multiprocessors * (4 if tile.rows < 64 else 1)
     return max(1, min(resident // programs, ceil_div(depth, CHUNK) // 4))
+
+
+def expansion_rows(limits: DeviceLimits) -> int:
+    """Rows of the weight in one program of the kernel that decodes it whole."""
+    return 1024 if limits.arch == "interpreter" else 32

@@ -20,6 +20,7 @@ BY_TENSOR = {"type": "float", "num_bits": 8, "strategy": "tensor"}
 BY_CHANNEL = BY_TENSOR | {"strategy": "channel"}
 IN_BLOCKS = BY_TENSOR | {"strategy": "block", "block_structure": [128, 128]}
 BY_TOKEN = BY_TENSOR | {"strategy": "token", "dynamic": True}
+BY_GROUP = BY_TOKEN | {"strategy": "group", "group_size": 128}
 
 
 def int4(group, symmetric):
@@ -33,7 +34,8 @@ CHECKPOINTS = {
     "fp8 in blocks": ("fp8", IN_BLOCKS, None),
     "compressed fp8 by tensor": ("compressed-tensors", BY_TENSOR, BY_TENSOR),
     "compressed fp8 by channel": ("compressed-tensors", BY_CHANNEL, BY_TOKEN),
-    "compressed fp8 in blocks": ("compressed-tensors", IN_BLOCKS, None),
+    "compressed fp8 in blocks": ("compressed-tensors", IN_BLOCKS, BY_GROUP),
+    "compressed fp8 weights alone": ("compressed-tensors", BY_CHANNEL, None),
     "compressed int4": ("compressed-tensors", int4(128, True), None),
     "compressed int4 with zero points": ("compressed-tensors", int4(32, False), None),
     "compressed int4 by channel": ("compressed-tensors", int4(0, False), None),

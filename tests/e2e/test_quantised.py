@@ -25,6 +25,7 @@ SIZES = {
     "qwen3_moe": WIDE | {"moe_intermediate_size": 256, "mlp_only_layers": [0]},
     "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
 }
+NOT_FOR_STOCK = {"compressed int4 by channel", "compressed fp8 weights alone"}  # in experts
 LEFT_OUT = ["model.layers.1.self_attn.o_proj"]
 
 
@@ -124,9 +125,7 @@ def test_a_checkpoints_cache_scales_are_used(tmp_path, name, place, arguments):
 
 @slow
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", [*(name for name in CHECKPOINTS if name != "compressed int4 by channel"), "gpt-oss"]
-)
+@pytest.mark.parametrize("name", [*sorted(CHECKPOINTS.keys() - NOT_FOR_STOCK), "gpt-oss"])
 def test_stock_vllm_reads_the_same_files_alike(tmp_path, name):
     """Each engine is held to Transformers, on its own tokens. A wrong layout is off by about 1."""
     if name == "gpt-oss":

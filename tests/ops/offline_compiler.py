@@ -116,6 +116,8 @@ def launch_quantised(rows):
     """offline_quantised.py has the other formats and tiles."""
     weight, _ = make_weight("FP8 by channel", (4096, 4096), torch.bfloat16, "meta")
     ops.quantised_linear(meta(rows, 4096, dtype=torch.bfloat16), weight)
+    weight, _ = make_weight("INT4 in groups of 64", (4096, 4096), torch.bfloat16, "meta")
+    ops.quantised_linear(meta(64 * rows, 4096, dtype=torch.bfloat16), weight)
 
 
 def launch_step_ops(rows):

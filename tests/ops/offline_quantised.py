@@ -47,7 +47,8 @@ def spilled_bytes(kernel):
 
 
 def report(chip):
-    cases = [(dense, INT4, rows) for rows in TILE_ROWS]
+    cases = [(dense, INT4, rows) for rows in (*TILE_ROWS, 8192)]
+    cases += [(dense, "FP8 in blocks", 8192)]
     for rows in 8, 128:
         cases += [(dense, "FP8 in blocks", rows), (dense, "FP8 by channel", rows, BF16, False)]
         cases += [(dense, "INT4 in groups of 32 with zero points", rows, torch.float16, False)]

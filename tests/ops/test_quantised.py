@@ -12,9 +12,15 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.quantised import decoding, weights
+from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
 from vllm_plugin.ops.quantised.samples import FORMATS, make_weight
-from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.samples import (
+    assert_experts_close,
+    assert_product_close,
+    assert_rounded,
+    make_experts,
+)
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -73,8 +79,17 @@ def test_a_split_depth_gives_the_same_bits_each_time(name):
 
 def test_more_than_one_band_of_rows():
     weight, values = make_weight("INT4 in groups of 64", (136, 64), BF16, DEVICE)
-    with chip(arch="sm_90"):
-        check_linear(randn(8 * 128 + 5, 64), weight, values)
+    with chip(arch="sm_80"):
+        check_linear(randn(8 * 64 + 5, 64), weight, values)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_long_prompt_decodes_the_weight_once(name):
+    weight, values = make_weight(name, (140, 160), BF16, DEVICE)
+    assert_rounded(expand_weight(OWN, weight, randn(1)), values)
+    with chip(fp8=False):
+        options = {"norm_weight": randn(160), "activation": "gelu", "add_to": randn(1024, 70)}
+        check_linear(randn(1024, 160), weight, values, **options)
 
 
 def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():

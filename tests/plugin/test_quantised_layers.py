@@ -1,5 +1,7 @@
 """Each format loads through vLLM's layers, on each of two ranks, to the values it was made from."""
 
+from unittest import mock
+
 import pytest
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -111,6 +113,8 @@ def test_the_online_flags(tmp_path):
     config = configure(tmp_path, quantization="fp8", **ignoring).quant_config
     assert config.scheme_of(None, "layers.0.o_proj") is None
     assert config.scheme_of(None, "layers.0.down_proj").layout == "online"
+    odd = mock.Mock(linear.LinearBase, input_size=3420)
+    assert config.scheme_of(odd, "visual.down_proj") is None
     with pytest.raises(UnsupportedError, match="this --quantization-config"):
         configure(tmp_path, quantization="fp8_per_block", quantization_config={"moe": "mxfp8"})
 

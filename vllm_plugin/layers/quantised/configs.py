@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.config.quantization import resolve_quantization_config
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -70,7 +71,7 @@ class Fp8(OnOurKernels, Fp8Config):
         return None if skipped else self.scheme
 
     def other_method(self, layer: Any, prefix: str) -> Any:
-        return None if isinstance(layer, VocabParallelEmbedding) else BaseKVCacheMethod(self)
+        return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
 
 
 @register_quantization_config("auto_awq")
@@ -152,6 +153,8 @@ class Online(OnOurKernels, OnlineQuantizationConfig):
         self.scheme = schemes.ONLINE[name]
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if isinstance(layer, LinearBase) and layer.input_size % 16:  # as in some vision towers
+            return None
         fused = self.packed_modules_mapping
         skipped = should_ignore_layer(prefix, self.ignored_layers, fused, use_fnmatch=True)
         return None if skipped else self.scheme

@@ -82,7 +82,7 @@ class Matrix:
         by_role = {
             role: getattr(layer, names[role]).data for role in _LOADED_ROLES if role in names
         }
-        if by_role["scales"].isnan().any():
+        if not by_role["scales"].is_meta and by_role["scales"].isnan().any():
             raise ValueError(
                 f"The checkpoint's settings say that {layer_name} is quantised, but it lacks some "
                 f"of that layer's {names['scales']}. Correct `quantization_config` in config.json."
