@@ -11,7 +11,7 @@ import shutil
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -76,7 +76,10 @@ def quantise_matrix(name, weight):
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
     given = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     stored = compressor.compress(given, scheme)
-    values = compressor.decompress(stored, scheme)["weight"]
+    if scheme.weights.block_structure:  # Version 0.17's `decompress` guesses the blocks' size.
+        values = dequantize(stored["weight"], scale, args=scheme.weights)
+    else:
+        values = compressor.decompress(stored, scheme)["weight"]
     if method in ("awq", "gptq"):
         codes = quantize(weight, scale, zero, scheme.weights, dtype=torch.int8).T + 8
         stored = {"scales": scale.T, "qzeros": awq_pack(zero.T + 8, 4, *zero.T.shape)}
