@@ -40,7 +40,9 @@ def quantised_product_kernel(
     STRIDE: tl.constexpr = DEPTH // BYTES if KIND == "fp8" else CHUNKS * WORDS
     BOTH_IN_BLOCKS: tl.constexpr = x_scales_ptr is not None and GROUP > 0
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    tile, part = program // (band * PARTS) * band + program % band, program // band % PARTS
+    tile, part = program // PARTS, program % PARTS
+    if ids_ptr is None and tiles_ptr is None:
+        tile, part = tile // band * band + program % band, program // band % PARTS
     first, last = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
     if DEPENDENT and PREFETCH > 0:
         thread = tl.arange(0, 128)

@@ -56,6 +56,7 @@ def launch_product(
     if programs <= len(weight.arrivals):
         splits = count_splits(programs, weight.depth, tile, limits)
     scratch = programs * splits * (tile.columns + 1) * tile.rows if splits > 1 else 1
+    limit = {} if tile.max_registers is None else {"maxnreg": tile.max_registers}
     quantised_product_kernel[(programs, splits)](
         x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out,
         *rows.lists, out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
@@ -67,5 +68,5 @@ def launch_product(
         ROWS=tile.rows, COLUMNS=tile.columns,
         PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,
         PAIRED=can_pair(limits),
-        num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
+        num_warps=tile.warps, num_stages=tile.stages, **limit, **runtime.launch_options,
     )  # fmt: skip

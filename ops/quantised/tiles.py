@@ -21,6 +21,7 @@ class QuantisedTile(NamedTuple):
     warps: int
     stages: int
     fp8_inputs: bool
+    max_registers: int | None = None
 
 
 def tile_rows(rows: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
@@ -46,7 +47,10 @@ def choose_tile(
     turn = columns * (CHUNK if kind == "fp8" else CHUNK // 2)
     turn += rows * CHUNK * (1 if fp8_inputs else 2)
     room = limits.shared_memory - 16 * 1024
-    return QuantisedTile(rows, columns, warps, max(1, min(4, room // turn)), fp8_inputs)
+    # Left to itself, ptxas holds sm_100's smallest tile to so few registers that it spills.
+    registers = 128 if limits.arch == "sm_100" and rows == TILE_ROWS[0] else None
+    stages = max(1, min(4, room // turn))
+    return QuantisedTile(rows, columns, warps, stages, fp8_inputs, registers)
 
 
 def count_band(tiles: int) -> int:
