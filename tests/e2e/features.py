@@ -31,6 +31,7 @@ FEATURES = {
     "Vision-language models": ["vision.py"],
     "Hybrid models (Qwen3.5)": ["hybrid.py"],
     "Quantised weights": ["quantised.py"],
+    "Shared prefixes, read once": ["prefixes.py"],
     "Batch invariance": ["invariance.py"],
     "Tensor parallelism": ["parallel.py::test_two_ranks[tensor"],
     "Expert parallelism": ["parallel.py::test_two_ranks[expert"],

@@ -47,6 +47,7 @@ def _user_chose_the_code(model_config: ModelConfig) -> bool:
     trusted = model_config.trust_remote_code and hasattr(model_config.hf_config, "auto_map")
     return (
         model_config.model_impl not in ("auto", "vllm")
+        or model_config.architectures[0] in model_config.model_class_overrides
         or not module.startswith("vllm.")
         or (trusted and module.endswith(".transformers"))
     )
