@@ -23,6 +23,23 @@ class PagedMetadata:
     log_sums: torch.Tensor | None = None  # for a layer that goes on to add more keys
 
 
+def make_workspace(
+    config: VllmConfig, shape: ops.AttentionShape, device: torch.device, cache_spec: Any = None
+) -> ops.AttentionWorkspace:
+    """Before there is a cache, its blocks are taken to be the config's."""
+    scheduler, cache = config.scheduler_config, config.cache_config
+    return ops.AttentionWorkspace(
+        shape,
+        device,
+        max_tokens=scheduler.max_num_batched_tokens,
+        # Chunked local attention turns each chunk of a request into a request.
+        max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+        decode_query_len=1 + config.num_speculative_tokens,
+        block_size=(cache_spec or cache).block_size if cache.enable_prefix_caching else None,
+        sharing_requests=scheduler.max_num_seqs,
+    )
+
+
 def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.AttentionPlan:
     return ops.plan_attention(
         batch.query_start_loc,
@@ -59,18 +76,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         self._workspaces = [self._make_workspace(shape) for shape in shapes]
 
     def _make_workspace(self, shape: ops.AttentionShape) -> ops.AttentionWorkspace:
-        scheduler = self.vllm_config.scheduler_config
-        may_share = self.vllm_config.cache_config.enable_prefix_caching
-        return ops.AttentionWorkspace(
-            shape,
-            self.device,
-            max_tokens=scheduler.max_num_batched_tokens,
-            # Chunked local attention turns each chunk of a request into a request.
-            max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
-            decode_query_len=1 + self.vllm_config.num_speculative_tokens,
-            block_size=self.kv_cache_spec.block_size if may_share else None,
-            sharing_requests=scheduler.max_num_seqs,
-        )
+        return make_workspace(self.vllm_config, shape, self.device, self.kv_cache_spec)
 
     @property
     def sharing_heads(self) -> int:

@@ -17,6 +17,7 @@ from vllm_plugin.ops.samples import (
     make_cos_sin_cache,
     make_experts,
     make_paged_batch,
+    share_blocks,
 )
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ExpertsShape
 
@@ -129,6 +130,14 @@ class Checks:
         assert_rounded(q, rotated[:, :-1])
         assert_rounded(cache.flatten(0, 1)[slots], rows)
 
+    def shared_prefixes(self) -> None:
+        requests = [(1, 300), (1, 70), (1, 270), (9, 280), (1, 257)]
+        batch = make_paged_batch(requests, device=self.device, dtype=self.dtype)
+        share_blocks(batch, [0, 2, 3, 4], 256)
+        plan = batch.sharing_plan()
+        out = ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, plan=plan)
+        assert_attention_close(out, reference.paged_attention(*batch.tensors, scale=batch.scale))
+
     def latent_attention(self) -> None:
         sizes: dict[str, Any] = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 16}
         batch = make_paged_batch(_REQUESTS[:3], device=self.device, dtype=self.dtype, **sizes)
@@ -233,6 +242,7 @@ class Checks:
             "paged_attention, window, soft-cap, sinks, ALiBi": partial(attention, features=True),
             "paged_attention, latents of 512 + 64": self.latent_attention,
             "paged_attention, FP8 cache": self.fp8_cache,
+            "paged_attention, shared prefixes": self.shared_prefixes,
         }
 
 

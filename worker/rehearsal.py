@@ -5,6 +5,7 @@ start-up and nothing else: the warm-up steps compile it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
+from vllm_plugin.attention.metadata import make_workspace, plan_batch
 from vllm_plugin.host.batch import Batch
 from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
@@ -43,25 +45,29 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
 
 
-def _long_and_short() -> Batch:
-    """Of 300 tokens, and it takes both passes."""
+def _long_and_short(tokens: int = 300) -> Batch:
+    """It takes both passes."""
     starts, lengths, table = (_meta(torch.int32, *size) for size in ((3,), (2,), (2, 16)))
-    return Batch(starts, lengths, table, 300, 0, 0).unbounded()
+    return Batch(starts, lengths, table, tokens, 0, 0).unbounded()
 
 
 def _attention(config: VllmConfig, family: Family) -> None:
     """In vLLM's default cache layout."""
-    tokens, index = 300, _meta(torch.int64, 300)
-    for shape in attention_shapes(config):
+    tokens = min(300, config.scheduler_config.max_num_batched_tokens)
+    index = _meta(torch.int64, tokens)
+    for shape in attention_shapes(config) if tokens > 1 else ():
         size, dtype, counts = shape.head_size, shape.dtype, [shape.heads, *2 * [shape.kv_heads]]
         q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
         stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
         cache = _meta(stored, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
         k_cache, v_cache = cache.chunk(2, 3)
-        ops.paged_attention(
-            q, k_cache, v_cache, **_long_and_short().arguments(), scale=1.0, window=shape.window,
-            softcap=family.attention_cap,
-        )  # fmt: skip
+        batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
+        for shares in False, True:
+            ops.paged_attention(
+                q, k_cache, v_cache, **batch.arguments(), scale=1.0, window=shape.window,
+                softcap=family.attention_cap,
+                plan=plan_batch(replace(batch, shares_prefixes=shares), workspace),
+            )  # fmt: skip
         if not family.ropes:
             continue
         weight = _meta(dtype, size) if family.qk_norm else None

@@ -6,6 +6,7 @@ Prints the kernels of each, and those that the decoder launches but the rehearsa
 import json
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -35,17 +36,21 @@ def run_decoder(config, folder):
     for layer in layers.values():
         sizes = 9, config.cache_config.block_size, layer.num_kv_heads, 2 * layer.head_size
         layer.kv_cache = meta(*sizes, dtype=layer.dtype).transpose(1, 2)
-    builder = PagedMetadataBuilder(SimpleNamespace(), list(layers), config, torch.device("meta"))
-    for requests, tokens in (1, 1), (5, 5), (40, 40), (3, 200):
+    spec = SimpleNamespace(block_size=config.cache_config.block_size)
+    builder = PagedMetadataBuilder(spec, list(layers), config, torch.device("meta"))
+    for requests, tokens in (1, 1), (5, 5), (40, 40), (3, 200):  # The 40 share prefixes.
         index, longest = meta(tokens, dtype=torch.int64), tokens - requests + 1
         batch = Batch(meta(requests + 1), meta(requests), meta(requests, 7), tokens, longest, 9000)
+        batch = replace(batch, shares_prefixes=requests == 40)
         metadata, slots = (dict.fromkeys(layers, each) for each in (builder.plan(batch), index))
         with set_forward_context(metadata, config, slot_mapping=slots):
             model.compute_logits(model(index, index))
 
 
 def main(folder):
-    config = EngineArgs(folder, skip_tokenizer_init=True, dtype="bfloat16").create_engine_config()
+    sizes = {"max_num_batched_tokens": 200, "max_num_seqs": 40}
+    arguments = EngineArgs(folder, skip_tokenizer_init=True, dtype="bfloat16", **sizes)
+    config = arguments.create_engine_config()
     target, limits = CHIPS["sm_90"]
     driver = mock.Mock()
     driver.get_current_target.return_value, driver.get_current_device.return_value = target, 0
