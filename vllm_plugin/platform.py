@@ -136,9 +136,9 @@ class TritonPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from vllm_plugin.refusals import refuse_quantization
+        from vllm_plugin.refusals import refuse_quantisation_method
 
-        refuse_quantization(quant)
+        refuse_quantisation_method(quant)
         import vllm_plugin.layers.quantised.configs  # noqa: F401
 
     @classmethod

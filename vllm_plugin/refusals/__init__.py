@@ -33,7 +33,7 @@ def refuse_dtype(dtype: torch.dtype) -> None:
         _refuse(f"the dtype {dtype}", "Pass --dtype bfloat16, float16 or float32")
 
 
-def refuse_quantization(method: str) -> None:
+def refuse_quantisation_method(method: str) -> None:
     if method not in METHODS:
         refuse_quantisation(f"{method} quantisation")
 

@@ -30,9 +30,9 @@ def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
     """Each of these has products or sums that are not the plugin's invariant ones."""
     model, parallel = config.model_config, config.parallel_config
     obstacles = {
+        "quantised weights": model.quantization is not None,
         f"vLLM's implementation of {model.architecture}": describe(model) is None,
         "MLA": model.use_mla,
-        "quantised weights": model.quantization is not None,
         "LoRA": config.lora_config is not None,
         "a head of another dtype": model.head_dtype != model.dtype,
         "more than two tensor-parallel ranks": parallel.tensor_parallel_size > 2,

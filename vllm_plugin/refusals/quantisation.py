@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.models.coverage import describe
@@ -10,8 +9,6 @@ from vllm_plugin.models.coverage import describe
 
 def unsupported_in_quantisation(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
-    if model.quantization and envs.VLLM_BATCH_INVARIANT:
-        yield "VLLM_BATCH_INVARIANT=1 with quantised weights", "Unset it"
     is_stored = model.model_arch_config.quantization_config is not None
     draft = speculation.draft_model_config if speculation else None
     if draft is not None and draft is not model and draft.quantization and not is_stored:
