@@ -42,7 +42,8 @@ class SplittingTiles(TilePolicy):
         return replace(tile, rows=min(tile.rows, self.most_rows), **self.small)
 
     def shared(self, shape, limits):
-        return replace(super().shared(shape, limits), **self.small)
+        tile = super().shared(shape, limits)
+        return tile and replace(tile, **self.small)
 
     def merge(self, shape, tile, limits):
         return MergeTile(rows=16, parts=2, warps=4, columns=64)
