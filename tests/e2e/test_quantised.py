@@ -45,7 +45,7 @@ def case(*values, marks=(slow,)):
 @pytest.mark.parametrize(
     ("model_type", "name", "arguments"),
     [
-        case("qwen3_moe", "compressed int4 with zero points", []),
+        case("qwen3_moe", "compressed int4 with zero points", [], marks=()),
         case("qwen3_moe", "compressed fp8 by channel", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "awq", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "compressed int4 by channel", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),

@@ -74,7 +74,7 @@ def test_a_thousand_captured_repeats_under_load_give_the_same_bits(gluon_alone, 
     assert differences == 0
 
 
-def test_a_triton_that_cannot_build_it_warns_and_runs_the_portable_kernel():
+def test_a_triton_that_cannot_build_it_warns_and_runs_the_portable_kernel(tmp_path):
     code = """
 from triton.experimental.gluon import language
 del language.warp_specialize
@@ -84,7 +84,7 @@ with compiling_for("sm_90") as kernels:
         launch_attention(QWEN3, 1, 300, 300)
 print(*(kernel.name for kernel in kernels if "attention" in kernel.name))
 """
-    done = run_python("-c", code)
+    done = run_python("-c", code, TRITON_CACHE_DIR=tmp_path)  # where it is not built already
     assert done.stdout.split() == ["attention_kernel"] * 2
     assert done.stderr.count("cannot build the Hopper attention kernel") == 1
     assert "warp_specialize" in done.stderr

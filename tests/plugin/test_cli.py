@@ -31,8 +31,9 @@ def wrong_target(install_package):
 def test_conformance_fails_the_wrong_kernel_and_passes_the_rest(wrong_target):
     status, output = vllm_plugin("conformance", **wrong_target)
     assert status == 1
-    assert re.findall(r"^FAIL  (\w+)", output, re.M) == ["rms_norm", "linear"] * 3  # which calls it
-    assert "69 passed, 6 failed" in output
+    callers = ["linear", "quantised_linear"]
+    assert re.findall(r"^FAIL  (\w+)", output, re.M) == ["rms_norm", *callers] * 3
+    assert "66 passed, 9 failed" in output
 
 
 def test_conformance_needs_a_target():
