@@ -32,6 +32,12 @@ def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _cache(config: VllmConfig, heads: int, width: int) -> torch.Tensor:
+    cache = config.cache_config
+    stored = FP8 if cache.cache_dtype in FP8_CACHES else config.model_config.dtype
+    return _meta(stored, 2, cache.block_size, heads, width)
+
+
 def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     """A tensor, or a `QuantisedWeight` in the format of most layers."""
     dtype, scheme = config.model_config.dtype, getattr(config.quant_config, "scheme", None)
@@ -58,8 +64,7 @@ def _attention(config: VllmConfig, family: Family) -> None:
     for shape in attention_shapes(config) if tokens > 1 else ():
         size, dtype, counts = shape.head_size, shape.dtype, [shape.heads, *2 * [shape.kv_heads]]
         q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
-        stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
-        cache = _meta(stored, 2, config.cache_config.block_size, shape.kv_heads, 2 * size)
+        cache = _cache(config, shape.kv_heads, 2 * size)
         k_cache, v_cache = cache.chunk(2, 3)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
         for shares in False, True:
@@ -81,11 +86,10 @@ def _latent_attention(config: VllmConfig, latent: Latent) -> None:
     """Absorbed, then expanded, as `attention/latent/layer.py` lays them out."""
     heads = config.model_config.get_num_attention_heads(config.parallel_config)
     dtype, block_size = config.model_config.dtype, config.cache_config.block_size
-    stored = FP8 if config.cache_config.cache_dtype in FP8_CACHES else dtype
     q, q_rest = _meta(dtype, 300, heads, latent.plain + latent.rotated).split(
         [latent.plain, latent.rotated], 2
     )
-    cache = _meta(stored, 2, block_size, 1, latent.rank + latent.rotated)
+    cache = _cache(config, 1, latent.rank + latent.rotated)
     latents, rotated = cache.split([latent.rank, latent.rotated], 3)
     expanded = _meta(dtype, 2, block_size, heads, latent.plain + latent.value_size)
     batch = _long_and_short().arguments()

@@ -98,6 +98,26 @@ def _launch_grouped(
     sum_picks(runtime, results, call.choices, call.id_ranges, call.weights, call.out, call.add)
 
 
+def check_picks(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: str,
+    activations: tuple[str, ...],
+    expert_map: torch.Tensor | None,
+    add_to: torch.Tensor | None,
+) -> None:
+    """The arguments that do not depend on how the experts' weights are stored."""
+    check_tensor("topk_ids", topk_ids, (x.shape[0], None), INDEX_DTYPES, x.device)
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, x.device)
+    if activation not in activations:
+        raise ValueError(f"activation must be one of {activations}, not {activation!r}")
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, (None,), INDEX_DTYPES, x.device)
+    if add_to is not None:
+        check_tensor("add_to", add_to, x.shape, (x.dtype,), x.device)
+
+
 @replaceable
 def fused_experts(
     x: torch.Tensor,
@@ -123,14 +143,7 @@ def fused_experts(
     check_tensor("w2", w2, (None, hidden, None), dtypes, device)
     experts, _, inner = w2.shape
     check_tensor("w13", w13, (experts, 2 * inner, hidden), dtypes, device)
-    check_tensor("topk_ids", topk_ids, (tokens, None), INDEX_DTYPES, device)
-    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, device)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
-    if expert_map is not None:
-        check_tensor("expert_map", expert_map, (None,), INDEX_DTYPES, device)
-    if add_to is not None:
-        check_tensor("add_to", add_to, (tokens, hidden), dtypes, device)
+    check_picks(x, topk_weights, topk_ids, activation, ACTIVATIONS, expert_map, add_to)
     if not topk_ids.numel() or not w2.numel():
         return x.new_zeros(x.shape) if add_to is None else add_to
 

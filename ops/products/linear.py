@@ -15,10 +15,34 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_cla
 from vllm_plugin.ops.tiles import ProductTile
 
 
-class _Norm(NamedTuple):
+class InputNorm(NamedTuple):
     weight: torch.Tensor | None = None
     eps: float = 0.0
     offset: float = 0.0
+
+
+def check_fused(
+    x: torch.Tensor,
+    weight_rows: int,
+    bias: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    activation: str | None,
+    add_to: torch.Tensor | None,
+) -> int:
+    """Checks what is fused into a product, and returns the width of its result."""
+    (rows, depth), device, dtypes = x.shape, x.device, (x.dtype,)
+    if bias is not None:
+        check_tensor("bias", bias, (weight_rows,), dtypes, device)
+    if norm_weight is not None:
+        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
+    outputs, odd = divmod(weight_rows, 1 if activation is None else 2)
+    if odd:
+        raise ValueError(f"weight must have an even number of rows to gate, not {weight_rows}")
+    if add_to is not None:
+        check_tensor("add_to", add_to, (rows, outputs), dtypes, device)
+    return outputs
 
 
 def _through_torch(
@@ -42,7 +66,7 @@ def _launch(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    norm: _Norm,
+    norm: InputNorm,
     activation: str | None,
     add: bool,
     settled: bool,
@@ -91,23 +115,12 @@ def linear(
     torch's. `settled_weight` promises that the two kernels before this call do not write `weight`.
     `unrounded` returns fp32, and takes no bias, activation or `add_to`.
     """
-    device, dtypes = x.device, (x.dtype,)
-    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
     rows, depth = x.shape
-    check_tensor("weight", weight, (None, depth), dtypes, device)
-    if bias is not None:
-        check_tensor("bias", bias, weight.shape[:1], dtypes, device)
-    if norm_weight is not None:
-        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
+    check_tensor("weight", weight, (None, depth), (x.dtype,), x.device)
+    outputs = check_fused(x, weight.shape[0], bias, norm_weight, activation, add_to)
     gated = activation is not None
-    if gated and activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
-    outputs, odd = divmod(weight.shape[0], 1 + gated)
-    if odd:
-        raise ValueError(f"weight must have an even number of rows to gate, not {len(weight)}")
-    if add_to is not None:
-        check_tensor("add_to", add_to, (rows, outputs), dtypes, device)
     if unrounded and (gated or bias is not None or add_to is not None):
         raise ValueError("unrounded takes no bias, activation or add_to")
 
@@ -115,11 +128,11 @@ def linear(
     if most_rows and weight.numel() and not runtime.invariant:
         shape = ProductShape(weight.shape[0], depth, x.dtype, norm_weight is not None, gated)
         tile = runtime.tiles.product(shape, most_rows, runtime.limits)
-    norm = _Norm(norm_weight, float(eps), float(norm_offset))
+    norm = InputNorm(norm_weight, float(eps), float(norm_offset))
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm_weight is not None and not fused:
-        x, norm = rms_norm(x, norm_weight, eps, weight_offset=norm_offset), _Norm()
+        x, norm = rms_norm(x, norm_weight, eps, weight_offset=norm_offset), InputNorm()
     in_torch = tile is None and not runtime.invariant
     if in_torch and unrounded and x.dtype != torch.float32:
         if x.is_cuda:

@@ -1,22 +1,15 @@
 """Rounding a product's input to FP8, together with the norm before it."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.fp8 import store_cached
+from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.weights import count_groups
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
-
-
-class InputNorm(NamedTuple):
-    weight: torch.Tensor | None = None
-    eps: float = 0.0
-    offset: float = 0.0
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.decoding import can_pair
-from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
+from vllm_plugin.ops.quantised.inputs import round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
 from vllm_plugin.ops.quantised.weights import QuantisedWeight

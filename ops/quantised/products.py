@@ -3,11 +3,10 @@
 import torch
 
 from vllm_plugin.ops.activation import ACTIVATIONS
-from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
-from vllm_plugin.ops.experts.fused import group_picks, sum_picks
-from vllm_plugin.ops.products.linear import linear
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.experts.fused import check_picks, group_picks, sum_picks
+from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
 from vllm_plugin.ops.quantised.expansion import expand_weight
-from vllm_plugin.ops.quantised.inputs import InputNorm
 from vllm_plugin.ops.quantised.launch import Rows, launch_product
 from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, TILE_ROWS, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
@@ -34,22 +33,11 @@ def quantised_linear(
     Where the weight and the chip allow FP8 inputs, more than 32 rows are first rounded to FP8, with
     a scale for each row, or for each 128 inputs if the weight's scales are in blocks.
     """
-    device, dtypes = x.device, (x.dtype,)
-    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
     count, depth = x.shape
     weight.check("weight", (None, depth), x)
-    if bias is not None:
-        check_tensor("bias", bias, (weight.outputs,), dtypes, device)
-    if norm_weight is not None:
-        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
-    if activation not in (None, *ACTIVATIONS):
-        raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
-    outputs, odd = divmod(weight.outputs, 1 if activation is None else 2)
-    if odd:
-        raise ValueError(f"weight must have an even number of rows to gate, not {weight.outputs}")
-    if add_to is not None:
-        check_tensor("add_to", add_to, (count, outputs), dtypes, device)
+    outputs = check_fused(x, weight.outputs, bias, norm_weight, activation, add_to)
 
     if count >= EXPAND_FROM and outputs and not (weight.fp8_inputs and runtime.limits.fp8):
         return linear(
@@ -94,14 +82,7 @@ def quantised_experts(
     for name, bias, size in ("w13_bias", w13_bias, 2 * inner), ("w2_bias", w2_bias, hidden):
         if bias is not None:
             check_tensor(name, bias, (experts, size), dtypes, device)
-    check_tensor("topk_ids", topk_ids, (tokens, None), INDEX_DTYPES, device)
-    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, device)
-    if activation not in EXPERT_ACTIVATIONS:
-        raise ValueError(f"activation must be one of {EXPERT_ACTIVATIONS}, not {activation!r}")
-    if expert_map is not None:
-        check_tensor("expert_map", expert_map, (None,), INDEX_DTYPES, device)
-    if add_to is not None:
-        check_tensor("add_to", add_to, (tokens, hidden), dtypes, device)
+    check_picks(x, topk_weights, topk_ids, activation, EXPERT_ACTIVATIONS, expert_map, add_to)
     if not topk_ids.numel() or not experts:
         return x.new_zeros(x.shape) if add_to is None else add_to
 

@@ -11,9 +11,10 @@ from tests.ops.helpers import ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import decoding, weights
 from vllm_plugin.ops.quantised.expansion import expand_weight
-from vllm_plugin.ops.quantised.inputs import InputNorm, round_inputs
+from vllm_plugin.ops.quantised.inputs import round_inputs
 from vllm_plugin.ops.quantised.samples import FORMATS, make_weight
 from vllm_plugin.ops.samples import (
     assert_experts_close,
