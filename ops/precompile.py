@@ -46,6 +46,10 @@ def _variant(launch: _Launch) -> str:
     return repr((kernel.fn, described, {**kwargs, "grid": None}))
 
 
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "precompile")
+
+
 class Precompilation:
     """Starts at once, on threads: Triton's compiler and ptxas run outside the interpreter lock."""
 
@@ -60,17 +64,23 @@ class Precompilation:
                 # threads would make the next start miss the cache.
                 _ = kernel.cache_key
         variants = {_variant(launch): launch for launch in launches}
-        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "precompile")
+        pool = _threads()
         self._jobs: list[Future[Any]] = [pool.submit(self._compile, *v) for v in variants.values()]
         pool.shutdown(wait=False)
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         on_gpu = self._device.type == "cuda"
         with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
-            compiled = kernel.run(*args, **{**kwargs, "warmup": True})
-            if on_gpu:
-                _ = compiled.run  # builds its launcher, which takes a C compiler's time
-        return compiled
+            return kernel.run(*args, **{**kwargs, "warmup": True})
+
+    def _fill_launcher_cache(self) -> None:
+        """Each takes a C compiler's time. Triton 3.6 loads all of them into one module, where
+        threads get each other's, so these are thrown away and nothing else may launch meanwhile."""
+        with _threads() as pool:
+            for job in self._jobs:
+                if job.exception() is None:
+                    kernel, make = job.result(), triton.runtime.driver.active.launcher_cls
+                    pool.submit(make, kernel.src, kernel.metadata)
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -79,3 +89,5 @@ class Precompilation:
         """Each kernel once it is ready, or its error, which its first launch would meet again."""
         for job in as_completed(self._jobs):
             yield job.exception() or job.result()
+        if self._device.type == "cuda":
+            self._fill_launcher_cache()
