@@ -27,6 +27,19 @@ def follow_if_needed(has_work, DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def follow_or_run_alongside(has_work, alongside, DEPENDENT: tl.constexpr) -> None:
+    """With `alongside`, the previous kernel is ours and touches nothing that this one writes or
+    reads. Only the last program then waits, so that this kernel does not end first."""
+    if DEPENDENT:
+        if alongside == 0:
+            follow_if_needed(has_work, DEPENDENT)
+        elif tl.program_id(0) == tl.num_programs(0) - 1:
+            follow_previous_kernel(DEPENDENT)
+        elif has_work:  # The L1 cache may be older than the kernel before the previous one.
+            tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch_to_l2(ptrs, sizes) -> None:
     """Start reading `sizes` bytes at each pointer, both multiples of 16; give each thread one.
 

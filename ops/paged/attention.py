@@ -10,7 +10,7 @@ from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for
 from vllm_plugin.ops.paged.hopper import launch as hopper
 from vllm_plugin.ops.paged.kernel import Constants, attention_kernel
 from vllm_plugin.ops.paged.merge import merge_kernel
-from vllm_plugin.ops.paged.plan import AttentionPlan, check_lengths, plan_attention
+from vllm_plugin.ops.paged.plan import AttentionPlan, Pass, check_lengths, plan_attention
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, AttentionShape, ceil_div, padded_head_size
 
@@ -65,20 +65,29 @@ def _launch(
             launched = hopper.try_launch(runtime, units, arguments, in_gluon, copied)
         if not launched:
             attention_kernel[(units,)](
-                *arguments, work.members, constants, **tile.options, **runtime.launch_options
-            )
-        if work.max_merges:
-            merge = buffers.merge_tile
-            # A row's log-sum is read and then written, so one program must have all of the row.
-            columns = min(merge.columns, v_columns) if log_sums is None else v_columns
-            programs = ceil_div(work.max_rows, merge.rows) * ceil_div(shape.value_size, columns)
-            merge_kernel[(programs, shape.kv_heads, work.max_merges)](
-                out, log_sums, sinks, buffers.merges, buffers.partials, buffers.log_sums,
-                out.stride()[:2],
-                KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-                SLOT_ROWS=buffers.slot_rows, ROWS=merge.rows, PARTS=merge.parts,
-                COLUMNS=columns, num_warps=merge.warps, num_stages=1, **runtime.launch_options,
+                *arguments, work.members, int(work.alongside), constants,
+                **tile.options, **runtime.launch_options,
             )  # fmt: skip
+    for work in plan.passes:
+        if work.max_merges:
+            _merge(runtime, shape, work, features, out)
+
+
+def _merge(
+    runtime: Runtime, shape: AttentionShape, work: Pass, features: _Features, out: torch.Tensor
+) -> None:
+    buffers, merge = work.buffers, work.buffers.merge_tile
+    columns = padded_head_size(shape.value_size)
+    if features.log_sums is None:  # One is read and then written, so a program needs a whole row.
+        columns = min(merge.columns, columns)
+    programs = ceil_div(work.max_rows, merge.rows) * ceil_div(shape.value_size, columns)
+    merge_kernel[(programs, shape.kv_heads, work.max_merges)](
+        out, features.log_sums, features.sinks, buffers.merges, buffers.partials, buffers.log_sums,
+        out.stride()[:2],
+        KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
+        SLOT_ROWS=buffers.slot_rows, ROWS=merge.rows, PARTS=merge.parts,
+        COLUMNS=columns, num_warps=merge.warps, num_stages=1, **runtime.launch_options,
+    )  # fmt: skip
 
 
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:

@@ -80,18 +80,22 @@ def count_parts(span, total_cost, lanes, MIN_SPLIT: tl.constexpr):
 )
 def divide_work_kernel(
     query_start_ptr, seq_lens_ptr, items_ptr, merges_ptr, followers_ptr, members_ptr,
-    num_requests, num_tokens, min_query_len, max_query_len, lanes, causal,
+    num_requests, num_tokens, min_query_len, max_query_len, lanes, causal, shorter_cost,
     GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
-    """One program a request. Each sums over the others itself, so none waits for another."""
+    """One program a request. Each sums over the others itself, so none waits for another.
+
+    A key of a request that is too short for this pass costs `shorter_cost` of a tile's key.
+    """
     request = tl.program_id(0)
     batch = (query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len)
     chunk = tl.arange(0, _CHUNK)
-    costs = tl.zeros([_CHUNK], tl.int64)
+    costs, shorter_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
     for base in range(0, num_requests, _CHUNK):
         others = _measure(base + chunk, batch, followers_ptr, GROUP, WINDOW, ROWS)
         costs += others[0].to(tl.int64) * others[1]
+        shorter_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
     total_cost = tl.sum(costs)
 
     first_item, first_slot, first_merge = 0, 0, 0
@@ -133,4 +137,6 @@ def divide_work_kernel(
     if request == num_requests:
         tl.store(items_ptr, first_item + tiles)
         tl.store(items_ptr + 1, 0)
+        rest = tl.sum(shorter_keys) * shorter_cost
+        tl.store(items_ptr + 2, (100 * rest / (rest + total_cost + 1)).to(tl.int32))
         tl.store(merges_ptr, first_merge)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_if_needed
+from vllm_plugin.ops.dependent_launch import follow_or_run_alongside
 from vllm_plugin.ops.fp8 import load_scale, widen
 from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
@@ -140,21 +140,21 @@ def _attend(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride"],
+    do_not_specialize=["table_stride", "alongside"],
     do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr"],
 )
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
     items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
-    q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride, members_ptr,
+    q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride, members_ptr, alongside,
     C: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """With `members_ptr`, the items are those of shared prefixes."""
     index, kv_head = tl.program_id(0) // C.kv_heads, tl.program_id(0) % C.kv_heads
     has_work = index < load_count(items_ptr)
     item = load_fields(items_ptr, index, 8)
-    follow_if_needed(has_work, DEPENDENT)
+    follow_or_run_alongside(has_work, alongside, DEPENDENT)
     if not has_work:
         return
 

@@ -19,6 +19,8 @@ from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile
 
 _ANY_LENGTH = 2**31 - 1
+# A multiprocessor's time for a decode's key, by its time for a prefill tile's. Tuned on an H200.
+_DECODE_COST = 0.4
 
 
 class AttentionWorkspace:
@@ -70,6 +72,7 @@ class Pass:
     max_merges: int = 0
     max_rows: int = 0  # the most rows of a split tile that are in use
     members: torch.Tensor | None = None  # in the pass of shared prefixes
+    alongside: bool = False  # It need not wait for the pass before it.
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,8 @@ def plan_attention(
         ranges = [(workspace.prefill, short + 1, _ANY_LENGTH), (decode, 1, short)]
 
     longest_span = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
-    for buffers, least, most in ranges:
+    decode_cost = _DECODE_COST if len(ranges) > 1 and not decode.tile.hopper_keys else 0.0
+    for index, (buffers, least, most) in enumerate(ranges):
         tile = buffers.tile
         tiles = _most_tiles(shape, tile, num_tokens, min(requests + 1, num_tokens // least), most)
         rows = min(buffers.slot_rows, min(most, num_tokens) * shape.group)
@@ -184,10 +188,11 @@ def plan_attention(
             merges, shared = requests, (sharing.followers, sharing.members)
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.items, buffers.merges, *shared,
-            requests, num_tokens, least, most, lanes, int(causal),
+            requests, num_tokens, least, most, lanes, int(causal), decode_cost,
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
-        passes.append(Pass(buffers, tile, buffers.items, max(1, tiles + lanes - 1), merges, rows))
+        bounds = max(1, tiles + lanes - 1), merges, rows
+        passes.append(Pass(buffers, tile, buffers.items, *bounds, alongside=index > 0))
     if runtime.limits.dependent_launch:
         spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
     block_size = sharing.block_size if sharing else None

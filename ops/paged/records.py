@@ -2,6 +2,7 @@
 
 Row 0 of each holds the number of records; the records follow. In the items' row 0, the second
 field counts the tickets that the Hopper kernel's programs have taken, and is 0 between launches.
+The third is the percentage of the batch's time that goes to the pass alongside this one.
 
 A tile is up to ROWS consecutive rows of one request, where row = query token * GROUP + query head
 within the KV head. An item is one tile against one range of keys, and runs once for each KV head.

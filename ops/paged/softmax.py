@@ -16,14 +16,17 @@ def soft_cap(scores, cap):
 
 
 @triton.jit
-def online_softmax_update(scores, scale, row_max, row_sum):
-    """Take in [rows, n] more logits, `scores * scale`.
-
-    Returns their weights, the factor for all that was summed before, and the new maximum and sum.
-    """
+def weigh_logits(scores, scale, row_max):
+    """For [rows, n] more logits, `scores * scale`: their weights, the factor for all that was
+    summed before, and the new maximum."""
     new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
-    weights = tl.exp2(scores * scale - new_max[:, None])
-    decay = tl.exp2(row_max - new_max)
+    return tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max), new_max
+
+
+@triton.jit
+def online_softmax_update(scores, scale, row_max, row_sum):
+    """`weigh_logits`, and the new sum."""
+    weights, decay, new_max = weigh_logits(scores, scale, row_max)
     return weights, decay, new_max, row_sum * decay + tl.sum(weights, axis=1)
 
 

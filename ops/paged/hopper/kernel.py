@@ -8,8 +8,7 @@ from vllm_plugin.ops.paged.hopper import latent, rings
 from vllm_plugin.ops.paged.hopper.loader import Cached, Queries, Stream, load_units
 from vllm_plugin.ops.paged.hopper.prefill import attend_rows
 from vllm_plugin.ops.paged.hopper.rings import GROUP_ROWS, GROUP_THREADS
-from vllm_plugin.ops.paged.hopper.units import Results, Work
-from vllm_plugin.ops.paged.records import load_count
+from vllm_plugin.ops.paged.hopper.units import Results, find_work
 
 # Three groups share a multiprocessor's registers: 168 a thread on average, and the loader the rest.
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
@@ -47,10 +46,9 @@ def hopper_attention_kernel(
     if C.latent:
         q_half, k_half = _key_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, SIZE, C)
         q_parts, k_parts = (q, q_half, q_rest), (k, k_half, k_rest)  # type: ignore[assignment]
-    queries = Stream(rings.make_ring(1, GROUP_THREADS + 1, 2), q_parts)
-    keys = Stream(rings.make_ring(_SLOTS, GROUP_THREADS, 2), k_parts)
-    mailbox = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    work = Work(items_ptr, load_count(items_ptr) * C.kv_heads, mailbox)
+    queries = Stream(rings.make_ring(0, 1, GROUP_THREADS + 1, 2), q_parts)
+    keys = Stream(rings.make_ring(1, _SLOTS, GROUP_THREADS, 2), k_parts)
+    work = find_work(items_ptr, C)
     table, logits = (table_ptr, table_stride), (scale, softcap)
     results = Results(out_ptr, out_strides, out_log_sums_ptr, sinks_ptr, partials_ptr, log_sums_ptr)
     REGISTERS: gl.constexpr = 224 if C.value_size == 256 else 216
@@ -70,13 +68,12 @@ def hopper_attention_kernel(
     else:
         v_tiles = rings.make_tiles(q_ptr.dtype.element_ty, _SLOTS, C.keys, C.value_size)
         v = Cached(v_tiles, v_ptr, v_head_stride, C.v_block_stride, C.v_token_stride)
-        values = Stream(rings.make_ring(_SLOTS, GROUP_THREADS, 2), (v,))
-        batons = rings.make_barriers(2, 1)
+        values = Stream(rings.make_ring(2, _SLOTS, GROUP_THREADS, 2), (v,))
         gl.warp_specialize(
             [
                 (load_units, (work, queries, keys, values, table, C)),
-                (attend_rows, (work, queries, keys, values, batons, logits, results, 0, C)),
-                (attend_rows, (work, queries, keys, values, batons, logits, results, 1, C)),
+                (attend_rows, (work, queries, keys, values, logits, results, 0, C)),
+                (attend_rows, (work, queries, keys, values, logits, results, 1, C)),
             ],
             [4, 4],
             [REGISTERS, REGISTERS],

@@ -16,7 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from vllm_plugin.ops.paged.hopper import rings, units
 from vllm_plugin.ops.paged.hopper.prefill import start_scores
 from vllm_plugin.ops.paged.hopper.rings import GROUP_ROWS
-from vllm_plugin.ops.paged.softmax import LOWEST
+from vllm_plugin.ops.paged.hopper.weights import (
+    as_left_operand,
+    by_row_of,
+    product_layout,
+    start_rows,
+    weigh,
+    zeros,
+)
 
 
 class Handover(NamedTuple):
@@ -30,18 +37,12 @@ def make_handover(dtype: gl.constexpr, C: gl.constexpr):
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     by_row = gl.allocate_shared_memory(gl.float32, [3, GROUP_ROWS], PLAIN)
     weights = rings.make_tiles(dtype, 1, GROUP_ROWS, C.keys).index(0)
-    return Handover(rings.make_ring(1, 1, 1), weights, by_row)
-
-
-@gluon.jit
-def _no_results(C: gl.constexpr):
-    HALF: gl.constexpr = C.value_size // 2
-    return gl.full([GROUP_ROWS, HALF], 0.0, gl.float32, units.product_layout(HALF))
+    return Handover(rings.make_ring(2, 1, 1, 1), weights, by_row)
 
 
 @gluon.jit
 def _add_values(weights, total, decay, keys, use, HALF: gl.constexpr):
-    total *= units.by_row_of(decay, total)[:, None]
+    total *= by_row_of(decay, total)[:, None]
     v = keys.parts[HALF].tiles.index(rings.slot_of(keys.ring, use))
     summing = warpgroup_mma(weights, v, total, is_async=True)
     total = warpgroup_mma_wait(0, deps=[summing, weights])[0]
@@ -51,44 +52,42 @@ def _add_values(weights, total, decay, keys, use, HALF: gl.constexpr):
 
 @gluon.jit
 def attend_first_half(work, queries, keys, handover, logits, results, C: gl.constexpr):
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, units.product_layout(C.keys))
-    unit, taken, use = units.read_unit(work, gl.program_id(0), C), 0, 0
+    unit, taken, use = units.first_unit(work, C), 0, 0
     while unit.number < work.units:
         base, turns = units.turns_of(unit, C)
-        total = _no_results(C)
-        row_max = gl.full([GROUP_ROWS], LOWEST, gl.float32, BY_ROW)
-        row_sum = gl.full([GROUP_ROWS], 0.0, gl.float32, BY_ROW)
+        total = zeros(C.value_size // 2)
+        row_max, sums = start_rows(C)
         rings.wait_until_filled(queries.ring, taken)
         for _ in range(turns):
             rings.wait_until_filled(keys.ring, use)
             scores = warpgroup_mma_wait(0, deps=[start_scores(queries, keys, use, 0, C)])
-            scores, decay, row_max, row_sum = units.weigh(
-                scores, row_max, row_sum, logits, unit, unit.first_row, base, C
+            scores, decay, row_max, sums = weigh(
+                scores, row_max, sums, logits, unit, unit.first_row, base, C
             )
             weights = scores.to(handover.weights.dtype)
             rings.wait_until_free(handover.ring, use)
             handover.weights.store(weights)
             handover.by_row.index(0).store(decay)
             handover.by_row.index(1).store(row_max)
-            handover.by_row.index(2).store(row_sum)
+            handover.by_row.index(2).store(gl.sum(sums, 1))
             fence_async_shared()
             rings.fill(handover.ring, use)
-            weights = units.as_left_operand(weights, total, weights.dtype)
+            weights = as_left_operand(weights, total)
             total = _add_values(weights, total, decay, keys, use, 0)
             base, use = base + C.keys, use + 1
 
         following = units.read_next(work, C)
         rings.free(queries.ring, taken)
-        units.store_results(total, row_max, row_sum, results, unit, 0, 0, C)
+        units.store_results(total, row_max, gl.sum(sums, 1), results, unit, 0, 0, C)
         unit, taken = following, taken + 1
 
 
 @gluon.jit
 def attend_second_half(work, queries, keys, handover, results, C: gl.constexpr):
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, units.product_layout(C.value_size // 2))
-    unit, taken, use = units.read_unit(work, gl.program_id(0), C), 0, 0
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(C.value_size // 2))
+    unit, taken, use = units.first_unit(work, C), 0, 0
     while unit.number < work.units:
-        total = _no_results(C)
+        total = zeros(C.value_size // 2)
         row_max = gl.full([GROUP_ROWS], 0.0, gl.float32, BY_ROW)
         row_sum = gl.full([GROUP_ROWS], 0.0, gl.float32, BY_ROW)
         for _ in range(units.turns_of(unit, C)[1]):

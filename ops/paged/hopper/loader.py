@@ -85,7 +85,7 @@ def _copy_turn(stream, use, table_ptr, unit, base, C: gl.constexpr):
 @gluon.jit
 def load_units(work, queries, keys, values, table, C: gl.constexpr):
     """Values follow a turn behind keys, as they are needed. Latent attention has none."""
-    unit, taken, use = units.read_unit(work, gl.program_id(0), C), 0, 0
+    unit, taken, use = units.first_unit(work, C), 0, 0
     while unit.number < work.units:
         table_ptr = table[0] + unit.request.to(gl.int64) * table[1]
         base, turns = units.turns_of(unit, C)

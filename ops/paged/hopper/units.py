@@ -1,4 +1,4 @@
-"""How programs share out the units, and what a unit's rows see and store."""
+"""How programs share out the units, and where a unit's results go."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_plugin.ops.paged.hopper.rings import GROUP_ROWS
-from vllm_plugin.ops.paged.records import load_fields
+from vllm_plugin.ops.paged.hopper.weights import by_row_of
+from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
-from vllm_plugin.ops.paged.softmax import LOG2_E, online_softmax_update, soft_cap
 
 _ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -16,6 +16,7 @@ _ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 class Work(NamedTuple):
     items_ptr: Any
     units: Any
+    programs: Any  # The others leave at once.
     mailbox: Any  # The loader names the next unit here, with each unit's queries.
 
 
@@ -42,18 +43,29 @@ class Results(NamedTuple):
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> Any:
-    """Of a group's [GROUP_ROWS, columns] accumulator."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
 def _store_layout(columns: int) -> Any:
     """Each warp keeps its rows of the accumulator, and each thread has 16 bytes side by side."""
     further = [[0, 1 << bit] for bit in range(5, columns.bit_length() - 1)]
     registers = [[0, 1], [0, 2], [0, 4], [8, 0], *further]
     lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def find_work(items_ptr, C: gl.constexpr):
+    """It leaves multiprocessors to the decodes alongside, unless that would add a round of units.
+    Half of them can draw all of the memory's bandwidth."""
+    units = load_count(items_ptr) * C.kv_heads
+    wanted = gl.cdiv(gl.num_programs(0) * gl.maximum(100 - load_count(items_ptr + 2), 50), 100)
+    programs = gl.minimum(gl.cdiv(units, gl.maximum(units // wanted, 1)), gl.num_programs(0))
+    mailbox = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Work(items_ptr, units, programs, mailbox)
+
+
+@gluon.jit
+def first_unit(work, C: gl.constexpr):
+    program = gl.program_id(0)
+    return read_unit(work, gl.where(program < work.programs, program, work.units), C)
 
 
 @gluon.jit
@@ -67,7 +79,7 @@ def read_unit(work, number, C: gl.constexpr):
 def announce_next(work):
     """The plan's order is longest first. Whoever takes the last ticket resets them for the next
     launch."""
-    number = gl.num_programs(0)
+    number = work.programs
     if number < work.units:
         ticket = gl.atomic_add(work.items_ptr + 1, 1, sem="relaxed")
         gl.store(work.items_ptr + 1, 0, ticket == work.units - 1)
@@ -90,45 +102,6 @@ def turns_of(unit, C: gl.constexpr):
     """The first turn's first key, and how many turns there are. Without keys, one sees none."""
     first_key = unit.start & -C.keys
     return first_key, gl.maximum(gl.cdiv(unit.end - first_key, C.keys), 1)
-
-
-@gluon.jit
-def _hide_unseen(scores, unit, first_row, base, C: gl.constexpr):
-    LAYOUT: gl.constexpr = scores.type.layout
-    first, last = first_row // C.group, (first_row + GROUP_ROWS - 1) // C.group
-    some_unseen = base + C.keys > gl.minimum(unit.context + first + 1, unit.end)
-    if C.window is not None:
-        some_unseen |= base < gl.maximum(unit.context + last - C.window + 1, unit.start)
-    if some_unseen:
-        row = first_row + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-        in_turn = gl.arange(0, C.keys, gl.SliceLayout(0, LAYOUT))[None, :]
-        position = unit.context + row // C.group
-        visible = in_turn <= gl.minimum(position, unit.end - 1) - base
-        if C.window is not None:
-            visible &= in_turn >= gl.maximum(position - C.window + 1, unit.start) - base
-        scores = gl.where(visible, scores, float("-inf"))
-    return scores
-
-
-@gluon.jit
-def weigh(scores, row_max, row_sum, logits, unit, first_row, base, C: gl.constexpr):
-    """`online_softmax_update` with the keys from `base` on. `logits` is the scale and the cap."""
-    scale, softcap = logits
-    to_base_2 = scale * LOG2_E
-    if softcap is not None:
-        scores, to_base_2 = soft_cap(scores * scale, softcap), LOG2_E
-    scores = _hide_unseen(scores, unit, first_row, base, C)
-    return online_softmax_update(scores, to_base_2, row_max, row_sum)
-
-
-@gluon.jit
-def by_row_of(values, like):
-    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout))
-
-
-@gluon.jit
-def as_left_operand(weights, total, dtype: gl.constexpr):
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, total.type.layout, 2))
 
 
 @gluon.jit
