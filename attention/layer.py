@@ -9,6 +9,8 @@ from vllm_plugin import ops
 from vllm_plugin.attention.metadata import PagedMetadata
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.host.batch import cache_scales, split_cache
+from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.ops.paged.widening import WIDENED_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
@@ -54,7 +56,8 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
         """vLLM tells the V size and the dtype only to the layer that holds this object."""
         if self._shape is None:
             sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-            self._shape = ops.AttentionShape(*sizes, layer.dtype, self.window)
+            fp8_cache = self.kv_cache_dtype in FP8_CACHES
+            self._shape = ops.AttentionShape(*sizes, layer.dtype, self.window, fp8_cache=fp8_cache)
         return self._shape
 
     def do_kv_cache_update(
@@ -81,6 +84,8 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM measures memory before there is a cache
+            if self.kv_cache_dtype in FP8_CACHES:
+                query.new_empty(WIDENED_BYTES, dtype=torch.uint8)
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)

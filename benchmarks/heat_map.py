@@ -38,7 +38,7 @@ class HeatMap(Report):
 
 def main() -> None:
     args, setup = parse_arguments(__doc__, "heat-map"), start_on_hopper()
-    rows = [measure(decode_case(*point)) for point in POINTS]
+    rows = [measure(decode_case(*point), rounds=5) for point in POINTS]
     HeatMap(args.name, "FA3", setup, rows).write(args.out)
 
 

@@ -42,11 +42,11 @@ CASES = [
 ]
 
 
-def make_layers(case: Case) -> list[PagedBatch]:
+def make_layers(case: Case, stored: torch.dtype = torch.bfloat16) -> list[PagedBatch]:
     first = make_paged_batch(
         case.requests, device="cuda", heads=case.heads, kv_heads=8, head_size=case.head_size
     )
-    cache = torch.cat([first.k_cache, first.v_cache], dim=3).nan_to_num()
+    cache = torch.cat([first.k_cache, first.v_cache], dim=3).nan_to_num_().to(stored)
     copies = (cache.clone().chunk(2, 3) for _ in range(count_layers(cache.nbytes)))
     return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
@@ -92,10 +92,10 @@ def flash_attention_3(batch: PagedBatch, splits: int) -> Attend:
     )
 
 
-def measure(case: Case) -> Row:
+def measure(case: Case, rounds: int = 15) -> Row:
     layers = make_layers(case)
     peers = [flash_attention_3(layers[0], splits) for splits in FA3_SPLITS]
-    ours, *theirs = race(case.name, [plugin(layers[0]), *peers], layers, layers[0].q)
+    ours, *theirs = race(case.name, [plugin(layers[0]), *peers], layers, layers[0].q, rounds)
     return Row(case.name.split()[0], case.name, "us", ours, min(theirs))
 
 

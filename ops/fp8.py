@@ -1,6 +1,7 @@
 """FP8 (e4m3) caches. Kernels see them as bytes, so that chips without the type can use them too.
 
-A stored number times the cache's scale is the value.
+A stored number times the cache's scale is the value. Attention multiplies in fp16 even for a bf16
+model, since the chip widens two numbers to fp16 in one instruction, and to bf16 only slowly.
 """
 
 import torch
@@ -12,9 +13,23 @@ from vllm_plugin.ops.shapes import FP8
 
 Scale = torch.Tensor | float | None
 
+# Of two pairs, it puts the first numbers in one half of a register and the second in the other.
+_WIDEN = (
+    "{ .reg .b32 sorted; .reg .b16 first, second; prmt.b32 sorted, $1, 0, 0x3120; "
+    "mov.b32 {first, second}, sorted; cvt.rn.f16x2.e4m3x2 $0, %s; }"
+)
+_WIDEN_FIRST, _WIDEN_SECOND = tl.constexpr(_WIDEN % "first"), tl.constexpr(_WIDEN % "second")
+
 
 def as_stored(cache: torch.Tensor) -> torch.Tensor:
     return cache.view(torch.uint8) if cache.dtype == FP8 else cache
+
+
+def can_read_pairs(cache: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether `widen_half` can serve. Shared memory transposes 16-bit numbers, but not bytes."""
+    if cache.dtype != FP8 or dtype.itemsize != 2 or cache.shape[3] <= 16:
+        return False
+    return not any(each % 2 for each in (cache.data_ptr(), cache.shape[3], *cache.stride()[:3]))
 
 
 def scale_for(cache: torch.Tensor, name: str, scale: Scale) -> Scale:
@@ -65,3 +80,30 @@ def widen(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
         bits = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
         values = (bits.to(tl.float16, bitcast=True) * 256.0).to(dtype)
     return values
+
+
+@triton.jit
+def widen_half(pairs, HALF: tl.constexpr, NATIVE: tl.constexpr):
+    """The first or the second FP8 number of each 16 bits, in fp16."""
+    if NATIVE:
+        values = tl.inline_asm_elementwise(
+            _WIDEN_SECOND if HALF else _WIDEN_FIRST, "=r,r", [pairs], tl.float16, True, pack=2
+        )
+    else:
+        values = widen((pairs >> 8 * HALF).to(tl.uint8), tl.float16, False)
+    return values
+
+
+@triton.jit
+def fit_to_fp16(q):
+    """A tuple of bf16 tiles in fp16, and the power of two that each row was divided by."""
+    largest = tl.max(tl.abs(q[0].to(tl.float32)), axis=1)
+    if len(q) > 1:
+        largest = tl.maximum(largest, tl.max(tl.abs(q[1].to(tl.float32)), axis=1))
+    # It takes a row's largest number to between 2**14 and 2**15.
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    fitted = ()
+    for part in tl.static_range(len(q)):
+        fitted += ((q[part].to(tl.float32) * inverse).to(tl.float16),)  # type: ignore[assignment]
+    return fitted, (exponent << 23).to(tl.float32, bitcast=True)

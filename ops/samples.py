@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
-from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ceil_div
+from vllm_plugin.ops.shapes import FP8, AttentionShape, ExpertsShape, ceil_div
 
 
 @dataclass
@@ -35,7 +35,8 @@ class PagedBatch:
     def shape(self, window: int | None = None) -> AttentionShape:
         _, heads, head_size = self.q.shape
         _, _, kv_heads, value_size = self.v_cache.shape
-        return AttentionShape(heads, kv_heads, head_size, value_size, self.q.dtype, window)
+        sizes, fp8_cache = (heads, kv_heads, head_size, value_size), self.k_cache.dtype == FP8
+        return AttentionShape(*sizes, self.q.dtype, window, fp8_cache=fp8_cache)
 
     def plan(self, **options: Any) -> AttentionPlan:
         lengths = self.query_start_loc, self.seq_lens

@@ -55,6 +55,7 @@ class AttentionShape:
     window: int | None = None
     rest_size: int = 0  # more channels of each query and key, in tensors of their own
     latent: bool = False  # the keys, without that rest, are also the values
+    fp8_cache: bool = False  # plans are then faster on an FP8 cache, and as right on any
 
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:

@@ -12,6 +12,7 @@ from vllm_plugin.ops.shapes import (
     AttentionShape,
     ExpertsShape,
     ProductShape,
+    ceil_div,
     next_power_of_2,
     padded_head_size,
 )
@@ -103,9 +104,10 @@ _HOPPER_PREFILL = _PREFILL | {
     128: _hopper(64, max_registers=128),
     256: _hopper(64, hopper_keys=64),
 }
-_shared = functools.partial(AttentionTile, stages=3, programs=2, min_split=256, lookahead=False)
+_shared = functools.partial(AttentionTile, stages=3, programs=2, min_split=256)
 _SHARED = {64: _shared(64, 64, 4), 128: _shared(64, 64, 4), 256: _shared(64, 32, 8)}
 _HOPPER_TWO_PARTS = _hopper(64)
+_HOPPER_FP8_PREFILL = _hopper(128)  # for heads of 128
 _HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 # By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
 # H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
@@ -116,6 +118,20 @@ _EXPERTS = {
     64: (ExpertTile(64, 64, 64, 4, 3), ExpertTile(64, 128, 64, 8, 4)),
     None: (ExpertTile(128, 128, 64, 8, 4), ExpertTile(128, 128, 64, 4, 3)),
 }
+# For batch invariance, smallest first: plain products, then gated ones. Tuned on an H200 with the
+# weights of Qwen3-8B.
+_INVARIANT = (
+    ProductTile(16, 32, 256, warps=2, stages=4),
+    ProductTile(64, 64, 128, warps=4, stages=6),
+    ProductTile(128, 64, 128, warps=4, stages=4),
+    ProductTile(128, 128, 64, warps=8, stages=6),
+    ProductTile(256, 128, 64, warps=8, stages=4),
+)
+_INVARIANT_GATED = (
+    ProductTile(16, 32, 128, warps=2, stages=4),
+    ProductTile(64, 64, 64, warps=4, stages=3),
+    ProductTile(128, 128, 64, warps=8, stages=4),
+)
 
 
 class TilePolicy:
@@ -134,6 +150,8 @@ class TilePolicy:
         rows = min(max(tile.rows, next_power_of_2(shape.group * query_len)), MAX_DECODE_ROWS)
         if shape.latent:
             return _latent_tile(shape, rows, limits)
+        if shape.fp8_cache and limits.arch == "sm_90" and _table_key(shape) <= 256:
+            tile = replace(tile, keys=2 * tile.keys, stages=5, lookahead=False)
         warps = tile.warps if rows == tile.rows else max(tile.warps, 4)
         return fit_attention_tile(replace(tile, rows=rows, warps=warps), shape, limits)
 
@@ -145,6 +163,8 @@ class TilePolicy:
         tile = (_HOPPER_PREFILL if on_hopper else _PREFILL)[key]
         if on_hopper and key == 128 and shape.key_parts[1]:
             tile = _HOPPER_TWO_PARTS
+        elif on_hopper and key == 128 and shape.fp8_cache:
+            tile = _HOPPER_FP8_PREFILL
         return fit_attention_tile(tile, shape, limits)
 
     def shared(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile | None:
@@ -172,13 +192,18 @@ class TilePolicy:
     def invariant_product(
         self, shape: ProductShape, rows: int, limits: DeviceLimits
     ) -> ProductTile:
-        """The tile under batch invariance, for any `rows`. Sized to fit, and not timed."""
+        """The tile under batch invariance. Any `rows` takes that of the next power of two.
+
+        It is the smallest whose programs all run at once, or else the largest that the rows fill.
+        """
         if shape.dtype.itemsize == 4:
             return ProductTile(32, 32, 32, warps=4)
-        tile = ProductTile(16 if rows <= 16 else 64, 64, 64, warps=4, stages=6)
-        if rows > 256:
-            wide = limits.arch == "sm_90" and not shape.gated
-            tile = ProductTile(256 if wide else 128, 128, 64, warps=8, stages=4)
+        rows = 16 if rows <= 16 else max(64, next_power_of_2(rows))
+        tiles = _INVARIANT_GATED if shape.gated else _INVARIANT
+        for tile in (each for each in tiles if each.rows <= rows):
+            across = ceil_div(shape.columns // (1 + shape.gated), tile.columns)
+            if across * (rows // tile.rows) <= limits.multiprocessors:
+                break
         turn = ((1 + shape.gated) * tile.columns + tile.rows) * tile.depth * 2
         return replace(tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // turn)))
 

@@ -23,6 +23,7 @@ from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.quantised.tiles import EXPAND_FROM
+from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -66,6 +67,7 @@ def _attention(config: VllmConfig, family: Family) -> None:
         q, k, v = _meta(dtype, tokens, sum(counts), size).split(counts, 1)
         cache = _cache(config, shape.kv_heads, 2 * size)
         k_cache, v_cache = cache.chunk(2, 3)
+        shape = replace(shape, fp8_cache=cache.dtype == FP8)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
         for shares in False, True:
             ops.paged_attention(
@@ -109,12 +111,16 @@ def _products(config: VllmConfig, family: Family) -> None:
     adds: tuple[str, ...] = ("o_proj", "down_proj", "shared down_proj")
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
+    doublings: list[int] = []
+    if runtime_for("device", _meta(torch.int32, 0)).invariant:  # Each may have a tile of its own.
+        most = config.scheduler_config.max_num_batched_tokens
+        doublings = [2 << power for power in range(7, most.bit_length())]
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
         product: Callable[..., object] = ops.quantised_linear
         if isinstance(weight, torch.Tensor):
             product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
-        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1, EXPAND_FROM):
+        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1, EXPAND_FROM, *doublings):
             product(
                 _meta(dtype, rows, depth),
                 weight,

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_plugin.ops.checks import check_caches, check_tensor
-from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for
+from vllm_plugin.ops.fp8 import Scale, as_stored, can_read_pairs, scale_for
 from vllm_plugin.ops.paged.hopper import launch as hopper
 from vllm_plugin.ops.paged.kernel import Constants, attention_kernel
 from vllm_plugin.ops.paged.merge import merge_kernel
 from vllm_plugin.ops.paged.plan import AttentionPlan, check_lengths, plan_attention
+from vllm_plugin.ops.paged.widening import Widening
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, AttentionShape, ceil_div, padded_head_size
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, AttentionShape, ceil_div, padded_head_size
 
 
 class _Features(NamedTuple):
@@ -22,6 +23,23 @@ class _Features(NamedTuple):
     slopes: torch.Tensor | None
     log_sums: torch.Tensor | None
     cache_scales: tuple[Scale, Scale]
+
+
+def _widened(
+    runtime: Runtime,
+    widening: Widening,
+    k_parts: Sequence[torch.Tensor],
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    features: _Features,
+) -> tuple[Sequence[torch.Tensor], torch.Tensor, torch.Tensor, _Features]:
+    """What a pass reads in place of an FP8 cache."""
+    scale, (k_scale, v_scale) = features.scale, features.cache_scales
+    k_cache, v_cache = widening.widen(runtime, k_parts[0], v_cache, block_table, v_scale)
+    if isinstance(k_scale, float):  # The Gluon kernel takes no scales of a cache.
+        scale, k_scale = scale * k_scale, None
+    features = features._replace(scale=scale, cache_scales=(k_scale, None))
+    return (k_cache,), v_cache, widening.block_table, features
 
 
 def _launch(
@@ -34,13 +52,16 @@ def _launch(
     features: _Features,
     out: torch.Tensor,
 ) -> None:
-    shape, q, k_cache = plan.shape, q_parts[0], as_stored(k_parts[0])
-    scale, softcap, sinks, slopes, log_sums, cache_scales = features
+    shape, q, stored = plan.shape, q_parts[0], (k_parts, v_cache, block_table, features)
     main_size, rest_size = shape.key_parts
-    k_strides, v_strides, rest_strides = k_cache.stride(), v_cache.stride(), k_parts[-1].stride()
-    rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
     v_columns = padded_head_size(shape.value_size)
     for work in plan.passes:
+        read = _widened(runtime, work.widening, *stored) if work.widening else stored
+        k_parts, v_cache, block_table, features = read
+        scale, softcap, sinks, slopes, log_sums, cache_scales = features
+        k_cache, rest_strides = as_stored(k_parts[0]), k_parts[-1].stride()
+        k_strides, v_strides = k_cache.stride(), v_cache.stride()
+        rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
         buffers, tile = work.buffers, work.tile
         constants = Constants(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
@@ -48,7 +69,7 @@ def _launch(
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rest_size, padded_head_size(rest_size), rest_strides[0], rest_strides[1],
-            buffers.slot_rows,
+            buffers.slot_rows, not shape.latent and can_read_pairs(v_cache, q.dtype),
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,
@@ -58,7 +79,7 @@ def _launch(
         )  # fmt: skip
         units = work.max_items * shape.kv_heads
         launched = False
-        portable = slopes is not None or work.members is not None
+        portable = slopes is not None or work.members is not None or cache_scales[0] is not None
         if tile.hopper_keys and not portable and (log_sums is None or not shape.latent):
             in_gluon = constants._replace(keys=tile.hopper_keys)
             copied = *q_parts, *k_parts, v_cache
@@ -157,7 +178,8 @@ def paged_attention(
             "k_rest", k_parts[1], (*k_cache.shape[:3], rest_size), (k_cache.dtype,), device
         )
     sizes = heads, k_cache.shape[2], head_size, value_size
-    shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent)
+    fp8_cache = k_cache.dtype == FP8 if plan is None else plan.shape.fp8_cache
+    shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent, fp8_cache)
     if (parts := shape.key_parts)[0] < head_size:
         q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
     softcap = None if softcap is None else float(softcap)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_if_needed
-from vllm_plugin.ops.fp8 import load_scale, widen
+from vllm_plugin.ops.fp8 import fit_to_fp16, load_scale, widen, widen_half
 from vllm_plugin.ops.paged.records import load_count, load_fields
 from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
 from vllm_plugin.ops.paged.softmax import LOG2_E, LOWEST, online_softmax_update, soft_cap
@@ -38,6 +38,7 @@ class Constants(NamedTuple):
     rest_block_stride: int
     rest_token_stride: int
     slot_rows: int
+    value_pairs: bool = False  # FP8 values are read two at a time, and summed in two halves
 
 
 @triton.jit
@@ -69,7 +70,7 @@ def _load_cached(
 
 @triton.jit
 def _attend(
-    state, q, cache, start, end, position, scale, softcap, slopes,
+    state, q, cache, start, end, position, scale, softcap, slopes, q_scales,
     C: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Take in the keys from start to end. Unless MASKED, they are whole turns that all rows see."""
@@ -109,6 +110,8 @@ def _attend(
             )  # fmt: skip
             k_rest = widen(k_rest, k.dtype, C.native_fp8)
             scores = tl.dot(q[1], tl.trans(k_rest), scores, input_precision="ieee")
+        if q_scales is not None:
+            scores *= q_scales[:, None]
 
         to_base_2 = scale * LOG2_E
         if softcap is not None or slopes is not None:
@@ -129,13 +132,25 @@ def _attend(
         )
         if C.latent:
             v = k
+        elif C.value_pairs:
+            v = _load_cached(
+                v_ptr.to(tl.pointer_type(tl.uint16)), block, offset, owned,
+                C.v_block_stride // 2, C.v_token_stride // 2, C.value_size // 2, C.v_columns // 2,
+            )  # fmt: skip
         else:
             v = _load_cached(
                 v_ptr, block, offset, owned,
                 C.v_block_stride, C.v_token_stride, C.value_size, C.v_columns,
             )  # fmt: skip
             v = widen(v, k.dtype, C.native_fp8)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        weights = weights.to(k.dtype)
+        if C.value_pairs:
+            total = (
+                tl.dot(weights, widen_half(v, 0, C.native_fp8), total[0] * decay[:, None]),
+                tl.dot(weights, widen_half(v, 1, C.native_fp8), total[1] * decay[:, None]),
+            )
+        else:
+            total = tl.dot(weights, v, total * decay[:, None], input_precision="ieee")
     return total, row_max, row_sum
 
 
@@ -186,8 +201,12 @@ def attention_kernel(
         )
         q += (tl.load(rest_ptrs, rest_mask, other=0.0),)  # type: ignore[assignment]
         cache += (k_rest_ptr + kv_head.to(tl.int64) * k_rest_head_stride,)  # type: ignore[assignment]
+    q_scales = None
+    if k_ptr.dtype.element_ty == tl.uint8 and q[0].dtype == tl.bfloat16:
+        q, q_scales = fit_to_fp16(q)
+    total = tl.full([C.rows, C.v_columns // (1 + C.value_pairs)], 0.0, tl.float32)
     state = (
-        tl.full([C.rows, C.v_columns], 0.0, tl.float32),
+        (total, total) if C.value_pairs else total,
         tl.full([C.rows], LOWEST, tl.float32),
         tl.full([C.rows], 0.0, tl.float32),
     )
@@ -197,14 +216,22 @@ def attention_kernel(
             last_position = context + (first_row + C.rows - 1) // C.group
             edge = tl.cdiv(tl.maximum(last_position - C.window + 1, start), C.keys) * C.keys
             edge = tl.minimum(edge, end)
-            state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, True)
+            state = _attend(
+                state, q, cache, start, edge, position, scale, softcap, slopes, q_scales, C, True
+            )
             start = edge
         first_position = context + first_row // C.group
         edge = tl.maximum(tl.minimum(first_position + 1, end) // C.keys * C.keys, start)
-        state = _attend(state, q, cache, start, edge, position, scale, softcap, slopes, C, False)
+        state = _attend(
+            state, q, cache, start, edge, position, scale, softcap, slopes, q_scales, C, False
+        )
         start = edge
     MASKED: tl.constexpr = members_ptr is None  # A prefix is whole turns that every row sees.
-    state = _attend(state, q, cache, start, end, position, scale, softcap, slopes, C, MASKED)
+    state = _attend(
+        state, q, cache, start, end, position, scale, softcap, slopes, q_scales, C, MASKED
+    )
+    if C.value_pairs:
+        state = (tl.interleave(state[0][0], state[0][1]), state[1], state[2])
     if v_scale is not None:
         state = (state[0] * load_scale(v_scale), state[1], state[2])
 

@@ -2,10 +2,11 @@
 
 A batch runs in up to two passes of the same kernel: a small tile for requests that bring a few
 tokens, a large one for the rest. The host fixes each pass's grid from upper bounds; which items
-fill it is decided on the device. Shared prefixes add a third pass.
+fill it is decided on the device. Shared prefixes add a pass, and so does a long prefill over an FP8
+cache.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +15,7 @@ from vllm_plugin.ops.dependent_launch import spacer_kernel
 from vllm_plugin.ops.paged.buffers import PassBuffers
 from vllm_plugin.ops.paged.divide import divide_work_kernel
 from vllm_plugin.ops.paged.sharing import SharedPrefixes
+from vllm_plugin.ops.paged.widening import LEAST_QUERY_LEN, Widening
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile
@@ -53,7 +55,9 @@ class AttentionWorkspace:
         self.decode = buffers(runtime.tiles.decode(shape, decode_query_len, runtime.limits))
         self.prefill = buffers(runtime.tiles.prefill(shape, runtime.limits))
         self.decode_query_len = max(decode_query_len, self.decode.tile.rows // shape.group)
-        self.sharing = None
+        self.sharing, self.widening = None, None
+        if Widening.suits(shape, self.prefill, runtime):
+            self.widening = Widening(shape, self.prefill)
         shared, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
         plain = shape.window is None and not shape.latent and decode_query_len == 1
         if block_size and plain and shared and shape.group <= min(shared.rows // 2, decode.rows):
@@ -69,6 +73,7 @@ class Pass:
     max_items: int
     max_merges: int = 0
     max_rows: int = 0  # the most rows of a split tile that are in use
+    widening: Widening | None = None  # in the pass over widened blocks
     members: torch.Tensor | None = None  # in the pass of shared prefixes
 
 
@@ -188,6 +193,12 @@ def plan_attention(
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
         passes.append(Pass(buffers, tile, buffers.items, max(1, tiles + lanes - 1), merges, rows))
+        widening = workspace.widening
+        if widening and buffers is workspace.prefill and max_query_len >= LEAST_QUERY_LEN:
+            widening.plan(query_start_loc, seq_lens, least, max_seq_len)
+            work_of_both = passes.pop()
+            passes.append(replace(work_of_both, items=widening.direct_items, max_merges=0))
+            passes.append(replace(work_of_both, items=widening.widened_items, widening=widening))
     if runtime.limits.dependent_launch:
         spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
     block_size = sharing.block_size if sharing else None

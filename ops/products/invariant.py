@@ -6,6 +6,7 @@ Every tile adds the depth front to back into one accumulator, so a row's bits do
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vllm_plugin.ops.activation import activate
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
@@ -17,38 +18,50 @@ _BAND = 8
 
 
 @triton.jit
-def _load_rows(row_ptrs, k, depth, EVEN: tl.constexpr):
-    return tl.load(row_ptrs + k) if EVEN else tl.load(row_ptrs + k, k < depth, other=0.0)
+def _load_tile(
+    matrix, first_row, base, depth, ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr
+):
+    """[ROWS, DEPTH]. Rows past the end are zeros from a descriptor, or else repeat the last."""
+    source, stride, num_rows = matrix
+    if isinstance(source, tl.tensor):
+        row = tl.minimum(first_row + tl.arange(0, ROWS)[:, None], num_rows - 1).to(tl.int64)
+        k = base + tl.arange(0, DEPTH)[None, :]
+        ptrs = source + row * stride + k
+        tile = tl.load(ptrs) if EVEN else tl.load(ptrs, k < depth, other=0.0)
+    else:
+        tile = source.load([first_row, base])
+    return tile
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def any_rows_kernel(
-    x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, num_outputs, depth,
+    x_source, weight_source, bias_ptr, out_ptr, num_rows, num_outputs, depth,
     x_stride, weight_stride, out_stride,
     ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tile of a band, rows, band). Indices past the end repeat the last one."""
+    """The grid is (tile of a band, rows, band). A source is a pointer or a tensor descriptor."""
     first_output = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS
     follow_previous_kernel(DEPENDENT)
     if first_output >= num_outputs:
         return
 
-    output = first_output + tl.arange(0, COLUMNS)[:, None]
-    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[None, :]).to(tl.int64)
-    weight_row, k = tl.minimum(output, num_outputs - 1).to(tl.int64), tl.arange(0, DEPTH)
-    x_ptrs = x_ptr + tl.minimum(row, num_rows - 1) * x_stride
+    first_row = tl.program_id(1) * ROWS
+    inputs = x_source, x_stride, num_rows
+    weight = weight_source, weight_stride, num_outputs * (1 if ACTIVATION is None else 2)
     total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
     for base in range(0, depth, DEPTH):
-        x = _load_rows(x_ptrs, base + k[:, None], depth, EVEN)  # [DEPTH, ROWS]
-        weight_ptrs = weight_ptr + weight_row * weight_stride
-        weights = _load_rows(weight_ptrs, base + k[None, :], depth, EVEN)
-        total = tl.dot(weights, x, total, input_precision="ieee")
+        x = _load_tile(inputs, first_row, base, depth, ROWS, DEPTH, EVEN)
+        weights = _load_tile(weight, first_output, base, depth, COLUMNS, DEPTH, EVEN)
         if ACTIVATION is not None:
-            weight_ptrs = weight_ptr + (weight_row + num_outputs) * weight_stride
-            weights = _load_rows(weight_ptrs, base + k[None, :], depth, EVEN)
-            up = tl.dot(weights, x, up, input_precision="ieee")
+            ups = _load_tile(weight, num_outputs + first_output, base, depth, COLUMNS, DEPTH, EVEN)
+        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+        if ACTIVATION is not None:
+            up = tl.dot(ups, tl.trans(x), up, input_precision="ieee")
 
+    output = first_output + tl.arange(0, COLUMNS)[:, None]
+    row = (first_row + tl.arange(0, ROWS)[None, :]).to(tl.int64)
+    weight_row = tl.minimum(output, num_outputs - 1)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + weight_row).to(tl.float32)
     if ACTIVATION is not None:
@@ -60,6 +73,14 @@ def any_rows_kernel(
     if ADD:
         total += tl.load(out_ptrs, exists).to(tl.float32)
     tl.store(out_ptrs, total, exists)
+
+
+def _source(matrix: torch.Tensor, rows: int, depth: int) -> torch.Tensor | TensorDescriptor:
+    """A descriptor for the tensor copy engine, unless the matrix is not aligned for it."""
+    stride = matrix.stride(0) * matrix.element_size()
+    if (matrix.data_ptr() | stride) % 16 or not (stride and matrix.numel()):
+        return matrix
+    return TensorDescriptor.from_tensor(matrix, [rows, depth])
 
 
 def launch_invariant(
@@ -76,9 +97,12 @@ def launch_invariant(
         return
     shape = ProductShape(weight.shape[0], depth, x.dtype, gated=activation is not None)
     tile = runtime.tiles.invariant_product(shape, rows, runtime.limits)
+    sources = x, weight
+    if runtime.limits.arch == "sm_90" and tile.rows >= 128:  # Smaller tiles gain nothing by it.
+        sources = _source(x, tile.rows, tile.depth), _source(weight, tile.columns, tile.depth)
     across = ceil_div(outputs, tile.columns)
     any_rows_kernel[(min(across, _BAND), ceil_div(rows, tile.rows), ceil_div(across, _BAND))](
-        x, weight, bias, out, rows, outputs, depth, x.stride(0), weight.stride(0), out.stride(0),
+        *sources, bias, out, rows, outputs, depth, x.stride(0), weight.stride(0), out.stride(0),
         ACTIVATION=activation, ADD=add, EVEN=depth % tile.depth == 0,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
@@ -88,10 +112,12 @@ def launch_invariant(
 def tiles_agree(runtime: Runtime, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether this chip's matrix unit gives a row the same bits in every tile. It waits for it."""
     generator = torch.Generator(device).manual_seed(0)
-    x, weight = torch.randn(2, 300, 1024, generator=generator, device=device).to(dtype)
+    outputs = 32 * runtime.limits.multiprocessors  # At this width, these rows take every tile.
+    both = torch.randn(1024 + outputs, 512, generator=generator, device=device).to(dtype)
+    x, weight = both.split([1024, outputs])
     firsts = []
-    for rows in 16, 64, 300:
-        out = x.new_empty((rows, 256), dtype=torch.float32)
-        launch_invariant(runtime, x[:rows], weight[:256], None, None, False, out)
+    for rows in 16, 128, 256, 512, 1024:
+        out = x.new_empty((rows, outputs), dtype=torch.float32)
+        launch_invariant(runtime, x[:rows], weight, None, None, False, out)
         firsts.append(out[:16])
     return all(torch.equal(firsts[0], other) for other in firsts[1:])

@@ -189,9 +189,10 @@ def launch_variants():
         launch_attention(layer, 5, 300, 200)
     launch_attention(QWEN3, 5, 40, 8)
     launch_shared_prefixes(GEMMA, 5)
-    for rows in 64, 8192:
+    for rows in 64, 256, 512, 8192:
         launch_invariant_products(rows)
-    launch_attention(QWEN3, 5, 300, 200, FP8, k_scale=0.5, v_scale=meta(1, dtype=torch.float32))
+    for layer in GEMMA, LAYERS[0]:
+        launch_attention(layer, 5, 300, 280, FP8, v_scale=meta(1, dtype=torch.float32))
     per_head = meta(32, dtype=torch.float32)
     features = {"window": 4096, "softcap": 30.0, "sinks": per_head, "alibi_slopes": per_head}
     launch_attention(QWEN3, 5, 300, 200, **features)
@@ -207,6 +208,7 @@ def report(chip, with_variants):
     with compiling_for(chip, LargestProducts()) as kernels:
         for layer in QWEN3, GEMMA:
             launch_attention(layer, 5, 300, 200)
+        launch_attention(QWEN3, 5, 300, 280, FP8)
         launch_shared_prefixes(QWEN3, 5)
         launch_invariant_products(5)
         launch_latent_attention(16, torch.bfloat16)
@@ -222,6 +224,7 @@ def report(chip, with_variants):
         for size in 1, 3, 8, 16, 32:
             launch_attention(QWEN3, size, size, 1)
             launch_attention(QWEN3, size, 64 * size, 64)
+            launch_attention(QWEN3, size, 256 * size, 256, FP8)
             launch_shared_prefixes(QWEN3, size + 1)
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)

@@ -12,6 +12,7 @@ from vllm_plugin import ops
 
 SOURCES = [path.read_text() for path in Path(ops.__file__).parent.rglob("*.py")]
 KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are launched
+ON_HOPPER = {"hopper_attention_kernel", "_place_blocks_kernel", "_widen_blocks_kernel"}
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -20,7 +21,7 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     report = json.loads(run_python("-m", "tests.ops.offline_compiler", chip, extent).stdout)
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
-    unused |= set() if chip == "sm_90" else {"hopper_attention_kernel"}
+    unused |= set() if chip == "sm_90" else ON_HOPPER
     unused |= set() if limits.fp8 else {"_round_inputs_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
     limit = limits.shared_memory

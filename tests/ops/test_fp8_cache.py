@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from tests.ops.helpers import DTYPES, batch_of, ints, randn
+from tests.ops.helpers import DTYPES, batch_of, check_attention, ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
-from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, make_cos_sin_cache
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.paged import widening
+from vllm_plugin.ops.policies import WrappedTiles
+from vllm_plugin.ops.samples import assert_attention_close, make_cos_sin_cache, share_blocks
 from vllm_plugin.ops.shapes import FP8
 
 NUMBERS = torch.arange(127, dtype=torch.uint8, device=DEVICE).view(FP8).float()  # 0 to 448
@@ -56,6 +60,78 @@ def check(requests, **layer):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_applies_both_scales(either_tiles, dtype):
     check([(1, 150), (37, 37), (3, 90)], dtype=dtype, head_size=192, value_size=80)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("drafts", [0, 15])
+def test_the_tiles_of_an_fp8_cache(head_size, drafts):
+    longest = (1 + drafts, 5000) if drafts else (300, 1300)
+    check([(1, 3000), longest], heads=32, kv_heads=8, head_size=head_size)
+
+
+@pytest.mark.parametrize("value_size", [16, 33])
+def test_values_that_cannot_be_read_in_pairs(value_size):
+    check([(1, 150), (20, 20)], value_size=value_size)
+
+
+def test_bf16_queries_beyond_the_range_of_fp16():
+    batch = batch_of([(1, 150), (2, 90)])
+    q, k, v, *lengths = batch.tensors
+    k, v = quantised(k, 1), quantised(v, 1)
+    expected = reference.paged_attention(q, k.double(), v.double(), *lengths, scale=0.1)
+    for factor in 2.0**-40, 2.0**40:
+        out = ops.paged_attention(q * factor, k, v, *lengths, **batch.bounds, scale=0.1 / factor)
+        assert_attention_close(out, expected)
+
+
+def test_latents():
+    batch = batch_of([(1, 300), (3, 90)], heads=16, kv_heads=1, head_size=512, value_size=64)
+    q, latents, rest, *lengths = batch.tensors
+    latents, rest, q_rest = quantised(latents, 0.5), quantised(rest, 0.5), 8 * randn(4, 16, 64)
+    options = {"scale": 0.02, "q_rest": q_rest, "k_rest": rest, "k_scale": 0.5}
+    out = ops.paged_attention(q, latents, None, *lengths, **batch.bounds, **options)
+    keys = torch.cat([latents.double(), rest.double()], 3) * 0.5
+    whole = torch.cat([q, q_rest], 2), keys, keys[..., :512]
+    assert_attention_close(out, reference.paged_attention(*whole, *lengths, scale=0.02))
+
+
+def test_shared_prefixes():
+    batch = batch_of([(1, 400), (1, 300), (1, 390)], head_size=128)
+    share_blocks(batch, range(3), 256)
+    k, v = quantised(batch.k_cache, 1), quantised(batch.v_cache, 1)
+    batch = replace(batch, k_cache=k, v_cache=v)
+    check_attention(batch, plan=batch.sharing_plan())
+
+
+class WideningTiles(WrappedTiles):
+    """Hopper's prefill widens, and this makes any target's."""
+
+    def prefill(self, shape, limits):
+        return replace(self.base.prefill(shape, limits), hopper_keys=128, min_split=128)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize(
+    ("room", "k_scale"), [(16, 0.3), (16, torch.tensor(0.3)), (3, 0.3)], ids=str
+)
+def test_a_long_prefill_is_widened_if_it_fits(monkeypatch, window, room, k_scale):
+    monkeypatch.setattr(widening, "WIDENED_BYTES", room * 128 * 2 * 128 * 2)
+    batch = batch_of([(1, 300), (260, 700), (0, 0), (40, 40)], padding_tokens=3)
+    q, k, v, table, *lengths = batch.tensors
+    k, v = quantised(k, 0.3), quantised(v, 0.06)
+    shape, options = replace(batch.shape(window), fp8_cache=True), {"scale": 0.1, "window": window}
+    k_scale = k_scale.to(DEVICE) if torch.is_tensor(k_scale) else k_scale
+    chosen = runtime.runtime_for("q", q)
+    limits = replace(chosen.limits, multiprocessors=24)
+    with runtime.using(runtime.Runtime(limits, WideningTiles(chosen.tiles))):
+        plan = ops.plan_attention(*lengths, shape, num_tokens=len(q), **batch.bounds)
+        more = {"k_scale": k_scale, "v_scale": 0.06, "plan": plan}
+        out = ops.paged_attention(q, k, v, table, *lengths, **batch.bounds, **options, **more)
+    exact = k.double() * 0.3, v.double() * 0.06
+    assert_attention_close(out, reference.paged_attention(q, *exact, table, *lengths, **options))
+    direct, widened = (bool(work.items[0, 0]) for work in plan.passes[:2])
+    assert (widened, direct) == (room == 16, room == 3)
 
 
 @pytest.mark.slow

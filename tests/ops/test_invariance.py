@@ -43,10 +43,23 @@ def test_products_over_several_bands_with_offsets_that_pass_32_bits(invariant):
     assert_product_close(out, reference.linear(x, weight), gated=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_every_tile_gives_a_row_the_same_bits(invariant, activation):
+    x, weight = randn(1000, 336), randn(4000, 336) / 18
+    whole = ops.linear(x, weight, activation=activation)
+    expected = reference.linear(x, weight, activation=activation)
+    assert_product_close(whole, expected, gated=bool(activation))
+    for rows in 5, 100, 200, 400:
+        assert torch.equal(ops.linear(x[-rows:], weight, activation=activation), whole[-rows:])
+    unaligned = torch.cat([x, x[:, :1]], dim=1)[:, :-1]
+    assert torch.equal(ops.linear(unaligned, weight, activation=activation), whole)
+
+
 def test_tiles_that_sum_in_different_orders_are_noticed(invariant):
     class Uneven(TilePolicy):
         def invariant_product(self, shape, rows, limits):
-            return ProductTile(64, 128, 128 if rows > 64 else 64, warps=4)
+            return ProductTile(64, 128, 128 if rows > 128 else 64, warps=4)
 
     assert tiles_agree(invariant, torch.bfloat16, torch.device(DEVICE))
     if DEVICE == "cpu":  # A matrix unit adds in one order at any depth.

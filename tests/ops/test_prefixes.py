@@ -93,7 +93,7 @@ def test_a_plan_refuses_a_cache_of_other_blocks():
 
 @pytest.mark.gpu
 def test_a_captured_graph_follows_groups_as_they_form():
-    batch = batch_of([(1, 8192 + 3 * n) for n in range(64)], heads=32, kv_heads=8, head_size=128)
+    batch = batch_of([(1, 8192 + 3 * n) for n in range(64)], heads=16, kv_heads=4, head_size=128)
 
     def attend():
         plan = batch.sharing_plan()
