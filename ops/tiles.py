@@ -80,6 +80,7 @@ class ProductTile:
     lanes: int = 1  # parts of a turn's depth, which warps take side by side
     prefetch: int = 0  # depth that is asked into L2 while the previous kernel still runs
     fused_norm: bool = True  # otherwise the norm is a kernel of its own
+    descriptors: bool = False  # On Hopper, the invariant product loads by the tensor copy engine.
 
 
 # The tables are keyed by the larger padded head size. Up to 256, those for decode and for Hopper
@@ -105,9 +106,14 @@ _HOPPER_PREFILL = _PREFILL | {
     256: _hopper(64, hopper_keys=64),
 }
 _shared = functools.partial(AttentionTile, stages=3, programs=2, min_split=256)
-_SHARED = {64: _shared(64, 64, 4), 128: _shared(64, 64, 4), 256: _shared(64, 32, 8)}
+_SHARED = {
+    64: _shared(64, 64, 4, lookahead=False),
+    128: _shared(64, 64, 4),  # tuned on an H200
+    256: _shared(64, 32, 8, lookahead=False),
+}
 _HOPPER_TWO_PARTS = _hopper(64)
-_HOPPER_FP8_PREFILL = _hopper(128)  # for heads of 128
+# For heads of 128 in an FP8 cache.
+_HOPPER_FP8_DECODE, _HOPPER_FP8_PREFILL = _decode(keys=64, warps=2, programs=4), _hopper(128)
 _HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 # By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
 # H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
@@ -123,14 +129,14 @@ _EXPERTS = {
 _INVARIANT = (
     ProductTile(16, 32, 256, warps=2, stages=4),
     ProductTile(64, 64, 128, warps=4, stages=6),
-    ProductTile(128, 64, 128, warps=4, stages=4),
-    ProductTile(128, 128, 64, warps=8, stages=6),
-    ProductTile(256, 128, 64, warps=8, stages=4),
+    ProductTile(128, 64, 128, warps=4, stages=4, descriptors=True),
+    ProductTile(128, 128, 64, warps=8, stages=4),
+    ProductTile(256, 128, 64, warps=8, stages=4, descriptors=True),
 )
 _INVARIANT_GATED = (
     ProductTile(16, 32, 128, warps=2, stages=4),
     ProductTile(64, 64, 64, warps=4, stages=3),
-    ProductTile(128, 128, 64, warps=8, stages=4),
+    ProductTile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
 
 
@@ -150,8 +156,9 @@ class TilePolicy:
         rows = min(max(tile.rows, next_power_of_2(shape.group * query_len)), MAX_DECODE_ROWS)
         if shape.latent:
             return _latent_tile(shape, rows, limits)
-        if shape.fp8_cache and limits.arch == "sm_90" and _table_key(shape) <= 256:
-            tile = replace(tile, keys=2 * tile.keys, stages=5, lookahead=False)
+        on_hopper = limits.arch == "sm_90"
+        if on_hopper and shape.fp8_cache and _table_key(shape) == 128 and rows == tile.rows:
+            tile = _HOPPER_FP8_DECODE
         warps = tile.warps if rows == tile.rows else max(tile.warps, 4)
         return fit_attention_tile(replace(tile, rows=rows, warps=warps), shape, limits)
 

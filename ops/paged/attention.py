@@ -63,13 +63,15 @@ def _launch(
         k_strides, v_strides = k_cache.stride(), v_cache.stride()
         rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
         buffers, tile = work.buffers, work.tile
+        # A larger tile widens into shared memory, so it has no bytes to transpose.
+        value_pairs = tile.rows < 64 and not shape.latent and can_read_pairs(v_cache, q.dtype)
         constants = Constants(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
             tile.rows, tile.keys, padded_head_size(main_size), v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rest_size, padded_head_size(rest_size), rest_strides[0], rest_strides[1],
-            buffers.slot_rows, not shape.latent and can_read_pairs(v_cache, q.dtype),
+            buffers.slot_rows, value_pairs,
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,

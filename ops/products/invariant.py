@@ -98,7 +98,7 @@ def launch_invariant(
     shape = ProductShape(weight.shape[0], depth, x.dtype, gated=activation is not None)
     tile = runtime.tiles.invariant_product(shape, rows, runtime.limits)
     sources = x, weight
-    if runtime.limits.arch == "sm_90" and tile.rows >= 128:  # Smaller tiles gain nothing by it.
+    if tile.descriptors and runtime.limits.arch == "sm_90":
         sources = _source(x, tile.rows, tile.depth), _source(weight, tile.columns, tile.depth)
     across = ceil_div(outputs, tile.columns)
     any_rows_kernel[(min(across, _BAND), ceil_div(rows, tile.rows), ceil_div(across, _BAND))](
