@@ -26,6 +26,8 @@ SIZES = {
     "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
 }
 NOT_FOR_STOCK = {"compressed int4 by channel", "compressed fp8 weights alone"}  # in experts
+# DeepGEMM and FlashInfer would compile kernels with nvcc.
+STOCK = {"VLLM_TRITON_TARGET": "off", "VLLM_USE_DEEP_GEMM": 0, "VLLM_USE_FLASHINFER_SAMPLER": 0}
 LEFT_OUT = ["model.layers.1.self_attn.o_proj"]
 
 
@@ -123,19 +125,31 @@ def test_a_checkpoints_cache_scales_are_used(tmp_path, name, place, arguments):
     assert (served - rounded).abs().mean() < (exact - rounded).abs().mean() / 50
 
 
+def for_stock(folder, name):
+    """A model, its checkpoint, and flags that keep stock vLLM off Marlin and Humming.
+
+    Its wheel has most of Marlin only as PTX, and both would be compiled on first use.
+    """
+    if name == "gpt-oss":
+        experts = {"num_local_experts": 32, "num_experts_per_tok": 4}
+        model = build_model(folder / "model", "gpt_oss", **(TINY | WIDE | experts))
+        return model, quantise_gpt_oss(model), []
+    method, weights, _ = CHECKPOINTS[name]
+    # Without them, it runs GPTQ experts only in an emulation that takes 7 for the zero point.
+    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe")
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    flags = ["--moe-backend", "emulation" if weights["type"] == "int" else "triton"]
+    if weights.get("group_size") == 32:  # too few for Machete
+        flags += ["--linear-backend", "triton"]
+    return model, quantise_model(model, name, routers), flags
+
+
 @slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*sorted(CHECKPOINTS.keys() - NOT_FOR_STOCK), "gpt-oss"])
 def test_stock_vllm_reads_the_same_files_alike(tmp_path, name):
     """Each engine is held to Transformers, on its own tokens. A wrong layout is off by about 1."""
-    if name == "gpt-oss":
-        experts = {"num_local_experts": 32, "num_experts_per_tok": 4}
-        model = build_model(tmp_path / "model", "gpt_oss", **(TINY | WIDE | experts))
-        checkpoint = quantise_gpt_oss(model)
-    else:
-        model = build(tmp_path, "qwen3_moe")
-        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
-        checkpoint = quantise_model(model, name, routers)
+    model, checkpoint, kernels = for_stock(tmp_path, name)
     flag = ["--quantization", name] if name.startswith("fp8_per") else []
 
     def error(*arguments, **variables):
@@ -145,6 +159,6 @@ def test_stock_vllm_reads_the_same_files_alike(tmp_path, name):
 
     ours = error()
     with mock.patch.object(Server, "call"):  # The probe knows only our runner.
-        stock = error("--enforce-eager", VLLM_TRITON_TARGET="off")
+        stock = error("--enforce-eager", *kernels, **STOCK)
     assert stock < 0.25
     assert ours <= 1.25 * stock
