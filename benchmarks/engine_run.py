@@ -5,14 +5,17 @@ import random
 import statistics
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.lora.request import LoRARequest
 
+import benchmarks.seeded_loader  # noqa: F401  (A worker imports this module for `WorkerCalls`.)
 from benchmarks.step_profile import Recorder
+from benchmarks.verify_steps import Run, StepCounter, verify_step_ms
 
 ENGINE: dict[str, Any] = {
     "load_format": "dummy",
@@ -35,7 +38,7 @@ class WorkerCalls:
     model_runner: Any
     model_config: Any
 
-    def seed_weights(self) -> str:
+    def seed_weights(self) -> None:
         """vLLM's dummy weights are so small that every engine would agree on them."""
         generator, kind = torch.Generator("cuda"), self.model_config.hf_config.model_type
         for name, weight in self.model_runner.get_model().named_parameters():
@@ -45,7 +48,16 @@ class WorkerCalls:
             mean = 1.0 if "norm" in name and "gemma" not in kind else 0.0
             weight.data.normal_(mean, 0.02, generator=generator)
         torch.cuda.synchronize()
-        return str(torch.cuda.get_device_name())
+
+    def card_and_weight_bytes(self) -> tuple[str, int]:
+        """The bytes are those that loading left allocated, which vLLM takes from the cache."""
+        return str(torch.cuda.get_device_name()), int(self.model_runner.model_memory_usage)
+
+    def count_steps(self) -> None:
+        self.step_counter = StepCounter(self.model_runner)
+
+    def take_step_counts(self) -> tuple[int, int]:
+        return self.step_counter.take()
 
     def start_recording(self) -> bool:
         """Only the plugin's decoder is profiled."""
@@ -62,8 +74,10 @@ class WorkerCalls:
 
 
 class Measurements:
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, adapter: str | None) -> None:
         self.llm = llm
+        request = LoRARequest("seeded", 1, adapter) if adapter else None
+        self.generate = partial(llm.generate, use_tqdm=False, lora_request=request)
         self.random = random.Random(0)
         self.vocabulary = range(llm.model_config.get_vocab_size())
 
@@ -71,27 +85,41 @@ class Measurements:
         tokens = (self.random.choices(self.vocabulary, k=length) for _ in range(count))
         return [{"prompt_token_ids": prompt} for prompt in tokens]
 
-    def seconds(self, requests: int, tokens_in: int, tokens_out: int, **settings: Any) -> float:
+    def timed_runs(
+        self, requests: int, tokens_in: int, tokens_out: int, **settings: Any
+    ) -> Iterator[float]:
         params = SamplingParams(**(GREEDY | settings), max_tokens=tokens_out)
         prompts = self.prompts(requests, tokens_in)
-        samples = []
         for _ in range(REPEATS):
             start = time.perf_counter()
-            self.llm.generate(prompts, params, use_tqdm=False)
-            samples.append(time.perf_counter() - start)
-        return statistics.median(samples)
+            self.generate(prompts, params)
+            yield time.perf_counter() - start
+
+    def seconds(self, requests: int, tokens_in: int, tokens_out: int, **settings: Any) -> float:
+        return statistics.median(self.timed_runs(requests, tokens_in, tokens_out, **settings))
 
     def step_ms(self, batch: int, **settings: Any) -> float:
         """The difference between two runs is decode steps alone."""
         long, short = (self.seconds(batch, 512, new, **settings) for new in (8 + STEPS, 8))
         return 1000 * (long - short) / STEPS
 
+    def verify_ms(self, batch: int) -> float:
+        """The target's pass over the drafts, and the drafter's passes for the next."""
+        call = partial(self.llm.collective_rpc, "take_step_counts")
+        call()
+        long, short = (
+            [Run(seconds, *call()[0]) for seconds in self.timed_runs(batch, 512, new)]
+            for new in (8 + STEPS, 8)
+        )
+        drafts = self.llm.llm_engine.vllm_config.speculative_config.num_speculative_tokens
+        return verify_step_ms(long, short, batch * drafts)
+
     def profile(self) -> dict[str, Any] | None:
         if not self.llm.collective_rpc("start_recording")[0]:
             return None
         for then in "trace_kernels", "finish_recording":
             params = SamplingParams(**GREEDY, max_tokens=48)
-            self.llm.generate(self.prompts(1, 512), params, use_tqdm=False)
+            self.generate(self.prompts(1, 512), params)
             (result,) = self.llm.collective_rpc(then)
         return result
 
@@ -99,7 +127,7 @@ class Measurements:
         """At batches that take each product kernel. Forced tokens do not take the fast step."""
         params = SamplingParams(**GREEDY, max_tokens=8, logprobs=0)
         batches = [self.prompts(size, 40) for size in (1, 1, 1, 8, 16, 32, 64)]
-        results = [r for batch in batches for r in self.llm.generate(batch, params, use_tqdm=False)]
+        results = [r for batch in batches for r in self.generate(batch, params)]
         return [
             [
                 (token, score.logprob)
@@ -119,29 +147,36 @@ class Measurements:
             )
             for n in range(len(prompts))
         ]  # fmt: skip
-        outputs = [r.outputs[0] for r in self.llm.generate(prompts, params, use_tqdm=False)]
+        outputs = [r.outputs[0] for r in self.generate(prompts, params)]
         return [step[out.token_ids[0]].logprob for out in outputs for step in out.logprobs]
 
 
-def run(llm: LLM, cases: list[str]) -> dict[str, Any]:
-    (card,) = llm.collective_rpc("seed_weights")
-    measure = Measurements(llm)
-    cache = llm.llm_engine.vllm_config.cache_config
+def run(llm: LLM, cases: list[str], adapter: str | None) -> dict[str, Any]:
+    config = llm.llm_engine.vllm_config
+    is_plain = config.load_config.load_format == "dummy"
+    if is_plain:
+        llm.collective_rpc("seed_weights")
+    if config.speculative_config:
+        llm.collective_rpc("count_steps")
+    ((card, weight_bytes),) = llm.collective_rpc("card_and_weight_bytes")
+    measure, cache = Measurements(llm, adapter), config.cache_config
     ways: dict[str, Callable[[], float]] = {
         **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
+        **{f"verify-{batch}": partial(measure.verify_ms, batch) for batch in BATCH_SIZES},
         "prompt": lambda: 1000 * measure.seconds(1, 8192, 1),
         "throughput": lambda: 128 * 256 / measure.seconds(128, 256, 256),
         "capacity": lambda: cache.num_gpu_blocks * cache.block_size,
+        "weights": lambda: weight_bytes / 2**30,
     }
     results = {"card": card, "forced": measure.forced_tokens(), "greedy": measure.greedy_tokens()}
     results |= {case: ways[case]() for case in cases}
-    results["profile"] = measure.profile()
+    results["profile"] = measure.profile() if is_plain and "step-1" in cases else None
     return results
 
 
 def prepare(
-    model: str, cases: list[str] | None, engine: dict[str, Any]
+    model: str, cases: list[str] | None, engine: dict[str, Any], adapter: str | None
 ) -> Callable[[], dict[str, Any]]:
     """Without `cases`, it only starts. Making a config imports the model in another process."""
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
@@ -155,7 +190,7 @@ def prepare(
         llm = started or LLM(model, **ENGINE | engine)
         results = {"start": time.perf_counter() - start}
         if cases is not None:
-            results |= run(llm, cases)
+            results |= run(llm, cases, adapter)
         llm.llm_engine.engine_core.shutdown()
         return results
 

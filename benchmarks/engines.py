@@ -3,15 +3,15 @@
 import argparse
 import itertools
 import json
-import math
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agreement import check_engines
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from benchmarks.step_profile import StepProfile
 from benchmarks.turns import TARGETS, Job, run_in_turn
+from benchmarks.variants import Variant
 
 MEASURES = {
     "step-1": ("decode step, batch 1", "ms"),
@@ -19,32 +19,45 @@ MEASURES = {
     "step-64": ("decode step, batch 64", "ms"),
     "top-p-8": ("decode step, batch 8, top-p 0.9", "ms"),
     "top-p-64": ("decode step, batch 64, top-p 0.9", "ms"),
+    "verify-1": ("verify step, batch 1", "ms"),
+    "verify-8": ("verify step, batch 8", "ms"),
     "prompt": ("8,192-token prompt", "ms"),
     "throughput": ("throughput, 128 x (256 in, 256 out)", "tokens/s"),
     "capacity": ("KV-cache capacity", "tokens"),
+    "weights": ("memory that the weights take", "GiB"),
     "cold-start": ("start after imports, empty caches", "s"),
     "warm-start": ("start after imports, full caches", "s"),
 }
 STARTS = ("cold-start", "warm-start")
+VERIFY_STEPS = ("verify-1", "verify-8")
 CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 PREPARE = "benchmarks.engine_run:prepare"
-# Of the log-probabilities' spread. Unrelated engines differ by 1.4; bf16 rounding by hundredths.
-MOST_DISAGREEMENT = 0.1
 
 
-def run_engines(model: str, cases: list[str], kv_gib: float | None) -> list[dict[str, Any]]:
+def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
+    """A seeded drafter is hardly ever right, so what it yields in tokens says nothing."""
+    cases = [*VERIFY_STEPS, "prompt", "capacity", "weights"]
+    if not variant.drafts:
+        cases = [case for case in MEASURES if case not in VERIFY_STEPS]
+    left_out = ("capacity", *STARTS) if kv_gib else () if variant.is_plain else STARTS
+    return [case for case in cases if case not in left_out]
+
+
+def run_engines(
+    model: str, cases: list[str], kv_gib: float | None, variant: Variant
+) -> list[dict[str, Any]]:
     """The plugin's results, then stock vLLM's."""
-    engine: dict[str, Any] = {}
-    if kv_gib:
-        engine = {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
     timed_starts, others = set(cases) & set(STARTS), [case for case in cases if case not in STARTS]
     with tempfile.TemporaryDirectory() as folder:
+        engine, adapter = variant.set_up(model, Path(folder))
+        if kv_gib:
+            engine |= {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
         jobs = []
         for part, target in itertools.product(
             [None, others] if timed_starts else [others], TARGETS
         ):
             variables = {name: str(Path(folder, target, name)) for name in CACHES if timed_starts}
-            arguments = {"model": model, "cases": part, "engine": engine}
+            arguments = {"model": model, "cases": part, "engine": engine, "adapter": adapter}
             jobs.append(Job(PREPARE, arguments, {"VLLM_TRITON_TARGET": target, **variables}))
         results = run_in_turn(jobs)
     return [
@@ -53,46 +66,32 @@ def run_engines(model: str, cases: list[str], kv_gib: float | None) -> list[dict
     ]
 
 
-def while_alike(ours: list[Any], theirs: list[Any]) -> tuple[list[float], list[float]]:
-    """Of each request's (token, log-probability) pairs, those of decode steps before the engines
-    part. With seeded weights the best tokens are close, so rounding soon picks another."""
-    pairs = []
-    for request in zip(ours, theirs, strict=True):
-        alike = itertools.takewhile(lambda at: at[0][0] == at[1][0], zip(*request, strict=True))
-        pairs += [(our[1], their[1]) for our, their in alike][1:]
-    if len(pairs) < len(theirs):
-        raise SystemExit("The engines disagree on their greedy tokens.")
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-
-def check_agreement(ours: list[float], theirs: list[float], spread: float) -> None:
-    difference = math.dist(ours, theirs) / math.sqrt(len(theirs)) / spread
-    print(f"The log-probabilities differ by {difference:.3f} of their spread.")
-    if not difference <= MOST_DISAGREEMENT:
-        raise SystemExit("The engines disagree.")
-
-
 def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
-    own.add_argument("--cases", nargs="+", choices=MEASURES, default=list(MEASURES))
+    own.add_argument("--cases", nargs="+", choices=MEASURES, help="by default, all that apply")
     own.add_argument("--kv-gib", type=float, help="fixes each cache, and starts both at once")
+    Variant.add_flags(own)
     args = parse_arguments(__doc__, "engines", model=True, own=own)
-    if args.kv_gib and {"capacity", *STARTS} & set(args.cases):
-        raise SystemExit("--kv-gib cannot measure capacity or starts; name the rest with --cases.")
-    ours, stock = run_engines(args.model, args.cases, args.kv_gib)
+    variant = Variant(*(getattr(args, name) for name in Variant._fields))
+    possible = measurable(variant, args.kv_gib)
+    cases = args.cases or possible
+    if others := [case for case in cases if case not in possible]:
+        raise SystemExit(
+            f"These flags cannot measure {', '.join(others)}. "
+            f"Give --cases any of {', '.join(possible)}."
+        )
+    ours, stock = run_engines(args.model, cases, args.kv_gib, variant)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{args.name}-raw.json").write_text(json.dumps({"plugin": ours, "stock": stock}))
-    spread = statistics.stdev(stock["forced"])
-    check_agreement(ours["forced"], stock["forced"], spread)
-    check_agreement(*while_alike(ours["greedy"], stock["greedy"]), spread)
+    check_engines(ours, stock, variant.limits)
     rows = [
         Row("", case, unit, round(ours[key], 3), round(stock[key], 3))
         for key, (case, unit) in MEASURES.items()
-        if key in args.cases
+        if key in cases
     ]
-    setup = f"{Path(args.model).name} on {describe_setup(ours['card'])}"
+    setup = f"{Path(args.model).name} on {describe_setup(ours['card'], variant.describe())}"
     Report(args.name, "Stock vLLM", setup, rows).write(args.out)
-    if ours["profile"] and "step-1" in ours:
+    if ours["profile"]:
         profile = StepProfile(setup, step_us=1000 * ours["step-1"], **ours["profile"])
         profile.write(args.out / f"{args.name}-profile.json")
 

@@ -32,8 +32,8 @@ class Row:
     @property
     def ratio(self) -> float:
         """Above 1 where the plugin is better."""
-        is_time = self.unit in ("us", "ms", "s")
-        return self.peer / self.plugin if is_time else self.plugin / self.peer
+        is_cost = self.unit in ("us", "ms", "s", "GiB")
+        return self.peer / self.plugin if is_cost else self.plugin / self.peer
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,9 @@ def parse_arguments(
     return parser.parse_args()
 
 
-def describe_setup(card: str) -> str:
+def describe_setup(card: str, formats: str = "bf16") -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
-    return f"{card}, bf16; plugin {vllm_plugin.__version__}, {packages}"
+    return f"{card}, {formats}; plugin {vllm_plugin.__version__}, {packages}"
 
 
 def with_published_tables(page: str) -> str:

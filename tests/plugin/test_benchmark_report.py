@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from benchmarks.engines import check_agreement, while_alike
+from benchmarks.agreement import check_agreement, while_alike
 from benchmarks.heat_map import POINTS, HeatMap
 from benchmarks.report import Report, Row
 from benchmarks.step_profile import FIRST_KERNEL, time_by_kernel
@@ -26,6 +26,10 @@ def test_a_report_is_written_as_json_table_and_plot(tmp_path):
     ]
     assert ratios == ["4.00x", "1.00x", "1.50x", "**2.00x**"]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_less_memory_is_better():
+    assert Row("", "weights", "GiB", plugin=4, peer=5).ratio == 1.25
 
 
 def test_a_heat_map_is_a_report_with_another_plot(tmp_path):

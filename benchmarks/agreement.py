@@ -1,0 +1,49 @@
+"""Whether two engines with the same seeded weights gave the same answers."""
+
+import itertools
+import math
+import statistics
+from typing import Any, NamedTuple
+
+
+class Limits(NamedTuple):
+    difference: float  # of the log-probabilities' spread. Unrelated engines differ by 1.4.
+    steps_alike: float  # greedy decode steps a request, on average. Unrelated engines have none.
+
+
+# bf16 rounding makes a difference of hundredths.
+BF16_LIMITS = Limits(difference=0.1, steps_alike=1)
+# Stock vLLM rounds queries and the inputs of small batches to FP8, and the plugin does not. In a
+# torch model of 36 seeded layers that makes a difference of 0.2, with 0.5 steps alike or more.
+# Leaving attention out of that model makes 0.6.
+FP8_LIMITS = Limits(difference=0.35, steps_alike=0.15)
+
+
+def while_alike(
+    ours: list[Any], theirs: list[Any], limits: Limits = BF16_LIMITS
+) -> tuple[list[float], list[float]]:
+    """Of each request's (token, log-probability) pairs, those of decode steps before the engines
+    part. With seeded weights the best tokens are close, so rounding soon picks another."""
+    pairs = []
+    for request in zip(ours, theirs, strict=True):
+        alike = itertools.takewhile(lambda at: at[0][0] == at[1][0], zip(*request, strict=True))
+        pairs += [(our[1], their[1]) for our, their in alike][1:]
+    print(f"{len(theirs)} greedy requests have {len(pairs)} decode steps alike.")
+    if len(pairs) < limits.steps_alike * len(theirs):
+        raise SystemExit("The engines disagree on their greedy tokens.")
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def check_agreement(
+    ours: list[float], theirs: list[float], spread: float, limits: Limits = BF16_LIMITS
+) -> None:
+    difference = math.dist(ours, theirs) / math.sqrt(len(theirs)) / spread
+    print(f"The log-probabilities differ by {difference:.3f} of their spread.")
+    if not difference <= limits.difference:
+        raise SystemExit("The engines disagree.")
+
+
+def check_engines(ours: dict[str, Any], stock: dict[str, Any], limits: Limits) -> None:
+    spread = statistics.stdev(stock["forced"])
+    check_agreement(ours["forced"], stock["forced"], spread, limits)
+    check_agreement(*while_alike(ours["greedy"], stock["greedy"], limits), spread, limits)

@@ -1,0 +1,60 @@
+"""A vLLM loader that draws a checkpoint's tensors from their names, on the device.
+
+Each engine then rounds and repacks the same values by its own code. Importing this registers it.
+"""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.platforms import current_platform
+
+from benchmarks.checkpoint_shapes import Config, module_shapes, read_config
+from benchmarks.variants import INT4_GROUP, INT4_METHOD, SEEDED_FORMAT
+
+_GAIN = 1.28  # of a product: a deviation of 0.02 at 4,096 inputs
+# About two layers' outputs. On a stream that starts near 0, the first layers magnify FP8's
+# rounding until correct engines differ by 0.5 of the spread.
+_EMBEDDING_DEVIATION = 4.0
+
+
+def _draw(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(module.encode()))
+    values = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device)
+    if len(shape) == 1:
+        return values.mul_(0.02).add_(1)
+    # All matrices get the same largest value, so fused ones have the same FP8 codes whether each
+    # part has a scale, as in the plugin, or they share one, as in stock vLLM.
+    values.clamp_(-3, 3)
+    return values.mul_(_EMBEDDING_DEVIATION if "embed" in module else _GAIN * hidden**-0.5)
+
+
+def pack_int4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """In compressed-tensors' symmetric layout, by each tensor's suffix."""
+    groups = weight.unflatten(1, (-1, INT4_GROUP))
+    scales = groups.abs().amax(2, keepdim=True) / 7
+    codes = (groups / scales).round_().add_(8).to(torch.uint8).flatten(1)
+    return {
+        "weight_packed": (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32),
+        "weight_scale": scales.squeeze(2),
+        "weight_shape": torch.tensor(weight.shape),
+    }
+
+
+def seeded_tensors(config: Config, int4: bool, device: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for module, shape in module_shapes(config).items():
+        weight = _draw(module, shape, config["hidden_size"], device)
+        stored = pack_int4(weight) if int4 and module.endswith("_proj") else {"weight": weight}
+        yield from ((f"{module}.{suffix}", tensor) for suffix, tensor in stored.items())
+
+
+@register_model_loader(SEEDED_FORMAT)
+class SeededLoader(BaseModelLoader):
+    def download_model(self, model_config: Any) -> None:
+        """Only config.json is read."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        config, int4 = read_config(model_config.model), model_config.quantization == INT4_METHOD
+        model.load_weights(seeded_tensors(config, int4, current_platform.device_type))
