@@ -120,7 +120,8 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
-        if self.model_config.is_moe:  # Each tile of the experts serves at least a doubling.
+        # Each tile of experts and of quantised products serves at least a doubling.
+        if self.model_config.is_moe or self.vllm_config.quant_config is not None:
             for power in range((self.max_num_tokens - 1).bit_length() + 1):
                 self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
         if self.fast_step is not None:

@@ -22,10 +22,11 @@ from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.quantised.tiles import EXPAND_FROM
+from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
+_DOUBLINGS = [1 << power for power in range(ROW_CLASSES[-1].bit_length(), MOST_ROWS.bit_length())]
 
 
 def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -112,9 +113,11 @@ def _products(config: VllmConfig, family: Family) -> None:
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
         product: Callable[..., object] = ops.quantised_linear
+        larger = _DOUBLINGS
         if isinstance(weight, torch.Tensor):
+            larger = larger[:1]
             product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
-        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1, EXPAND_FROM):
+        for rows in (*ROW_CLASSES, *larger):
             product(
                 _meta(dtype, rows, depth),
                 weight,

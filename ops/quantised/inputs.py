@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.fp8 import store_cached
 from vllm_plugin.ops.products.linear import InputNorm
@@ -16,7 +17,8 @@ from vllm_plugin.ops.shapes import FP8, ceil_div
 def _round_inputs_kernel(
     x_ptr, norm_ptr, codes_ptr, scales_ptr, num_rows, x_stride, eps,
     DEPTH: tl.constexpr, GROUPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, DEPENDENT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
+    NATIVE: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     group = tl.arange(0, COLUMNS // GROUP)[None, :, None]
@@ -31,21 +33,29 @@ def _round_inputs_kernel(
         x *= tl.rsqrt(squares / DEPTH + eps) * (gain + NORM_OFFSET)
     scale = tl.maximum(tl.max(tl.abs(x), axis=2, keep_dims=True), 1e-12) / 448.0
     tl.store(scales_ptr + row * GROUPS + group, scale, (row < num_rows) & (group < GROUPS))
-    store_cached(codes_ptr + row * DEPTH + column, x, mask, scale)
+    if NATIVE:
+        codes = (x * (1.0 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        tl.store(codes_ptr + row * DEPTH + column, codes, mask)
+    else:
+        store_cached(codes_ptr + row * DEPTH + column, x, mask, scale)
 
 
 def round_inputs(
-    runtime: Runtime, x: torch.Tensor, group: int, norm: InputNorm
+    runtime: Runtime, x: torch.Tensor, group: int, norm: InputNorm, height: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """FP8 codes, and an fp32 scale for each `group` inputs of a row; 0 is the whole row."""
+    """FP8 codes, and an fp32 scale for each `group` inputs of a row; 0 is the whole row.
+
+    Up to `height`, the codes have further rows that are not written.
+    """
     rows, depth = x.shape
-    codes = torch.empty_like(x, dtype=torch.uint8, memory_format=torch.contiguous_format)
+    codes = x.new_empty((max(rows, height), depth), dtype=FP8).view(torch.uint8)
     scales = x.new_empty((rows, count_groups(depth, group)), dtype=torch.float32)
     tile = runtime.tiles.rows(depth, rows, runtime.limits, whole=True)
+    warps = min(tile.warps, max(4, tile.columns // 1024))  # tuned on an H200
     _round_inputs_kernel[(ceil_div(rows, tile.rows),)](
         x, norm.weight, codes, scales, rows, x.stride(0), norm.eps,
         DEPTH=depth, GROUPS=scales.shape[1], NORM_OFFSET=norm.offset,
         ROWS=tile.rows, COLUMNS=tile.columns, GROUP=group or tile.columns,
-        num_warps=tile.warps, **runtime.launch_options,
+        NATIVE=not interpreter.is_on(), num_warps=warps, **runtime.launch_options,
     )  # fmt: skip
     return codes.view(FP8), scales

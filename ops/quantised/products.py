@@ -7,6 +7,7 @@ from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.experts.fused import check_picks, group_picks, sum_picks
 from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
 from vllm_plugin.ops.quantised.expansion import expand_weight
+from vllm_plugin.ops.quantised.hopper import launch as hopper
 from vllm_plugin.ops.quantised.launch import Rows, launch_product
 from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, TILE_ROWS, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
@@ -30,8 +31,8 @@ def quantised_linear(
 ) -> torch.Tensor:
     """`linear` for a quantised weight.
 
-    Where the weight and the chip allow FP8 inputs, more than 32 rows are first rounded to FP8, with
-    a scale for each row, or for each 128 inputs if the weight's scales are in blocks.
+    Where the weight and the chip allow FP8 inputs, more than 32 rows (8 on Hopper) are first
+    rounded to FP8, with a scale for each row, or for each 128 inputs if the weight's are in blocks.
     """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
@@ -39,17 +40,19 @@ def quantised_linear(
     weight.check("weight", (None, depth), x)
     outputs = check_fused(x, weight.outputs, bias, norm_weight, activation, add_to)
 
-    if count >= EXPAND_FROM and outputs and not (weight.fp8_inputs and runtime.limits.fp8):
+    in_gluon = hopper.has_form_for(runtime, x, weight, activation)
+    rounds = weight.fp8_inputs and runtime.limits.fp8
+    if count >= EXPAND_FROM and outputs and not (in_gluon or rounds):
         return linear(
             x, expand_weight(runtime, weight, x), bias, norm_weight=norm_weight, eps=eps,
             norm_offset=norm_offset, activation=activation, add_to=add_to,
         )  # fmt: skip
     out = x.new_empty((count, outputs)) if add_to is None else add_to
-    if out.numel():
+    norm = InputNorm(norm_weight, float(eps), float(norm_offset))
+    arguments = x, weight, bias, activation, out, add_to is not None, norm
+    if out.numel() and not (in_gluon and hopper.try_launch(runtime, *arguments)):
         size = tile_rows(count, x.dtype, runtime.limits)
-        norm = InputNorm(norm_weight, float(eps), float(norm_offset))
-        rows = Rows(size, ceil_div(count, size))
-        launch_product(runtime, rows, x, weight, bias, activation, out, add_to is not None, norm)
+        launch_product(runtime, Rows(size, ceil_div(count, size)), *arguments)
     return out
 
 

@@ -18,6 +18,7 @@ FORMATS = {
     "INT4 by channel": ("int4", 0),
     "INT4 in groups of 32 with zero points": ("int4", 32),
     "INT4 in groups of 64": ("int4", 64),
+    "INT4 in groups of 128": ("int4", 128),
     "INT4 in groups of 128 with zero points": ("int4", 128),
     "MXFP4": ("mxfp4", 32),
 }

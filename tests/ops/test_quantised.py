@@ -32,9 +32,9 @@ needs_fp8 = pytest.mark.skipif(DEVICE == "cuda" and not OWN.limits.fp8, reason="
 
 
 def chip(**changes):
-    """On the interpreter too, `arch` picks a GPU's tiles."""
+    """The portable kernel. On the interpreter too, `arch` picks a GPU's tiles."""
     if DEVICE == "cuda":
-        changes.pop("arch", None)
+        changes |= {"arch": OWN.limits.arch, "tma": False}
     return runtime.using(replace(OWN, limits=replace(OWN.limits, **changes)))
 
 

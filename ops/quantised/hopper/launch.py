@@ -1,0 +1,156 @@
+"""When the Gluon kernels can stand in for the portable one, and their launches."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.norm import rms_norm
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised.hopper import tiles
+from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
+from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.ops.shapes import FP8, ceil_div
+
+
+class Layer(NamedTuple):
+    """What a kernel is compiled for."""
+
+    kind: str
+    outputs: int  # after the gate
+    depth: int
+    group: int
+    groups: int
+    scale_rows: int
+    activation: str | None
+    add: bool
+
+
+_failed: set[tuple[str, bool]] = set()
+
+
+def _normed(x: torch.Tensor, norm: InputNorm) -> torch.Tensor:
+    if norm.weight is None:
+        return x
+    return rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset)
+
+
+def _launch_few_rows(
+    runtime: Runtime,
+    layer: Layer,
+    x: torch.Tensor,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None,
+    norm: InputNorm,
+    out: torch.Tensor,
+) -> None:
+    from vllm_plugin.ops.quantised.hopper.few_rows import quantised_few_rows_kernel
+
+    tile = tiles.few_rows_tile(weight.kind, len(x) == 1, weight.outputs, weight.depth)
+    if not tile.staged:
+        x, norm = _normed(x, norm), InputNorm()
+    quantised_few_rows_kernel[(ceil_div(weight.outputs, tile.columns),)](
+        x, weight.codes, weight.scales, weight.zeros, bias, norm.weight, out,
+        len(x), x.stride(0), out.stride(0), norm.eps, norm.offset, layer, tile,
+        num_warps=tile.warps, maxnreg=tile.registers, **runtime.launch_options,
+    )  # fmt: skip
+
+
+def _launch_many_rows(
+    runtime: Runtime,
+    layer: Layer,
+    x: torch.Tensor,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None,
+    norm: InputNorm,
+    out: torch.Tensor,
+) -> None:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    from vllm_plugin.ops.quantised.hopper.many_rows import quantised_many_rows_kernel
+
+    (rows, depth), room = x.shape, runtime.limits.multiprocessors
+    tile = tiles.many_rows_tile(weight.kind, weight.group, rows, weight.outputs, depth, room)
+    down, across = tile.count(rows, weight.outputs)
+    if weight.kind == "fp8":
+        # TMA is slow to make up rows past the end, so it gets spare ones that nothing stores.
+        x, more = round_inputs(runtime, x, weight.group, norm, down * tile.rows * tile.x_tiles)
+        codes, words = weight.codes.view(FP8), tile.depth
+    else:
+        x, more, codes, words = _normed(x, norm), weight.zeros, weight.codes, CHUNK // 4
+    size, stride = x.element_size(), codes.shape[1]
+    x_desc = TensorDescriptor.from_tensor(
+        x, [tile.rows, tile.depth], NVMMASharedLayout(128, 8 * size, rank=2)
+    )
+    # In 16 rows of a gated tile, 8 gates come before their partners.
+    sixteens, eights = (16, 8) if layer.activation is None else (8, layer.outputs)
+    weight_desc = TensorDescriptor(
+        codes,
+        [weight.outputs // 16, 2, 8, stride],
+        [sixteens * stride, eights * stride, stride, 1],
+        [tile.columns // 16, 2, 8, words],
+        NVMMASharedLayout(min(128, words * size), 8 * size, rank=4),
+    )
+    pieces = down * across * tile.x_tiles * tile.weight_tiles
+    splits = tiles.count_splits(tile, down * across, depth, room)
+    if pieces * ceil_div(tile.rows, 64) > len(weight.arrivals):
+        splits = 1
+    units = down * across * splits
+    scratch = pieces * splits * tile.rows * tile.columns if splits > 1 else 1
+    quantised_many_rows_kernel[(min(units, room * tile.resident),)](
+        x_desc, weight_desc, weight.scales, more, bias, out,
+        out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
+        rows, out.stride(0), splits, units, layer, tile,
+        num_warps=4, maxnreg=tile.registers, **runtime.launch_options,
+    )  # fmt: skip
+
+
+def has_form_for(
+    runtime: Runtime, x: torch.Tensor, weight: QuantisedWeight, activation: str | None
+) -> bool:
+    limits, few = runtime.limits, len(x) <= tiles.FEW_ROWS
+    if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
+        return False
+    if weight.kind == "mxfp4" or x.element_size() != 2 or (weight.kind, few) in _failed:
+        return False
+    if few:
+        return weight.depth % CHUNK == 0
+    if weight.outputs % 16:
+        return False
+    if weight.kind == "int4":  # TMA copies 16 bytes at a time.
+        return (x.data_ptr() | 2 * x.stride(0) | 2 * weight.depth) % 16 == 0
+    in_blocks = weight.scale_rows == CHUNK and not (activation and weight.outputs % (2 * CHUNK))
+    return weight.fp8_inputs and limits.fp8 and (in_blocks or not weight.group)
+
+
+def try_launch(
+    runtime: Runtime,
+    x: torch.Tensor,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    out: torch.Tensor,
+    add: bool,
+    norm: InputNorm,
+) -> bool:
+    """False leaves the work to the portable kernel. Gluon's interface changes between releases."""
+    scales = weight.group, weight.scales.shape[1], weight.scale_rows
+    layer = Layer(weight.kind, out.shape[1], weight.depth, *scales, activation, add)
+    few = len(x) <= tiles.FEW_ROWS
+    try:
+        (_launch_few_rows if few else _launch_many_rows)(runtime, layer, x, weight, bias, norm, out)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Its compiler raises many kinds.
+        _failed.add((weight.kind, few))
+        cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
+        warnings.warn(
+            f"This Triton cannot build a quantised product for Hopper ({type(error).__name__}: "
+            f"{cause}), so a slower one runs. Triton 3.6 and 3.8 can.",
+            stacklevel=1,
+        )
+        return False
+    return True

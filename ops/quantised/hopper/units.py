@@ -1,0 +1,99 @@
+"""The work of the many-rows kernel: a unit is a program's tile over one part of the depth."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from vllm_plugin.ops.quantised.hopper.tiles import SPLIT_AREA
+from vllm_plugin.ops.quantised.steps import apply_gate, weight_rows
+
+_SPLIT_AREA = gl.constexpr(SPLIT_AREA)
+_BAND = gl.constexpr(8)  # tiles of x that cross the weight together, so that both stay in L2
+
+
+class Work(NamedTuple):
+    rows: Any
+    splits: Any
+    units: Any
+
+
+class Results(NamedTuple):
+    out_ptr: Any
+    out_stride: Any
+    parts_ptr: Any
+    arrivals_ptr: Any
+
+
+@gluon.jit
+def rows_of(index, L: gl.constexpr):
+    return weight_rows(index, L.outputs, gl.constexpr(L.activation))
+
+
+@gluon.jit
+def place_of(unit, work, L: gl.constexpr, T: gl.constexpr):
+    """Its first row of x, its first of the weight as `rows_of` counts, and its turns."""
+    HEIGHT: gl.constexpr = L.outputs if L.activation is None else 2 * L.outputs
+    COLUMNS: gl.constexpr = T.columns * T.weight_tiles
+    ROWS: gl.constexpr = T.rows * T.x_tiles
+    IN_BAND: gl.constexpr = (HEIGHT + COLUMNS - 1) // COLUMNS * _BAND
+    TURNS: gl.constexpr = (L.depth + T.depth - 1) // T.depth
+    tile, split = unit // work.splits, unit % work.splits
+    top, tile = tile // IN_BAND * _BAND, tile % IN_BAND
+    band = gl.minimum((work.rows + ROWS - 1) // ROWS - top, _BAND)
+    first, last = split * TURNS // work.splits, (split + 1) * TURNS // work.splits
+    return (top + tile % band) * ROWS, tile // band * COLUMNS, first, last
+
+
+@gluon.jit
+def _join_splits(total, results, tile, split, splits):
+    """The last group to arrive adds all parts, in their own order, so the bits never vary."""
+    SIZE: gl.constexpr = 64 * total.shape[1]
+    down = gl.arange(0, 64, gl.SliceLayout(1, total.type.layout))[:, None]
+    across = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :]
+    # A warp's registers lie side by side.
+    ptrs = results.parts_ptr + tile * splits * SIZE + (down * 8 + across // 8 * 512 + across % 8)
+    gl.store(ptrs + split * SIZE, total)
+    tl.debug_barrier()  # One thread announces the stores of all.
+    is_last = gl.atomic_add(results.arrivals_ptr + tile, 1, sem="acq_rel") == splits - 1
+    if is_last:
+        gl.store(results.arrivals_ptr + tile, 0)
+        total = gl.load(ptrs, cache_modifier=".cg") + gl.load(ptrs + SIZE, cache_modifier=".cg")
+        for other in range(2, splits):
+            total += gl.load(ptrs + other * SIZE, cache_modifier=".cg")
+    return total, is_last
+
+
+@gluon.jit
+def _store(total, first_row, column, work, results, bias_ptr, L: gl.constexpr):
+    """`total` is [rows of the weight, rows of x]."""
+    if bias_ptr is not None:
+        index = column + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
+        total += gl.load(bias_ptr + rows_of(index, L)).to(gl.float32)[:, None]
+    if L.activation is not None:
+        total, column = apply_gate(total, gl.constexpr(L.activation)), column // 2
+    THREADS: gl.constexpr = total.shape[0] // 8
+    RUNS: gl.constexpr = gl.BlockedLayout([8, 1], [THREADS, 32 // THREADS], [1, 4], [0, 1])
+    output = column + gl.arange(0, total.shape[0], gl.SliceLayout(1, RUNS))[:, None]
+    row = first_row + gl.arange(0, total.shape[1], gl.SliceLayout(0, RUNS))[None, :]
+    ptrs = results.out_ptr + row.to(gl.int64) * results.out_stride + output
+    exists = (row < work.rows) & (output < L.outputs)
+    if L.add:
+        total += gl.convert_layout(gl.load(ptrs, exists), total.type.layout).to(gl.float32)
+    gl.store(ptrs, gl.convert_layout(total.to(ptrs.dtype.element_ty), RUNS), exists)
+
+
+@gluon.jit
+def finish(
+    total, unit, piece, row, column, work, results, bias_ptr, L: gl.constexpr, T: gl.constexpr
+):
+    """For one of a unit's pieces, each the result of 64 rows of the matrix unit's left operand."""
+    PIECES: gl.constexpr = T.x_tiles * T.weight_tiles * (T.rows // 64 if L.kind == "fp8" else 1)
+    is_last = work.splits == 1
+    if T.rows * T.columns <= _SPLIT_AREA and work.splits > 1:
+        tile = unit // work.splits * PIECES + piece
+        total, is_last = _join_splits(total, results, tile, unit % work.splits, work.splits)
+    if is_last:
+        result = gl.permute(total, [1, 0]) if L.kind == "fp8" else total
+        _store(result, row, column, work, results, bias_ptr, L)
