@@ -22,8 +22,6 @@ from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.quantised.tiles import EXPAND_FROM
-from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -111,16 +109,15 @@ def _products(config: VllmConfig, family: Family) -> None:
     adds: tuple[str, ...] = ("o_proj", "down_proj", "shared down_proj")
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
-    doublings: list[int] = []
-    if runtime_for("device", _meta(torch.int32, 0)).invariant:  # Each may have a tile of its own.
-        most = config.scheduler_config.max_num_batched_tokens
-        doublings = [2 << power for power in range(7, most.bit_length())]
+    # Quantised and invariant products have a tile for each doubling.
+    powers = range((config.scheduler_config.max_num_batched_tokens - 1).bit_length() + 1)
+    larger = [1 << power for power in powers if 1 << power > ROW_CLASSES[-1]]
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
         product: Callable[..., object] = ops.quantised_linear
         if isinstance(weight, torch.Tensor):
             product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
-        for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1, EXPAND_FROM, *doublings):
+        for rows in (*ROW_CLASSES, *larger):
             product(
                 _meta(dtype, rows, depth),
                 weight,

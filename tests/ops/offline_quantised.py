@@ -47,7 +47,7 @@ def spilled_bytes(kernel):
 
 
 def report(chip):
-    cases = [(dense, INT4, rows) for rows in (*TILE_ROWS, 8192)]
+    cases = [(dense, INT4, rows) for rows in (1, *TILE_ROWS, 256, 512, 1024, 8192)]
     cases += [(dense, "FP8 in blocks", 8192)]
     for rows in 8, 128:
         cases += [(dense, "FP8 in blocks", rows), (dense, "FP8 by channel", rows, BF16, False)]
@@ -66,9 +66,10 @@ def report(chip):
                     "spilled": spilled_bytes(kernel),
                     "16 bits": torch.float32 not in arguments,
                     "wgmma": "wgmma" in kernel.asm.get("ptx", ""),
+                    "few rows": kernel.name == "quantised_few_rows_kernel",
                 }
                 for kernel in kernels[start:]
-                if kernel.name == "quantised_product_kernel"
+                if kernel.name.startswith("quantised_")
             ]
         warm = {kernel.hash for kernel in kernels}
         for rows in 1, 3, 17, 48, 65, 300, 8192:

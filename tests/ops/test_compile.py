@@ -13,6 +13,7 @@ from vllm_plugin import ops
 SOURCES = [path.read_text() for path in Path(ops.__file__).parent.rglob("*.py")]
 KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are launched
 ON_HOPPER = {"hopper_attention_kernel", "_place_blocks_kernel", "_widen_blocks_kernel"}
+ON_HOPPER |= {"quantised_few_rows_kernel", "quantised_many_rows_kernel"}
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -38,4 +39,4 @@ def test_quantised_products_fit_and_spill_nothing(chip):
     assert [k for k in kernels if k["spilled"]] == []
     assert report["late"] == 0
     if chip == "sm_90":
-        assert [k for k in kernels if k["16 bits"] and not k["wgmma"]] == []
+        assert [k for k in kernels if k["16 bits"] and not (k["wgmma"] or k["few rows"])] == []
