@@ -9,7 +9,7 @@ from benchmarks.kernels import decode_case, measure
 from benchmarks.racing import start_on_hopper
 from benchmarks.report import Report, parse_arguments
 
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+BATCHES = (1, 2, 4, 8, 16, 32, 48, 64, 80, 128, 160, 256, 512)
 CONTEXTS = (128, 512, 2048, 8192, 32_768, 131_072)
 MOST_KEYS = 1 << 21  # 8 GiB a layer. No card holds a model's layers of more.
 POINTS = [each for each in itertools.product(BATCHES, CONTEXTS) if each[0] * each[1] <= MOST_KEYS]

@@ -3,7 +3,8 @@
 A request's cost is its tiles times the keys that one of them sees. The device runs `lanes` items at
 once for each KV head, so a fair item costs total / lanes, and each tile is cut into as many whole
 fair items as it holds. However ragged the batch, no item costs twice the fair share (or twice
-MIN_SPLIT keys), and all split tiles together need at most `lanes` scratch slots.
+MIN_SPLIT keys), and all split tiles together need at most `lanes` scratch slots. If that splits
+nothing, the tiles that are left over after the last full wave of `lanes` are cut to fill one more.
 
 With shared prefixes, a request's keys start where its group's end, and the slots before its own
 hold the prefix's parts. Those slots have room for one token, so a request with more is not split.
@@ -74,6 +75,14 @@ def count_parts(span, total_cost, lanes, MIN_SPLIT: tl.constexpr):
     return tl.maximum(tl.minimum(fair_items, span // MIN_SPLIT), 1)
 
 
+@triton.jit
+def _parts_of(span, tiles_before, shares, MIN_SPLIT: tl.constexpr):
+    total_cost, lanes, first_left_over, parts_if_left_over = shares
+    filling = tl.where(tiles_before >= first_left_over, parts_if_left_over, 1)
+    filling = tl.minimum(filling, span // MIN_SPLIT)
+    return tl.maximum(count_parts(span, total_cost, lanes, MIN_SPLIT), filling)
+
+
 @triton.jit(
     do_not_specialize=_BY_BATCH,
     do_not_specialize_on_alignment=["query_start_ptr", "seq_lens_ptr"],
@@ -92,29 +101,39 @@ def divide_work_kernel(
     batch = (query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len)
     chunk = tl.arange(0, _CHUNK)
     costs, shorter_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
+    busy, spans = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
     for base in range(0, num_requests, _CHUNK):
         others = _measure(base + chunk, batch, followers_ptr, GROUP, WINDOW, ROWS)
         costs += others[0].to(tl.int64) * others[1]
         shorter_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
-    total_cost = tl.sum(costs)
+        busy += tl.where(others[1] > 0, others[0], 0)
+        spans = tl.maximum(spans, tl.where(others[0] > 0, others[1], 0))
+    total_cost, busy_tiles = tl.sum(costs), tl.sum(busy)
+    left_over = busy_tiles % lanes
+    unsplit = count_parts(tl.max(spans), total_cost, lanes, MIN_SPLIT) == 1
+    filling = tl.where(unsplit & (busy_tiles > lanes), lanes // tl.maximum(left_over, 1), 1)
+    shares = (total_cost, lanes, busy_tiles - left_over, filling)
 
-    first_item, first_slot, first_merge = 0, 0, 0
+    first_item, first_slot, first_merge, busy_before = 0, 0, 0, 0
     for base in range(0, request, _CHUNK):
         others = _measure(base + chunk, batch, followers_ptr, GROUP, WINDOW, ROWS)
         their_tiles = tl.where(base + chunk < request, others[0], 0)
-        their_parts = count_parts(others[1], total_cost, lanes, MIN_SPLIT)
+        their_busy = tl.where(others[1] > 0, their_tiles, 0)
+        before_them = busy_before + tl.cumsum(their_busy) - their_busy
+        their_parts = _parts_of(others[1], before_them, shares, MIN_SPLIT)
         their_slots = their_parts + _shared(base + chunk, num_requests, followers_ptr)[1]
         split_tiles = tl.where(their_slots > 1, their_tiles, 0)
         first_item += tl.sum(their_tiles * their_parts)
         first_slot += tl.sum(split_tiles * their_slots)
         first_merge += tl.sum(split_tiles)
+        busy_before += tl.sum(their_busy)
 
     tiles, span, start, query_len, seq_len = _measure(
         request, batch, followers_ptr, GROUP, WINDOW, ROWS
     )
     shared_keys, shared_parts, place = _shared(request, num_requests, followers_ptr)
     context = seq_len - causal * query_len
-    parts = count_parts(span, total_cost, lanes, MIN_SPLIT)
+    parts = _parts_of(span, busy_before, shares, MIN_SPLIT)
     slots = shared_parts + parts
     if members_ptr is not None:
         store_fields(members_ptr, place, shared_parts > 0, (start, context, first_slot))

@@ -50,6 +50,15 @@ def test_one_long_request_among_short_ones_is_shared_out_by_its_length(h100):
     assert max(keys) <= 1.1 * sum(keys) / work.buffers.lanes + work.buffers.tile.keys
 
 
+def test_requests_left_over_after_a_full_wave_are_split_to_fill_another(h100):
+    (work,) = plan_for([(1, 4096)] * 80 + [(1, 0)] * 16).passes
+    keys = [item[7] - item[6] for item in records(work.buffers.items)]
+    assert work.buffers.lanes == 66
+    assert keys == [4096] * 66 + [1024] * 4 * 14 + [0] * 16
+    assert len(keys) <= work.max_items
+    assert len(records(work.buffers.merges)) == 14 <= work.max_merges
+
+
 def test_a_short_chunk_on_a_long_context_fills_the_device(h100):
     (work,) = plan_for([(64, 100_000)]).passes
     assert len(records(work.buffers.items)) * SHAPE.kv_heads >= 0.9 * 132
