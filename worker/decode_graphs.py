@@ -56,9 +56,9 @@ class DecodeGraphs:
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Outputs]] = {}
         self.sizes: list[int] = []
         self._sharing_sizes: list[int] = []
-        self._shares = False  # whether steps read shared prefixes once
+        self._shares = False  # whether the present requests' shared prefixes are read once
 
-    def _attention_context(self, rows: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    def _attention_context(self, rows: int, shares: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each layer's metadata and slot mapping."""
         runner, tables = self._runner, self._runner.block_tables.pinned
         starts, seq_lens = self._query_starts[: rows + 1], self._seq_lens[:rows]
@@ -67,7 +67,7 @@ class DecodeGraphs:
         for index, groups in enumerate(runner.attn_groups):
             table = tables.batch_tables[index][:rows]
             batch = Batch(
-                starts, seq_lens, table, rows, 1, runner.max_model_len, shares_prefixes=self._shares
+                starts, seq_lens, table, rows, 1, runner.max_model_len, shares_prefixes=shares
             )
             for group in groups:
                 names = group.layer_names
@@ -75,11 +75,11 @@ class DecodeGraphs:
                 slot_mappings.update(dict.fromkeys(names, tables.slot_mappings[index, :rows]))
         return metadata, slot_mappings
 
-    def _step(self, rows: int, mode: CUDAGraphMode) -> Outputs:
+    def _step(self, rows: int, shares: bool, mode: CUDAGraphMode) -> Outputs:
         runner = self._runner
         slots, tokens, positions = self._slots[:rows], self._tokens[:rows], self._positions[:rows]
         begin_decode(self._state, slots, tokens, positions, self._seq_lens)
-        metadata, slot_mappings = self._attention_context(rows)
+        metadata, slot_mappings = self._attention_context(rows, shares)
         with set_forward_context(
             metadata,
             runner.vllm_config,
@@ -110,7 +110,7 @@ class DecodeGraphs:
             graph, outputs = self._graphs[sizes[bisect.bisect_left(sizes, rows)], self._shares]
             graph.replay()
         else:
-            outputs = self._step(rows, CUDAGraphMode.NONE)
+            outputs = self._step(rows, self._shares, CUDAGraphMode.NONE)
         return outputs, self._results[self._turn, :rows]
 
     def warm_up(self) -> None:
@@ -134,9 +134,8 @@ class DecodeGraphs:
             self.warm_up()
             quiet = not is_global_first_rank()
             for rows, shares in tqdm(kinds, "Capturing whole decode steps", disable=quiet):
-                self._shares = shares
                 with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, context.stream):
-                    outputs = Outputs(*map(weak_view, self._step(rows, CUDAGraphMode.FULL)))
+                    outputs = Outputs(*map(weak_view, self._step(rows, shares, CUDAGraphMode.FULL)))
                 self._graphs[rows, shares] = graph, outputs
         torch.cuda.synchronize()
-        self.sizes, self._sharing_sizes, self._shares = largest_first[::-1], sharing[::-1], False
+        self.sizes, self._sharing_sizes = largest_first[::-1], sharing[::-1]

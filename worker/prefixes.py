@@ -42,7 +42,8 @@ class PrefixSharing:
         return bool(spared >= self._least_spared)
 
     def tell_builders(self, batch: InputBatch) -> None:
-        """Before a step on vLLM's path."""
-        pay = self.pay_for(batch.idx_mapping_np[batch.num_scheduled_tokens == 1])
+        """Before a step on vLLM's path, whose graphs of decodes alone never share."""
+        decodes = batch.num_scheduled_tokens == 1
+        pay = not decodes.all() and self.pay_for(batch.idx_mapping_np[decodes])
         for _, builder in self._builders:
             builder.prefixes_pay = pay
