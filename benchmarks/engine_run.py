@@ -27,7 +27,6 @@ ENGINE: dict[str, Any] = {
 }
 BATCH_SIZES = (1, 8, 64)
 STEPS = 128
-REPEATS = 3
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
 TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
 
@@ -74,8 +73,8 @@ class WorkerCalls:
 
 
 class Measurements:
-    def __init__(self, llm: LLM, adapter: str | None) -> None:
-        self.llm = llm
+    def __init__(self, llm: LLM, adapter: str | None, repeats: int) -> None:
+        self.llm, self.repeats = llm, repeats
         request = LoRARequest("seeded", 1, adapter) if adapter else None
         self.generate = partial(llm.generate, use_tqdm=False, lora_request=request)
         self.random = random.Random(0)
@@ -90,13 +89,13 @@ class Measurements:
     ) -> Iterator[float]:
         params = SamplingParams(**(GREEDY | settings), max_tokens=tokens_out)
         prompts = self.prompts(requests, tokens_in)
-        for _ in range(REPEATS):
+        for _ in range(self.repeats):
             start = time.perf_counter()
             self.generate(prompts, params)
             yield time.perf_counter() - start
 
     def seconds(self, requests: int, tokens_in: int, tokens_out: int, **settings: Any) -> float:
-        return statistics.median(self.timed_runs(requests, tokens_in, tokens_out, **settings))
+        return statistics.median_low(self.timed_runs(requests, tokens_in, tokens_out, **settings))
 
     def step_ms(self, batch: int, **settings: Any) -> float:
         """The difference between two runs is decode steps alone."""
@@ -151,7 +150,7 @@ class Measurements:
         return [step[out.token_ids[0]].logprob for out in outputs for step in out.logprobs]
 
 
-def run(llm: LLM, cases: list[str], adapter: str | None) -> dict[str, Any]:
+def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[str, Any]:
     config = llm.llm_engine.vllm_config
     is_plain = config.load_config.load_format == "dummy"
     if is_plain:
@@ -159,7 +158,7 @@ def run(llm: LLM, cases: list[str], adapter: str | None) -> dict[str, Any]:
     if config.speculative_config:
         llm.collective_rpc("count_steps")
     ((card, weight_bytes),) = llm.collective_rpc("card_and_weight_bytes")
-    measure, cache = Measurements(llm, adapter), config.cache_config
+    measure, cache = Measurements(llm, adapter, repeats), config.cache_config
     ways: dict[str, Callable[[], float]] = {
         **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
@@ -176,7 +175,7 @@ def run(llm: LLM, cases: list[str], adapter: str | None) -> dict[str, Any]:
 
 
 def prepare(
-    model: str, cases: list[str] | None, engine: dict[str, Any], adapter: str | None
+    model: str, cases: list[str] | None, engine: dict[str, Any], adapter: str | None, repeats: int
 ) -> Callable[[], dict[str, Any]]:
     """Without `cases`, it only starts. Making a config imports the model in another process."""
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
@@ -190,7 +189,7 @@ def prepare(
         llm = started or LLM(model, **ENGINE | engine)
         results = {"start": time.perf_counter() - start}
         if cases is not None:
-            results |= run(llm, cases, adapter)
+            results |= run(llm, cases, adapter, repeats)
         llm.llm_engine.engine_core.shutdown()
         return results
 

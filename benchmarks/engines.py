@@ -44,7 +44,7 @@ def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
 
 
 def run_engines(
-    model: str, cases: list[str], kv_gib: float | None, variant: Variant
+    model: str, cases: list[str], kv_gib: float | None, variant: Variant, repeats: int
 ) -> list[dict[str, Any]]:
     """The plugin's results, then stock vLLM's."""
     timed_starts, others = set(cases) & set(STARTS), [case for case in cases if case not in STARTS]
@@ -58,6 +58,7 @@ def run_engines(
         ):
             variables = {name: str(Path(folder, target, name)) for name in CACHES if timed_starts}
             arguments = {"model": model, "cases": part, "engine": engine, "adapter": adapter}
+            arguments["repeats"] = repeats
             jobs.append(Job(PREPARE, arguments, {"VLLM_TRITON_TARGET": target, **variables}))
         results = run_in_turn(jobs)
     return [
@@ -70,6 +71,7 @@ def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
     own.add_argument("--cases", nargs="+", choices=MEASURES, help="by default, all that apply")
     own.add_argument("--kv-gib", type=float, help="fixes each cache, and starts both at once")
+    own.add_argument("--repeats", type=int, default=3, help="of each run; the median counts")
     Variant.add_flags(own)
     args = parse_arguments(__doc__, "engines", model=True, own=own)
     variant = Variant(*(getattr(args, name) for name in Variant._fields))
@@ -80,7 +82,7 @@ def main() -> None:
             f"These flags cannot measure {', '.join(others)}. "
             f"Give --cases any of {', '.join(possible)}."
         )
-    ours, stock = run_engines(args.model, cases, args.kv_gib, variant)
+    ours, stock = run_engines(args.model, cases, args.kv_gib, variant, args.repeats)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{args.name}-raw.json").write_text(json.dumps({"plugin": ours, "stock": stock}))
     check_engines(ours, stock, variant.limits)

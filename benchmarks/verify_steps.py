@@ -1,5 +1,6 @@
 """The time of a step with speculation, by the steps that a worker really ran."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class StepCounter:
 
 def verify_step_ms(long: Sequence[Run], short: Sequence[Run], drafts_a_step: int) -> float:
     """The difference between the median runs is verify steps alone."""
-    more, fewer = (sorted(runs)[len(runs) // 2] for runs in (long, short))
+    more, fewer = (statistics.median_low(runs) for runs in (long, short))
     steps, drafts = more.steps - fewer.steps, more.drafts - fewer.drafts
     if steps <= 0 or not _LEAST_FULL <= drafts / (steps * drafts_a_step) <= 1 / _LEAST_FULL:
         raise SystemExit(f"{steps} steps verified {drafts} drafts, not {drafts_a_step} each.")
