@@ -114,10 +114,15 @@ def launch_experts(tokens, dtype=torch.bfloat16):
 
 def launch_quantised(rows):
     """offline_quantised.py has the other formats and tiles."""
-    weight, _ = make_weight("FP8 by channel", (4096, 4096), torch.bfloat16, "meta")
-    ops.quantised_linear(meta(rows, 4096, dtype=torch.bfloat16), weight)
-    weight, _ = make_weight("INT4 in groups of 64", (4096, 4096), torch.bfloat16, "meta")
-    ops.quantised_linear(meta(64 * rows, 4096, dtype=torch.bfloat16), weight)
+    fp8, _ = make_weight("FP8 by channel", (4096, 4096), torch.bfloat16, "meta")
+    int4, _ = make_weight("INT4 in groups of 64", (4096, 4096), torch.bfloat16, "meta")
+    x, chosen = meta(64 * rows, 4096, dtype=torch.bfloat16), runtime.runtime_for("x", meta(1))
+    if chosen.limits.arch == "sm_90":  # the Gluon kernels
+        ops.quantised_linear(x[:rows], fp8)
+        ops.quantised_linear(x[: 2 + rows % 7], int4)
+    with runtime.using(replace(chosen, limits=replace(chosen.limits, tma=False))):
+        ops.quantised_linear(x[:rows], fp8)
+        ops.quantised_linear(x, int4)
 
 
 def launch_step_ops(rows):

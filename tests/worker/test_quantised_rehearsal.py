@@ -40,5 +40,5 @@ def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_p
     }
     done = run_python("-c", SCRIPT, tmp_path / "model", **variables)
     report = json.loads(done.stdout.splitlines()[-1])
-    assert "quantised_product_kernel" in report["used"]
+    assert {"quantised_few_rows_kernel", "quantised_many_rows_kernel"} <= set(report["used"])
     assert report["missed"] == []
