@@ -46,7 +46,7 @@ def measure(query_len: int, context: int) -> Row:
         with runtime.using(replace(chosen, tiles=_OneTile(tile))):
             contenders.append(plugin_prefill(batch))  # A plan holds its tiles.
     name = f"{query_len:,} on {context:,}"
-    times = race(name, contenders, layers, batch.q[..., :128].contiguous(), rounds=3)
+    times = race(name, contenders, layers, batch.q[..., :128].contiguous(), rounds=5)
     return Row("sweep", name, "us", times[0], min(times))
 
 
