@@ -52,14 +52,14 @@ def run_engines(
         engine, adapter = variant.set_up(model, Path(folder))
         if kv_gib:
             engine |= {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
+        common = {"model": model, "engine": engine, "adapter": adapter, "repeats": repeats}
         jobs = []
         for part, target in itertools.product(
             [None, others] if timed_starts else [others], TARGETS
         ):
             variables = {name: str(Path(folder, target, name)) for name in CACHES if timed_starts}
-            arguments = {"model": model, "cases": part, "engine": engine, "adapter": adapter}
-            arguments["repeats"] = repeats
-            jobs.append(Job(PREPARE, arguments, {"VLLM_TRITON_TARGET": target, **variables}))
+            variables["VLLM_TRITON_TARGET"] = target
+            jobs.append(Job(PREPARE, common | {"cases": part}, variables))
         results = run_in_turn(jobs)
     return [
         {**last, "cold-start": first["start"], "warm-start": last["start"]}

@@ -163,8 +163,8 @@ def plan_attention(
         if 1 < requests <= workspace.sharing.max_requests:
             sharing = workspace.sharing
             sharing.plan(query_start_loc, seq_lens, block_table)
-            work = sharing.tile, sharing.items, sharing.most_items(requests)
-            passes.append(Pass(sharing.decode, *work, members=sharing.members))
+            groups = sharing.tile, sharing.items, sharing.most_items(requests)
+            passes.append(Pass(sharing.decode, *groups, members=sharing.members))
 
     # The passes' ranges of query lengths always cover every length, so a bound that is too small
     # costs time and never an answer.

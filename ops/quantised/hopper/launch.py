@@ -74,7 +74,8 @@ def _launch_many_rows(
 
     (rows, depth), room = x.shape, runtime.limits.multiprocessors
     tile = tiles.many_rows_tile(weight.kind, weight.group, rows, weight.outputs, depth, room)
-    down, across = tile.count(rows, weight.outputs)
+    down, across = tile.grid(rows, weight.outputs)
+    more: torch.Tensor | None
     if weight.kind == "fp8":
         # TMA is slow to make up rows past the end, so it gets spare ones that nothing stores.
         x, more = round_inputs(runtime, x, weight.group, norm, down * tile.rows * tile.x_tiles)

@@ -35,7 +35,7 @@ class ManyRowsTile(NamedTuple):
     chunk_time: float  # microseconds of a busy multiprocessor
     depth: int = CHUNK  # of a turn
 
-    def count(self, rows: int, columns: int) -> tuple[int, int]:
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The programs' tiles along x and along the weight."""
         across = ceil_div(columns, self.columns * self.weight_tiles)
         return ceil_div(rows, self.rows * self.x_tiles), across
@@ -89,7 +89,7 @@ def _fastest(
     choices: tuple[ManyRowsTile, ...], rows: int, columns: int, depth: int, multiprocessors: int
 ) -> ManyRowsTile:
     def time(tile: ManyRowsTile) -> float:
-        down, across = tile.count(rows, columns)
+        down, across = tile.grid(rows, columns)
         splits = count_splits(tile, down * across, depth, multiprocessors)
         waves = ceil_div(down * across * splits, multiprocessors)
         area = tile.rows * tile.columns * tile.x_tiles * tile.weight_tiles
