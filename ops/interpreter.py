@@ -1,6 +1,6 @@
 """Repairs to Triton's interpreter, which runs kernels on the CPU through NumPy.
 
-tests/ops/test_interpreter.py fails once Triton no longer needs one of them.
+tests/ops/test_interpreter.py fails once Triton no longer needs one of those that any CPU needs.
 """
 
 import ast
@@ -16,6 +16,8 @@ import triton.language as tl
 from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from vllm_plugin.ops.policies import invariance_is_asked_for
+
 
 def is_on() -> bool:
     return bool(triton.knobs.runtime.interpret)
@@ -23,6 +25,7 @@ def is_on() -> bool:
 
 @functools.cache
 def repair() -> None:
+    _sum_all_rows_alike()
     _compute_in_bfloat16()
     _make_loop_variables_tensors()
     _interpret_functions_defined_earlier()
@@ -30,6 +33,24 @@ def repair() -> None:
     _follow_aliases()
     _skip_autotuning()
     _size_grids_from_the_real_arguments()
+
+
+def _sum_all_rows_alike() -> None:
+    """On some CPUs, BLAS adds up a row in an order that depends on its place in the tile. Batch
+    invariance takes NumPy's own loop, which is slower."""
+    through_blas = InterpreterBuilder.create_dot
+
+    def create_dot(self: Any, a: TensorHandle, b: TensorHandle, total: Any, *options: Any) -> Any:
+        if not invariance_is_asked_for():
+            return through_blas(self, a, b, total, *options)
+        if a.dtype.scalar.is_fp8():
+            a, b = (self.create_fp_to_fp(each, tl.float16, None) for each in (a, b))
+        rows = np.ascontiguousarray(a.data, total.data.dtype)
+        columns = np.ascontiguousarray(b.data.swapaxes(-1, -2), total.data.dtype)
+        product = np.einsum("...ik,...jk->...ij", rows, columns)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
 
 
 def _widen(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tile policies that change some of another policy's choices."""
 
+import os
 from dataclasses import replace
 
 from vllm_plugin.ops.limits import DeviceLimits
@@ -12,6 +13,10 @@ from vllm_plugin.ops.tiles import (
     RowTile,
     TilePolicy,
 )
+
+
+def invariance_is_asked_for() -> bool:
+    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
 
 
 class WrappedTiles(TilePolicy):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
@@ -11,7 +10,7 @@ import torch
 
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.limits import INTERPRETER_LIMITS, DeviceLimits, read_gpu_limits
-from vllm_plugin.ops.policies import InvariantTiles
+from vllm_plugin.ops.policies import InvariantTiles, invariance_is_asked_for
 from vllm_plugin.ops.tiles import InterpreterTiles, TilePolicy
 from vllm_plugin.ops.tuning.policy import built_in_tiles
 
@@ -19,16 +18,12 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def _invariance_is_asked_for() -> bool:
-    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
-
-
 @dataclass(frozen=True)
 class Runtime:
     limits: DeviceLimits
     tiles: TilePolicy
     kernels: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    invariant: bool = field(default_factory=_invariance_is_asked_for)
+    invariant: bool = field(default_factory=invariance_is_asked_for)
 
     def __post_init__(self) -> None:
         if self.invariant and not isinstance(self.tiles, InvariantTiles):
