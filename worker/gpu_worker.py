@@ -19,6 +19,10 @@ class GpuWorker(TritonWorker):
     def init_device(self) -> None:
         apply_patches(GPU_PATCHES)
         provide_missing_ops()
+        if envs.VLLM_BATCH_INVARIANT and not torch.version.hip:
+            # vLLM forbids split sums, which only cuBLASLt can do without, but picks it only for
+            # its own CUDA platform.
+            torch.backends.cuda.preferred_blas_library("cublaslt")
         self.local_rank: int = local_rank_to_pass(self.parallel_config, self.local_rank)
         super().init_device()
         for group in get_tp_group(), get_dp_group():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -120,8 +121,9 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
-        # Each tile of experts and of quantised products serves at least a doubling.
-        if self.model_config.is_moe or self.vllm_config.quant_config is not None:
+        # Each tile of experts, and of quantised or invariant products, serves at least a doubling.
+        quantised = self.vllm_config.quant_config is not None
+        if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
             for power in range((self.max_num_tokens - 1).bit_length() + 1):
                 self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
         if self.fast_step is not None:
