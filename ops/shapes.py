@@ -85,6 +85,17 @@ class AttentionShape:
             return self.head_size, self.rest_size
         return main, self.head_size - main
 
+    @property
+    def tile_columns(self) -> tuple[int, ...]:
+        """The widths of the tiles of a key's two parts, and of a value.
+
+        Below 64, a tile's layout in shared memory depends on its width. ptxas 12.8 miscompiles two
+        products that read different layouts at one address, so all tiles get the same.
+        """
+        sizes = *self.key_parts, self.value_size
+        least = min(max(sizes), 64)
+        return tuple(padded_head_size(size and max(size, least)) for size in sizes)
+
 
 class ExpertsShape(NamedTuple):
     experts: int

@@ -89,7 +89,7 @@ _decode = functools.partial(AttentionTile, rows=16, stages=3, min_split=64)
 _DECODE = {
     64: _decode(keys=64, warps=2, programs=4),
     128: _decode(keys=32, warps=2, programs=4),
-    256: _decode(keys=16, warps=2, programs=4),
+    256: _decode(keys=16, warps=2, programs=4, min_split=32),
     512: _decode(keys=16, warps=4, programs=2),
 }
 _prefill = functools.partial(AttentionTile, warps=8, min_split=512, unmasked_loop=True)
@@ -285,7 +285,8 @@ def _table_key(shape: AttentionShape) -> int:
 
 def _latent_tile(shape: AttentionShape, rows: int, limits: DeviceLimits) -> AttentionTile:
     if limits.arch == "sm_90" and shape.dtype.itemsize == 2:
-        tile = replace(_HOPPER_LATENT, rows=rows)
+        # An FP8 cache takes the portable kernel, where 64 rows spill out of the registers.
+        tile = replace(_HOPPER_LATENT, rows=min(rows, 32) if shape.fp8_cache else rows)
     else:
         tile = replace(_DECODE[512], rows=min(rows, 32))
     return fit_attention_tile(tile, shape, limits)
@@ -303,8 +304,8 @@ def _fit_expert_tile(
 
 def attention_shared_memory(tile: AttentionTile, shape: AttentionShape) -> int:
     """An upper bound on a program's shared memory, which the compile checks hold to account."""
-    key_width = sum(padded_head_size(size) for size in shape.key_parts if size)
-    value_width = 0 if shape.latent else padded_head_size(shape.value_size)
+    main, rest, values = shape.tile_columns
+    key_width, value_width = main + rest * bool(shape.key_parts[1]), 0 if shape.latent else values
     buffers = tile.stages if tile.lookahead else (tile.stages + 1) // 2
     elements = tile.rows * key_width + buffers * tile.keys * (key_width + value_width)
     return elements * shape.dtype.itemsize + 3 * 1024

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm_plugin import ops
 from vllm_plugin.attention.latent.metadata import LatentMetadata
 from vllm_plugin.host.batch import cache_scales, typed
+from vllm_plugin.host.config import FP8_CACHES
 
 _EXPANDED_BYTES = 1 << 29
 
@@ -34,8 +35,9 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype, dtype = kv_cache_dtype, config.model_config.dtype
         self.absorbed_shape = ops.AttentionShape(
-            num_heads, 1, kv_lora_rank, kv_lora_rank, dtype, None, qk_rope_head_dim, latent=True
-        )
+            num_heads, 1, kv_lora_rank, kv_lora_rank, dtype, None, qk_rope_head_dim,
+            latent=True, fp8_cache=kv_cache_dtype in FP8_CACHES,
+        )  # fmt: skip
         self.expanded_shape = ops.AttentionShape(
             num_heads, num_heads, qk_nope_head_dim, v_head_dim, dtype, None, qk_rope_head_dim
         )

@@ -54,7 +54,7 @@ def _launch(
 ) -> None:
     shape, q, stored = plan.shape, q_parts[0], (k_parts, v_cache, block_table, features)
     main_size, rest_size = shape.key_parts
-    v_columns = padded_head_size(shape.value_size)
+    k_columns, rest_columns, v_columns = shape.tile_columns
     for work in plan.passes:
         read = _widened(runtime, work.widening, *stored) if work.widening else stored
         k_parts, v_cache, block_table, features = read
@@ -68,9 +68,9 @@ def _launch(
         constants = Constants(
             shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
-            tile.rows, tile.keys, padded_head_size(main_size), v_columns,
+            tile.rows, tile.keys, k_columns, v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
-            shape.latent, rest_size, padded_head_size(rest_size), rest_strides[0], rest_strides[1],
+            shape.latent, rest_size, rest_columns, rest_strides[0], rest_strides[1],
             buffers.slot_rows, value_pairs,
         )  # fmt: skip
         arguments = (

@@ -75,6 +75,11 @@ def test_values_that_cannot_be_read_in_pairs(value_size):
     check([(1, 150), (20, 20)], value_size=value_size)
 
 
+@pytest.mark.parametrize(("head_size", "value_size"), [(32, 32), (64, 32), (32, 64), (160, 128)])
+def test_narrow_parts_beside_wide_ones(head_size, value_size):
+    check([(1, 150), (20, 20)], head_size=head_size, value_size=value_size)
+
+
 def test_bf16_queries_beyond_the_range_of_fp16():
     batch = batch_of([(1, 150), (2, 90)])
     q, k, v, *lengths = batch.tensors
