@@ -12,7 +12,7 @@ from vllm_plugin.ops.tiles import AttentionTile, ProductTile, fit_attention_tile
 _ONE_ROW = [
     (4, 256, 1), (2, 512, 2), (4, 512, 2), (8, 512, 2), (8, 512, 4), (16, 512, 4), (2, 1024, 4),
     (4, 1024, 2), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (2, 2048, 8), (4, 2048, 4),
-    (8, 256, 1), (8, 1024, 8), (16, 256, 2),
+    (8, 256, 1), (8, 1024, 8), (16, 256, 2), (4, 512, 4),
 ]  # fmt: skip
 # (columns, depth, warps, stages, lanes)
 _NARROW = [
