@@ -2,7 +2,9 @@
 `python -m benchmarks.splits`."""
 
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks.latent import expanded, plugin_prefill
@@ -46,7 +48,11 @@ def measure(query_len: int, context: int) -> Row:
         with runtime.using(replace(chosen, tiles=_OneTile(tile))):
             contenders.append(plugin_prefill(batch))  # A plan holds its tiles.
     name = f"{query_len:,} on {context:,}"
-    times = race(name, contenders, layers, batch.q[..., :128].contiguous(), rounds=5)
+    run = partial(race, name, layers=layers, like=batch.q[..., :128].contiguous())
+    # The card's clock rises after a slow choice, so the best two race again with no such neighbour.
+    times = run(contenders[1:], rounds=2)
+    finalists = [contenders[1 + index] for index in np.argsort(times)[:2]]
+    times = run([contenders[0], *finalists], rounds=9)
     return Row("sweep", name, "us", times[0], min(times))
 
 
