@@ -25,7 +25,10 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
 
 def among_random_batches(folder, model_type, **variables):
-    """The model, and the prompt's completions. Some hit the prefix cache, and most are chunked."""
+    """The model, the prompt's completions, and the kernels that were compiled meanwhile.
+
+    Some completions hit the prefix cache, and most are chunked.
+    """
     family = FAMILIES[model_type]
     settings = family.real_widths if ON_GPU else TINY | family.tiny
     model = build_model(folder, model_type, DTYPE, **settings)
@@ -41,8 +44,7 @@ def among_random_batches(folder, model_type, **variables):
             tokens, values = complete(server, prompts, 6, echo=batch % 2 == 0)[place]
             completions.append((tokens, values))
         assert server.metric("prefix_cache_hits_total") > 0
-        assert server.call("report")["compiles"] == {}
-    return model, completions
+        return model, completions, server.call("report")["compiles"]
 
 
 def count_answers(completions):
@@ -53,12 +55,16 @@ def count_answers(completions):
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
 def test_a_prompt_has_one_set_of_log_probabilities(tmp_path, model_type):
-    model, completions = among_random_batches(tmp_path, model_type, VLLM_BATCH_INVARIANT=1)
-    assert count_answers(completions) == (1, 1)
+    model, completions, compiles = among_random_batches(
+        tmp_path, model_type, VLLM_BATCH_INVARIANT=1
+    )
+    assert (count_answers(completions), compiles) == ((1, 1), {})
     (assert_as_close_as_transformers_bf16 if ON_GPU else assert_equal_in_fp32)(
         model, completions[:1]
     )
 
 
 def test_without_the_flag_it_has_several(tmp_path):
-    assert count_answers(among_random_batches(tmp_path, "qwen3")[1])[1] > 1
+    _, completions, compiles = among_random_batches(tmp_path, "qwen3")
+    assert count_answers(completions)[1] > 1
+    assert compiles == {}
