@@ -34,7 +34,7 @@ def measure(model: str, shape: ExpertsShape, tokens: int) -> Row:
     def theirs(logits: torch.Tensor, _: torch.Tensor) -> Any:
         return fused_experts(x, w13, w2, *fused_topk(x, logits, shape.top_k, True)[:2])
 
-    name = f"{model}, {tokens:,} tokens"
+    name = f"{model}, batch {tokens:,}"
     mine, peer = race(name, [ours, theirs], layers, x)
     return Row("experts", name, "us", mine, peer)
 

@@ -11,7 +11,7 @@ CASES += [(64, 64, 768, 256)]
 
 
 def measure(requests: int, groups: int, shared: int, own: int) -> list[Row]:
-    name = f"{requests} requests in {groups} groups, {shared:,} shared and {own:,} own"
+    name = f"{groups} x {requests // groups} requests, {shared:,} shared and {own:,} own"
     layers = make_layers(Case(name, [(1, shared + own)] * requests))
     first = layers[0]  # All have its block table.
     for group in range(groups):

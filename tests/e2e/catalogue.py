@@ -154,19 +154,14 @@ FAMILIES = {
 }  # fmt: skip
 # Transformers lacks it, so test_deepseek_moe.py has a forward pass of its own.
 DEEPSEEK_MOE = "DeepseekForCausalLM"
-# The docs claim nothing for these until their real widths have passed.
-NOT_YET_RUN_ON_A_GPU = ("deepseek_v3",)
 
 
 def with_table(page):
-    unchecked = [FAMILIES[name] for name in NOT_YET_RUN_ON_A_GPU]
     rows = [
         (
             f"`{entry.architecture}`",
             "seeded" + (f", and `{entry.real_weights}`" if entry.real_weights else ""),
-            "seeded, real widths"
-            if entry.real_widths and entry not in unchecked
-            else "not checked",
+            "seeded, real widths" if entry.real_widths else "not checked",
         )
         for entry in FAMILIES.values()
     ]
