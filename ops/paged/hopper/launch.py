@@ -1,19 +1,19 @@
 """When the Gluon kernel can stand in for the portable one, and its launch."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.gluon_fallback import Fallback
 from vllm_plugin.ops.paged.kernel import Constants
 from vllm_plugin.ops.runtime import Runtime
 
 # Sizes of a key's two parts and of a value, each with the most keys in a turn that fit.
 _HEADS = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}
 _LATENTS = {(512, 64, 512): 64}
-_failed: set[Constants] = set()
+_FALLBACK = Fallback("the Hopper attention kernel")
 
 
 def _has_form_for(constants: Constants) -> bool:
@@ -42,24 +42,17 @@ def try_launch(
     constants: Constants,
     copied: Sequence[torch.Tensor],
 ) -> bool:
-    """False leaves the work to the portable kernel. Gluon's interface changes between releases."""
-    if runtime.limits.arch != "sm_90" or interpreter.is_on() or constants in _failed:
+    """False leaves the work to the portable kernel."""
+    if runtime.limits.arch != "sm_90" or interpreter.is_on() or _FALLBACK.has_failed(constants):
         return False
     if not (_has_form_for(constants) and _can_copy(copied)):
         return False
-    try:
+
+    def launch() -> None:
         from vllm_plugin.ops.paged.hopper.kernel import OPTIONS, hopper_attention_kernel
 
         hopper_attention_kernel[(min(units, runtime.limits.multiprocessors),)](
             *arguments, constants, **OPTIONS, **runtime.launch_options
         )
-    except Exception as error:  # Its compiler raises many kinds.
-        _failed.add(constants)
-        cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
-        warnings.warn(
-            f"This Triton cannot build the Hopper attention kernel ({type(error).__name__}: "
-            f"{cause}), so a slower one runs. Triton 3.6 and 3.8 can.",
-            stacklevel=1,
-        )
-        return False
-    return True
+
+    return _FALLBACK.attempt(constants, launch)

@@ -1,11 +1,11 @@
 """When the Gluon kernels can stand in for the portable one, and their launches."""
 
-import warnings
 from typing import NamedTuple
 
 import torch
 
 from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.gluon_fallback import Fallback
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.hopper import tiles
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     add: bool
 
 
-_failed: set[tuple[str, bool]] = set()
+_FALLBACK = Fallback("a quantised product for Hopper")
 
 
 def _normed(x: torch.Tensor, norm: InputNorm) -> torch.Tensor:
@@ -115,7 +115,7 @@ def has_form_for(
     limits, few = runtime.limits, len(x) <= tiles.FEW_ROWS
     if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
         return False
-    if weight.kind == "mxfp4" or x.element_size() != 2 or (weight.kind, few) in _failed:
+    if weight.kind == "mxfp4" or x.element_size() != 2 or _FALLBACK.has_failed((weight.kind, few)):
         return False
     if few:
         return weight.depth % CHUNK == 0
@@ -137,21 +137,11 @@ def try_launch(
     add: bool,
     norm: InputNorm,
 ) -> bool:
-    """False leaves the work to the portable kernel. Gluon's interface changes between releases."""
+    """False leaves the work to the portable kernel."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     layer = Layer(weight.kind, out.shape[1], weight.depth, *scales, activation, add)
     few = len(x) <= tiles.FEW_ROWS
-    try:
-        (_launch_few_rows if few else _launch_many_rows)(runtime, layer, x, weight, bias, norm, out)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Its compiler raises many kinds.
-        _failed.add((weight.kind, few))
-        cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
-        warnings.warn(
-            f"This Triton cannot build a quantised product for Hopper ({type(error).__name__}: "
-            f"{cause}), so a slower one runs. Triton 3.6 and 3.8 can.",
-            stacklevel=1,
-        )
-        return False
-    return True
+    launch = _launch_few_rows if few else _launch_many_rows
+    return _FALLBACK.attempt(
+        (weight.kind, few), lambda: launch(runtime, layer, x, weight, bias, norm, out)
+    )
