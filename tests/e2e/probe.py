@@ -61,6 +61,21 @@ class Probe:
     def sharing_steps(self):
         return dict(+self.seen["sharing_steps"])
 
+    def watch_drafter(self):
+        """From now on keep the model's states that EAGLE-3 is given, which is on the last stage."""
+        self.states = []
+        if drafter := getattr(self.model_runner.speculator, "model", None):
+            combine = drafter.combine_hidden_states
+
+            def keeping(states):
+                self.states += states.tolist()
+                return combine(states)
+
+            drafter.combine_hidden_states = keeping
+
+    def drafters_states(self):
+        return self.states
+
     def resources(self):
         """Bytes of the device: what torch holds, and the most that it used since the last call."""
         if self.device.type != "cuda":

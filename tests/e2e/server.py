@@ -40,11 +40,11 @@ class Server:
             time.sleep(0.3)
         raise RuntimeError("the server did not start")
 
-    def call(self, method):
-        """A method of the Probe, on the first worker."""
+    def call(self, method, worker=0):
+        """A method of the Probe, on every worker. Returns one's result."""
         response = requests.post(f"{self.url}/collective_rpc", json={"method": method})
         response.raise_for_status()
-        return response.json()["results"][0] if response.content else None
+        return response.json()["results"][worker] if response.content else None
 
     def metric(self, name, engine=0):
         text = requests.get(f"{self.url}/metrics").text

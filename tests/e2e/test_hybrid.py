@@ -1,7 +1,5 @@
 """Qwen3.5: our attention beside vLLM's kernels for linear attention, in one cache."""
 
-import json
-
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +13,7 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
-from tests.e2e.test_speculation import seeded
+from tests.e2e.test_speculation import LOOKUP, drafting, seeded
 
 pytestmark = pytest.mark.slow
 
@@ -33,11 +31,6 @@ EXPERTS |= {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 100, "--max-num-seqs", 4]
 PROMPTS = random_prompts([170, 1, 7, 61], TINY["vocab_size"])
 in_fp32 = pytest.mark.interpreter  # vLLM's kernels do not take it on a GPU
-
-
-def drafting(method, **settings):
-    speculation = {"method": method, "num_speculative_tokens": 2, **settings}
-    return "--speculative-config", json.dumps(speculation)
 
 
 @in_fp32
@@ -76,8 +69,7 @@ def test_experts_and_the_models_own_drafter(tmp_path):
 
 def test_bf16_with_drafts_needs_no_compiled_kernel(tmp_path):
     model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **QWEN3_5)
-    lookup = drafting("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
-    with serve(model, *ENGINE, *lookup) as server:
+    with serve(model, *ENGINE, *drafting(**LOOKUP)) as server:
         completions = complete(server, random_prompts([300, 200, 9], TINY["vocab_size"]), 6)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         assert server.call("report")["compiled_modules"] == []

@@ -11,16 +11,23 @@ from tests.e2e.catalogue import FAMILIES
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
 from tests.e2e.test_families import DECODER, ENGINE
+from tests.e2e.test_parallel import needs
 
 pytestmark = pytest.mark.slow
 
 # With so few tokens, even a seeded drafter is often right and often wrong.
 SMALL = {**TINY, "vocab_size": 6}
+LOOKUP = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
-def check(model, /, **speculation):
-    arguments = "--speculative-config", json.dumps({**speculation, "num_speculative_tokens": 2})
-    with serve(model, "--dtype", "float32", *ENGINE, *arguments) as server:
+def drafting(method, **settings):
+    speculation = {"method": method, "num_speculative_tokens": 2, **settings}
+    return "--speculative-config", json.dumps(speculation)
+
+
+def check(model, /, *arguments, served=None, **speculation):
+    arguments += drafting(**speculation)
+    with serve(served or model, "--dtype", "float32", *ENGINE, *arguments) as server:
         completions = complete(server, random_prompts([70, 9, 30], 6), 16, echo=False)
         accepted = server.metric("spec_decode_num_accepted_tokens_total")
         assert 0 < accepted < server.metric("spec_decode_num_draft_tokens_total")
@@ -43,19 +50,11 @@ def seeded(**shapes):
     }
 
 
-def test_ngram(tmp_path):
-    check(
-        build_model(tmp_path, "qwen3", **SMALL),
-        method="ngram",
-        prompt_lookup_min=1,
-        prompt_lookup_max=3,
-    )
-
-
-def test_eagle3(tmp_path):
-    model = build_model(tmp_path / "model", "llama", **(SMALL | {"num_hidden_layers": 7}))
+def build_eagle3(folder):
+    """A model, and the settings that name its drafter."""
+    model = build_model(folder / "model", "llama", **(SMALL | {"num_hidden_layers": 7}))
     settings = SMALL | {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle3"]}
-    AutoConfig.for_model("llama", **settings).save_pretrained(tmp_path / "drafter")
+    AutoConfig.for_model("llama", **settings).save_pretrained(folder / "drafter")
     layer = seeded(
         self_attn__q_proj=(128, 192), self_attn__k_proj=(64, 192), self_attn__v_proj=(64, 192),
         self_attn__o_proj=(96, 128), mlp__gate_proj=(160, 96), mlp__up_proj=(160, 96),
@@ -64,21 +63,49 @@ def test_eagle3(tmp_path):
     )  # fmt: skip
     weights = {f"midlayer.{name}": weight for name, weight in layer.items()}
     weights |= seeded(fc=(96, 288), norm=(96,), lm_head=(6, 96))
-    safetensors.torch.save_file(weights, tmp_path / "drafter/model.safetensors")
-    check(model, method="eagle3", model=str(tmp_path / "drafter"))
+    safetensors.torch.save_file(weights, folder / "drafter/model.safetensors")
+    return model, {"method": "eagle3", "model": str(folder / "drafter")}
 
 
-def test_deepseeks_own_drafter(tmp_path):
-    """It is stored as one more layer, and runs in vLLM's code on our MLA and experts."""
+def build_deepseek(folder, **sizes):
+    """Its drafter is stored as one more layer, and runs in vLLM's code on our MLA and experts."""
     settings = SMALL | FAMILIES["deepseek_v3"].tiny | {"num_nextn_predict_layers": 1}
-    settings |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    model = build_model(tmp_path, "deepseek_v3", **settings)
+    settings |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"} | sizes
+    model, width = build_model(folder, "deepseek_v3", **settings), settings["hidden_size"]
     weights = safetensors.torch.load_file(model / "model.safetensors")
     last = {n.split(".", 3)[3]: w.clone() for n, w in weights.items() if ".layers.1." in n}
     last |= seeded(
-        enorm=(96,), hnorm=(96,), eh_proj=(96, 192), shared_head__norm=(96,),
-        shared_head__head=(6, 96), embed_tokens=(6, 96),
+        enorm=(width,), hnorm=(width,), eh_proj=(width, 2 * width), shared_head__norm=(width,),
+        shared_head__head=(6, width), embed_tokens=(6, width),
     )  # fmt: skip
     weights |= {f"model.layers.2.{name}": weight for name, weight in last.items()}
     safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
-    check(model, method="mtp")
+    return model
+
+
+def test_ngram(tmp_path):
+    check(build_model(tmp_path, "qwen3", **SMALL), **LOOKUP)
+
+
+def test_eagle3(tmp_path):
+    model, drafter = build_eagle3(tmp_path)
+    check(model, **drafter)
+
+
+@pytest.mark.parametrize("stages", ["7", pytest.param("3,4", marks=needs(2))])
+def test_eagle3_reads_the_states_that_it_was_trained_on(tmp_path, stages):
+    """Wrong ones would change no answer, and only make the drafts useless."""
+    model, drafter = build_eagle3(tmp_path)
+    (prompt,) = random_prompts([30], 6)
+    arguments = "--dtype", "float32", *ENGINE, *drafting(**drafter), "-pp", len(stages.split(","))
+    with serve(model, *arguments, VLLM_PP_LAYER_PARTITION=stages) as server:
+        server.call("watch_drafter")
+        complete(server, [prompt], 2, echo=False)
+        given = torch.tensor(server.call("drafters_states", worker=-1)[:30])
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    states = reference(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    torch.testing.assert_close(given, torch.cat(states[2:5], 2)[0], rtol=0, atol=2e-4)
+
+
+def test_deepseeks_own_drafter(tmp_path):
+    check(build_deepseek(tmp_path), method="mtp")

@@ -24,9 +24,11 @@ from vllm.model_executor.models.utils import (
     make_empty_intermediate_tensors_factory,
     make_layers,
     maybe_prefix,
+    spec_decode_needs_target_embed,
 )
 from vllm.sequence import IntermediateTensors
 
+from vllm_plugin.host.drafters import states_of_earlier_stages
 from vllm_plugin.models import checkpoints
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.layer import DecoderLayer
@@ -38,11 +40,13 @@ _Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, list[torch.Tensor]] | In
 
 
 class Decoder(nn.Module, EagleModelMixin):
-    _maybe_add_hidden_state: Callable[..., object]  # the mixin's
+    supports_aux_hidden_states_over_pp = True
+    aux_hidden_state_layers: tuple[int, ...]  # the mixin's, as is the next
+    pack_local_aux_hidden_states: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]]
 
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
-        config = vllm_config.model_config.hf_config
+        self.config = config = vllm_config.model_config.hf_config
         family = describe(vllm_config.model_config)
         assert family is not None, "only `preferring_decoder` leads here"
         self.family = family
@@ -51,7 +55,8 @@ class Decoder(nn.Module, EagleModelMixin):
         self.is_first, self.is_last = get_pp_group().is_first_rank, get_pp_group().is_last_rank
 
         self.embed_tokens: nn.Module = PPMissingLayer()
-        if self.is_first or (self.is_last and config.tie_word_embeddings):
+        shared = config.tie_word_embeddings or spec_decode_needs_target_embed(vllm_config)
+        if self.is_first or (self.is_last and shared):
             self.embed_tokens = VocabParallelEmbedding(
                 config.vocab_size,
                 config.hidden_size,
@@ -75,20 +80,25 @@ class Decoder(nn.Module, EagleModelMixin):
         embedded = self.embed_tokens(input_ids)
         return embedded if self._embedding_scale == 1 else embedded.mul_(self._embedding_scale)
 
-    def forward(self, stream: torch.Tensor, positions: torch.Tensor) -> _Output:
-        """The layers change `stream` in place."""
+    def forward(
+        self, stream: torch.Tensor, positions: torch.Tensor, received: IntermediateTensors | None
+    ) -> _Output:
+        """The layers change `stream` in place, so a drafter gets copies of it."""
         if self.is_first and self.family.input_scale != 1:
             stream *= self.family.input_scale
         if self.is_first and self.embed_positions is not None:
             stream += self.embed_positions(positions)
-        for_drafter: list[torch.Tensor] = []
-        self._maybe_add_hidden_state(for_drafter, self.start_layer, stream, None)
+        wanted = self.aux_hidden_state_layers  # each the number of layers before it
+        for_drafter = [stream.clone()] if self.is_first and 0 in wanted else []
         for index in range(self.start_layer, self.end_layer):
             self.layers[index](stream, positions)
-            self._maybe_add_hidden_state(for_drafter, index + 1, stream, None)
+            if index + 1 in wanted:
+                for_drafter.append(stream.clone())
         if not self.is_last:
-            return IntermediateTensors({_STREAM: stream})
+            states = self.pack_local_aux_hidden_states(for_drafter)
+            return IntermediateTensors({_STREAM: stream, **states})
         out = self.norm(stream)
+        for_drafter = states_of_earlier_stages(self, received) + for_drafter
         return (out, for_drafter) if for_drafter else out
 
 
@@ -135,7 +145,7 @@ class TritonDecoderForCausalLM(nn.Module, SupportsLoRA, SupportsPP, SupportsEagl
     ) -> _Output:
         given = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_STREAM]
         stream = self.embed_input_ids(input_ids) if given is None else given.clone()
-        return self.model(stream, positions)
+        return self.model(stream, positions, intermediate_tensors)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
         return self.logits_processor(self.lm_head, hidden_states)
