@@ -38,6 +38,7 @@ FEATURES = {
     "Pipeline parallelism": ["parallel.py::test_two_ranks[pipeline"],
     "Data parallelism": ["parallel.py::test_data_parallelism"],
     "Ray": ["parallel.py::test_a_ray_cluster"],
+    "The feature mixes of `test_mixes.py`": ["mixes.py"],
     "A soak with 256 clients": ["soak.py::test_a_soak"],
     "A killed worker ends the server": ["soak.py::test_a_killed", "faults.py::test_one_killed"],
     "Unwritable or damaged caches": ["faults.py::test_cache_folders", "faults.py::test_every"],

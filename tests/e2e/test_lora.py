@@ -38,24 +38,23 @@ def make_adapter(model, folder, rank, targets):
     return merged
 
 
-@pytest.mark.slow
-def test_two_adapters_and_the_base_model_at_once(tmp_path):
-    model = build_model(tmp_path / "model", "qwen3", **TINY)
+def check(folder, model, *arguments, served=None):
+    """Two adapters and the base model at once. Returns the model's class."""
     everything = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
     merged = {
         "model": model,
-        "wide": make_adapter(model, tmp_path / "wide", 8, everything),
-        "narrow": make_adapter(model, tmp_path / "narrow", 4, ["v_proj", "up_proj"]),
+        "wide": make_adapter(model, folder / "wide", 8, everything),
+        "narrow": make_adapter(model, folder / "narrow", 4, ["v_proj", "up_proj"]),
     }
-    arguments = "--dtype", "float16", *ENGINE, "--enable-lora", "--max-loras", 2
+    arguments += "--dtype", "float16", *ENGINE, "--enable-lora", "--max-loras", 2
     prompts = random_prompts([40], TINY["vocab_size"])
-    with serve(model, *arguments, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1) as server:
+    with serve(served or model, *arguments, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1) as server:
         for name in "wide", "narrow":
-            adapter = {"lora_name": name, "lora_path": str(tmp_path / name)}
+            adapter = {"lora_name": name, "lora_path": str(folder / name)}
             requests.post(f"{server.url}/v1/load_lora_adapter", json=adapter).raise_for_status()
         with ThreadPoolExecutor(3) as pool:
             answers = list(pool.map(lambda name: complete(server, prompts, 4, model=name), merged))
-        assert server.call("report")["model"] == DECODER
+        report = server.call("report")
 
     for name, completions in zip(merged, answers, strict=True):
         exact, rounded = (
@@ -64,3 +63,9 @@ def test_two_adapters_and_the_base_model_at_once(tmp_path):
         )
         # An adapter's product is rounded apart from the base's, so there are twice the roundings.
         assert (completions[0][1] - exact).abs().mean() <= 2 * (rounded - exact).abs().mean()
+    return report["model"]
+
+
+@pytest.mark.slow
+def test_two_adapters_and_the_base_model_at_once(tmp_path):
+    assert check(tmp_path, build_model(tmp_path / "model", "qwen3", **TINY)) == DECODER

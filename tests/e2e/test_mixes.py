@@ -1,0 +1,120 @@
+"""Features that deployments use together, held to the same references as each one alone."""
+
+import pytest
+
+from tests.e2e import seeded_vision, test_families, test_lora, test_speculation, test_vision
+from tests.e2e.quantised import quantise_model
+from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete
+from tests.e2e.server import free_port, serve
+from tests.e2e.test_families import DECODER, ENGINE, PROMPTS, build_family
+from tests.e2e.test_gemma4 import EXPERTS, GEMMA4
+from tests.e2e.test_hybrid import QWEN3_5
+from tests.e2e.test_parallel import EP, needs
+from tests.e2e.test_quantised import SIZES, build
+from tests.e2e.test_speculation import LOOKUP, build_deepseek, build_eagle3, drafting
+
+pytestmark = pytest.mark.slow
+
+TWO_DELTA_HEADS = QWEN3_5 | {"linear_num_key_heads": 2}
+HYBRID = ["--dtype", "float32", *ENGINE, "--max-num-batched-tokens", 100]
+
+
+def build_qwen3_vl(folder):
+    text = TINY | test_vision.rope(6, 5, 5)
+    return seeded_vision.build_qwen(folder, "qwen3_vl", text, deepstack_visual_indexes=[0])
+
+
+def on_two_ranks(*flags):
+    cases = [pytest.param(text.split(), id=text, marks=needs(2)) for text in flags]
+    return pytest.mark.parametrize("arguments", cases)
+
+
+@on_two_ranks("-tp 2", "-tp 2 --fully-sharded-loras", "-pp 2")
+def test_adapters_on_two_ranks(tmp_path, arguments):
+    model = build_model(tmp_path / "model", "qwen3", **TINY)
+    assert test_lora.check(tmp_path, model, *arguments) == DECODER
+
+
+def test_adapters_on_quantised_weights(tmp_path):
+    model = build(tmp_path, "qwen3")
+    assert test_lora.check(tmp_path, model, served=quantise_model(model, "awq")) == DECODER
+
+
+def test_adapters_with_drafts(tmp_path):
+    model = build_model(tmp_path / "model", "qwen3", **TINY)
+    assert test_lora.check(tmp_path, model, *drafting(**LOOKUP)) == DECODER
+
+
+def test_adapters_in_vllms_implementation(tmp_path):
+    model = build_model(tmp_path / "model", "llama", **TINY)
+    assert test_lora.check(tmp_path, model, "--model-impl", "transformers") != DECODER
+
+
+@on_two_ranks("-tp 2", "-pp 2")
+def test_eagle3_on_two_ranks(tmp_path, arguments):
+    model, drafter = build_eagle3(tmp_path)
+    test_speculation.check(model, *arguments, **drafter)
+
+
+@on_two_ranks("-pp 2")
+def test_drafts_cross_windows_and_stages(tmp_path, arguments):
+    test_speculation.check(build_family(tmp_path, "gemma2", vocab_size=6), *arguments, **LOOKUP)
+
+
+@on_two_ranks(f"-tp 2 {EP}", "-pp 2")
+def test_deepseek_in_fp8_with_its_drafter(tmp_path, arguments):
+    sizes = SIZES["deepseek_v3"] | {"moe_intermediate_size": 256, "v_head_dim": 64}
+    model = build_deepseek(tmp_path / "model", **sizes)
+    checkpoint = quantise_model(model, "fp8 in blocks", ["model.layers.2.eh_proj"])
+    test_speculation.check(model, *arguments, served=checkpoint, method="mtp")
+
+
+@on_two_ranks("-dp 2", f"-dp 2 {EP}", "-pp 2")
+def test_quantised_experts_on_two_ranks(tmp_path, arguments):
+    model = build(tmp_path, "qwen3_moe")
+    checkpoint = quantise_model(model, "awq")
+    if "-dp" in arguments:
+        arguments = *arguments, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()
+    with serve(checkpoint, "--dtype", "float32", *ENGINE, *arguments) as server:
+        completions = complete(server, PROMPTS, 5)
+    assert_equal_in_fp32(model, completions)
+
+
+@on_two_ranks("-tp 2", "-tp 2 --mm-encoder-tp-mode data", "-pp 2")
+def test_images_on_two_ranks(tmp_path, arguments):
+    test_vision.check(build_qwen3_vl(tmp_path), 48, *arguments)
+
+
+@pytest.mark.interpreter
+@on_two_ranks("-tp 2", "-pp 2")
+def test_linear_attention_on_two_ranks(tmp_path, arguments):
+    model = build_model(tmp_path, "qwen3_5_text", **TWO_DELTA_HEADS)
+    with serve(model, *HYBRID, *arguments) as server:
+        completions = complete(server, PROMPTS, 5)
+    assert_equal_in_fp32(model, completions)
+
+
+@pytest.mark.interpreter
+def test_linear_attention_on_quantised_weights(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "linear_value_head_dim": 64}
+    model = build_model(tmp_path / "model", "qwen3_5_text", **(TWO_DELTA_HEADS | sizes))
+    gates = [f"model.layers.{layer}.linear_attn.in_proj_{x}" for layer in (0, 2) for x in "ab"]
+    with serve(quantise_model(model, "fp8 in blocks", gates), *HYBRID) as server:
+        completions = complete(server, PROMPTS, 5)
+    assert_equal_in_fp32(model, completions)
+
+
+def test_images_with_drafts(tmp_path):
+    test_vision.check(build_qwen3_vl(tmp_path), 48, *drafting(**LOOKUP))
+
+
+def test_gemma4_on_quantised_weights(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "hidden_size_per_layer_input": 0}
+    model = build_model(tmp_path / "model", "gemma4_text", **(GEMMA4 | sizes))
+    test_families.check(model, "--block-size", 16, served=quantise_model(model, "compressed int4"))
+
+
+@on_two_ranks("-tp 2")
+def test_gemma4_on_two_ranks(tmp_path, arguments):
+    model = build_model(tmp_path, "gemma4_text", **GEMMA4, **EXPERTS)
+    test_families.check(model, "--block-size", 16, *arguments)
