@@ -2,26 +2,25 @@
 
 import pytest
 
-from tests.e2e import seeded_vision, test_families, test_lora, test_speculation, test_vision
+from tests.e2e import test_families, test_hybrid, test_lora, test_speculation, test_vision
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete
-from tests.e2e.server import free_port, serve
+from tests.e2e.server import serve
 from tests.e2e.test_families import DECODER, ENGINE, PROMPTS, build_family
 from tests.e2e.test_gemma4 import EXPERTS, GEMMA4
-from tests.e2e.test_hybrid import QWEN3_5
-from tests.e2e.test_parallel import EP, needs
+from tests.e2e.test_parallel import EP, needs, one_front_end
 from tests.e2e.test_quantised import SIZES, build
 from tests.e2e.test_speculation import LOOKUP, build_deepseek, build_eagle3, drafting
 
 pytestmark = pytest.mark.slow
 
-TWO_DELTA_HEADS = QWEN3_5 | {"linear_num_key_heads": 2}
-HYBRID = ["--dtype", "float32", *ENGINE, "--max-num-batched-tokens", 100]
+TWO_DELTA_HEADS = test_hybrid.QWEN3_5 | {"linear_num_key_heads": 2}
 
 
-def build_qwen3_vl(folder):
-    text = TINY | test_vision.rope(6, 5, 5)
-    return seeded_vision.build_qwen(folder, "qwen3_vl", text, deepstack_visual_indexes=[0])
+def check(model, *arguments, served=None):
+    with serve(served or model, "--dtype", "float32", *arguments) as server:
+        completions = complete(server, PROMPTS, 5)
+    assert_equal_in_fp32(model, completions)
 
 
 def on_two_ranks(*flags):
@@ -72,26 +71,21 @@ def test_deepseek_in_fp8_with_its_drafter(tmp_path, arguments):
 @on_two_ranks("-dp 2", f"-dp 2 {EP}", "-pp 2")
 def test_quantised_experts_on_two_ranks(tmp_path, arguments):
     model = build(tmp_path, "qwen3_moe")
-    checkpoint = quantise_model(model, "awq")
     if "-dp" in arguments:
-        arguments = *arguments, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()
-    with serve(checkpoint, "--dtype", "float32", *ENGINE, *arguments) as server:
-        completions = complete(server, PROMPTS, 5)
-    assert_equal_in_fp32(model, completions)
+        arguments = *arguments, *one_front_end()
+    check(model, *ENGINE, *arguments, served=quantise_model(model, "awq"))
 
 
 @on_two_ranks("-tp 2", "-tp 2 --mm-encoder-tp-mode data", "-pp 2")
 def test_images_on_two_ranks(tmp_path, arguments):
-    test_vision.check(build_qwen3_vl(tmp_path), 48, *arguments)
+    test_vision.check(test_vision.build_qwen3_vl(tmp_path, deepstack=[0]), 48, *arguments)
 
 
 @pytest.mark.interpreter
 @on_two_ranks("-tp 2", "-pp 2")
 def test_linear_attention_on_two_ranks(tmp_path, arguments):
     model = build_model(tmp_path, "qwen3_5_text", **TWO_DELTA_HEADS)
-    with serve(model, *HYBRID, *arguments) as server:
-        completions = complete(server, PROMPTS, 5)
-    assert_equal_in_fp32(model, completions)
+    check(model, *test_hybrid.ENGINE, *arguments)
 
 
 @pytest.mark.interpreter
@@ -99,13 +93,11 @@ def test_linear_attention_on_quantised_weights(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "linear_value_head_dim": 64}
     model = build_model(tmp_path / "model", "qwen3_5_text", **(TWO_DELTA_HEADS | sizes))
     gates = [f"model.layers.{layer}.linear_attn.in_proj_{x}" for layer in (0, 2) for x in "ab"]
-    with serve(quantise_model(model, "fp8 in blocks", gates), *HYBRID) as server:
-        completions = complete(server, PROMPTS, 5)
-    assert_equal_in_fp32(model, completions)
+    check(model, *test_hybrid.ENGINE, served=quantise_model(model, "fp8 in blocks", gates))
 
 
 def test_images_with_drafts(tmp_path):
-    test_vision.check(build_qwen3_vl(tmp_path), 48, *drafting(**LOOKUP))
+    test_vision.check(test_vision.build_qwen3_vl(tmp_path, deepstack=[0]), 48, *drafting(**LOOKUP))
 
 
 def test_gemma4_on_quantised_weights(tmp_path):

@@ -21,6 +21,11 @@ def needs(ranks):
     return pytest.mark.skipif(few, reason=f"needs {ranks} GPUs")
 
 
+def one_front_end():
+    """For data parallelism: one API server, and a port that no other test's replicas use."""
+    return "--api-server-count", 1, "--data-parallel-rpc-port", free_port()
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "arguments"),
     [
@@ -34,7 +39,7 @@ def needs(ranks):
 @needs(2)
 def test_data_parallelism(tmp_path, model_type, changes, arguments):
     model = build_family(tmp_path, model_type, **changes)
-    replicas = "-dp", 2, "--api-server-count", 1, "--data-parallel-rpc-port", free_port()
+    replicas = "-dp", 2, *one_front_end()
     with serve(model, "--dtype", "float32", *ENGINE, *replicas, *arguments) as server:
         completions = complete(server, PROMPTS, 5)
         for rank in "01":  # The other replica has nothing to do but lend its experts.

@@ -47,9 +47,13 @@ def check(model, chunk, *arguments, before=None):
     return answers, hits
 
 
-def test_qwen3_vl(tmp_path):
+def build_qwen3_vl(folder, deepstack):
     text = TINY | rope(6, 5, 5)
-    model = seeded_vision.build_qwen(tmp_path, "qwen3_vl", text, deepstack_visual_indexes=[0, 1])
+    return seeded_vision.build_qwen(folder, "qwen3_vl", text, deepstack_visual_indexes=deepstack)
+
+
+def test_qwen3_vl(tmp_path):
+    model = build_qwen3_vl(tmp_path, deepstack=[0, 1])
     _, hits = check(model, 48, before="hide_images_as_a_graph_does")
     assert hits > 0
 
