@@ -61,6 +61,15 @@ def test_a_product_with_all_its_neighbours_and_ragged_ends(name, dtype, rows):
 
 
 @pytest.mark.usefixtures("gluon_alone")
+@pytest.mark.parametrize("name", [CHANNELS, AWQ])
+@pytest.mark.parametrize("depth", [256, 2048])
+def test_a_depth_that_is_all_loaded_before_the_loop(name, depth):
+    weight, values = make_weight(name, (64, depth), BF16, DEVICE)
+    for rows in 1, 5:
+        check(randn(rows, depth), weight, values, randn(depth))
+
+
+@pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize(("name", "tile"), TILES, ids=str)
 def test_each_tile_split_and_over_several_bands(monkeypatch, name, tile):
     monkeypatch.setattr(tiles, "_fastest", lambda *_: tile)

@@ -203,7 +203,8 @@ def quantised_few_rows_kernel(
         if SLOTS > 0:
             async_copy.wait_group(SLOTS - 1)
             words = ring.index(turn % SLOTS).load(LEFT)
-            if turn + SLOTS < TURNS:
+            # Without the first test, a single turn leaves a dead branch that crashes Triton 3.6.
+            if SLOTS < TURNS and turn + SLOTS < TURNS:
                 later = _turn_of_words(codes_ptr, turn + SLOTS, COPY, L, T)
                 async_copy.async_copy_global_to_shared(ring.index(turn % SLOTS), later)
             async_copy.commit_group()
