@@ -59,6 +59,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
 
     # A graph keeps the passes that it captured, and those depend on the longest query.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
 
     def __init__(
         self,
@@ -94,6 +95,10 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         if self.prefixes_pay and batch.max_query_len > 1:
             batch = replace(batch, shares_prefixes=True)
         return self.plan(batch)
+
+    def update_draft_decode_metadata(self, metadata: PagedMetadata) -> None:
+        """Plans for the device's new lengths, so that one graph holds all of a drafter's steps."""
+        metadata.plans = self.plan(metadata.batch).plans
 
     def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:

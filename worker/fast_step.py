@@ -12,6 +12,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunner
 
 from vllm_plugin.host.runner import output_maker
 from vllm_plugin.worker.decode_graphs import DecodeGraphs
+from vllm_plugin.worker.sampler import only_draws
 
 if TYPE_CHECKING:
     from vllm_plugin.worker.model_runner import TritonModelRunner
@@ -73,7 +74,7 @@ class FastStep:
         requests = runner.req_states
         slots = np.array([requests.req_id_to_index[request] for request in cached.req_ids])
         in_prompt = requests.prefill_len.np[slots] > cached.num_computed_tokens
-        if in_prompt.any() or not runner.sampler.draws_alone(slots):
+        if in_prompt.any() or not only_draws(runner.sampler, slots):
             return False
         self.graphs.set_requests(slots)
         self._request_ids = list(cached.req_ids)

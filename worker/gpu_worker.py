@@ -58,4 +58,6 @@ class GpuWorker(TritonWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         self.model_runner.warm_up()
-        return super().compile_or_warm_up_model()
+        times = super().compile_or_warm_up_model()
+        self.model_runner.shorten_verification()
+        return times

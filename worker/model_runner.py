@@ -25,6 +25,7 @@ from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.prefixes import PrefixSharing
 from vllm_plugin.worker.sampler import TritonSampler
+from vllm_plugin.worker.verification import TritonRejectionSampler
 
 # Exactly these: for local attention vLLM subclasses them, and rebuilds the batch on the host.
 _OUR_BUILDERS = PagedMetadataBuilder, LatentMetadataBuilder
@@ -32,6 +33,7 @@ _OUR_BUILDERS = PagedMetadataBuilder, LatentMetadataBuilder
 
 class TritonModelRunner(GPUModelRunner):
     sampler: Any
+    rejection_sampler: Any
     block_tables: Any
     fast_step: FastStep | None = None
     _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
@@ -128,6 +130,12 @@ class TritonModelRunner(GPUModelRunner):
                 self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
+
+    def shorten_verification(self) -> None:
+        """Only after vLLM's warm-up, which compiles its own kernels with greedy steps too."""
+        replaced, speculation = self.rejection_sampler, self.vllm_config.speculative_config
+        if self.batch_sharder is None and TritonRejectionSampler.can_replace(replaced, speculation):
+            self.rejection_sampler = TritonRejectionSampler(replaced)
 
     def shutdown(self) -> None:
         self.fast_step = None

@@ -18,6 +18,12 @@ from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm_plugin import ops
 
 
+def only_draws(sampler: Sampler, slots: np.ndarray) -> bool:
+    """Whether these requests leave the logits as they are, and name no tokens to score."""
+    chosen_tokens = sampler.logprob_token_ids_state.max_num_token_ids(slots)
+    return not chosen_tokens and not sampler.needs_logits_processing[slots].any()
+
+
 class DeviceSettings(SamplingStates):
     """Each request's settings, at device addresses that a graph can keep. vLLM's own rotate.
 
@@ -75,11 +81,6 @@ class TritonSampler(Sampler):
         self.__dict__.update(vars(replaced))
         states = replaced.sampling_states
         self.sampling_states = DeviceSettings(states.max_num_reqs, states.vocab_size, device)
-
-    def draws_alone(self, slots: np.ndarray) -> bool:
-        """Whether `draw` and `score` are all that these requests need."""
-        chosen_tokens = self.logprob_token_ids_state.max_num_token_ids(slots)
-        return not chosen_tokens and not self.needs_logits_processing[slots].any()
 
     def draw(
         self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor

@@ -43,7 +43,9 @@ def test_the_adapter_leaves_lengths_on_their_device_and_reads_none():
     assert (described.num_tokens, described.max_query_len, described.max_seq_len) == (16, 9, 43)
 
 
-def test_layers_follow_the_devices_lengths_and_each_its_own_features():
+@pytest.mark.parametrize("drafted", [0, 20])
+def test_layers_follow_the_devices_lengths_and_each_its_own_features(drafted):
+    """A drafter lengthens the requests on the device after the metadata is built."""
     batch = make_paged_batch([(1, 40), (9, 30)], device=DEVICE, value_size=32, padding_tokens=2)
     sinks = torch.randn(4, device=DEVICE)
     slopes = torch.tensor([0.5, 0.25, 0.125, 0.0625], device=DEVICE)
@@ -65,7 +67,11 @@ def test_layers_follow_the_devices_lengths_and_each_its_own_features():
         num_speculative_tokens=0,
     )
     builder = Builder(None, list(layers), config, torch.device(DEVICE))
+    batch.seq_lens.sub_(drafted)
     metadata = builder.build(0, host_metadata(batch, DEVICE))
+    if drafted:
+        batch.seq_lens.add_(drafted)
+        builder.update_draft_decode_metadata(metadata)
     assert len(metadata.plans) == 2
 
     cache = torch.cat([batch.k_cache, batch.v_cache], dim=3).transpose(1, 2)

@@ -41,6 +41,11 @@ class Probe:
         graphs.run_pw_graph = counting("graphs", "piecewise", graphs.run_pw_graph)
         if fast := self.model_runner.fast_step:
             fast.graphs.run = counting("graphs", "whole step", fast.graphs.run)
+        short = sys.modules["vllm_plugin.worker.verification"]
+        short.accept_matches = counting("draft_checks", "short", short.accept_matches)
+
+    def draft_checks(self):
+        return dict(self.seen["draft_checks"])
 
     def watch_sharing(self):
         """From now on count the steps that look for shared prefixes, on each path."""
@@ -72,6 +77,21 @@ class Probe:
                 return combine(states)
 
             drafter.combine_hidden_states = keeping
+
+    def watch_drafts(self):
+        """From now on keep every row of drafts that is proposed."""
+        self.proposed, drafter = [], self.model_runner.speculator
+        propose = drafter.propose
+
+        def keeping(*args, **kwargs):
+            drafts = propose(*args, **kwargs)
+            self.proposed += drafts.tolist()
+            return drafts
+
+        drafter.propose = keeping
+
+    def drafts(self):
+        return self.proposed
 
     def drafters_states(self):
         return self.states

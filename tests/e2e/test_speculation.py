@@ -1,6 +1,7 @@
 """In fp32, greedy output with drafts is the model's own."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -12,12 +13,14 @@ from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, 
 from tests.e2e.server import serve
 from tests.e2e.test_families import DECODER, ENGINE
 from tests.e2e.test_parallel import needs
+from tests.support import ON_GPU
 
 pytestmark = pytest.mark.slow
 
 # With so few tokens, even a seeded drafter is often right and often wrong.
 SMALL = {**TINY, "vocab_size": 6}
 LOOKUP = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+PROMPTS = random_prompts([70, 9, 30, *(range(2, 40) if ON_GPU else ())], 6)
 
 
 def drafting(method, **settings):
@@ -25,21 +28,40 @@ def drafting(method, **settings):
     return "--speculative-config", json.dumps(speculation)
 
 
-def check(model, /, *arguments, served=None, **speculation):
-    arguments += drafting(**speculation)
-    with serve(served or model, "--dtype", "float32", *ENGINE, *arguments) as server:
-        completions = complete(server, random_prompts([70, 9, 30], 6), 16, echo=False)
-        accepted = server.metric("spec_decode_num_accepted_tokens_total")
-        assert 0 < accepted < server.metric("spec_decode_num_draft_tokens_total")
-        report = server.call("report")
-    assert (report["model"], report["async_scheduling"]) == (DECODER, True)
+def tokens_alone(server, prompts, **settings):
+    """Without log-probabilities, greedy requests take the short check of their drafts."""
+    choices = server.client.completions.create(
+        model="model", prompt=prompts, max_tokens=16, **{"temperature": 0} | settings,
+        extra_body={"ignore_eos": True, "return_token_ids": True},
+    ).choices  # fmt: skip
+    return [prompt + choice.token_ids for prompt, choice in zip(prompts, choices, strict=True)]
+
+
+def assert_greedy(model, completions):
     assert_equal_in_fp32(model, completions)
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     for tokens, _ in completions:
-        assert (
-            reference(torch.tensor([tokens[:-1]])).logits[0, -16:].argmax(1).tolist()
-            == tokens[-16:]
-        )
+        best = reference(torch.tensor([tokens[:-1]])).logits[0, -16:].argmax(1)
+        assert best.tolist() == tokens[-16:]
+
+
+def check(model, /, *arguments, served=None, **speculation):
+    arguments += drafting(**speculation)
+    with serve(served or model, "--dtype", "float32", *ENGINE, *arguments) as server:
+        completions = complete(server, PROMPTS, 16, echo=False)
+        assert_greedy(model, completions)
+        accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        assert 0 < accepted < server.metric("spec_decode_num_draft_tokens_total")
+        assert server.call("draft_checks", worker=-1) == {}
+        assert tokens_alone(server, PROMPTS[1:]) == [tokens for tokens, _ in completions[1:]]
+        assert server.call("draft_checks", worker=-1)["short"] > 0
+        report = server.call("report")
+        if ON_GPU:
+            server.call("forbid_waiting")
+            complete(server, PROMPTS[:6], 16, echo=False)
+            tokens_alone(server, PROMPTS[:6])
+    assert (report["model"], report["async_scheduling"]) == (DECODER, True)
+    assert report["compiles"] == {}
 
 
 def seeded(**shapes):
@@ -90,6 +112,36 @@ def test_ngram(tmp_path):
 def test_eagle3(tmp_path):
     model, drafter = build_eagle3(tmp_path)
     check(model, **drafter)
+
+
+def test_sampled_and_biased_requests_keep_vllms_check(tmp_path):
+    model = build_model(tmp_path, "qwen3", **SMALL)
+    with serve(model, "--dtype", "float32", *ENGINE, *drafting(**LOOKUP)) as server:
+        (forced,) = tokens_alone(server, PROMPTS[1:2], logit_bias={"4": 100})
+        tokens_alone(server, PROMPTS[1:2], temperature=1, seed=0)
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
+        assert server.call("draft_checks") == {}
+    assert forced[-16:] == [4] * 16
+
+
+@pytest.mark.gpu
+def test_one_graph_of_all_draft_steps_drafts_what_eager_steps_do(tmp_path):
+    """A stale plan would change no answer, and only make the later drafts useless."""
+    model, drafter = build_eagle3(tmp_path)
+    arguments = "--dtype", "float32", *ENGINE, *drafting(**drafter, num_speculative_tokens=3)
+
+    def drafts(*flags):
+        with serve(model, *arguments, *flags) as server:
+            server.call("watch_drafts")
+            for prompt in PROMPTS[:12]:
+                tokens_alone(server, [prompt])
+            assert "cannot update draft decode metadata" not in server.log
+            return server.call("drafts")
+
+    with ThreadPoolExecutor(2) as pool:
+        replayed, eager = pool.submit(drafts), pool.submit(drafts, "--enforce-eager")
+    assert len({tuple(row) for row in eager.result()}) > 3
+    assert replayed.result() == eager.result()
 
 
 @pytest.mark.parametrize("stages", ["7", pytest.param("3,4", marks=needs(2))])
