@@ -19,6 +19,7 @@ import torch  # noqa: E402
 ROOT = Path(__file__).parent.parent
 ON_GPU = os.environ.get("VLLM_TRITON_TARGET") != "interpreter" and torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+torch.backends.cudnn.allow_tf32 = False  # or a reference's fp32 convolutions keep 10 bits
 if not ON_GPU:
     assert os.environ.get("VLLM_TRITON_TARGET") != "cuda", "torch finds no GPU to test on"
     os.environ["TRITON_INTERPRET"] = "1"

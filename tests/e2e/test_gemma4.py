@@ -40,7 +40,8 @@ EXPERTS = {
 )
 def test_gemma4(tmp_path, settings, kernels):
     model = build_model(tmp_path, "gemma4_text", **GEMMA4, **settings)
-    report = check(model, "--block-size", 16, without=[{"sliding_window": 21}])
+    arguments = "--block-size", 16, "--max-cudagraph-capture-size", 8  # A replay counts no launch.
+    report = check(model, *arguments, without=[{"sliding_window": 21}])
     assert report["model"] == "Gemma4ForCausalLM"
     assert report["graphs"]["whole step"] > 0
     assert report["compiled_modules"] == []

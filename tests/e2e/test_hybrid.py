@@ -14,6 +14,7 @@ from tests.e2e.seeded import (
 )
 from tests.e2e.server import serve
 from tests.e2e.test_speculation import LOOKUP, drafting, seeded
+from tests.support import ON_GPU
 
 pytestmark = pytest.mark.slow
 
@@ -69,8 +70,9 @@ def test_experts_and_the_models_own_drafter(tmp_path):
 
 def test_bf16_with_drafts_needs_no_compiled_kernel(tmp_path):
     model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **QWEN3_5)
+    prompts = random_prompts([300, 200, 9] * (10 if ON_GPU else 1), TINY["vocab_size"])
     with serve(model, *ENGINE, *drafting(**LOOKUP)) as server:
-        completions = complete(server, random_prompts([300, 200, 9], TINY["vocab_size"]), 6)
+        completions = complete(server, prompts, 6)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         assert server.call("report")["compiled_modules"] == []
     assert_as_close_as_transformers_bf16(model, completions)

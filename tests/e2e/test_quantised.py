@@ -136,7 +136,9 @@ def for_stock(folder, name):
         return model, quantise_gpt_oss(model), []
     method, weights, _ = CHECKPOINTS[name]
     # Without them, it runs GPTQ experts only in an emulation that takes 7 for the zero point.
-    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe")
+    # It rounds the router to blocks too, which needs a multiple of 16 experts.
+    experts = {"num_experts": 16} if name == "fp8_per_block" else {}
+    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe", **experts)
     routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
     flags = ["--moe-backend", "emulation" if weights["type"] == "int" else "triton"]
     if weights.get("group_size") == 32:  # too few for Machete
