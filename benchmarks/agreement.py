@@ -13,9 +13,9 @@ class Limits(NamedTuple):
 
 # bf16 rounding makes a difference of hundredths.
 BF16_LIMITS = Limits(difference=0.1, steps_alike=1)
-# Stock vLLM rounds queries and the inputs of small batches to FP8, and the plugin does not. In a
-# torch model of 36 seeded layers that makes a difference of 0.2, with 0.5 steps alike or more.
-# Leaving attention out of that model makes 0.6.
+# Stock vLLM rounds queries and the inputs of small batches to FP8, and the plugin does not. On
+# Qwen3-8B that makes a difference of 0.21. A torch model of 36 seeded layers gives 0.2 too, with
+# 0.5 steps alike or more, and 0.6 with its attention left out.
 FP8_LIMITS = Limits(difference=0.35, steps_alike=0.15)
 
 
