@@ -47,8 +47,10 @@ def choose_tile(
     turn = columns * (CHUNK if kind == "fp8" else CHUNK // 2)
     turn += rows * CHUNK * (1 if fp8_inputs else 2)
     room = limits.shared_memory - 16 * 1024
-    # Left to itself, ptxas holds sm_100's smallest tile to so few registers that it spills.
+    # Left to itself, ptxas holds these tiles to so few registers that they spill.
     registers = 128 if limits.arch == "sm_100" and rows == TILE_ROWS[0] else None
+    if (limits.arch, kind, rows) == ("sm_80", "mxfp4", 64):
+        registers = 168
     stages = max(1, min(4, room // turn))
     return QuantisedTile(rows, columns, warps, stages, fp8_inputs, registers)
 

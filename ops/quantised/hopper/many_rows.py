@@ -8,8 +8,6 @@ from vllm_plugin.ops.quantised.hopper.multiply import multiply
 from vllm_plugin.ops.quantised.hopper.ring import copy_weights, load_units, make_ring
 from vllm_plugin.ops.quantised.hopper.units import Results, Work, place_of, rows_of
 
-_LOADER_REGISTERS = gl.constexpr(40)
-
 
 @gluon.jit
 def _ask_into_l2(ptrs):
@@ -48,7 +46,10 @@ def quantised_many_rows_kernel(
 
     results = Results(out_ptr, out_stride, parts_ptr, arrivals_ptr)
     GROUPS: gl.constexpr = T.x_tiles * T.weight_tiles
-    REGISTERS: gl.constexpr = ((GROUPS + 1) * T.registers - _LOADER_REGISTERS) // GROUPS // 8 * 8
+    # Three groups that hold the scales of blocks need all that the loader can spare.
+    CROWDED: gl.constexpr = GROUPS == 3 and L.kind == "fp8" and L.group > 0
+    LOADER_REGISTERS: gl.constexpr = 32 if CROWDED else 40
+    REGISTERS: gl.constexpr = ((GROUPS + 1) * T.registers - LOADER_REGISTERS) // GROUPS // 8 * 8
     if GROUPS == 1:
         gl.warp_specialize(
             [
@@ -56,7 +57,7 @@ def quantised_many_rows_kernel(
                 (load_units, (x_desc, weight_desc, ring, work, opened, L, T)),
             ],
             [1],
-            [_LOADER_REGISTERS],
+            [LOADER_REGISTERS],
         )
     elif GROUPS == 2:
         gl.warp_specialize(
@@ -66,7 +67,7 @@ def quantised_many_rows_kernel(
                 (load_units, (x_desc, weight_desc, ring, work, opened, L, T)),
             ],
             [4, 1],
-            [REGISTERS, _LOADER_REGISTERS],
+            [REGISTERS, LOADER_REGISTERS],
         )
     else:
         gl.warp_specialize(
@@ -77,5 +78,5 @@ def quantised_many_rows_kernel(
                 (load_units, (x_desc, weight_desc, ring, work, opened, L, T)),
             ],
             [4, 4, 1],
-            [REGISTERS, REGISTERS, _LOADER_REGISTERS],
+            [REGISTERS, REGISTERS, LOADER_REGISTERS],
         )
