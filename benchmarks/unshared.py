@@ -1,0 +1,77 @@
+"""What looking for shared prefixes costs without any: `python -m benchmarks.unshared`."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from vllm import LLM, SamplingParams
+
+from benchmarks.engine_run import ENGINE, GREEDY, Measurements, WorkerCalls
+from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.turns import CARD
+
+ROUNDS = 5
+SETTINGS = {
+    "enable_prefix_caching": True,
+    "max_num_seqs": 64,
+    "kv_cache_memory_bytes": 6 << 30,
+    "gpu_memory_utilization": 0.05,
+    "worker_extension_cls": "benchmarks.unshared.SharingSwitch",
+}
+
+
+class SharingSwitch(WorkerCalls):
+    def set_sharing(self, is_on: bool) -> None:
+        runner = self.model_runner
+        built = vars(self).setdefault("built_prefixes", runner.prefixes)
+        if not built.can_be_shared:
+            raise RuntimeError("This model never shares prefixes, so there is nothing to compare.")
+        never = SimpleNamespace(pay_for=lambda slots: False, tell_builders=lambda batch: None)
+        runner.prefixes = built if is_on else never
+
+
+def churn_tokens_per_second(measure: Measurements) -> float:
+    """A request ends and another starts in most steps, and each of those makes the host search."""
+    lengths = [16 + 37 * request % 97 for request in range(256)]
+    params = [SamplingParams(**GREEDY, max_tokens=length) for length in lengths]
+    prompts = measure.prompts(len(lengths), 256)
+    start = time.perf_counter()
+    measure.generate(prompts, params)
+    return sum(lengths) / (time.perf_counter() - start)
+
+
+def on_and_off(llm: LLM, case: Callable[[], float]) -> list[float]:
+    """The medians of rounds that change their order. Every run has prompts of its own."""
+    values: dict[Any, list[float]] = {True: [], False: []}
+    for turn in range(ROUNDS):
+        for is_on in turn % 2 == 0, turn % 2 == 1:
+            llm.collective_rpc("set_sharing", args=(is_on,))
+            values[is_on].append(case())
+    return [round(statistics.median(each), 3) for each in values.values()]
+
+
+def main() -> None:
+    args = parse_arguments(__doc__, "unshared", model=True)
+    os.environ["VLLM_TRITON_TARGET"] = "cuda"
+    llm = LLM(args.model, **ENGINE | SETTINGS)
+    ((card, _),) = llm.collective_rpc("card_and_weight_bytes")
+    measure = Measurements(llm, None, repeats=1)
+    cases: dict[tuple[str, str], Callable[[], float]] = {
+        ("decode step, batch 8", "ms"): lambda: measure.step_ms(8),
+        ("decode step, batch 64", "ms"): lambda: measure.step_ms(64),
+        ("throughput, 256 requests, 64 at once", "tokens/s"): lambda: churn_tokens_per_second(
+            measure
+        ),
+    }
+    with CARD:
+        rows = [Row("", *named, *on_and_off(llm, case)) for named, case in cases.items()]
+    setup = f"{Path(args.model).name} on {describe_setup(card)}"
+    Report(args.name, "Sharing off", setup, rows).write(args.out)
+
+
+if __name__ == "__main__":
+    main()
