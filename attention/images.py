@@ -90,6 +90,8 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
 
 
 class ImageAttentionImpl(PagedAttentionImpl):
+    rounds_output = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Gemma 4's full layers stay causal. Its own way to say so is not replayed by a graph.

@@ -14,6 +14,8 @@ from vllm_plugin.ops.paged.widening import WIDENED_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
+    rounds_output = True  # `forward` takes an FP8 `output`, with a scale for each head
+
     def __init__(
         self,
         num_heads: int,
@@ -86,10 +88,15 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
         if attn_metadata is None:  # vLLM measures memory before there is a cache
             if self.kv_cache_dtype in FP8_CACHES:
                 query.new_empty(WIDENED_BYTES, dtype=torch.uint8)
+            if output_block_scale is not None:
+                output_block_scale.zero_()
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
         k_cache, v_cache = split_cache(kv_cache, self.head_size)
+        rounding: dict[str, Any] = {}  # A target's own attention is never asked to.
+        if output_block_scale is not None:
+            rounding["out_scales"] = output_block_scale
         return ops.paged_attention(
             query,
             k_cache,
@@ -104,4 +111,5 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             out=output,
             log_sums=attn_metadata.log_sums,
             **cache_scales(layer),
+            **rounding,
         )

@@ -1,6 +1,6 @@
-"""FP8 (e4m3) caches. Kernels see them as bytes, so that chips without the type can use them too.
+"""FP8 (e4m3) numbers. Kernels see them as bytes, so that chips without the type can use them too.
 
-A stored number times the cache's scale is the value. Attention multiplies in fp16 even for a bf16
+A stored number times its scale is the value. Attention multiplies in fp16 even for a bf16
 model, since the chip widens two numbers to fp16 in one instruction, and to bf16 only slowly.
 """
 
@@ -8,10 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.shapes import FP8
 
 Scale = torch.Tensor | float | None
+
+_INTERPRETED = tl.constexpr(interpreter.is_on())
 
 # Of two pairs, it puts the first numbers in one half of a register and the second in the other.
 _WIDEN = (
@@ -66,6 +69,21 @@ def store_cached(ptrs, values, mask, scale):
         tl.store(ptrs, values, mask)
     else:
         tl.store(ptrs, _encode(values.to(tl.float32) / load_scale(scale)), mask)
+
+
+@triton.jit
+def scale_to_fit(largest):
+    return tl.maximum(largest, 1e-12) / 448.0
+
+
+@triton.jit
+def to_codes(values, scale):
+    """Only for a chip that has the type."""
+    if _INTERPRETED:
+        codes = _encode(values / scale)
+    else:
+        codes = (values * (1.0 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    return codes
 
 
 @triton.jit

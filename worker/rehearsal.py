@@ -4,6 +4,7 @@ It goes by the config, before there is a model or a cache. A variant that it mis
 start-up and nothing else: the warm-up steps compile it.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,8 @@ from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-from vllm_plugin.ops.quantised import weights
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised import chaining, weights
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -50,6 +52,12 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
 
 
+def _wants_rounded(config: VllmConfig, name: str, rows: int) -> bool:
+    columns, depth, dtype, *_ = product_shapes(config)[name]
+    weight = _weight(config, columns, depth)
+    return not torch.is_tensor(weight) and chaining.wants_rounded(weight, _meta(dtype, rows, depth))
+
+
 def _long_and_short(tokens: int = 300) -> Batch:
     """It takes both passes."""
     starts, lengths, table = (_meta(torch.int32, *size) for size in ((3,), (2,), (2, 16)))
@@ -67,10 +75,12 @@ def _attention(config: VllmConfig, family: Family) -> None:
         k_cache, v_cache = cache.chunk(2, 3)
         shape = replace(shape, fp8_cache=cache.dtype == FP8)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
-        for shares in False, True:
+        rounds = size == weights.CHUNK and _wants_rounded(config, "o_proj", tokens)
+        scales = [None, *[_meta(torch.float32, tokens, shape.heads)] * rounds]
+        for shares, out_scales in itertools.product((False, True), scales):
             ops.paged_attention(
                 q, k_cache, v_cache, **batch.arguments(), scale=1.0, window=shape.window,
-                softcap=family.attention_cap,
+                softcap=family.attention_cap, out_scales=out_scales,
                 plan=plan_batch(replace(batch, shares_prefixes=shares), workspace),
             )  # fmt: skip
         if not family.ropes:
@@ -112,21 +122,32 @@ def _products(config: VllmConfig, family: Family) -> None:
     # Quantised and invariant products have a tile for each doubling.
     powers = range((config.scheduler_config.max_num_batched_tokens - 1).bit_length() + 1)
     larger = [1 << power for power in powers if 1 << power > ROW_CLASSES[-1]]
+    rounds_heads = family.head_size == weights.CHUNK and family.latent is None
+    rounded: set[tuple[str, int]] = set()  # the products and rows that get their input so
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
         product: Callable[..., object] = ops.quantised_linear
         if isinstance(weight, torch.Tensor):
             product = partial(ops.linear, settled_weight=True, unrounded=name == "router")
+        bias = _meta(dtype, columns) if biased.get(name) else None
+        gain, offset = _meta(dtype, depth) if norm else None, float(family.norm == "1 + w")
+        activation = family.activation if gated else None
         for rows in (*ROW_CLASSES, *larger):
-            product(
-                _meta(dtype, rows, depth),
-                weight,
-                _meta(dtype, columns) if biased.get(name) else None,
-                norm_weight=_meta(dtype, depth) if norm else None,
-                norm_offset=float(family.norm == "1 + w"),
-                activation=family.activation if gated else None,
-                add_to=_meta(dtype, rows, columns) if name in adds else None,
-            )
+            x = _meta(dtype, rows, depth)
+            add_to = _meta(dtype, rows, columns) if name in adds else None
+            if activation and _wants_rounded(config, name.replace("gate_up", "down"), rows):
+                fused = InputNorm(gain, offset=offset)
+                if chaining.gate_and_round(x, weight, bias, activation, fused) is not None:
+                    rounded.add((name.replace("gate_up", "down"), rows))
+                    continue
+            if name == "o_proj" and rounds_heads and _wants_rounded(config, name, rows):
+                rounded.add((name, rows))
+            if (name, rows) in rounded:
+                x_rounded = chaining.room_to_round_into(x, rows, depth)
+                chaining.project_rounded(x_rounded, weight, bias, add_to)
+            else:
+                options = {"norm_weight": gain, "norm_offset": offset, "activation": activation}
+                product(x, weight, bias, **options, add_to=add_to)
 
 
 def _experts(config: VllmConfig, experts: Experts) -> None:

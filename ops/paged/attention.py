@@ -23,6 +23,7 @@ class _Features(NamedTuple):
     slopes: torch.Tensor | None
     log_sums: torch.Tensor | None
     cache_scales: tuple[Scale, Scale]
+    out_scales: torch.Tensor | None
 
 
 def _widened(
@@ -58,7 +59,7 @@ def _launch(
     for work in plan.passes:
         read = _widened(runtime, work.widening, *stored) if work.widening else stored
         k_parts, v_cache, block_table, features = read
-        scale, softcap, sinks, slopes, log_sums, cache_scales = features
+        scale, softcap, sinks, slopes, log_sums, cache_scales, out_scales = features
         k_cache, rest_strides = as_stored(k_parts[0]), k_parts[-1].stride()
         k_strides, v_strides = k_cache.stride(), v_cache.stride()
         rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
@@ -74,7 +75,7 @@ def _launch(
             buffers.slot_rows, value_pairs,
         )  # fmt: skip
         arguments = (
-            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums,
+            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums, out_scales,
             work.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
             *(rest if rest_size else (None,) * 4),
@@ -101,12 +102,12 @@ def _merge(
 ) -> None:
     buffers, merge = work.buffers, work.buffers.merge_tile
     columns = padded_head_size(shape.value_size)
-    if features.log_sums is None:  # One is read and then written, so a program needs a whole row.
+    if features.log_sums is None and features.out_scales is None:  # Either needs whole rows.
         columns = min(merge.columns, columns)
     programs = ceil_div(work.max_rows, merge.rows) * ceil_div(shape.value_size, columns)
     merge_kernel[(programs, shape.kv_heads, work.max_merges)](
-        out, features.log_sums, features.sinks, buffers.merges, buffers.partials, buffers.log_sums,
-        out.stride()[:2],
+        out, features.log_sums, features.out_scales, features.sinks,
+        buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
         KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
         SLOT_ROWS=buffers.slot_rows, ROWS=merge.rows, PARTS=merge.parts,
         COLUMNS=columns, num_warps=merge.warps, num_stages=1, **runtime.launch_options,
@@ -114,7 +115,7 @@ def _merge(
 
 
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
-    scale, softcap, sinks, slopes, log_sums, _ = features
+    scale, softcap, sinks, slopes, log_sums, _, _ = features
     for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
         if per_head is not None:
             check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
@@ -128,6 +129,16 @@ def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
         check_tensor("log_sums", log_sums, q.shape[:2], (torch.float32,), q.device)
         if sinks is not None or not log_sums.is_contiguous():
             raise ValueError("log_sums must be contiguous, and cannot be combined with sinks")
+
+
+def _check_rounding(
+    out_scales: torch.Tensor, q: torch.Tensor, runtime: Runtime, joins: bool
+) -> None:
+    check_tensor("out_scales", out_scales, q.shape[:2], (torch.float32,), q.device)
+    if joins or not out_scales.is_contiguous():
+        raise ValueError("out_scales must be contiguous, and cannot serve log_sums or latents")
+    if not runtime.limits.fp8:
+        raise ValueError(f"out_scales needs a chip with FP8, not {runtime.limits.arch}")
 
 
 @replaceable
@@ -154,6 +165,7 @@ def paged_attention(
     q_rest: torch.Tensor | None = None,
     k_rest: torch.Tensor | None = None,
     log_sums: torch.Tensor | None = None,
+    out_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention of a ragged batch over a paged cache; returns [tokens, heads, d_v].
 
@@ -168,6 +180,9 @@ def paged_attention(
 
     `log_sums` is fp32 [tokens, heads]: each row's log-sum-exp over the keys that `out` has taken in
     so far, or minus infinity for none. The call adds its own keys to both.
+
+    With `out_scales`, which is fp32 [tokens, heads], the result is FP8, and each row's scale is
+    stored there.
     """
     device = q.device
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, device)
@@ -196,12 +211,16 @@ def paged_attention(
     softcap = None if softcap is None else float(softcap)
     k_scale = scale_for(k_cache, "k_scale", k_scale)
     scales = k_scale, k_scale if latent else scale_for(v_cache, "v_scale", v_scale)
-    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums, scales)
+    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums, scales, out_scales)
     _check_features(features, q, causal)
+    out_dtype = q.dtype
+    if out_scales is not None:
+        _check_rounding(out_scales, q, runtime, latent or log_sums is not None)
+        out_dtype = FP8
     if out is None:
-        out = q.new_empty((tokens, heads, value_size))
+        out = q.new_empty((tokens, heads, value_size), dtype=out_dtype)
     else:
-        check_tensor("out", out, (tokens, heads, value_size), (q.dtype,), device)
+        check_tensor("out", out, (tokens, heads, value_size), (out_dtype,), device)
 
     if plan is None:
         plan = plan_attention(
@@ -221,5 +240,5 @@ def paged_attention(
         )
     if plan.block_size not in (None, k_cache.shape[1]):
         raise ValueError(f"plan was made for blocks of {plan.block_size}, not {k_cache.shape[1]}")
-    _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, out)
+    _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, as_stored(out))
     return out

@@ -8,7 +8,7 @@ import triton.language as tl
 from vllm_plugin.ops.dependent_launch import follow_or_run_alongside
 from vllm_plugin.ops.fp8 import fit_to_fp16, load_scale, widen, widen_half
 from vllm_plugin.ops.paged.records import load_count, load_fields
-from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
+from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, round_rows, store_part, tile_rows
 from vllm_plugin.ops.paged.softmax import LOG2_E, LOWEST, online_softmax_update, soft_cap
 
 
@@ -160,7 +160,7 @@ def _attend(
 )
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
-    items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
+    out_scales_ptr, items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
     q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride, members_ptr, alongside,
     C: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -245,6 +245,7 @@ def attention_kernel(
             state, ptrs, mask, out_log_sums_ptr, sinks_ptr, token, head, exists,
             C.kv_heads * C.group,
         )  # fmt: skip
+        out = round_rows(out, out_scales_ptr, token, head, exists, C.kv_heads * C.group)
         tl.store(ptrs, out, mask)
     else:
         scratch_row = (slot * C.kv_heads + kv_head) * C.slot_rows + row

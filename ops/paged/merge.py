@@ -5,13 +5,14 @@ import triton.language as tl
 
 from vllm_plugin.ops.dependent_launch import follow_if_needed
 from vllm_plugin.ops.paged.records import load_count, load_fields
-from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, tile_rows
+from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, round_rows, tile_rows
 from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 
 
 @triton.jit(do_not_specialize_on_alignment=["out_log_sums_ptr"])
 def merge_kernel(
-    out_ptr, out_log_sums_ptr, sinks_ptr, merges_ptr, partials_ptr, log_sums_ptr, out_strides,
+    out_ptr, out_log_sums_ptr, out_scales_ptr, sinks_ptr,
+    merges_ptr, partials_ptr, log_sums_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SLOT_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -53,4 +54,4 @@ def merge_kernel(
     out = finish_rows(
         state, ptrs, stored, out_log_sums_ptr, sinks_ptr, token, head, exists, KV_HEADS * GROUP
     )
-    tl.store(ptrs, out, stored)
+    tl.store(ptrs, round_rows(out, out_scales_ptr, token, head, exists, KV_HEADS * GROUP), stored)

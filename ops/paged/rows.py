@@ -6,6 +6,7 @@ Indices come as arguments, since Gluon's need a layout, and its kernels share th
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 from vllm_plugin.ops.paged.softmax import LOG2_E, LOWEST, normalise, online_softmax_update
 
 
@@ -40,6 +41,16 @@ def finish_rows(
         tl.debug_barrier()  # Several threads read each log-sum, and one writes it.
         tl.store(log_sums_ptr, (row_max + tl.log2(row_sum)) / LOG2_E, exists)
     return normalise(total, row_max, row_sum, sinks_ptr, head)
+
+
+@triton.jit
+def round_rows(out, scales_ptr, token, head, exists, HEADS: tl.constexpr):
+    """With `scales_ptr`, whole rows become FP8 codes, and each one's scale is stored."""
+    if scales_ptr is not None:
+        scale = scale_to_fit(tl.max(tl.abs(out), axis=1))
+        tl.store(scales_ptr + token.to(tl.int64) * HEADS + head, scale, exists)
+        out = to_codes(out, scale[:, None])
+    return out
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from vllm_plugin.ops.quantised.steps import (
     apply_gate,
     find_rows,
     join_splits,
+    round_blocks,
     times_block_scale,
     weight_rows,
 )
@@ -21,16 +22,16 @@ from vllm_plugin.ops.quantised.steps import (
 @triton.jit(do_not_specialize=["num_rows", "band"])
 def quantised_product_kernel(
     x_ptr, x_scales_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
-    ids_ptr, map_ptr, order_ptr, tiles_ptr, parts_ptr, arrivals_ptr,
+    out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, parts_ptr, arrivals_ptr,
     num_rows, band, x_stride, out_stride, eps,
     KIND: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr, X_IN_BLOCKS: tl.constexpr,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr,
     PAIRED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """With `x_scales_ptr`, x is FP8 too. `band` tiles of rows cross the weight together."""
+    """With their scales, x and the result are FP8. `band` tiles of x cross the weight together."""
     WIDTH: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
     HEIGHT: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
     PARTS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
@@ -38,7 +39,6 @@ def quantised_product_kernel(
     BYTES: tl.constexpr = 2 if x_scales_ptr is None else 1  # of a word
     WORDS: tl.constexpr = 128 // BYTES if KIND == "fp8" else 32
     STRIDE: tl.constexpr = DEPTH // BYTES if KIND == "fp8" else CHUNKS * WORDS
-    BOTH_IN_BLOCKS: tl.constexpr = x_scales_ptr is not None and GROUP > 0
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tile, part = program // PARTS, program % PARTS
     if ids_ptr is None and tiles_ptr is None:
@@ -68,7 +68,7 @@ def quantised_product_kernel(
         zeros_ptr += expert * (HEIGHT * GROUPS)
 
     total, squares = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([128, ROWS], tl.float32)
-    if BOTH_IN_BLOCKS:  # With x on the left, a thread needs two of its scales, not 32.
+    if X_IN_BLOCKS:  # With x on the left, a thread needs two of its scales, not 32.
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for chunk in range(first, last):
         left = 128 if DEPTH % 128 == 0 else DEPTH - chunk * 128
@@ -87,12 +87,12 @@ def quantised_product_kernel(
             weights = tl.load(code_ptrs + chunk * WORDS, word < left // BYTES, other=0.0)
             if x_scales_ptr is None:
                 weights = decode_fp8(weights, x.dtype, PAIRED)
-        if BOTH_IN_BLOCKS:
-            scale = tl.load(x_scales_ptr + source.T * GROUPS + chunk, in_x.T, other=0.0)
-            if COLUMNS <= SCALE_ROWS and (ACTIVATION is None or OUTPUTS % SCALE_ROWS == 0):
+        if X_IN_BLOCKS:
+            scale = tl.load(x_scales_ptr + source.T * CHUNKS + chunk, in_x.T, other=0.0)
+            if WIDTH <= SCALE_ROWS and (ACTIVATION is None or OUTPUTS % SCALE_ROWS == 0):
                 block_ptr = scales_ptr + part * WIDTH // SCALE_ROWS * GROUPS + chunk
                 scale = times_block_scale(scale, block_ptr, HEIGHT - OUTPUTS, GROUPS, COLUMNS)
-            else:
+            elif GROUP > 0:
                 scale = scale * tl.load(scales_ptr + scale_row.T + chunk)
             total += tl.dot(x.T, weights.T) * scale
         elif KIND == "fp8" and GROUP > 0:
@@ -101,7 +101,7 @@ def quantised_product_kernel(
         else:
             total = tl.dot(weights, x, total, input_precision="ieee")
 
-    if BOTH_IN_BLOCKS:
+    if X_IN_BLOCKS:
         total = total.T
     squares, is_last = tl.sum(squares, axis=0, keep_dims=True), splits == 1
     if splits > 1:
@@ -109,7 +109,7 @@ def quantised_product_kernel(
         total, squares, is_last = join_splits(total, squares, parts_ptr, arrivals_ptr, NORM)
     if KIND == "fp8" and GROUP == 0:
         total *= tl.load(scales_ptr + scale_row)
-        if x_scales_ptr is not None:
+        if x_scales_ptr is not None and not X_IN_BLOCKS:
             total *= tl.load(x_scales_ptr + source, in_x, other=0.0)
     if norm_ptr is not None:
         total *= tl.rsqrt(squares / DEPTH + eps)
@@ -121,4 +121,7 @@ def quantised_product_kernel(
     out_ptrs, exists = out_ptr + target * out_stride + output, in_x & (output < OUTPUTS) & is_last
     if ADD:
         total += tl.load(out_ptrs, exists).to(tl.float32)
+    if out_scales_ptr is not None:
+        scale_ptrs = out_scales_ptr + target * (OUTPUTS // 128)
+        total = round_blocks(total, scale_ptrs, part * WIDTH // 128, in_x & is_last, OUTPUTS // 128)
     tl.store(out_ptrs, total, exists)

@@ -7,7 +7,7 @@ import torch
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.decoding import can_pair
-from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
@@ -32,17 +32,21 @@ class Rows(NamedTuple):
 def launch_product(
     runtime: Runtime,
     rows: Rows,
-    x: torch.Tensor,
+    x: AnyRows,
     weight: QuantisedWeight,
     bias: torch.Tensor | None,
     activation: str | None,
-    out: torch.Tensor,
+    out: AnyRows,
     add: bool = False,
     norm: InputNorm = _NO_NORM,
 ) -> None:
     limits, codes, x_scales = runtime.limits, weight.codes, None
-    tile = choose_tile(weight.kind, weight.fp8_inputs, rows.size, x.dtype, limits)
-    if tile.fp8_inputs:
+    count, (out, out_scales) = len(x), as_written(out)
+    rounds = out_scales is not None
+    tile = choose_tile(weight.kind, weight.fp8_inputs, rows.size, x.dtype, limits, rounds)
+    if isinstance(x, RoundedRows):
+        x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
+    elif tile.fp8_inputs:
         x, x_scales = round_inputs(runtime, x, weight.group, norm)
         codes, norm = codes.view(FP8), _NO_NORM
     elif norm.weight is not None and (rows.size > TILE_ROWS[0] or x.dtype == torch.float16):
@@ -59,11 +63,12 @@ def launch_product(
     scratch = programs * splits * (tile.columns + 1) * tile.rows if splits > 1 else 1
     limit = {} if tile.max_registers is None else {"maxnreg": tile.max_registers}
     quantised_product_kernel[(programs, splits)](
-        x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out,
+        x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out, out_scales,
         *rows.lists, out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
-        x.shape[0], band, x.stride(0), out.stride(0), norm.eps,
+        count, band, x.stride(0), out.stride(0), norm.eps,
         KIND=weight.kind, OUTPUTS=out.shape[1], DEPTH=weight.depth,
         GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
+        X_IN_BLOCKS=x_scales is not None and x_scales.shape[1] > 1,
         IDS=rows.ids, EXPERTS=rows.experts, TOP_K=rows.top_k,
         NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
         ROWS=tile.rows, COLUMNS=tile.columns,

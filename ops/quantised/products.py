@@ -6,10 +6,12 @@ from vllm_plugin.ops.activation import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.experts.fused import check_picks, group_picks, sum_picks
 from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
+from vllm_plugin.ops.quantised.chaining import room_to_round_into, takes_blocks
 from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.hopper import launch as hopper
+from vllm_plugin.ops.quantised.inputs import AnyRows
 from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, TILE_ROWS, tile_rows
+from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, LEAST_FP8_TILE, TILE_ROWS, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
@@ -99,7 +101,12 @@ def quantised_experts(
         size = tile_rows(2 * picks / ids, x.dtype, runtime.limits)
         order, records = group_picks(runtime, choices, ranges, size)
         rows = Rows(size, len(records) // 3, (None, None, order, records), *sizes)
-    gated, results = x.new_empty((picks, inner)), x.new_empty((picks, hidden))
+    gated: AnyRows
+    if rows.size == LEAST_FP8_TILE and takes_blocks(runtime, w2) and w13.fp8_inputs:
+        gated = room_to_round_into(x, picks, inner)
+    else:
+        gated = x.new_empty((picks, inner))
+    results = x.new_empty((picks, hidden))
     w13_bias, w2_bias = (b if b is None else b.contiguous() for b in (w13_bias, w2_bias))
     launch_product(runtime, rows, x, w13, w13_bias, activation, gated)
     launch_product(runtime, rows, gated, w2, w2_bias, None, results)

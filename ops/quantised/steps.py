@@ -5,6 +5,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.activation import activate, sigmoid
 from vllm_plugin.ops.experts.ungrouped import load_experts
+from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 
 
 @triton.jit
@@ -28,6 +29,16 @@ def apply_gate(total, ACTIVATION: tl.constexpr):
     else:
         out = activate(gate, ACTIVATION) * up
     return tl.reshape(out, [COLUMNS // 2, ROWS])
+
+
+@triton.jit
+def round_blocks(total, scale_ptrs, first_block, exists, BLOCKS: tl.constexpr):
+    """Codes for whole blocks of outputs. It stores their scales, of which a row has BLOCKS."""
+    blocks = tl.reshape(total, [total.shape[0] // 128, 128, total.shape[1]])
+    scale = scale_to_fit(tl.max(tl.abs(blocks), axis=1))
+    block = first_block + tl.arange(0, scale.shape[0])[:, None]
+    tl.store(scale_ptrs + block, scale, exists & (block < BLOCKS))
+    return tl.reshape(to_codes(blocks, scale[:, None, :]), total.shape)
 
 
 @triton.jit

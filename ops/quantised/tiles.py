@@ -11,6 +11,7 @@ from vllm_plugin.ops.shapes import ceil_div
 
 # A product has one kernel for all batches up to each of these many rows, and the last for more.
 TILE_ROWS = (8, 16, 32, 64, 128)
+LEAST_FP8_TILE = 64  # With fewer rows the time goes to reading weights, so x is not rounded.
 # From here on, a linear layer without FP8 inputs decodes its weight once, not once a tile.
 EXPAND_FROM = 1024
 
@@ -34,16 +35,16 @@ def tile_rows(rows: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
 
 @functools.cache
 def choose_tile(
-    kind: str, fp8_inputs: bool, rows: int, dtype: torch.dtype, limits: DeviceLimits
+    kind: str, fp8_inputs: bool, rows: int, dtype: torch.dtype, limits: DeviceLimits, rounds: bool
 ) -> QuantisedTile:
-    """Below 64 rows the time goes to reading weights, so rounding x would only add a kernel."""
-    fp8_inputs = fp8_inputs and limits.fp8 and rows >= 64
+    """A tile that `rounds` its result holds a block of gates and one of their partners."""
+    fp8_inputs = fp8_inputs and limits.fp8 and rows >= LEAST_FP8_TILE
     if limits.arch == "interpreter":
         return QuantisedTile(rows, 1024, 1, 1, fp8_inputs)
     if dtype == torch.float32:
         return QuantisedTile(rows, 32, 8, 1, False)
     # Hopper's matrix unit takes 64 rows of the weight from each four warps.
-    columns, warps = (64, 4) if rows < 64 else (128, 8)
+    columns, warps = (64, 4) if rows < 64 else (2 * CHUNK if rounds else 128, 8)
     turn = columns * (CHUNK if kind == "fp8" else CHUNK // 2)
     turn += rows * CHUNK * (1 if fp8_inputs else 2)
     room = limits.shared_memory - 16 * 1024

@@ -26,13 +26,14 @@ SIZES = {
     "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
 }
 NOT_FOR_STOCK = {"compressed int4 by channel", "compressed fp8 weights alone"}  # in experts
+WIDE_HEADS = {"compressed fp8 by channel", "fp8 in blocks"}  # which attention rounds for o_proj
 # DeepGEMM and FlashInfer would compile kernels with nvcc.
 STOCK = {"VLLM_TRITON_TARGET": "off", "VLLM_USE_DEEP_GEMM": 0, "VLLM_USE_FLASHINFER_SAMPLER": 0}
 LEFT_OUT = ["model.layers.1.self_attn.o_proj"]
 
 
 def build(folder, model_type, **changes):
-    return build_family(folder / "model", model_type, **SIZES.get(model_type, WIDE), **changes)
+    return build_family(folder / "model", model_type, **SIZES.get(model_type, WIDE) | changes)
 
 
 def answers(checkpoint, dtype, *arguments, **variables):
@@ -138,7 +139,8 @@ def for_stock(folder, name):
     # Without them, it runs GPTQ experts only in an emulation that takes 7 for the zero point.
     # It rounds the router to blocks too, which needs a multiple of 16 experts.
     experts = {"num_experts": 16} if name == "fp8_per_block" else {}
-    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe", **experts)
+    heads = {"head_dim": 128} if name in WIDE_HEADS else {}
+    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe", **experts, **heads)
     routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
     flags = ["--moe-backend", "emulation" if weights["type"] == "int" else "triton"]
     if weights.get("group_size") == 32:  # too few for Machete

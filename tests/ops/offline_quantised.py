@@ -11,6 +11,8 @@ import triton
 
 from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised import chaining
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS
 
@@ -26,6 +28,17 @@ def dense(name, rows, dtype=BF16, gated=True):
         ops.quantised_linear(x, weight, norm_weight=x[0], activation="silu")
     else:
         ops.quantised_linear(inner, weight, add_to=x)
+
+
+def chained(name, rows):
+    """The same MLP, where its gate rounds."""
+    x = meta(rows, 4096, dtype=BF16)
+    sizes = (24_576, 4096), (4096, 12_288)
+    up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
+    if chaining.wants_rounded(down, x):
+        inner = chaining.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
+        if inner is not None:
+            chaining.project_rounded(inner, down, add_to=x)
 
 
 def experts(name, tokens):
@@ -54,6 +67,8 @@ def report(chip):
         cases += [(dense, "INT4 in groups of 32 with zero points", rows, torch.float16, False)]
     cases += [(dense, "FP8 in blocks", 32, torch.float16), (dense, INT4, 8, torch.float32)]
     cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
+    for rows in 64, 128, 512, 8192:
+        cases += [(chained, "FP8 in blocks", rows), (chained, "FP8 by channel", rows)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:

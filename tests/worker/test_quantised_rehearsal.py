@@ -27,9 +27,16 @@ rehearsed.main(sys.argv[1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fp8 in blocks", "compressed int4 with zero points"])
-def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_package, name):
-    sizes = {**TINY, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("fp8 in blocks", 64),
+        ("compressed fp8 by channel", 128),
+        ("compressed int4 with zero points", 64),
+    ],
+)
+def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_package, name, head):
+    sizes = {**TINY, "hidden_size": 256, "intermediate_size": 512, "head_dim": head}
     config = AutoConfig.for_model("qwen3", **sizes, architectures=["Qwen3ForCausalLM"])
     config.quantization_config = settings_of(name)
     config.save_pretrained(tmp_path / "model")
@@ -42,3 +49,5 @@ def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_p
     report = json.loads(done.stdout.splitlines()[-1])
     assert {"quantised_few_rows_kernel", "quantised_many_rows_kernel"} <= set(report["used"])
     assert report["missed"] == []
+    if "fp8" in name:  # Only the norms round by themselves, and attention with narrow heads.
+        assert report["rounding without a norm"] == (head != 128)

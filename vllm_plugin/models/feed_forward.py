@@ -18,10 +18,12 @@ from vllm_plugin.models.norms import Norm
 from vllm_plugin.models.products import (
     Residual,
     linear_options,
+    norm_and_gate,
     norm_and_project,
     project_and_add,
     project_part,
 )
+from vllm_plugin.ops.quantised.inputs import AnyRows
 
 
 class Mlp(nn.Module):
@@ -39,9 +41,10 @@ class Mlp(nn.Module):
             self.c_fc = ColumnParallelLinear(outer, inner, **named("c_fc", bias))
         self.down_proj = RowParallelLinear(inner, outer, **named("down_proj", bias))
 
-    def inner(self, norm: Norm | None, x: torch.Tensor) -> torch.Tensor:
+    def inner(self, norm: Norm | None, x: torch.Tensor) -> AnyRows:
         if self.gated:
-            return norm_and_project(norm, self.gate_up_proj, x, self.activation)
+            assert self.activation is not None
+            return norm_and_gate(norm, self.gate_up_proj, x, self.activation, self.down_proj)
         approximate = "tanh" if self.activation == "gelu_tanh" else "none"
         return ops.gelu(norm_and_project(norm, self.c_fc, x), approximate=approximate)
 

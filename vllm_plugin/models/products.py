@@ -18,6 +18,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation import activate_and_mul
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised import chaining
+from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
@@ -32,7 +35,9 @@ def _is_plain(layer: nn.Module) -> bool:
     )
 
 
-def _product(layer: Any, x: torch.Tensor, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
+def _product(layer: Any, x: AnyRows, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
+    if isinstance(x, RoundedRows):
+        return chaining.project_rounded(x, layer.quantised, bias, **fused)
     if type(layer.quant_method) is UnquantizedLinearMethod:
         return ops.linear(x, layer.weight, bias, settled_weight=True, **fused)
     return ops.quantised_linear(x, layer.quantised, bias, **fused)
@@ -53,7 +58,26 @@ def norm_and_project(
     return _product(layer, x, layer.bias, activation=activation, **fused)
 
 
-def project_part(layer: Any, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+def wants_rounded(layer: Any, like: torch.Tensor) -> bool:
+    """Whether the kernel before this layer should round to FP8, for as many rows as `like` has."""
+    is_quantised = "quantised" in vars(layer) and _is_plain(layer)
+    return is_quantised and chaining.wants_rounded(layer.quantised, like)
+
+
+def norm_and_gate(
+    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str, following: Any
+) -> AnyRows:
+    """The input of the `following` layer."""
+    can_fuse = "quantised" in vars(layer) and (norm is None or norm.bias is None)
+    if can_fuse and wants_rounded(following, x):
+        fused = InputNorm() if norm is None else InputNorm(norm.weight, norm.eps, norm.offset)
+        rounded = chaining.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
+        if rounded is not None:
+            return rounded
+    return norm_and_project(norm, layer, x, activation)
+
+
+def project_part(layer: Any, x: AnyRows, add_to: torch.Tensor | None = None) -> torch.Tensor:
     """This rank's part of a plain row-parallel layer's result."""
     bias = None if layer.tp_rank else layer.bias
     return _product(layer, x, bias, add_to=add_to)
@@ -67,7 +91,7 @@ class Residual(NamedTuple):
     scale: float
 
 
-def project_and_add(layer: Any, x: torch.Tensor, residual: Residual) -> None:
+def project_and_add(layer: Any, x: AnyRows, residual: Residual) -> None:
     """For a row-parallel layer."""
     stream, norm, scale = residual
     if not _is_plain(layer):

@@ -8,7 +8,10 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.attention import (
+    get_attention_context,
+    unified_attention_with_output,
+)
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -23,7 +26,16 @@ from vllm_plugin import ops
 from vllm_plugin.host.batch import cache_scales, split_cache
 from vllm_plugin.models.description import Family
 from vllm_plugin.models.norms import Norm
-from vllm_plugin.models.products import Residual, linear_options, norm_and_project, project_and_add
+from vllm_plugin.models.products import (
+    Residual,
+    linear_options,
+    norm_and_project,
+    project_and_add,
+    wants_rounded,
+)
+from vllm_plugin.ops.quantised.chaining import room_to_round_into
+from vllm_plugin.ops.quantised.inputs import AnyRows
+from vllm_plugin.ops.quantised.weights import CHUNK
 
 _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's
 
@@ -67,6 +79,17 @@ class SelfAttention(nn.Module):
             per_layer_sliding_window=window,
             prefix=f"{prefix}.attn",
         )
+        # A program of attention sees whole heads, so it can round those that are one block.
+        self._can_round = size == CHUNK and getattr(self.attn.impl, "rounds_output", False)
+
+    def _attend(self, q: torch.Tensor) -> AnyRows:
+        """Without keys and values, vLLM's layer skips its own cache write."""
+        if not (self._can_round and wants_rounded(self.o_proj, q)):
+            return self.attn(q, None, None)
+        out = room_to_round_into(q, len(q), q.shape[1] * CHUNK)
+        codes, name = out.codes[: len(q)].view(q.shape), self.attn.layer_name
+        unified_attention_with_output(q, None, None, codes, name, output_block_scale=out.scales)
+        return out
 
     def _head_norms(self) -> dict[str, Any]:
         if self.q_norm is None or self.k_norm is None:
@@ -88,8 +111,7 @@ class SelfAttention(nn.Module):
                 ops.norm_rotate_and_cache(
                     positions, q, k, v, table, k_cache, v_cache, slots, **options
                 )
-        # Without keys and values, vLLM's layer skips its own cache write.
-        project_and_add(self.o_proj, self.attn(q, None, None), residual)
+        project_and_add(self.o_proj, self._attend(q), residual)
 
 
 class LatentSelfAttention(nn.Module):

@@ -29,7 +29,7 @@ def _key_part(q_ptr, q_strides, k_ptr, k_strides, SIZE: gl.constexpr, C: gl.cons
 )
 def hopper_attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
-    items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
+    out_scales_ptr, items_ptr, partials_ptr, log_sums_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
     q_rest_ptr, k_rest_ptr, q_rest_strides, k_rest_head_stride,
     C: gl.constexpr, DEPENDENT: gl.constexpr,
@@ -50,7 +50,10 @@ def hopper_attention_kernel(
     keys = Stream(rings.make_ring(1, _SLOTS, GROUP_THREADS, 2), k_parts)
     work = find_work(items_ptr, C)
     table, logits = (table_ptr, table_stride), (scale, softcap)
-    results = Results(out_ptr, out_strides, out_log_sums_ptr, sinks_ptr, partials_ptr, log_sums_ptr)
+    results = Results(
+        out_ptr, out_strides, out_log_sums_ptr, out_scales_ptr, sinks_ptr,
+        partials_ptr, log_sums_ptr,
+    )  # fmt: skip
     REGISTERS: gl.constexpr = 224 if C.value_size == 256 else 216
     follow_previous_kernel(DEPENDENT)
 

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from vllm_plugin.ops.paged.hopper.rings import GROUP_ROWS
 from vllm_plugin.ops.paged.hopper.weights import by_row_of
 from vllm_plugin.ops.paged.records import load_count, load_fields
-from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, store_part, tile_rows
+from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, round_rows, store_part, tile_rows
 
 _ONE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -37,6 +37,7 @@ class Results(NamedTuple):
     out_ptr: Any
     out_strides: Any
     out_log_sums_ptr: Any
+    out_scales_ptr: Any
     sinks_ptr: Any
     partials_ptr: Any
     log_sums_ptr: Any
@@ -130,6 +131,7 @@ def store_results(total, row_max, row_sum, results, unit, skipped, first_column,
             state, out_ptrs, mask, results.out_log_sums_ptr, results.sinks_ptr, token, head, exists,
             C.kv_heads * C.group,
         )  # fmt: skip
+        out = round_rows(out, results.out_scales_ptr, token, head, exists, C.kv_heads * C.group)
         out = out.to(out_ptrs.dtype.element_ty)
         if not C.latent:  # which has no shared memory left for this
             out = gl.convert_layout(out, _store_layout(COLUMNS))

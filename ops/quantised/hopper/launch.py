@@ -1,5 +1,6 @@
 """When the Gluon kernels can stand in for the portable one, and their launches."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from vllm_plugin.ops.gluon_fallback import Fallback
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
@@ -26,6 +27,7 @@ class Layer(NamedTuple):
     scale_rows: int
     activation: str | None
     add: bool
+    x_in_blocks: bool = False
 
 
 _FALLBACK = Fallback("a quantised product for Hopper")
@@ -58,25 +60,36 @@ def _launch_few_rows(
     )  # fmt: skip
 
 
+def tile_for(
+    runtime: Runtime, rows: int, weight: QuantisedWeight, rounds: bool
+) -> tiles.ManyRowsTile | None:
+    sizes = weight.group, rows, weight.outputs, weight.depth, runtime.limits.multiprocessors
+    return tiles.rounding_tile(*sizes) if rounds else tiles.many_rows_tile(weight.kind, *sizes)
+
+
 def _launch_many_rows(
     runtime: Runtime,
     layer: Layer,
-    x: torch.Tensor,
+    x: AnyRows,
     weight: QuantisedWeight,
     bias: torch.Tensor | None,
     norm: InputNorm,
-    out: torch.Tensor,
+    out: AnyRows,
 ) -> None:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     from vllm_plugin.ops.quantised.hopper.many_rows import quantised_many_rows_kernel
 
-    (rows, depth), room = x.shape, runtime.limits.multiprocessors
-    tile = tiles.many_rows_tile(weight.kind, weight.group, rows, weight.outputs, depth, room)
+    rows, depth, room = len(x), weight.depth, runtime.limits.multiprocessors
+    out, out_scales = as_written(out)
+    tile = tile_for(runtime, rows, weight, out_scales is not None)
+    assert tile is not None, "the caller asks before it hands over rows to round"
     down, across = tile.grid(rows, weight.outputs)
     more: torch.Tensor | None
-    if weight.kind == "fp8":
+    if isinstance(x, RoundedRows):
+        more, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.depth
+    elif weight.kind == "fp8":
         # TMA is slow to make up rows past the end, so it gets spare ones that nothing stores.
         x, more = round_inputs(runtime, x, weight.group, norm, down * tile.rows * tile.x_tiles)
         codes, words = weight.codes.view(FP8), tile.depth
@@ -102,7 +115,7 @@ def _launch_many_rows(
     units = down * across * splits
     scratch = pieces * splits * tile.rows * tile.columns if splits > 1 else 1
     quantised_many_rows_kernel[(min(units, room * tile.resident),)](
-        x_desc, weight_desc, weight.scales, more, bias, out,
+        x_desc, weight_desc, weight.scales, more, bias, out, out_scales,
         out.new_empty(scratch, dtype=torch.float32), weight.arrivals,
         rows, out.stride(0), splits, units, layer, tile,
         num_warps=4, maxnreg=tile.registers, **runtime.launch_options,
@@ -110,18 +123,18 @@ def _launch_many_rows(
 
 
 def has_form_for(
-    runtime: Runtime, x: torch.Tensor, weight: QuantisedWeight, activation: str | None
+    runtime: Runtime, x: AnyRows, weight: QuantisedWeight, activation: str | None
 ) -> bool:
     limits, few = runtime.limits, len(x) <= tiles.FEW_ROWS
     if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
         return False
-    if weight.kind == "mxfp4" or x.element_size() != 2 or _FALLBACK.has_failed((weight.kind, few)):
+    if weight.kind == "mxfp4" or x.dtype.itemsize != 2 or _FALLBACK.has_failed((weight.kind, few)):
         return False
     if few:
         return weight.depth % CHUNK == 0
     if weight.outputs % 16:
         return False
-    if weight.kind == "int4":  # TMA copies 16 bytes at a time.
+    if weight.kind == "int4" and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
         return (x.data_ptr() | 2 * x.stride(0) | 2 * weight.depth) % 16 == 0
     in_blocks = weight.scale_rows == CHUNK and not (activation and weight.outputs % (2 * CHUNK))
     return weight.fp8_inputs and limits.fp8 and (in_blocks or not weight.group)
@@ -129,19 +142,20 @@ def has_form_for(
 
 def try_launch(
     runtime: Runtime,
-    x: torch.Tensor,
+    x: AnyRows,
     weight: QuantisedWeight,
     bias: torch.Tensor | None,
     activation: str | None,
-    out: torch.Tensor,
+    out: AnyRows,
     add: bool,
     norm: InputNorm,
 ) -> bool:
     """False leaves the work to the portable kernel."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
-    layer = Layer(weight.kind, out.shape[1], weight.depth, *scales, activation, add)
-    few = len(x) <= tiles.FEW_ROWS
-    launch = _launch_few_rows if few else _launch_many_rows
+    few, outputs = len(x) <= tiles.FEW_ROWS, weight.outputs // (1 if activation is None else 2)
+    in_blocks = isinstance(x, RoundedRows) or (weight.kind == "fp8" and weight.group > 0)
+    layer = Layer(weight.kind, outputs, weight.depth, *scales, activation, add, in_blocks)
+    launch: Callable[..., None] = _launch_few_rows if few else _launch_many_rows
     return _FALLBACK.attempt(
         (weight.kind, few), lambda: launch(runtime, layer, x, weight, bias, norm, out)
     )

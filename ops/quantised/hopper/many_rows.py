@@ -31,7 +31,7 @@ def _prefetch_scales(scales_ptr, zeros_ptr, column, first, last, L: gl.constexpr
 
 @gluon.jit(do_not_specialize=["num_rows", "splits", "units"])
 def quantised_many_rows_kernel(
-    x_desc, weight_desc, scales_ptr, more_ptr, bias_ptr, out_ptr,
+    x_desc, weight_desc, scales_ptr, more_ptr, bias_ptr, out_ptr, out_scales_ptr,
     parts_ptr, arrivals_ptr, num_rows, out_stride, splits, units,
     L: gl.constexpr, T: gl.constexpr, DEPENDENT: gl.constexpr,
 ):  # fmt: skip
@@ -44,12 +44,11 @@ def quantised_many_rows_kernel(
     _prefetch_scales(scales_ptr, more_ptr, column, first, last, L, T)
     follow_previous_kernel(DEPENDENT)
 
-    results = Results(out_ptr, out_stride, parts_ptr, arrivals_ptr)
-    GROUPS: gl.constexpr = T.x_tiles * T.weight_tiles
-    # Three groups that hold the scales of blocks need all that the loader can spare.
-    CROWDED: gl.constexpr = GROUPS == 3 and L.kind == "fp8" and L.group > 0
-    LOADER_REGISTERS: gl.constexpr = 32 if CROWDED else 40
-    REGISTERS: gl.constexpr = ((GROUPS + 1) * T.registers - LOADER_REGISTERS) // GROUPS // 8 * 8
+    results = Results(out_ptr, out_stride, out_scales_ptr, parts_ptr, arrivals_ptr)
+    GROUPS: gl.constexpr = T.x_tiles * (1 if T.wide else T.weight_tiles)
+    ALL: gl.constexpr = (GROUPS + 1) * T.registers
+    REGISTERS: gl.constexpr = (ALL - T.least) // GROUPS // 8 * 8  # The loader gets the rest.
+    LOADER_REGISTERS: gl.constexpr = min(ALL - GROUPS * REGISTERS, 40)
     if GROUPS == 1:
         gl.warp_specialize(
             [

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from vllm_plugin.ops.quantised.hopper.operands import biased_plane, biased_zero, load_groups
 from vllm_plugin.ops.quantised.hopper.ring import advance, free
-from vllm_plugin.ops.quantised.hopper.units import finish, place_of, rows_of
+from vllm_plugin.ops.quantised.hopper.units import finish, place_of, round_and_finish, rows_of
 
 
 @gluon.jit
@@ -47,16 +47,54 @@ def _multiply_int4(
 
 
 @gluon.jit
-def _load_block_scales(x_scales_ptr, scales_ptr, rows, column, turn, L: gl.constexpr):
-    """A tile lies in one block of the weight, or in one of gates and one of partners."""
-    turn = gl.minimum(turn, L.groups - 1)
-    block = rows_of(column, L) // 128
-    partner = rows_of(column + 8, L) // 128
-    by_row = ()  # type: tuple
-    for piece in gl.static_range(len(rows)):
-        by_row += (gl.load(x_scales_ptr + (rows[piece] * L.groups + turn)),)
-    scales_ptr += turn
-    return by_row, gl.load(scales_ptr + block * L.groups), gl.load(scales_ptr + partner * L.groups)
+def _load_block_scales(
+    x_scales_ptr, scales_ptr, rows, column, turn, L: gl.constexpr, T: gl.constexpr
+):  # fmt: skip
+    """For each chunk of a turn. A group's rows of the weight lie in one block or two: gates and
+    their partners, or the halves of a wide tile."""
+    BLOCKS: gl.constexpr = (L.depth + 127) // 128
+    OTHER: gl.constexpr = 128 if T.wide and L.activation is None else 8
+    chunks = ()  # type: tuple
+    for offset in gl.static_range(T.depth // 128):
+        chunk = gl.minimum(turn * (T.depth // 128) + offset, BLOCKS - 1)
+        by_row, own, other = (), 1.0, 1.0  # type: tuple, float, float
+        for piece in gl.static_range(len(rows)):
+            by_row += (gl.load(x_scales_ptr + (rows[piece] * BLOCKS + chunk)),)
+            if T.ask and offset == 0:
+                gl.inline_asm_elementwise(
+                    "{ prefetch.global.L1 [$1]; mov.b32 $0, 0; }",
+                    "=r,l",
+                    [
+                        (
+                            x_scales_ptr
+                            + (rows[piece] * BLOCKS + gl.minimum(chunk + 8, BLOCKS - 1))
+                        ).to(gl.int64)
+                    ],
+                    gl.int32,
+                    False,
+                    1,
+                )
+        if L.group > 0:
+            own = gl.load(scales_ptr + chunk + rows_of(column, L) // 128 * BLOCKS)
+            other = gl.load(scales_ptr + chunk + rows_of(column + OTHER, L) // 128 * BLOCKS)
+        chunks += ((by_row, own, other),)
+    return chunks
+
+
+@gluon.jit
+def _multiply_turn(x, weights, zeros, L: gl.constexpr, T: gl.constexpr):
+    """Its sums, in one part for each scale that a row of x has there."""
+    weights = weights.reshape([T.columns, T.depth])
+    if L.x_in_blocks and T.depth > 128:
+        parts = ()  # type: tuple
+        for start in gl.static_range(0, T.depth, 128):
+            left, right = x.slice(start, 128, 1), weights.slice(start, 128, 1).permute([1, 0])
+            parts += (warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
+        parts = warpgroup_mma_wait(0, deps=parts)
+    else:
+        part = warpgroup_mma(x, weights.permute([1, 0]), zeros, use_acc=False, is_async=True)
+        parts = (warpgroup_mma_wait(0, deps=[part]),)
+    return parts
 
 
 @gluon.jit
@@ -66,49 +104,67 @@ def _multiply_fp8(
 ):  # fmt: skip
     """The matrix unit keeps only about 14 bits of an FP8 sum, so turns are added outside it."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.columns, 32])
-    PIECES: gl.constexpr = T.rows // 64
+    DOWN: gl.constexpr = T.rows // 64
+    PIECES: gl.constexpr = T.weight_tiles if T.wide else DOWN  # side by side, or one on another
+    FIRST_TILE: gl.constexpr = 0 if T.wide else GROUP % T.weight_tiles
     zeros = gl.full([64, T.columns], 0.0, gl.float32, SUMS)
     across = gl.arange(0, T.columns, gl.SliceLayout(0, SUMS))[None, :]
-    is_partner = False if L.activation is None else across & 8 != 0
     slot, lap = 0, 0
     for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
         row, column, first, last = place_of(unit, work, L, T)
-        row, column = row + GROUP % T.x_tiles * T.rows, column + GROUP % T.weight_tiles * T.columns
+        row, column = row + GROUP % T.x_tiles * T.rows, column + FIRST_TILE * T.columns
         down = row + gl.arange(0, 64, gl.SliceLayout(1, SUMS))[:, None]
         rows, totals = (), (zeros,) * PIECES  # type: tuple, tuple
-        for piece in gl.static_range(PIECES):
+        for piece in gl.static_range(DOWN):
             rows += (gl.minimum(down + 64 * piece, work.rows - 1),)
-        if L.group > 0:
-            ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, first, L)
+        if L.x_in_blocks:
+            ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, first, L, T)
         for turn in range(first, last):
-            if L.group > 0:
-                by_row, block, partner = ahead
-                ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, turn + 1, L)
+            if L.x_in_blocks:
+                scales = ahead
+                ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, turn + 1, L, T)
             mbarrier.wait(ring.filled.index(slot), lap)
             x = ring.x.index(slot * T.x_tiles + GROUP % T.x_tiles)
-            weights = ring.weights.index(slot * T.weight_tiles + GROUP % T.weight_tiles)
-            weights = weights.reshape([T.columns, T.depth]).permute([1, 0])
             sums = ()  # type: tuple
             for piece in gl.static_range(PIECES):
-                left = x.slice(64 * piece, 64)
-                part = warpgroup_mma(left, weights, zeros, use_acc=False, is_async=True)
-                part = warpgroup_mma_wait(0, deps=[part])
+                weights = ring.weights.index(slot * T.weight_tiles + FIRST_TILE + piece // DOWN)
+                parts = _multiply_turn(x.slice(piece % DOWN * 64, 64), weights, zeros, L, T)
                 if piece == PIECES - 1:
                     free(ring, slot)
-                if L.group > 0:
-                    part *= gl.where(is_partner, by_row[piece] * partner, by_row[piece] * block)
-                sums += (totals[piece] + part,)
+                total = totals[piece]
+                for chunk in gl.static_range(len(parts)):
+                    part = parts[chunk]
+                    if L.x_in_blocks:
+                        by_row, own, other = scales[chunk]
+                        scale = by_row[piece % DOWN]
+                        in_other = piece >= DOWN if L.activation is None else across & 8 != 0
+                        part *= gl.where(in_other, scale * other, scale * own)
+                    total += part
+                if T.wide and piece == 0:
+                    # Both pass at once. They keep the sum before the next product, whose registers
+                    # would otherwise be needed beside this one's.
+                    total = warpgroup_mma_wait(0, deps=[total])
+                    mbarrier.wait(ring.filled.index(slot), lap)
+                sums += (total,)
             totals = sums
             slot, lap = advance(slot, lap, T)
 
-        if L.group == 0:
-            by_column = gl.load(scales_ptr + rows_of(column + across, L))
+        scaled = ()  # type: tuple
         for piece in gl.static_range(PIECES):
-            total = totals[piece]
+            total, start = totals[piece], column + piece // DOWN * T.columns
             if L.group == 0:
-                total = total * by_column * gl.load(x_scales_ptr + rows[piece])
-            number, top = GROUP * PIECES + piece, row + 64 * piece
-            finish(total, unit, number, top, column, work, results, bias_ptr, L, T)
+                if piece % DOWN == 0:
+                    by_column = gl.load(scales_ptr + rows_of(start + across, L))
+                total *= by_column
+            if not L.x_in_blocks:
+                total *= gl.load(x_scales_ptr + rows[piece % DOWN])
+            if results.out_scales_ptr is not None:
+                scaled += (total,)
+            else:
+                number, top = GROUP * PIECES + piece, row + piece % DOWN * 64
+                finish(total, unit, number, top, start, work, results, bias_ptr, L, T)
+        if results.out_scales_ptr is not None:
+            round_and_finish(scaled, row, column, work, results, bias_ptr, L)
 
 
 @gluon.jit

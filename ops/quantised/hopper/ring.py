@@ -30,7 +30,7 @@ def make_ring(x_desc, weight_desc, T: gl.constexpr):
     freed = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
         mbarrier.init(filled.index(slot), 1)
-        mbarrier.init(freed.index(slot), T.x_tiles * T.weight_tiles)
+        mbarrier.init(freed.index(slot), T.x_tiles * (1 if T.wide else T.weight_tiles))
     fence_async_shared()
     return Ring(x, weights, filled, freed)
 

@@ -23,7 +23,11 @@ class FewRowsTile(NamedTuple):
 
 
 class ManyRowsTile(NamedTuple):
-    """A program has a group of four warps for each pair of a tile of x and one of the weight."""
+    """A program has a group of four warps for each pair of a tile of x and one of the weight.
+
+    A `wide` tile's group takes both tiles of the weight. That gives it a whole block of a gated
+    result to round, and half as many rows' scales to hold.
+    """
 
     rows: int  # in a tile of x
     columns: int  # in a tile of the weight
@@ -34,6 +38,9 @@ class ManyRowsTile(NamedTuple):
     resident: int  # programs that share a multiprocessor
     chunk_time: float  # microseconds of a busy multiprocessor
     depth: int = CHUNK  # of a turn
+    wide: bool = False
+    ask: bool = False
+    least: int = 32
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The programs' tiles along x and along the weight."""
@@ -52,6 +59,10 @@ FP8_BEYOND = (
     ManyRowsTile(64, 128, 2, 1, 6, 168, 1, 0.43),
     ManyRowsTile(128, 64, 1, 3, 5, 128, 1, 0.62),
     ManyRowsTile(128, 128, 2, 1, 4, 168, 1, 0.79),
+)
+FP8_ROUNDING = (
+    ManyRowsTile(64, 128, 1, 2, 5, 136, 1, 0.6, wide=True),
+    ManyRowsTile(64, 128, 2, 2, 4, 168, 1, 0.79, wide=True),
 )
 INT4_BY_ROWS = {
     16: (ManyRowsTile(16, 64, 1, 1, 6, 64, 4, 0.29), ManyRowsTile(16, 64, 1, 3, 6, 64, 2, 0.75)),
@@ -81,34 +92,46 @@ def few_rows_tile(kind: str, one_row: bool, columns: int, depth: int) -> FewRows
 def count_splits(tile: ManyRowsTile, tiles: int, depth: int, multiprocessors: int) -> int:
     """As many parts of the depth as run at once, each of at least eight chunks."""
     most = min(depth // (8 * CHUNK), 6) if tile.rows * tile.columns <= SPLIT_AREA else 1
+    if tile.wide:
+        return 1
     return max(1, min(multiprocessors * tile.resident // tiles, most))
 
 
-@functools.cache
-def _fastest(
-    choices: tuple[ManyRowsTile, ...], rows: int, columns: int, depth: int, multiprocessors: int
-) -> ManyRowsTile:
-    def time(tile: ManyRowsTile) -> float:
-        down, across = tile.grid(rows, columns)
-        splits = count_splits(tile, down * across, depth, multiprocessors)
-        waves = ceil_div(down * across * splits, multiprocessors)
-        area = tile.rows * tile.columns * tile.x_tiles * tile.weight_tiles
-        joining = 1 + area / 2700 if splits > 1 else 0
-        return waves * depth / CHUNK / splits * tile.chunk_time + joining
+def _time(tile: ManyRowsTile, rows: int, columns: int, depth: int, multiprocessors: int) -> float:
+    down, across = tile.grid(rows, columns)
+    splits = count_splits(tile, down * across, depth, multiprocessors)
+    waves = ceil_div(down * across * splits, multiprocessors)
+    area = tile.rows * tile.columns * tile.x_tiles * tile.weight_tiles
+    joining = 1 + area / 2700 if splits > 1 else 0
+    return waves * depth / CHUNK / splits * tile.chunk_time + joining
 
-    return min(choices, key=time)
+
+@functools.cache
+def _fastest(choices: tuple[ManyRowsTile, ...], *sizes: int) -> ManyRowsTile:
+    return min(choices, key=lambda tile: _time(tile, *sizes))
+
+
+def _row_class(rows: int) -> int:
+    return min(max(next_power_of_2(rows), 2 * FEW_ROWS), MOST_ROWS)
 
 
 def many_rows_tile(
     kind: str, group: int, rows: int, columns: int, depth: int, multiprocessors: int
 ) -> ManyRowsTile:
-    most = min(max(next_power_of_2(rows), 2 * FEW_ROWS), MOST_ROWS)
+    most = _row_class(rows)
     choices: tuple[ManyRowsTile, ...] = FP8_TO_64 if most <= 64 else FP8_BEYOND
     if kind == "int4":
         choices = INT4_BY_ROWS.get(most, INT4_BEYOND)
     elif group and most > 64:  # The largest has no registers left for the scales of blocks.
         choices = choices[:-1]
-    tile = _fastest(choices, most, columns, depth, multiprocessors)
-    if group and tile.depth > CHUNK:  # A turn has one scale.
-        return tile._replace(depth=CHUNK, slots=tile.slots * tile.depth // CHUNK)
-    return tile
+    return _fastest(choices, most, columns, depth, multiprocessors)
+
+
+def rounding_tile(
+    group: int, rows: int, columns: int, depth: int, multiprocessors: int
+) -> ManyRowsTile | None:
+    """For a gated FP8 product. None where a narrower tile and a kernel that rounds are sooner."""
+    sizes = _row_class(rows), columns, depth, multiprocessors
+    tile, plain = _fastest(FP8_ROUNDING, *sizes), many_rows_tile("fp8", group, *sizes)
+    apart = _time(plain, *sizes) + 3 + sizes[0] * columns / 2e6
+    return tile if _time(tile, *sizes) <= apart else None

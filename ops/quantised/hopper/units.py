@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 from vllm_plugin.ops.quantised.hopper.tiles import SPLIT_AREA
 from vllm_plugin.ops.quantised.steps import apply_gate, weight_rows
 
@@ -22,6 +23,7 @@ class Work(NamedTuple):
 class Results(NamedTuple):
     out_ptr: Any
     out_stride: Any
+    out_scales_ptr: Any
     parts_ptr: Any
     arrivals_ptr: Any
 
@@ -66,15 +68,23 @@ def _join_splits(total, results, tile, split, splits):
 
 
 @gluon.jit
-def _store(total, first_row, column, work, results, bias_ptr, L: gl.constexpr):
+def _add_bias_and_gate(total, column, bias_ptr, L: gl.constexpr):
     """`total` is [rows of the weight, rows of x]."""
     if bias_ptr is not None:
         index = column + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
         total += gl.load(bias_ptr + rows_of(index, L)).to(gl.float32)[:, None]
     if L.activation is not None:
-        total, column = apply_gate(total, gl.constexpr(L.activation)), column // 2
-    THREADS: gl.constexpr = total.shape[0] // 8
-    RUNS: gl.constexpr = gl.BlockedLayout([8, 1], [THREADS, 32 // THREADS], [1, 4], [0, 1])
+        total = apply_gate(total, gl.constexpr(L.activation))
+    return total
+
+
+@gluon.jit
+def _store(total, first_row, column, work, results, L: gl.constexpr):
+    if L.activation is not None:
+        column //= 2
+    RUN: gl.constexpr = 8 if results.out_scales_ptr is None else 16
+    THREADS: gl.constexpr = total.shape[0] // RUN
+    RUNS: gl.constexpr = gl.BlockedLayout([RUN, 1], [THREADS, 32 // THREADS], [1, 4], [0, 1])
     output = column + gl.arange(0, total.shape[0], gl.SliceLayout(1, RUNS))[:, None]
     row = first_row + gl.arange(0, total.shape[1], gl.SliceLayout(0, RUNS))[None, :]
     ptrs = results.out_ptr + row.to(gl.int64) * results.out_stride + output
@@ -91,9 +101,22 @@ def finish(
     """For one of a unit's pieces, each the result of 64 rows of the matrix unit's left operand."""
     PIECES: gl.constexpr = T.x_tiles * T.weight_tiles * (T.rows // 64 if L.kind == "fp8" else 1)
     is_last = work.splits == 1
-    if T.rows * T.columns <= _SPLIT_AREA and work.splits > 1:
+    if T.rows * T.columns <= _SPLIT_AREA and not T.wide and work.splits > 1:
         tile = unit // work.splits * PIECES + piece
         total, is_last = _join_splits(total, results, tile, unit % work.splits, work.splits)
     if is_last:
         result = gl.permute(total, [1, 0]) if L.kind == "fp8" else total
-        _store(result, row, column, work, results, bias_ptr, L)
+        _store(_add_bias_and_gate(result, column, bias_ptr, L), row, column, work, results, L)
+
+
+@gluon.jit
+def round_and_finish(totals, row, column, work, results, bias_ptr, L: gl.constexpr):
+    """For two pieces side by side, whose gates give one block of each row."""
+    left = _add_bias_and_gate(gl.permute(totals[0], [1, 0]), column, bias_ptr, L)
+    right = _add_bias_and_gate(gl.permute(totals[1], [1, 0]), column + 128, bias_ptr, L)
+    scale = scale_to_fit(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 0))
+    rows = row + gl.arange(0, 64, scale.type.layout)
+    scale_ptrs = results.out_scales_ptr + rows * (L.outputs // 128) + column // 256
+    gl.store(scale_ptrs, scale, rows < work.rows)
+    _store(to_codes(left, scale[None, :]), row, column, work, results, L)
+    _store(to_codes(right, scale[None, :]), row, column + 128, work, results, L)

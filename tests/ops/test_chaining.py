@@ -1,0 +1,158 @@
+"""Attention and gated products round their results to FP8 for the product that follows."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.ops.helpers import batch_of, randn
+from tests.ops.test_quantised import BF16, FP16, OWN, chip, needs_fp8
+from tests.support import DEVICE
+from vllm_plugin import ops
+from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised import chaining, weights
+from vllm_plugin.ops.quantised.hopper import tiles
+from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.samples import make_weight
+from vllm_plugin.ops.samples import assert_product_close, share_blocks
+from vllm_plugin.ops.shapes import FP8
+
+CHANNELS, BLOCKS = "FP8 by channel", "FP8 in blocks"
+pytestmark = needs_fp8
+
+
+@pytest.fixture
+def gluon_alone(monkeypatch):
+    if OWN.limits.arch != "sm_90":
+        pytest.skip("needs Hopper")
+    monkeypatch.delattr(chaining, "launch_product")
+
+
+def values_of(codes, scales):
+    depth = codes.shape[1]
+    spread = scales.repeat_interleave(128 if scales.shape[1] > 1 else depth, 1)
+    return codes[: len(scales)].double() * spread[:, :depth]
+
+
+def assert_rounded_to_fp8(codes, scales, expected, slack):
+    """Each block's largest code is 448, and each number is the nearest to `expected`, but for the
+    `slack` that the same kernel has without rounding, as a share of the block's largest."""
+    codes, expected = codes.double().unflatten(1, (-1, 128)), expected.unflatten(1, (-1, 128))
+    largest, scales = expected.abs().amax(2, keepdim=True), scales[:, :, None].double()
+    assert torch.equal(codes.abs().amax(2, keepdim=True), 448.0 * (largest > 0).double())
+    half_step = 2.0 ** (codes.abs().clamp(min=2**-6).log2().floor() - 4)
+    assert ((codes * scales - expected).abs() <= half_step * scales + slack * largest).all()
+
+
+def check_gate(name, rows, outputs, depth, dtype=BF16):
+    weight, values = make_weight(name, (2 * outputs, depth), dtype, DEVICE)
+    x, norm = randn(rows, depth, dtype=dtype), InputNorm(randn(depth, dtype=dtype), 0.1, 1.0)
+    bias = randn(2 * outputs, dtype=dtype)
+    out = chaining.gate_and_round(x, weight, bias, "silu", norm)
+    x = values_of(*round_inputs(OWN, x, weight.group, norm))
+    expected = reference.linear(x, values, bias, activation="silu")
+    assert_rounded_to_fp8(out.codes[:rows], out.scales, expected, slack=2**-7)
+
+
+def check_projection(name, rows, outputs, depth):
+    weight, values = make_weight(name, (outputs, depth), BF16, DEVICE)
+    sizes = (randn(rows, depth // 128) * 2).exp().repeat_interleave(128, 1)
+    x = chaining.room_to_round_into(sizes, rows, depth)
+    x.codes[:rows], x.scales[:] = weights.round_to_fp8(randn(rows, depth) * sizes, 1, 128)
+    bias, stream = randn(outputs), randn(rows, outputs)
+    expected = reference.linear(values_of(x.codes, x.scales), values, bias, add_to=stream)
+    assert_product_close(chaining.project_rounded(x, weight, bias, stream), expected, gated=False)
+    assert not weight.arrivals.any()
+
+
+@pytest.mark.parametrize("name", [CHANNELS, BLOCKS])
+@pytest.mark.parametrize("arch", ["sm_89", "interpreter"])
+def test_the_portable_gate_rounds(name, arch):
+    with chip(fp8=True, arch=arch, multiprocessors=24):
+        check_gate(name, 50, 384, 9 * 128 + 32)
+
+
+@pytest.mark.parametrize("name", [CHANNELS, BLOCKS])
+@pytest.mark.parametrize("rows", [9, 150])
+def test_the_portable_product_takes_rounded_rows(name, rows):
+    with chip(fp8=True, arch="sm_90", multiprocessors=24):
+        check_projection(name, rows, 144, 9 * 128)
+
+
+@pytest.mark.usefixtures("gluon_alone")
+@pytest.mark.parametrize(("name", "dtype"), [(CHANNELS, BF16), (BLOCKS, BF16), (CHANNELS, FP16)])
+@pytest.mark.parametrize("tile", tiles.FP8_ROUNDING, ids=str)
+def test_each_gluon_tile_that_rounds(monkeypatch, tile, name, dtype):
+    monkeypatch.setattr(tiles, "rounding_tile", lambda *_: tile)
+    for rows in 9, 70, 2900:
+        check_gate(name, rows, 11 * 128, 13 * 128 + 32, dtype)
+
+
+@pytest.mark.usefixtures("gluon_alone")
+@pytest.mark.parametrize(
+    "tile", [*tiles.FP8_TO_64, *tiles.FP8_BEYOND, *tiles.FP8_ROUNDING], ids=str
+)
+def test_each_gluon_tile_takes_rounded_rows(monkeypatch, tile):
+    monkeypatch.setattr(tiles, "_fastest", lambda *_: tile)
+    for rows in 9, 70, 2900:
+        check_projection(CHANNELS, rows, 2000, 25 * 128)
+
+
+def test_experts_round_between_their_products():
+    x, shares = randn(40, 160), torch.rand(40, 1, device=DEVICE)
+    sizes = (2, 512, 160), (2, 160, 256)
+    (w13, _), (w2, _) = (make_weight(BLOCKS, size, BF16, DEVICE) for size in sizes)
+    up, down = (replace(w, codes=w.codes[1], scales=w.scales[1]) for w in (w13, w2))
+    with chip(fp8=True):
+        out = ops.quantised_experts(x, w13, w2, shares, torch.ones_like(shares, dtype=torch.int32))
+        inner = chaining.gate_and_round(x, up, None, "silu", InputNorm())
+        expected = chaining.project_rounded(inner, down).double() * shares
+    assert_product_close(out, expected, gated=False)
+
+
+def test_only_a_product_that_would_round_asks_for_it():
+    weight, x = make_weight(BLOCKS, (16, 256), BF16, DEVICE)[0], randn(64, 256)
+    with chip(fp8=True):
+        assert chaining.wants_rounded(weight, x)
+        assert not chaining.wants_rounded(weight, x[:8])
+        assert not chaining.wants_rounded(replace(weight, fp8_inputs=False), x)
+        with runtime.using(replace(runtime.runtime_for("x", x), kernels={"quantised_linear": min})):
+            assert not chaining.wants_rounded(weight, x)
+    with chip(fp8=False):
+        assert not chaining.wants_rounded(weight, x)
+
+
+@pytest.mark.usefixtures("either_tiles")
+@pytest.mark.parametrize("kind", ["mixed", "shared prefixes", "FP8 cache"])
+def test_attention_rounds_each_head(kind):
+    requests = [(1, 400), (1, 300), (270, 400), (1, 17), (3, 90)]
+    batch = batch_of(requests, head_size=128, padding_tokens=3)
+    options = {"scale": batch.scale, "sinks": randn(4)}
+    if kind == "FP8 cache":
+        batch = replace(batch, k_cache=batch.k_cache.to(FP8), v_cache=batch.v_cache.to(FP8))
+    if kind == "shared prefixes":
+        share_blocks(batch, [0, 1], 256)
+    expected = reference.paged_attention(*batch.tensors, **options).flatten(1)
+    scales = batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
+    chosen = runtime.runtime_for("q", batch.q)
+    if kind == "FP8 cache" and DEVICE == "cpu":
+        pytest.skip("a chip with FP8 widens its cache in PTX")
+    with runtime.using(replace(chosen, limits=replace(chosen.limits, fp8=True))):
+        plan = batch.sharing_plan() if kind == "shared prefixes" else None
+        options |= {**batch.bounds, "plan": plan, "out_scales": scales}
+        codes = ops.paged_attention(*batch.tensors, **options)
+    assert_rounded_to_fp8(codes.flatten(1), scales, expected, slack=2**-7)
+
+
+def test_bad_arguments_of_rounded_attention_are_named():
+    batch = batch_of([(2, 20)])
+    scales = torch.zeros(batch.q.shape[:2], device=DEVICE)
+    for fp8, options, message in [
+        (False, {"out_scales": scales}, "out_scales needs a chip with FP8"),
+        (True, {"out_scales": scales[:1]}, "out_scales must have shape"),
+        (True, {"out_scales": scales, "out": batch.q}, "out must have dtype"),
+        (True, {"out_scales": scales, "log_sums": scales}, "cannot serve log_sums"),
+    ]:
+        with chip(fp8=fp8), pytest.raises(ValueError, match=message):
+            ops.paged_attention(*batch.tensors, **batch.bounds, scale=1.0, **options)
