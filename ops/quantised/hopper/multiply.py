@@ -87,8 +87,9 @@ def _multiply_turn(x, weights, zeros, L: gl.constexpr, T: gl.constexpr):
     weights = weights.reshape([T.columns, T.depth])
     if L.x_in_blocks and T.depth > 128:
         parts = ()  # type: tuple
-        for start in gl.static_range(0, T.depth, 128):
-            left, right = x.slice(start, 128, 1), weights.slice(start, 128, 1).permute([1, 0])
+        for chunk in gl.static_range(x.shape[1] // 128):
+            left, right = x.slice(128 * chunk, 128, 1), weights.slice(128 * chunk, 128, 1)
+            right = right.permute([1, 0])
             parts += (warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
         parts = warpgroup_mma_wait(0, deps=parts)
     else:
