@@ -25,6 +25,7 @@ from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.prefixes import PrefixSharing
 from vllm_plugin.worker.sampler import TritonSampler
+from vllm_plugin.worker.token_types import FixedTokenTypes
 from vllm_plugin.worker.verification import TritonRejectionSampler
 
 # Exactly these: for local attention vLLM subclasses them, and rebuilds the batch on the host.
@@ -35,6 +36,7 @@ class TritonModelRunner(GPUModelRunner):
     sampler: Any
     rejection_sampler: Any
     block_tables: Any
+    model_state: Any
     fast_step: FastStep | None = None
     _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
 
@@ -45,6 +47,8 @@ class TritonModelRunner(GPUModelRunner):
         for model in self.model, getattr(self.speculator, "model", None):
             if isinstance(model, torch.nn.Module):
                 adopt(model)
+        if FixedTokenTypes.can_replace(self.model_state):
+            self.model_state = FixedTokenTypes(self.model_state)
         shared = self.rejection_sampler is not None or self.batch_sharder is not None
         if not shared and TritonSampler.can_replace(self.sampler):
             self.sampler = TritonSampler(self.sampler, self.device)

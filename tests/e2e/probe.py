@@ -122,6 +122,16 @@ class Probe:
 
         model.forward = replay
 
+    def take_inputs_as_a_graph_does(self):
+        """A replay reads the tensors that it was captured with, and no others."""
+        model, state = self.model_runner.get_model(), self.model_runner.model_state
+        forward = model.forward
+
+        def replay(input_ids, positions, **_):
+            return forward(input_ids, positions, **state.prepare_dummy_inputs(1, len(input_ids)))
+
+        model.forward = replay
+
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
 

@@ -33,6 +33,7 @@ def test_embeddings_are_the_normalised_mean_of_transformers_states():
 def test_a_reranker_gives_transformers_scores():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
     with serve(name, "--dtype", "float32") as server:
+        server.call("take_inputs_as_a_graph_does")
         body = {"model": "model", "query": query, "documents": TEXTS}
         results = requests.post(f"{server.url}/v1/rerank", json=body).json()["results"]
     pairs = AutoTokenizer.from_pretrained(name)(
