@@ -42,10 +42,12 @@ def race(
     layers: Sequence[Any],
     like: torch.Tensor,
     rounds: int = 15,
+    rounded_to: torch.dtype | None = None,
 ) -> list[float]:
     """Each contender's median microseconds a layer. It stops unless their results agree.
 
     A contender is given a layer and a tensor `like` the result, and returns its result.
+    `rounded_to` is a coarser type that their numbers pass through.
     """
     graphs, results = [], []
     for run in contenders:
@@ -67,8 +69,10 @@ def race(
             end.record()
             end.synchronize()
             samples.append(1000 * start.elapsed_time(end) / len(layers))
+    # Each may be off by one step of the result, or by half a step of the coarser type.
+    limit = torch.finfo(rounded_to).eps if rounded_to else 2 * torch.finfo(like.dtype).eps
     for other in results[1:]:
         difference = disagreement(results[0], other)
-        if not difference <= 2 * torch.finfo(like.dtype).eps:  # each may be off by one
+        if not difference <= limit:
             raise SystemExit(f"{case}: the results differ by {difference:.2e}")
     return [round(statistics.median(samples), 2) for samples in times]

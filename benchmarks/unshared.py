@@ -14,7 +14,7 @@ from benchmarks.engine_run import ENGINE, GREEDY, Measurements, WorkerCalls
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from benchmarks.turns import CARD
 
-ROUNDS = 5
+ROUNDS = 3
 SETTINGS = {
     "enable_prefix_caching": True,
     "max_num_seqs": 64,
@@ -36,9 +36,9 @@ class SharingSwitch(WorkerCalls):
 
 def churn_tokens_per_second(measure: Measurements) -> float:
     """A request ends and another starts in most steps, and each of those makes the host search."""
-    lengths = [16 + 37 * request % 97 for request in range(256)]
+    lengths = [16 + 37 * request % 97 for request in range(192)]
     params = [SamplingParams(**GREEDY, max_tokens=length) for length in lengths]
-    prompts = measure.prompts(len(lengths), 256)
+    prompts = measure.prompts(len(lengths), 128)
     start = time.perf_counter()
     measure.generate(prompts, params)
     return sum(lengths) / (time.perf_counter() - start)
@@ -61,9 +61,8 @@ def main() -> None:
     ((card, _),) = llm.collective_rpc("card_and_weight_bytes")
     measure = Measurements(llm, None, repeats=1)
     cases: dict[tuple[str, str], Callable[[], float]] = {
-        ("decode step, batch 8", "ms"): lambda: measure.step_ms(8),
         ("decode step, batch 64", "ms"): lambda: measure.step_ms(64),
-        ("throughput, 256 requests, 64 at once", "tokens/s"): lambda: churn_tokens_per_second(
+        ("throughput, 192 requests, 64 at once", "tokens/s"): lambda: churn_tokens_per_second(
             measure
         ),
     }

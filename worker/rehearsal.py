@@ -75,7 +75,9 @@ def _attention(config: VllmConfig, family: Family) -> None:
         k_cache, v_cache = cache.chunk(2, 3)
         shape = replace(shape, fp8_cache=cache.dtype == FP8)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
-        rounds = size == weights.CHUNK and _wants_rounded(config, "o_proj", tokens)
+        rounds = size == weights.CHUNK and any(
+            _wants_rounded(config, "o_proj", rows) for rows in (ROW_CLASSES[-1], tokens)
+        )
         scales = [None, *[_meta(torch.float32, tokens, shape.heads)] * rounds]
         for shares, out_scales in itertools.product((False, True), scales):
             ops.paged_attention(

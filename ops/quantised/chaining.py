@@ -16,6 +16,7 @@ from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
 _TALLEST_TILE = 256
+_MEMORY_BOUND_ROWS = 64
 # A target's own forms of these would be passed over.
 _CHAINED_OPS = {"quantised_linear", "paged_attention"}
 
@@ -24,9 +25,11 @@ def _rounds(runtime: Runtime, weight: QuantisedWeight) -> bool:
     return weight.fp8_inputs and runtime.limits.fp8
 
 
-def takes_blocks(runtime: Runtime, weight: QuantisedWeight) -> bool:
-    """The portable kernel is slower with x in blocks, which costs nothing if it has them anyway."""
-    return _rounds(runtime, weight) and weight.group > 0 and weight.depth % CHUNK == 0
+def pays_in_portable_tiles(runtime: Runtime, weight: QuantisedWeight, rows: float) -> bool:
+    """The tile that rounds is slower until the rows outgrow one. Only a weight in blocks takes x in
+    blocks at no cost."""
+    in_blocks = weight.group > 0 and weight.depth % CHUNK == 0
+    return _rounds(runtime, weight) and in_blocks and rows > LEAST_FP8_TILE
 
 
 def room_to_round_into(like: torch.Tensor, rows: int, depth: int) -> RoundedRows:
@@ -45,9 +48,10 @@ def wants_rounded(weight: QuantisedWeight, like: torch.Tensor) -> bool:
     ):
         return False
     if hopper.has_form_for(runtime, like, weight, None):
-        return len(like) > FEW_ROWS
+        # Once arithmetic bounds the product, scales in blocks cost more than a kernel that rounds.
+        return len(like) > FEW_ROWS and (weight.group > 0 or len(like) <= _MEMORY_BOUND_ROWS)
     size = tile_rows(len(like), like.dtype, runtime.limits)
-    return size >= LEAST_FP8_TILE and takes_blocks(runtime, weight)
+    return size >= LEAST_FP8_TILE and pays_in_portable_tiles(runtime, weight, len(like))
 
 
 def gate_and_round(
@@ -62,9 +66,9 @@ def gate_and_round(
     if not _rounds(runtime, weight):
         return None
     in_gluon = hopper.has_form_for(runtime, x, weight, activation)
-    if in_gluon and hopper.tile_for(runtime, count, weight, rounds=True) is None:
+    if in_gluon and hopper.rounding_tile(runtime, count, weight) is None:
         return None
-    if not in_gluon and tile_rows(count, x.dtype, runtime.limits) != LEAST_FP8_TILE:
+    if not in_gluon and tile_rows(count, x.dtype, runtime.limits) < LEAST_FP8_TILE:
         return None
     out = room_to_round_into(x, count, weight.outputs // 2)
     arguments = x, weight, bias, activation, out, False, norm

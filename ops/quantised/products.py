@@ -6,7 +6,7 @@ from vllm_plugin.ops.activation import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.experts.fused import check_picks, group_picks, sum_picks
 from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
-from vllm_plugin.ops.quantised.chaining import room_to_round_into, takes_blocks
+from vllm_plugin.ops.quantised.chaining import pays_in_portable_tiles, room_to_round_into
 from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.hopper import launch as hopper
 from vllm_plugin.ops.quantised.inputs import AnyRows
@@ -94,17 +94,17 @@ def quantised_experts(
     choices, shares = (topk_ids.contiguous(), expert_map), topk_weights.contiguous()
     picks, ids = topk_ids.numel(), experts if expert_map is None else len(expert_map)
     ranges, sizes = {"IDS": ids, "EXPERTS": experts}, (ids, experts, topk_ids.shape[1])
+    gated: AnyRows | None = None
     if tokens == 1:
         rows = Rows(TILE_ROWS[0], picks, (*choices, None, None), *sizes)
     else:
         # Twice an expert's average, since tokens are not spread evenly.
-        size = tile_rows(2 * picks / ids, x.dtype, runtime.limits)
+        size = tile_rows(load := 2 * picks / ids, x.dtype, runtime.limits)
+        if size >= LEAST_FP8_TILE and w13.fp8_inputs and pays_in_portable_tiles(runtime, w2, load):
+            size, gated = LEAST_FP8_TILE, room_to_round_into(x, picks, inner)
         order, records = group_picks(runtime, choices, ranges, size)
         rows = Rows(size, len(records) // 3, (None, None, order, records), *sizes)
-    gated: AnyRows
-    if rows.size == LEAST_FP8_TILE and takes_blocks(runtime, w2) and w13.fp8_inputs:
-        gated = room_to_round_into(x, picks, inner)
-    else:
+    if gated is None:
         gated = x.new_empty((picks, inner))
     results = x.new_empty((picks, hidden))
     w13_bias, w2_bias = (b if b is None else b.contiguous() for b in (w13_bias, w2_bias))

@@ -70,7 +70,7 @@ def check_projection(name, rows, outputs, depth):
 @pytest.mark.parametrize("arch", ["sm_89", "interpreter"])
 def test_the_portable_gate_rounds(name, arch):
     with chip(fp8=True, arch=arch, multiprocessors=24):
-        check_gate(name, 50, 384, 9 * 128 + 32)
+        check_gate(name, 70, 384, 9 * 128 + 32)
 
 
 @pytest.mark.parametrize("name", [CHANNELS, BLOCKS])
@@ -82,7 +82,7 @@ def test_the_portable_product_takes_rounded_rows(name, rows):
 
 @pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize(("name", "dtype"), [(CHANNELS, BF16), (BLOCKS, BF16), (CHANNELS, FP16)])
-@pytest.mark.parametrize("tile", tiles.FP8_ROUNDING, ids=str)
+@pytest.mark.parametrize("tile", tiles.WIDE, ids=str)
 def test_each_gluon_tile_that_rounds(monkeypatch, tile, name, dtype):
     monkeypatch.setattr(tiles, "rounding_tile", lambda *_: tile)
     for rows in 9, 70, 2900:
@@ -90,9 +90,7 @@ def test_each_gluon_tile_that_rounds(monkeypatch, tile, name, dtype):
 
 
 @pytest.mark.usefixtures("gluon_alone")
-@pytest.mark.parametrize(
-    "tile", [*tiles.FP8_TO_64, *tiles.FP8_BEYOND, *tiles.FP8_ROUNDING], ids=str
-)
+@pytest.mark.parametrize("tile", [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND], ids=str)
 def test_each_gluon_tile_takes_rounded_rows(monkeypatch, tile):
     monkeypatch.setattr(tiles, "_fastest", lambda *_: tile)
     for rows in 9, 70, 2900:
@@ -100,7 +98,7 @@ def test_each_gluon_tile_takes_rounded_rows(monkeypatch, tile):
 
 
 def test_experts_round_between_their_products():
-    x, shares = randn(40, 160), torch.rand(40, 1, device=DEVICE)
+    x, shares = randn(70, 160), torch.rand(70, 1, device=DEVICE)
     sizes = (2, 512, 160), (2, 160, 256)
     (w13, _), (w2, _) = (make_weight(BLOCKS, size, BF16, DEVICE) for size in sizes)
     up, down = (replace(w, codes=w.codes[1], scales=w.scales[1]) for w in (w13, w2))
@@ -112,10 +110,11 @@ def test_experts_round_between_their_products():
 
 
 def test_only_a_product_that_would_round_asks_for_it():
-    weight, x = make_weight(BLOCKS, (16, 256), BF16, DEVICE)[0], randn(64, 256)
+    weight, x = make_weight(BLOCKS, (16, 256), BF16, DEVICE)[0], randn(65, 256)
     with chip(fp8=True):
         assert chaining.wants_rounded(weight, x)
         assert not chaining.wants_rounded(weight, x[:8])
+        assert not chaining.wants_rounded(make_weight(CHANNELS, (16, 256), BF16, DEVICE)[0], x)
         assert not chaining.wants_rounded(replace(weight, fp8_inputs=False), x)
         with runtime.using(replace(runtime.runtime_for("x", x), kernels={"quantised_linear": min})):
             assert not chaining.wants_rounded(weight, x)

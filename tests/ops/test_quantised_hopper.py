@@ -21,7 +21,7 @@ CASES = [(name, dtype) for name in FORMATS if name != "MXFP4" for dtype in (BF16
 FP8_TILES = [*tiles.FP8_TO_64, *tiles.FP8_BEYOND]
 INT4_TILES = sorted({*tiles.INT4_BEYOND}.union(*tiles.INT4_BY_ROWS.values()))
 TILES = [(CHANNELS, tile) for tile in FP8_TILES] + [(AWQ, tile) for tile in INT4_TILES]
-TILES += [(BLOCKS, tile) for tile in [*FP8_TILES[:-1], *tiles.FP8_ROUNDING]]
+TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]]
 
 
 @pytest.fixture

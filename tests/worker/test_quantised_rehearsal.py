@@ -30,7 +30,7 @@ rehearsed.main(sys.argv[1])
 @pytest.mark.parametrize(
     ("name", "head"),
     [
-        ("fp8 in blocks", 64),
+        ("fp8 in blocks", 128),
         ("compressed fp8 by channel", 128),
         ("compressed int4 with zero points", 64),
     ],
@@ -49,5 +49,5 @@ def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_p
     report = json.loads(done.stdout.splitlines()[-1])
     assert {"quantised_few_rows_kernel", "quantised_many_rows_kernel"} <= set(report["used"])
     assert report["missed"] == []
-    if "fp8" in name:  # Only the norms round by themselves, and attention with narrow heads.
-        assert report["rounding without a norm"] == (head != 128)
+    # Scales by channel keep a kernel for it in the batch of 200.
+    assert report["rounding without a norm"] == (name == "compressed fp8 by channel")

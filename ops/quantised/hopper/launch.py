@@ -60,11 +60,11 @@ def _launch_few_rows(
     )  # fmt: skip
 
 
-def tile_for(
-    runtime: Runtime, rows: int, weight: QuantisedWeight, rounds: bool
+def rounding_tile(
+    runtime: Runtime, rows: int, weight: QuantisedWeight
 ) -> tiles.ManyRowsTile | None:
-    sizes = weight.group, rows, weight.outputs, weight.depth, runtime.limits.multiprocessors
-    return tiles.rounding_tile(*sizes) if rounds else tiles.many_rows_tile(weight.kind, *sizes)
+    sizes = rows, weight.outputs, weight.depth, runtime.limits.multiprocessors
+    return tiles.rounding_tile(weight.group > 0, *sizes)
 
 
 def _launch_many_rows(
@@ -83,8 +83,12 @@ def _launch_many_rows(
 
     rows, depth, room = len(x), weight.depth, runtime.limits.multiprocessors
     out, out_scales = as_written(out)
-    tile = tile_for(runtime, rows, weight, out_scales is not None)
-    assert tile is not None, "the caller asks before it hands over rows to round"
+    tile = None if out_scales is None else rounding_tile(runtime, rows, weight)
+    if tile is None:
+        assert out_scales is None, "the caller asks for a tile before it asks for rounding"
+        tile = tiles.many_rows_tile(
+            weight.kind, layer.x_in_blocks, rows, weight.outputs, depth, room
+        )
     down, across = tile.grid(rows, weight.outputs)
     more: torch.Tensor | None
     if isinstance(x, RoundedRows):

@@ -60,20 +60,6 @@ def _load_block_scales(
         by_row, own, other = (), 1.0, 1.0  # type: tuple, float, float
         for piece in gl.static_range(len(rows)):
             by_row += (gl.load(x_scales_ptr + (rows[piece] * BLOCKS + chunk)),)
-            if T.ask and offset == 0:
-                gl.inline_asm_elementwise(
-                    "{ prefetch.global.L1 [$1]; mov.b32 $0, 0; }",
-                    "=r,l",
-                    [
-                        (
-                            x_scales_ptr
-                            + (rows[piece] * BLOCKS + gl.minimum(chunk + 8, BLOCKS - 1))
-                        ).to(gl.int64)
-                    ],
-                    gl.int32,
-                    False,
-                    1,
-                )
         if L.group > 0:
             own = gl.load(scales_ptr + chunk + rows_of(column, L) // 128 * BLOCKS)
             other = gl.load(scales_ptr + chunk + rows_of(column + OTHER, L) // 128 * BLOCKS)

@@ -11,6 +11,8 @@ FEW_ROWS = 8
 MOST_ROWS = 2048
 SPLIT_AREA = 8192  # A group with a larger tile has no registers left to join parts.
 _WIDEST_STAGED = 16_384
+_BYTES_A_MICROSECOND = 4e6
+_ROUNDING_TIME = 3  # microseconds, at the least, for a kernel that only rounds
 
 
 class FewRowsTile(NamedTuple):
@@ -39,8 +41,6 @@ class ManyRowsTile(NamedTuple):
     chunk_time: float  # microseconds of a busy multiprocessor
     depth: int = CHUNK  # of a turn
     wide: bool = False
-    ask: bool = False
-    least: int = 32
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The programs' tiles along x and along the weight."""
@@ -60,10 +60,13 @@ FP8_BEYOND = (
     ManyRowsTile(128, 64, 1, 3, 5, 128, 1, 0.62),
     ManyRowsTile(128, 128, 2, 1, 4, 168, 1, 0.79),
 )
-FP8_ROUNDING = (
-    ManyRowsTile(64, 128, 1, 2, 5, 136, 1, 0.6, wide=True),
-    ManyRowsTile(64, 128, 2, 2, 4, 168, 1, 0.79, wide=True),
+WIDE = (
+    ManyRowsTile(64, 128, 1, 2, 4, 136, 1, 0.75, wide=True),
+    ManyRowsTile(64, 128, 2, 2, 4, 168, 1, 0.86, wide=True),
 )
+BLOCKS_TO_64 = FP8_TO_64[0], FP8_TO_64[1]._replace(chunk_time=0.3), FP8_TO_64[2]
+# The largest of FP8_BEYOND has no registers left for the scales of blocks.
+BLOCKS_BEYOND = (*(t._replace(chunk_time=1.25 * t.chunk_time) for t in FP8_BEYOND[:-1]), WIDE[1])
 INT4_BY_ROWS = {
     16: (ManyRowsTile(16, 64, 1, 1, 6, 64, 4, 0.29), ManyRowsTile(16, 64, 1, 3, 6, 64, 2, 0.75)),
     32: (ManyRowsTile(32, 64, 1, 1, 4, 64, 4, 0.29), ManyRowsTile(32, 64, 1, 3, 8, 128, 1, 0.8)),
@@ -91,9 +94,9 @@ def few_rows_tile(kind: str, one_row: bool, columns: int, depth: int) -> FewRows
 
 def count_splits(tile: ManyRowsTile, tiles: int, depth: int, multiprocessors: int) -> int:
     """As many parts of the depth as run at once, each of at least eight chunks."""
-    most = min(depth // (8 * CHUNK), 6) if tile.rows * tile.columns <= SPLIT_AREA else 1
-    if tile.wide:
+    if tile.wide or tile.rows * tile.columns > SPLIT_AREA:
         return 1
+    most = min(depth // (8 * CHUNK), 6)
     return max(1, min(multiprocessors * tile.resident // tiles, most))
 
 
@@ -116,22 +119,23 @@ def _row_class(rows: int) -> int:
 
 
 def many_rows_tile(
-    kind: str, group: int, rows: int, columns: int, depth: int, multiprocessors: int
+    kind: str, in_blocks: bool, rows: int, columns: int, depth: int, multiprocessors: int
 ) -> ManyRowsTile:
+    """`in_blocks` is for an FP8 x with a scale for each chunk."""
     most = _row_class(rows)
     choices: tuple[ManyRowsTile, ...] = FP8_TO_64 if most <= 64 else FP8_BEYOND
     if kind == "int4":
         choices = INT4_BY_ROWS.get(most, INT4_BEYOND)
-    elif group and most > 64:  # The largest has no registers left for the scales of blocks.
-        choices = choices[:-1]
+    elif in_blocks:
+        choices = BLOCKS_TO_64 if most <= 64 else BLOCKS_BEYOND
     return _fastest(choices, most, columns, depth, multiprocessors)
 
 
 def rounding_tile(
-    group: int, rows: int, columns: int, depth: int, multiprocessors: int
+    in_blocks: bool, rows: int, columns: int, depth: int, multiprocessors: int
 ) -> ManyRowsTile | None:
     """For a gated FP8 product. None where a narrower tile and a kernel that rounds are sooner."""
     sizes = _row_class(rows), columns, depth, multiprocessors
-    tile, plain = _fastest(FP8_ROUNDING, *sizes), many_rows_tile("fp8", group, *sizes)
-    apart = _time(plain, *sizes) + 3 + sizes[0] * columns / 2e6
+    tile, plain = _fastest(WIDE, *sizes), many_rows_tile("fp8", in_blocks, *sizes)
+    apart = max(_time(plain, *sizes), columns * depth / _BYTES_A_MICROSECOND) + _ROUNDING_TIME
     return tile if _time(tile, *sizes) <= apart else None
