@@ -1,5 +1,7 @@
 """An FP8 MLP that rounds in its gate, and one that does apart: `python -m benchmarks.rounding`."""
 
+from unittest import mock
+
 import torch
 
 from benchmarks.racing import count_layers, race, start_on_hopper
@@ -7,6 +9,7 @@ from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
+from vllm_plugin.ops.quantised.hopper import tiles
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
@@ -20,7 +23,9 @@ def measure(name: str, layers: list[Mlp], rows: int) -> Row:
     x, gain = (torch.randn(size, device="cuda").bfloat16() for size in ((rows, OUTER), (OUTER,)))
 
     def fused(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
-        inner = chaining.gate_and_round(x, mlp[0], None, "silu", InputNorm(gain))
+        # Also where the plugin would not choose it.
+        with mock.patch.object(tiles, "rounding_tile", return_value=tiles.WIDE[rows > 64]):
+            inner = chaining.gate_and_round(x, mlp[0], None, "silu", InputNorm(gain))
         assert inner is not None
         return chaining.project_rounded(inner, mlp[1])
 
