@@ -33,9 +33,7 @@ def measure(name: str, layers: list[Mlp], rows: int) -> Row:
         inner = ops.quantised_linear(x, mlp[0], norm_weight=gain, activation="silu")
         return ops.quantised_linear(inner, mlp[1])
 
-    case = f"{name}, {rows:,} rows" + (
-        "" if chaining.wants_rounded(layers[0][1], x) else ", unused"
-    )
+    case = f"{name}, {rows:,} rows"
     return Row("", case, "us", *race(case, [fused, apart], layers, x, rounded_to=FP8))
 
 

@@ -68,7 +68,7 @@ def report(chip):
     cases += [(dense, "FP8 in blocks", 32, torch.float16), (dense, INT4, 8, torch.float32)]
     cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
     for rows in 64, 128, 512, 8192:
-        cases += [(chained, "FP8 in blocks", rows), (chained, "FP8 by channel", rows)]
+        cases += [(chained, "FP8 in blocks", rows)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:

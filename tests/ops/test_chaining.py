@@ -97,6 +97,13 @@ def test_each_gluon_tile_takes_rounded_rows(monkeypatch, tile):
         check_projection(CHANNELS, rows, 2000, 25 * 128)
 
 
+@pytest.mark.parametrize("rows", [64, 512, 8192])
+def test_hoppers_gate_rounds_only_for_a_weight_in_blocks(rows):
+    sizes = rows, 24_576, 4096, 132  # Qwen3-8B on an H200
+    assert tiles.rounding_tile(True, *sizes) in tiles.WIDE
+    assert tiles.rounding_tile(False, *sizes) is None
+
+
 def test_experts_round_between_their_products():
     x, shares = randn(70, 160), torch.rand(70, 1, device=DEVICE)
     sizes = (2, 512, 160), (2, 160, 256)

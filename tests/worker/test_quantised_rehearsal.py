@@ -49,5 +49,5 @@ def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_p
     report = json.loads(done.stdout.splitlines()[-1])
     assert {"quantised_few_rows_kernel", "quantised_many_rows_kernel"} <= set(report["used"])
     assert report["missed"] == []
-    # Scales by channel keep a kernel for it in the batch of 200.
+    # Scales by channel keep a kernel for it.
     assert report["rounding without a norm"] == (name == "compressed fp8 by channel")

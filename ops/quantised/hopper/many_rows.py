@@ -47,9 +47,8 @@ def quantised_many_rows_kernel(
     results = Results(out_ptr, out_stride, out_scales_ptr, parts_ptr, arrivals_ptr)
     GROUPS: gl.constexpr = T.x_tiles * (1 if T.wide else T.weight_tiles)
     ALL: gl.constexpr = (GROUPS + 1) * T.registers
-    REGISTERS: gl.constexpr = (
-        (ALL - 32) // GROUPS // 8 * 8
-    )  # With fewer than 32, the loader spills.
+    # With fewer than 32, the loader spills.
+    REGISTERS: gl.constexpr = (ALL - 32) // GROUPS // 8 * 8
     LOADER_REGISTERS: gl.constexpr = min(ALL - GROUPS * REGISTERS, 40)
     if GROUPS == 1:
         gl.warp_specialize(

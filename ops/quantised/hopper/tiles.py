@@ -135,6 +135,8 @@ def rounding_tile(
     in_blocks: bool, rows: int, columns: int, depth: int, multiprocessors: int
 ) -> ManyRowsTile | None:
     """For a gated FP8 product. None where a narrower tile and a kernel that rounds are sooner."""
+    if not in_blocks:  # Slower at every size (benchmarks/rounding.py).
+        return None
     sizes = _row_class(rows), columns, depth, multiprocessors
     tile, plain = _fastest(WIDE, *sizes), many_rows_tile("fp8", in_blocks, *sizes)
     apart = max(_time(plain, *sizes), columns * depth / _BYTES_A_MICROSECOND) + _ROUNDING_TIME
