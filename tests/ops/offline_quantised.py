@@ -31,14 +31,13 @@ def dense(name, rows, dtype=BF16, gated=True):
 
 
 def chained(name, rows):
-    """The same MLP, where its gate rounds."""
+    """The same MLP on rounded rows, which come from attention where a gate does not round."""
     x = meta(rows, 4096, dtype=BF16)
     sizes = (24_576, 4096), (4096, 12_288)
     up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
     if chaining.wants_rounded(down, x):
-        inner = chaining.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
-        if inner is not None:
-            chaining.project_rounded(inner, down, add_to=x)
+        chaining.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
+        chaining.project_rounded(chaining.room_to_round_into(x, rows, down.depth), down, add_to=x)
 
 
 def experts(name, tokens):
@@ -68,7 +67,7 @@ def report(chip):
     cases += [(dense, "FP8 in blocks", 32, torch.float16), (dense, INT4, 8, torch.float32)]
     cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
     for rows in 64, 128, 512, 8192:
-        cases += [(chained, "FP8 in blocks", rows)]
+        cases += [(chained, "FP8 in blocks", rows), (chained, "FP8 by channel", rows)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:
