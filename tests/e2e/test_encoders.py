@@ -3,13 +3,7 @@
 import pytest
 import requests
 import torch
-from transformers import (
-    AutoFeatureExtractor,
-    AutoModel,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    WhisperForConditionalGeneration,
-)
+from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
 
 from tests.e2e.offline import generate_offline
 from tests.e2e.server import serve
@@ -19,27 +13,26 @@ pytestmark = pytest.mark.slow
 TEXTS = ["Paris is the capital of France.", "Tides follow the moon, " * 9, "Yes"]
 
 
-def test_embeddings_are_the_normalised_mean_of_transformers_states():
+def test_embeddings_equal_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
     name = "sentence-transformers/all-MiniLM-L6-v2"
     with serve(name, "--dtype", "float32") as server:
         served = server.client.embeddings.create(model="model", input=TEXTS).data
         assert "attention_kernel" in server.call("report")["launches"]
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
-    for text, answer in zip(TEXTS, served, strict=True):
-        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
-        torch.testing.assert_close(torch.tensor(answer.embedding), mean / mean.norm())
+    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    torch.testing.assert_close(torch.tensor([answer.embedding for answer in served]), expected)
 
 
-def test_a_reranker_gives_transformers_scores():
+def test_a_reranker_gives_sentence_transformers_scores():
+    from sentence_transformers import CrossEncoder
+
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
     with serve(name, "--dtype", "float32") as server:
         server.call("take_inputs_as_a_graph_does")
         body = {"model": "model", "query": query, "documents": TEXTS}
         results = requests.post(f"{server.url}/v1/rerank", json=body).json()["results"]
-    pairs = AutoTokenizer.from_pretrained(name)(
-        [query] * 3, TEXTS, padding=True, return_tensors="pt"
-    )
-    scores = AutoModelForSequenceClassification.from_pretrained(name)(**pairs).logits[:, 0]
+    scores = CrossEncoder(name, device="cpu").predict([(query, text) for text in TEXTS])
     served = {result["index"]: result["relevance_score"] for result in results}
     assert served == pytest.approx(dict(enumerate(scores.tolist())), abs=2e-4)
 
