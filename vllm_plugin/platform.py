@@ -260,8 +260,13 @@ class GpuPlatform(TritonPlatform):
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        """Four sizes a doubling, as for prompts. Capture is most of a warm start."""
         return host_config.graph_sizes(max_requests)
+
+    @classmethod
+    def get_prefill_cudagraph_capture_grid(
+        cls, max_tokens: int, dense_head: bool = False
+    ) -> list[int]:
+        return host_config.graph_sizes(max_tokens, every_small_one=dense_head)
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:

@@ -14,6 +14,7 @@ from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.host.runner import (
     forget_image_features,
     full_graph_sizes,
+    has_graphs_of_both_kinds,
     host_work_in_each_step,
     reads_blocks_past_the_length,
 )
@@ -23,6 +24,7 @@ from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.invariance import check_invariance
+from vllm_plugin.worker.mixed_graphs import MixedGraphs
 from vllm_plugin.worker.prefixes import PrefixSharing
 from vllm_plugin.worker.sampler import TritonSampler
 from vllm_plugin.worker.token_types import FixedTokenTypes
@@ -59,6 +61,9 @@ class TritonModelRunner(GPUModelRunner):
         if plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
         self.prefixes = PrefixSharing(self)
+        kinds = {type(builder) for builder in self._builders()}
+        if kinds == {PagedMetadataBuilder} and has_graphs_of_both_kinds(self):
+            self.cudagraph_manager.breakable_cg_runner = MixedGraphs(self)
         obstacle = self._obstacle_to_fast_step()
         self.fast_step = None if obstacle else FastStep(self)
         if obstacle and not self.is_pooling_model:

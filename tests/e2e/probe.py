@@ -61,7 +61,13 @@ class Probe:
             seen["mixed"] += batch.shares_prefixes and batch.max_query_len > 1
             return plan(batch)
 
+        def counting_replay(**inputs):
+            seen["mixed graph"] += 1
+            return replay(**inputs)
+
         graphs.run, builder.plan = counting_run, counting_plan
+        if mixed := runner.cudagraph_manager.breakable_cg_runner:
+            replay, mixed._graphs[True] = mixed._graphs[True], counting_replay
 
     def sharing_steps(self):
         return dict(+self.seen["sharing_steps"])
@@ -166,5 +172,6 @@ class Probe:
             "async_scheduling": self.scheduler_config.async_scheduling,
             "ops": vllm_plugin.ops.__file__,
             "whole_step_sizes": runner.fast_step and runner.fast_step.graphs.sizes,
+            "prompt_graphs": type(runner.cudagraph_manager.breakable_cg_runner).__name__,
             "prefill_rows": workspace.prefill.tile.rows,
         }

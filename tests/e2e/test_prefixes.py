@@ -25,6 +25,7 @@ def test_groups_read_their_prefixes_once_and_others_do_not_look(tmp_path):
         assert server.call("sharing_steps") == {}
         # The last one's chunks come while the others decode, on vLLM's path.
         completions += complete(server, [*prompts, *random_prompts([PREFIX], 320, 2)], 12, False)
-        assert server.call("sharing_steps").keys() == {"whole step", "mixed"}
+        in_graphs = ["mixed graph"] if ON_GPU else []
+        assert server.call("sharing_steps").keys() == {"whole step", "mixed", *in_graphs}
         assert server.call("report")["compiles"] == {}
     assert_equal_in_fp32(model, completions)

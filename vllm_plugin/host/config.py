@@ -22,25 +22,25 @@ def ask_for_breakable_graphs() -> None:
 
 
 def graph_defaults(config: "VllmConfig") -> Any:
-    """vLLM's usual limits, in the form for which it asks the platform for the sizes below them.
+    """The largest graphs, in the form for which vLLM asks the platform for the sizes below them.
 
-    Releases before 0.35 never ask. `--performance-mode interactivity` keeps vLLM's sizes.
+    A step beyond them is launched from Python, so its kernels should outlast that. Releases before
+    0.35 never ask. `--performance-mode interactivity` keeps vLLM's sizes.
     """
     from vllm.config import compilation
 
-    limits = ("max_prefill_tokens", "max_decode_requests", "max_decode_tokens")
     defaults: Any = getattr(compilation, "CUDAGraphCaptureDefaults", None)
     if config.performance_mode == "interactivity":
         return defaults()
-    return defaults(**dict.fromkeys(limits, 512))
+    return defaults(max_prefill_tokens=2048, max_decode_requests=512, max_decode_tokens=512)
 
 
-def graph_sizes(most: int) -> list[int]:
-    """Rows of padding cost little, since a product's tiles are wider than these steps."""
-    sizes = {1, 2, 4, 8, 16, 24, 32, 48, most}
-    sizes |= {
-        quarters << power for power in range(4, most.bit_length()) for quarters in (4, 5, 6, 7)
-    }
+def graph_sizes(most: int, every_small_one: bool = False) -> list[int]:
+    """Four a doubling, since capture is most of a warm start and a product's tiles are wider than
+    these steps. From 1,024 rows on they are not, so there are eight."""
+    sizes = {1, 2, 4, 8, 16, 24, 32, 48, most, *range(32 if every_small_one else 0)}
+    for power in range(6, most.bit_length()):
+        sizes.update(range(1 << power, 2 << power, 1 << power - (2 if power < 10 else 3)))
     return sorted(size for size in sizes if 0 < size <= most)
 
 

@@ -42,6 +42,13 @@ def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
     return [graph.num_tokens for graph in planned]
 
 
+def has_graphs_of_both_kinds(runner: GPUModelRunner) -> bool:
+    """Whole ones for decodes, which show that the model needs no pause, and ones that pause."""
+    graphs = runner.cudagraph_manager
+    both = graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE and graphs.use_breakable_cg
+    return bool(both) and type(runner.model_state) is DefaultModelState
+
+
 def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
     """A drafter does, and so may a model with state of its own, such as cross-attention's."""
     return runner.speculator is not None or type(runner.model_state) is not DefaultModelState

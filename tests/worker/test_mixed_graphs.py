@@ -1,0 +1,133 @@
+"""One graph a size serves every batch. Without a GPU, a stand-in freezes what a capture would."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import (
+    BatchDescriptor,
+    ForwardContext,
+    get_forward_context,
+    override_forward_context,
+)
+
+from tests.attention.test_backend import SCALES, Builder, Impl, host_metadata
+from tests.support import DEVICE, ON_GPU
+from vllm_plugin.host.config import graph_sizes
+from vllm_plugin.ops import reference
+from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.worker import mixed_graphs
+
+TOKENS, REQUESTS, BLOCKS = 48, 6, 256
+WINDOWS = {"whole": None, "window": 7}
+BATCHES = [
+    [(1, 40), (1, 300), (2, 9), (30, 45), (1, 17), (9, 9)],
+    [(48, 700)],
+    [(1, 500), (1, 480)],
+    [(5, 5), (1, 600), (1, 650), (1, 520)],
+]
+
+
+class Frozen:
+    """vLLM's wrapper of graphs, as far as `MixedGraphs` knows it."""
+
+    def __init__(self, forward, config):
+        self.forward, self.entries = forward, {}
+
+    def __call__(self, **inputs):
+        context = get_forward_context()
+        if context.batch_descriptor not in self.entries:
+            self.entries[context.batch_descriptor] = self.capture(context, inputs)
+            return None
+        return self.entries[context.batch_descriptor]()
+
+    def capture(self, context, inputs):
+        def run():
+            with override_forward_context(context):
+                return self.forward(**inputs)
+
+        if not ON_GPU:
+            return run
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = run()
+        return lambda: graph.replay() or out
+
+
+def make_runner(dtype):
+    layers = {
+        name: SimpleNamespace(
+            impl=Impl(4, 64, 0.2, 2, sliding_window=window), head_size_v=64, dtype=dtype, **SCALES
+        )
+        for name, window in WINDOWS.items()
+    }
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context=layers),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=64, max_num_seqs=REQUESTS),
+        cache_config=SimpleNamespace(enable_prefix_caching=True, block_size=16),
+        num_speculative_tokens=0,
+    )
+
+    def model(q, cache):
+        context = get_forward_context()
+        assert context.cudagraph_runtime_mode == CUDAGraphMode.FULL
+        outs = {name: torch.full_like(q, torch.nan) for name in layers}
+        for name, layer in layers.items():
+            layer.impl.forward(layer, q, None, None, cache, context.attn_metadata[name], outs[name])
+        return outs, context.attn_metadata["whole"].batch.shares_prefixes
+
+    builder = Builder(None, list(layers), config, torch.device(DEVICE))
+    table = torch.zeros((REQUESTS, 64), dtype=torch.int32, device=DEVICE)
+    return SimpleNamespace(
+        vllm_config=config, device=torch.device(DEVICE), model=model,
+        max_num_reqs=REQUESTS, max_model_len=1024, prefixes=SimpleNamespace(can_be_shared=True),
+        attn_groups=[[SimpleNamespace(layer_names=list(layers), metadata_builders=[builder])]],
+        block_tables=SimpleNamespace(input_block_tables=[table]),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_graph_captured_on_no_batch_serves_each_batch_of_its_size(monkeypatch, shares):
+    monkeypatch.setattr(mixed_graphs, "BreakableCUDAGraphWrapper", Frozen)
+    runner = make_runner(torch.bfloat16)
+    graphs, (table,) = mixed_graphs.MixedGraphs(runner), runner.block_tables.input_block_tables
+    (builder,) = runner.attn_groups[0][0].metadata_builders
+    builder.prefixes_pay = shares
+    q = torch.zeros((TOKENS, 4, 64), dtype=torch.bfloat16, device=DEVICE)
+    cache = q.new_zeros((BLOCKS, 16, 2, 128))
+
+    def step(metadata):
+        context = ForwardContext({}, metadata, {}, batch_descriptor=BatchDescriptor(TOKENS))
+        with override_forward_context(context):
+            return graphs(q=q, cache=cache.transpose(1, 2))
+
+    step(None)
+    for requests in BATCHES:
+        padding = TOKENS - sum(new for new, _ in requests)
+        batch = make_paged_batch(requests, device=DEVICE, padding_tokens=padding)
+        long_decodes = [row for row, (new, keys) in enumerate(requests) if new == 1 and keys > 400]
+        for row in long_decodes:
+            batch.block_table[row, :24] = batch.block_table[long_decodes[0], :24]
+        q.copy_(batch.q)
+        cache[: len(batch.k_cache)] = torch.cat([batch.k_cache, batch.v_cache], dim=3)
+        table[: len(requests), : batch.block_table.shape[1]] = batch.block_table
+
+        metadata = builder.build(0, host_metadata(batch, DEVICE))
+        plans = [work.items.clone() for plan in metadata.plans.values() for work in plan.passes]
+        outs, shared = step(dict.fromkeys(WINDOWS, metadata))
+        assert shared == metadata.batch.shares_prefixes
+        for name, window in WINDOWS.items():
+            expected = reference.paged_attention(*batch.tensors, scale=0.2, window=window)
+            assert_attention_close(outs[name], expected)
+        # A drafter goes on to use the step's own plans.
+        left = [work.items for plan in metadata.plans.values() for work in plan.passes]
+        assert all(map(torch.equal, plans, left))
+    assert shared == shares
+
+
+def test_padding_to_a_graph_adds_at_most_a_quarter_and_never_128_rows():
+    sizes = graph_sizes(2048)
+    for rows in range(64, 2049):
+        padded = min(size for size in sizes if size >= rows)
+        assert padded - rows < min(128, rows / 4)
+    assert graph_sizes(40, every_small_one=True) == [*range(1, 33), 40]
