@@ -23,6 +23,8 @@ MEASURES = {
     "verify-8": ("verify step, batch 8", "ms"),
     "prompt": ("8,192-token prompt", "ms"),
     "throughput": ("throughput, 128 x (256 in, 256 out)", "tokens/s"),
+    "stream": ("stream of 128-token prompts", "tokens/s"),
+    "long-stream": ("stream of 1,024-token prompts", "tokens/s"),
     "capacity": ("KV-cache capacity", "tokens"),
     "weights": ("memory that the weights take", "GiB"),
     "cold-start": ("start after imports, empty caches", "s"),

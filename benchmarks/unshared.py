@@ -2,23 +2,22 @@
 
 import os
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from vllm import LLM, SamplingParams
-from vllm.sampling_params import RequestOutputKind
+from vllm import LLM
 
-from benchmarks.engine_run import ENGINE, GREEDY, STEPS, Measurements, WorkerCalls
+from benchmarks.engine_run import ENGINE, WorkerCalls
+from benchmarks.measurements import Measurements
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from benchmarks.turns import CARD
 
 ROUNDS = 5
 SETTINGS = {
     "enable_prefix_caching": True,
-    "max_num_seqs": 64,
     "kv_cache_memory_bytes": 6 << 30,
     "gpu_memory_utilization": 0.05,
     "worker_extension_cls": "benchmarks.unshared.SharingSwitch",
@@ -33,31 +32,6 @@ class SharingSwitch(WorkerCalls):
             raise RuntimeError("This model never shares prefixes, so there is nothing to compare.")
         never = SimpleNamespace(pay_for=lambda slots: False, tell_builders=lambda batch: None)
         runner.prefixes = built if is_on else never
-
-
-def steady_step_ms(measure: Measurements, batch: int) -> float:
-    """By the arrivals of the steps that answer every request, so no prompt's time is in it."""
-    engine = measure.llm.llm_engine
-    params = SamplingParams(**GREEDY, max_tokens=8 + STEPS, output_kind=RequestOutputKind.DELTA)
-    for name, prompt in enumerate(measure.prompts(batch, 512)):
-        engine.add_request(str(name), prompt, params)
-    arrivals = []
-    while engine.has_unfinished_requests():
-        if len(engine.step()) == batch:
-            arrivals.append(time.perf_counter())
-    if len(arrivals) < STEPS // 2:
-        raise SystemExit(f"Only {len(arrivals)} steps held all {batch} requests.")
-    return 1000 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)
-
-
-def churn_tokens_per_second(measure: Measurements) -> float:
-    """A request ends and another starts in most steps, and each of those makes the host search."""
-    lengths = [16 + 37 * request % 97 for request in range(192)]
-    params = [SamplingParams(**GREEDY, max_tokens=length) for length in lengths]
-    prompts = measure.prompts(len(lengths), 128)
-    start = time.perf_counter()
-    measure.generate(prompts, params)
-    return sum(lengths) / (time.perf_counter() - start)
 
 
 def on_and_off(llm: LLM, case: Callable[[], float]) -> list[float]:
@@ -77,10 +51,8 @@ def main() -> None:
     ((card, _),) = llm.collective_rpc("card_and_weight_bytes")
     measure = Measurements(llm, None, repeats=1)
     cases: dict[tuple[str, str], Callable[[], float]] = {
-        ("decode step, batch 64", "ms"): lambda: steady_step_ms(measure, 64),
-        ("throughput, 192 requests, 64 at once", "tokens/s"): lambda: churn_tokens_per_second(
-            measure
-        ),
+        ("decode step, batch 64", "ms"): partial(measure.step_ms, 64),
+        ("stream of 128-token prompts", "tokens/s"): partial(measure.stream_tokens_per_second, 128),
     }
     with CARD:
         rows = [Row("", *named, *on_and_off(llm, case)) for named, case in cases.items()]

@@ -1,0 +1,134 @@
+"""The loads that an engine is timed on, and the answers by which two engines are compared."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+
+from benchmarks.verify_steps import Run, verify_step_ms
+
+STEPS, SETTLING_STEPS = 128, 8
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+STREAM_ANSWERS = [16 + 37 * request % 97 for request in range(192)]  # so that few end together
+
+
+class Measurements:
+    def __init__(self, llm: LLM, adapter: str | None, repeats: int) -> None:
+        self.llm, self.repeats = llm, repeats
+        request = LoRARequest("seeded", 1, adapter) if adapter else None
+        self.generate = partial(llm.generate, use_tqdm=False, lora_request=request)
+        self.add_request = partial(llm.llm_engine.add_request, lora_request=request)
+        self.names = map("added-{}".format, itertools.count())
+        self.random = random.Random(0)
+        self.vocabulary = range(llm.model_config.get_vocab_size())
+
+    def prompts(self, count: int, length: int) -> list[dict[str, list[int]]]:
+        tokens = (self.random.choices(self.vocabulary, k=length) for _ in range(count))
+        return [{"prompt_token_ids": prompt} for prompt in tokens]
+
+    def timed_runs(
+        self, requests: int, tokens_in: int, tokens_out: int, **settings: Any
+    ) -> Iterator[float]:
+        params = SamplingParams(**(GREEDY | settings), max_tokens=tokens_out)
+        prompts = self.prompts(requests, tokens_in)
+        for _ in range(self.repeats):
+            start = time.perf_counter()
+            self.generate(prompts, params)
+            yield time.perf_counter() - start
+
+    def seconds(self, requests: int, tokens_in: int, tokens_out: int, **settings: Any) -> float:
+        return statistics.median_low(self.timed_runs(requests, tokens_in, tokens_out, **settings))
+
+    def median(self, run: Callable[[], float]) -> float:
+        return statistics.median_low(run() for _ in range(self.repeats))
+
+    def step_ms(self, batch: int, **settings: Any) -> float:
+        """By the arrivals of the steps that answer every request, so no prompt's time is in it."""
+        engine, each_step = self.llm.llm_engine, RequestOutputKind.DELTA
+        settings = GREEDY | settings | {"max_tokens": SETTLING_STEPS + STEPS}
+
+        def run() -> float:
+            for prompt in self.prompts(batch, 512):
+                params = SamplingParams(**settings, output_kind=each_step)
+                self.add_request(next(self.names), prompt, params)
+            arrivals = []
+            while engine.has_unfinished_requests():
+                if len(engine.step()) == batch:
+                    arrivals.append(time.perf_counter())
+            steady = arrivals[SETTLING_STEPS:]
+            if len(steady) < STEPS // 2:
+                raise SystemExit(f"Only {len(arrivals)} steps held all {batch} requests.")
+            return 1000 * (steady[-1] - steady[0]) / (len(steady) - 1)
+
+        return self.median(run)
+
+    def stream_tokens_per_second(self, tokens_in: int) -> float:
+        """Of 64 requests at once, each followed by another, so most steps hold a prompt."""
+        engine, at_the_end = self.llm.llm_engine, RequestOutputKind.FINAL_ONLY
+
+        def run() -> float:
+            waiting = zip(self.prompts(len(STREAM_ANSWERS), tokens_in), STREAM_ANSWERS, strict=True)
+            room, start = 64, time.perf_counter()
+            while True:
+                for prompt, length in itertools.islice(waiting, room):
+                    params = SamplingParams(**GREEDY, max_tokens=length, output_kind=at_the_end)
+                    self.add_request(next(self.names), prompt, params)
+                if not engine.has_unfinished_requests():
+                    return time.perf_counter() - start
+                room = len(engine.step())
+
+        return sum(STREAM_ANSWERS) / self.median(run)
+
+    def verify_ms(self, batch: int) -> float:
+        """The target's pass over the drafts, and the drafter's passes for the next."""
+        call = partial(self.llm.collective_rpc, "take_step_counts")
+        call()
+        long, short = (
+            [Run(seconds, *call()[0]) for seconds in self.timed_runs(batch, 512, new)]
+            for new in (SETTLING_STEPS + STEPS, SETTLING_STEPS)
+        )
+        drafts = self.llm.llm_engine.vllm_config.speculative_config.num_speculative_tokens
+        return verify_step_ms(long, short, batch * drafts)
+
+    def profile(self) -> dict[str, Any] | None:
+        if not self.llm.collective_rpc("start_recording")[0]:
+            return None
+        for then in "trace_kernels", "finish_recording":
+            params = SamplingParams(**GREEDY, max_tokens=48)
+            self.generate(self.prompts(1, 512), params)
+            (result,) = self.llm.collective_rpc(then)
+        return result
+
+    def greedy_tokens(self) -> list[list[tuple[int, float]]]:
+        """At batches that take each product kernel. Forced tokens do not take the fast step."""
+        params = SamplingParams(**GREEDY, max_tokens=8, logprobs=0)
+        batches = [self.prompts(size, 40) for size in (1, 1, 1, 8, 16, 32, 64)]
+        results = [r for batch in batches for r in self.generate(batch, params)]
+        return [
+            [
+                (token, score.logprob)
+                for step in r.outputs[0].logprobs
+                for token, score in step.items()
+            ]
+            for r in results
+        ]
+
+    def forced_tokens(self) -> list[float]:
+        """Their log-probabilities. Both engines prefill and decode the same sequences."""
+        prompts = [*self.prompts(14, 40), *self.prompts(2, 3000)]
+        params = [
+            SamplingParams(
+                allowed_token_ids=[100 + n], logprobs=0, max_tokens=8, ignore_eos=True,
+                detokenize=False,
+            )
+            for n in range(len(prompts))
+        ]  # fmt: skip
+        outputs = [r.outputs[0] for r in self.generate(prompts, params)]
+        return [step[out.token_ids[0]].logprob for out in outputs for step in out.logprobs]
