@@ -17,9 +17,11 @@ from vllm_plugin.host.runner import (
     has_graphs_of_both_kinds,
     host_work_in_each_step,
     reads_blocks_past_the_length,
+    rehearse_one_graph_only,
 )
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
+from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
@@ -139,6 +141,8 @@ class TritonModelRunner(GPUModelRunner):
                 self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
+            if isinstance(self.get_model(), TritonDecoderForCausalLM):  # All of it has now run.
+                rehearse_one_graph_only(self)
 
     def shorten_verification(self) -> None:
         """Only after vLLM's warm-up, which compiles its own kernels with greedy steps too."""

@@ -15,6 +15,7 @@ from vllm.forward_context import (
 from tests.attention.test_backend import SCALES, Builder, Impl, host_metadata
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin.host.config import graph_sizes
+from vllm_plugin.host.runner import rehearse_one_graph_only
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
 from vllm_plugin.worker import mixed_graphs
@@ -131,3 +132,12 @@ def test_padding_to_a_graph_adds_at_most_a_quarter_and_never_128_rows():
         padded = min(size for size in sizes if size >= rows)
         assert padded - rows < min(128, rows / 4)
     assert graph_sizes(40, every_small_one=True) == [*range(1, 33), 40]
+
+
+def test_only_the_first_graph_is_rehearsed():
+    rehearsed = []
+    graphs = SimpleNamespace(_warmup_for_capture=rehearsed.append)
+    rehearse_one_graph_only(SimpleNamespace(cudagraph_manager=graphs))
+    for size in 64, 32, 16:
+        graphs._warmup_for_capture(size)
+    assert rehearsed == [64]

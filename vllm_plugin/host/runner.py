@@ -49,6 +49,18 @@ def has_graphs_of_both_kinds(runner: GPUModelRunner) -> bool:
     return bool(both) and type(runner.model_state) is DefaultModelState
 
 
+def rehearse_one_graph_only(runner: GPUModelRunner) -> None:
+    """vLLM runs each size before it captures it. From 0.35 on, that can be left out."""
+    graphs = runner.cudagraph_manager
+    if rehearse := getattr(graphs, "_warmup_for_capture", None):
+
+        def once(forward: Any) -> None:
+            rehearse(forward)  # cuBLAS takes its workspace for the capturing stream.
+            graphs._warmup_for_capture = lambda forward: None
+
+        graphs._warmup_for_capture = once
+
+
 def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
     """A drafter does, and so may a model with state of its own, such as cross-attention's."""
     return runner.speculator is not None or type(runner.model_state) is not DefaultModelState
