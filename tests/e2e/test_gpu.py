@@ -23,6 +23,8 @@ pytestmark = pytest.mark.gpu
 
 REAL_WIDTHS = {name: entry.real_widths for name, entry in FAMILIES.items() if entry.real_widths}
 ENGINE = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-num-batched-tokens", 1024]
+# Larger steps are launched from Python, where the probe sees their kernels.
+ENGINE += ["--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 768}']
 
 
 def check_served_answers(model, *arguments):
