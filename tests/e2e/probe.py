@@ -43,6 +43,37 @@ class Probe:
             fast.graphs.run = counting("graphs", "whole step", fast.graphs.run)
         short = sys.modules["vllm_plugin.worker.verification"]
         short.accept_matches = counting("draft_checks", "short", short.accept_matches)
+        if folder := os.environ.get("PROBE_PLANNED_STEPS"):
+            self._plan_prompts_as_a_graph_does(Path(folder, str(os.getpid())))
+
+    def _plan_prompts_as_a_graph_does(self, mark):
+        """Steps with prompts go through `MixedGraphs`, uncaptured, and leave a mark if they do."""
+        from vllm.forward_context import get_forward_context
+
+        from vllm_plugin.worker import mixed_graphs
+
+        class Uncaptured:
+            def __init__(self, forward, config):
+                self.forward = forward
+
+            @property
+            def entries(self):
+                return [get_forward_context().batch_descriptor]
+
+            def __call__(self, **inputs):
+                mark.touch()
+                return self.forward(**inputs)
+
+        mixed_graphs.BreakableCUDAGraphWrapper = Uncaptured
+        model, graphs = self.model_runner.model, mixed_graphs.MixedGraphs(self.model_runner)
+        graphs._model = forward = model.forward
+
+        def step(*args, **inputs):
+            metadata = get_forward_context().attn_metadata or {}
+            has_prompts = any(each.batch.max_query_len > 1 for each in metadata.values())
+            return (graphs if has_prompts else forward)(*args, **inputs)
+
+        model.forward = step
 
     def draft_checks(self):
         return dict(self.seen["draft_checks"])
