@@ -5,6 +5,7 @@ import requests
 import torch
 from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
 
+from tests.e2e.hub import commit_of
 from tests.e2e.offline import generate_offline
 from tests.e2e.server import serve
 
@@ -17,10 +18,11 @@ def test_embeddings_equal_sentence_transformers():
     from sentence_transformers import SentenceTransformer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    with serve(name, "--dtype", "float32") as server:
+    with serve(name, "--revision", commit_of(name), "--dtype", "float32") as server:
         served = server.client.embeddings.create(model="model", input=TEXTS).data
         assert "attention_kernel" in server.call("report")["launches"]
-    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    model = SentenceTransformer(name, revision=commit_of(name), device="cpu")
+    expected = model.encode(TEXTS, convert_to_tensor=True)
     torch.testing.assert_close(torch.tensor([answer.embedding for answer in served]), expected)
 
 
@@ -28,11 +30,12 @@ def test_a_reranker_gives_sentence_transformers_scores():
     from sentence_transformers import CrossEncoder
 
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
-    with serve(name, "--dtype", "float32") as server:
+    with serve(name, "--revision", commit_of(name), "--dtype", "float32") as server:
         server.call("take_inputs_as_a_graph_does")
         body = {"model": "model", "query": query, "documents": TEXTS}
         results = requests.post(f"{server.url}/v1/rerank", json=body).json()["results"]
-    scores = CrossEncoder(name, device="cpu").predict([(query, text) for text in TEXTS])
+    model = CrossEncoder(name, revision=commit_of(name), device="cpu")
+    scores = model.predict([(query, text) for text in TEXTS])
     served = {result["index"]: result["relevance_score"] for result in results}
     assert served == pytest.approx(dict(enumerate(scores.tolist())), abs=2e-4)
 
@@ -49,9 +52,9 @@ def test_whisper_hears_what_transformers_hears(tmp_path):
         }
         for sound in sounds
     ]
-    answers = generate_offline(tmp_path, name, prompts, max_num_seqs=8)
-    model = WhisperForConditionalGeneration.from_pretrained(name)
-    listen = AutoFeatureExtractor.from_pretrained(name)
+    answers = generate_offline(tmp_path, name, prompts, revision=commit_of(name), max_num_seqs=8)
+    model = WhisperForConditionalGeneration.from_pretrained(name, revision=commit_of(name))
+    listen = AutoFeatureExtractor.from_pretrained(name, revision=commit_of(name))
     for sound, (tokens, served) in zip(sounds, answers, strict=True):
         heard = listen(sound, sampling_rate=16_000, return_tensors="pt")
         logits = model(**heard, decoder_input_ids=torch.tensor([start + tokens[:-1]])).logits

@@ -1,4 +1,4 @@
-"""A real model through `vllm serve` and the openai client, with no setting but its dtype."""
+"""A real model through `vllm serve` and the openai client, with no engine flag but its dtype."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import vllm_plugin
+from tests.e2e.hub import commit_of
 from tests.e2e.server import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,14 +22,16 @@ pytestmark = [pytest.mark.interpreter, pytest.mark.xdist_group("smollm")]
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(MODEL, "--dtype", "float32", VLLM_WORKER_MULTIPROC_METHOD=None) as server:
+    model = MODEL, "--revision", commit_of(MODEL)
+    with serve(*model, "--dtype", "float32", VLLM_WORKER_MULTIPROC_METHOD=None) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def expected():
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    commit = commit_of(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, revision=commit)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, revision=commit, dtype=torch.float32)
     answers = []
     for chat in CHATS:
         prompt = tokenizer.apply_chat_template(
