@@ -14,7 +14,7 @@ from vllm_plugin.ops.paged.widening import WIDENED_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
-    rounds_output = True  # `forward` takes an FP8 `output`, with a scale for each head
+    rounds_output = True  # `forward` takes an FP8 `output`, and its scales
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
 
@@ -16,6 +16,11 @@ from vllm_plugin.ops.tuning.policy import built_in_tiles
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class _OnDevice(Protocol):
+    @property
+    def device(self) -> torch.device: ...
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def using(runtime: Runtime) -> Iterator[None]:
         configure(previous)
 
 
-def runtime_for(name: str, tensor: torch.Tensor) -> Runtime:
+def runtime_for(name: str, tensor: _OnDevice) -> Runtime:
     """The runtime for an op whose argument `name` is `tensor`."""
     device = tensor.device
     runtime = _configured or _default_runtime(device)

@@ -1,7 +1,8 @@
 """The ops that an engine will call, called on meta tensors so that they can be compiled early.
 
 It goes by the config, before there is a model or a cache. A variant that it misses costs time at
-start-up and nothing else: the warm-up steps compile it.
+start-up, where the warm-up steps compile it. Only this reaches those of a quantised MLA layer that
+need a long context.
 """
 
 import itertools
@@ -24,6 +25,9 @@ from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining, weights
+from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
+from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
+from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -52,10 +56,25 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
 
 
-def _wants_rounded(config: VllmConfig, name: str, rows: int) -> bool:
+def _doublings(beyond: int, most: int) -> list[int]:
+    """Quantised and invariant products have a tile for each."""
+    return [1 << power for power in range(beyond.bit_length(), (most - 1).bit_length() + 1)]
+
+
+def _wants_blocks(config: VllmConfig, name: str, rows: int) -> bool:
     columns, depth, dtype, *_ = product_shapes(config)[name]
     weight = _weight(config, columns, depth)
-    return not torch.is_tensor(weight) and chaining.wants_rounded(weight, _meta(dtype, rows, depth))
+    return not torch.is_tensor(weight) and chaining.wants_blocks(weight, _meta(dtype, rows, depth))
+
+
+def _attention_group(config: VllmConfig, family: Family, *rows: int) -> int | None:
+    """The inputs of o_proj that share a scale, if attention rounds for any such batch."""
+    if not any(_wants_blocks(config, "o_proj", each) for each in rows):
+        return None
+    if family.latent:
+        return weights.CHUNK if family.latent.value_size == weights.CHUNK else None
+    shape = attention_shapes(config)[0]
+    return chaining.group_of_heads(shape.head_size, shape.group)
 
 
 def _long_and_short(tokens: int = 300) -> Batch:
@@ -75,10 +94,9 @@ def _attention(config: VllmConfig, family: Family) -> None:
         k_cache, v_cache = cache.chunk(2, 3)
         shape = replace(shape, fp8_cache=cache.dtype == FP8)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
-        rounds = size == weights.CHUNK and any(
-            _wants_rounded(config, "o_proj", rows) for rows in (ROW_CLASSES[-1], tokens)
-        )
-        scales = [None, *[_meta(torch.float32, tokens, shape.heads)] * rounds]
+        scales: list[torch.Tensor | None] = [None]
+        if group := _attention_group(config, family, ROW_CLASSES[-1], tokens):
+            scales.append(_meta(torch.float32, tokens, shape.heads * size // group))
         for shares, out_scales in itertools.product((False, True), scales):
             ops.paged_attention(
                 q, k_cache, v_cache, **batch.arguments(), scale=1.0, window=shape.window,
@@ -94,7 +112,7 @@ def _attention(config: VllmConfig, family: Family) -> None:
         )  # fmt: skip
 
 
-def _latent_attention(config: VllmConfig, latent: Latent) -> None:
+def _latent_attention(config: VllmConfig, family: Family, latent: Latent) -> None:
     """Absorbed, then expanded, as `attention/latent/layer.py` lays them out."""
     heads = config.model_config.get_num_attention_heads(config.parallel_config)
     dtype, block_size = config.model_config.dtype, config.cache_config.block_size
@@ -103,16 +121,26 @@ def _latent_attention(config: VllmConfig, latent: Latent) -> None:
     )
     cache = _cache(config, 1, latent.rank + latent.rotated)
     latents, rotated = cache.split([latent.rank, latent.rotated], 3)
+    index, table = _meta(torch.int64, 300), _meta(torch.float32, 1, latent.rotated)
+    new, gain = _meta(dtype, 300, cache.shape[3]), _meta(dtype, latent.rank)
+    ops.write_latent_cache(index, q_rest, new, gain, table, cache[:, :, 0], index, neox=family.neox)
     expanded = _meta(dtype, 2, block_size, heads, latent.plain + latent.value_size)
     batch = _long_and_short().arguments()
-    attend: Callable[..., object] = partial(ops.paged_attention, **batch, scale=1.0, q_rest=q_rest)
-    attend(_meta(dtype, 300, heads, latent.rank), latents, None, k_rest=rotated)
-    attend(
-        q,
-        *expanded.split([latent.plain, latent.value_size], 3),
-        k_rest=cache.to(dtype)[..., latent.rank :].expand(-1, -1, heads, -1),
-        log_sums=_meta(torch.float32, 300, heads),
-    )
+    attend: Callable[..., Any] = partial(ops.paged_attention, **batch, scale=1.0, q_rest=q_rest)
+    absorbed = attend(_meta(dtype, 300, heads, latent.rank), latents, None, k_rest=rotated)
+    k, v = expanded.split([latent.plain, latent.value_size], 3)
+    k_rest = cache.to(dtype)[..., latent.rank :].expand(-1, -1, heads, -1)
+    attend(q, k, v, k_rest=k_rest, log_sums=_meta(torch.float32, 300, heads))
+    if group := _attention_group(config, family, ROW_CLASSES[-1], 300):
+        out = round_inputs(_meta(dtype, 300, heads * group), group)
+        attend(q, k, v, k_rest=k_rest, out_scales=out.scales)
+        weight = _meta(dtype, heads, latent.rank, group)
+        round_latent_values(absorbed, weight, out.codes, out.scales)
+    # Its rows are a round's keys, which no step's size bounds.
+    kv_b_proj = _weight(config, heads * (latent.plain + latent.value_size), latent.rank)
+    for rows in () if torch.is_tensor(kv_b_proj) else _doublings(block_size - 1, MOST_ROWS):
+        keys = _meta(dtype, rows, latent.rank + latent.rotated)
+        ops.quantised_linear(keys[:, : latent.rank], kv_b_proj)
 
 
 def _products(config: VllmConfig, family: Family) -> None:
@@ -121,11 +149,8 @@ def _products(config: VllmConfig, family: Family) -> None:
     adds: tuple[str, ...] = ("o_proj", "down_proj", "shared down_proj")
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
-    # Quantised and invariant products have a tile for each doubling.
-    powers = range((config.scheduler_config.max_num_batched_tokens - 1).bit_length() + 1)
-    larger = [1 << power for power in powers if 1 << power > ROW_CLASSES[-1]]
-    rounds_heads = family.head_size == weights.CHUNK and family.latent is None
-    rounded: set[tuple[str, int]] = set()  # the products and rows that get their input so
+    larger = _doublings(ROW_CLASSES[-1], config.scheduler_config.max_num_batched_tokens)
+    groups: dict[tuple[str, int], int | None] = {}  # by the products and rows that come rounded
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
         product: Callable[..., object] = ops.quantised_linear
@@ -137,15 +162,15 @@ def _products(config: VllmConfig, family: Family) -> None:
         for rows in (*ROW_CLASSES, *larger):
             x = _meta(dtype, rows, depth)
             add_to = _meta(dtype, rows, columns) if name in adds else None
-            if activation and _wants_rounded(config, name.replace("gate_up", "down"), rows):
+            if activation and _wants_blocks(config, name.replace("gate_up", "down"), rows):
                 fused = InputNorm(gain, offset=offset)
                 if chaining.gate_and_round(x, weight, bias, activation, fused) is not None:
-                    rounded.add((name.replace("gate_up", "down"), rows))
+                    groups[name.replace("gate_up", "down"), rows] = weights.CHUNK
                     continue
-            if name == "o_proj" and rounds_heads and _wants_rounded(config, name, rows):
-                rounded.add((name, rows))
-            if (name, rows) in rounded:
-                x_rounded = chaining.room_to_round_into(x, rows, depth)
+            if name == "o_proj":
+                groups[name, rows] = _attention_group(config, family, rows)
+            if group := groups.get((name, rows)):
+                x_rounded = room_to_round_into(x, rows, depth, group)
                 chaining.project_rounded(x_rounded, weight, bias, add_to)
             else:
                 options = {"norm_weight": gain, "norm_offset": offset, "activation": activation}
@@ -183,7 +208,7 @@ def rehearse(config: VllmConfig) -> None:
     if family := describe(config.model_config):
         _attention(config, family)
         if family.latent and config.model_config.use_mla:
-            _latent_attention(config, family.latent)
+            _latent_attention(config, family, family.latent)
     if config.model_config.runner_type == "generate":
         _sampling(config)
     if family:

@@ -13,8 +13,16 @@ from vllm_plugin import ops
 from vllm_plugin.attention.latent.metadata import LatentMetadata
 from vllm_plugin.host.batch import cache_scales, typed
 from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
+from vllm_plugin.ops.quantised.latents import round_latent_values
 
 _EXPANDED_BYTES = 1 << 29
+
+
+def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> None:
+    out[token:].zero_()
+    if scales is not None:
+        scales[token:].zero_()
 
 
 class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
@@ -63,26 +71,36 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         *,
         eps: float,
         neox: bool,
+        rounded: RoundedRows | None = None,
     ) -> torch.Tensor:
-        """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet."""
+        """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet.
+
+        The result goes to `rounded` if there is one, with a scale for each head.
+        """
         shape, (_, layer, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
         if slots is not None:
             ops.write_latent_cache(
                 positions, q[..., shape.head_size :], latent, norm_weight, cos_sin_cache,
                 typed(cache), slots, eps=eps, neox=neox, scale=cache_scales(layer)["k_scale"],
             )  # fmt: skip
-        out = q.new_empty((*q.shape[:2], shape.value_size))
-        self._attend(layer_name, q, out)
+        if rounded is None:
+            out, scales = q.new_empty((*q.shape[:2], shape.value_size)), None
+        else:
+            out, scales = rounded.by_head(shape.heads), rounded.scales
+        self._attend(layer_name, q, out, scales)
         return out.flatten(1)
 
     @eager_break_during_capture
-    def _attend(self, layer_name: str, q: torch.Tensor, out: torch.Tensor) -> None:
+    def _attend(
+        self, layer_name: str, q: torch.Tensor, out: torch.Tensor, scales: torch.Tensor | None
+    ) -> None:
         metadata, layer, cache, _ = get_attention_context(layer_name)
         if metadata is None:  # vLLM measures memory before there is a cache
-            q.new_empty((self.most_expanded_tokens, self._token_size))
-            out.zero_()
+            joined = 0 if scales is None else out.numel()
+            q.new_empty(self.most_expanded_tokens * self._token_size + joined)
+            _zero_from(0, out, scales)
         else:
-            self.attend_over(cache, metadata, layer, q, out)
+            self.attend_over(cache, metadata, layer, q, out, scales)
 
     def attend_over(
         self,
@@ -91,15 +109,25 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         layer: Any,
         q: torch.Tensor,
         out: torch.Tensor,
+        scales: torch.Tensor | None = None,
     ) -> None:
+        """With `scales`, `out` is FP8."""
+        if scales is not None and len(metadata.expansions) > 1:  # Rounds add to each other's rows.
+            self.attend_over(cache, metadata, layer, q, joined := q.new_empty(out.shape))
+            rounded = RoundedRows(out.flatten(1), scales, out.shape[2], q.dtype)
+            round_inputs(joined.flatten(1), rounded.group, out=rounded)
+            return
         plain = self.expanded_shape.head_size
         if tokens := metadata.batch.num_tokens:
             absorbed = torch.bmm(q[:tokens, :, :plain].transpose(0, 1), layer.W_UK_T)
             queries = absorbed.transpose(0, 1), q[:tokens, :, plain:]
             latents, _ = self.forward_mqa(queries, cache, metadata, layer)
-            torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
+            if scales is None:
+                torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
+            else:
+                round_latent_values(latents, layer.W_UV, out, scales)
         if metadata.expansions:
-            self._attend_expanded(cache, metadata, layer, q, out)
+            self._attend_expanded(cache, metadata, layer, q, out, scales)
 
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
@@ -120,9 +148,12 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         layer: Any,
         q: torch.Tensor,
         out: torch.Tensor,
+        scales: torch.Tensor | None,
     ) -> None:
         shape, rank = self.expanded_shape, self.absorbed_shape.head_size
-        log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        name, by_head = "out_scales", scales
+        if by_head is None:
+            name, by_head = "log_sums", q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         for expansion in metadata.expansions:
             batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
             if latents.dtype != q.dtype:
@@ -132,12 +163,13 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
             expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
             k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
+            extra: dict[str, Any] = {name: by_head[tokens]}
             ops.paged_attention(
                 q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
                 k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
-                log_sums=log_sums[tokens], out=out[tokens], plan=metadata.plan(expansion),
+                out=out[tokens], plan=metadata.plan(expansion), **extra,
             )  # fmt: skip
             del latents, expanded, k, v  # or two rounds' would be held at once
         if tokens.stop < out.shape[0]:
-            out[tokens.stop :].zero_()
+            _zero_from(tokens.stop, out, scales)

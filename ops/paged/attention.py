@@ -25,6 +25,9 @@ class _Features(NamedTuple):
     cache_scales: tuple[Scale, Scale]
     out_scales: torch.Tensor | None
 
+    def pairs_scales(self, heads: int) -> bool:
+        return self.out_scales is not None and self.out_scales.shape[1] < heads
+
 
 def _widened(
     runtime: Runtime,
@@ -72,7 +75,7 @@ def _launch(
             tile.rows, tile.keys, k_columns, v_columns,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rest_size, rest_columns, rest_strides[0], rest_strides[1],
-            buffers.slot_rows, value_pairs,
+            buffers.slot_rows, value_pairs, features.pairs_scales(shape.heads),
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums, out_scales,
@@ -101,16 +104,19 @@ def _merge(
     runtime: Runtime, shape: AttentionShape, work: Pass, features: _Features, out: torch.Tensor
 ) -> None:
     buffers, merge = work.buffers, work.buffers.merge_tile
-    columns = padded_head_size(shape.value_size)
-    if features.log_sums is None and features.out_scales is None:  # Either needs whole rows.
+    columns, paired = padded_head_size(shape.value_size), features.pairs_scales(shape.heads)
+    rows, warps = max(merge.rows, 1 + paired), merge.warps
+    if features.out_scales is not None:  # It needs whole rows, as log-sums do.
+        warps *= max(1, columns // merge.columns)
+    elif features.log_sums is None:
         columns = min(merge.columns, columns)
-    programs = ceil_div(work.max_rows, merge.rows) * ceil_div(shape.value_size, columns)
+    programs = ceil_div(work.max_rows, rows) * ceil_div(shape.value_size, columns)
     merge_kernel[(programs, shape.kv_heads, work.max_merges)](
         out, features.log_sums, features.out_scales, features.sinks,
         buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
         KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-        SLOT_ROWS=buffers.slot_rows, ROWS=merge.rows, PARTS=merge.parts,
-        COLUMNS=columns, num_warps=merge.warps, num_stages=1, **runtime.launch_options,
+        SLOT_ROWS=buffers.slot_rows, ROWS=rows, PARTS=merge.parts, COLUMNS=columns,
+        PAIRED_SCALES=paired, num_warps=warps, num_stages=1, **runtime.launch_options,
     )  # fmt: skip
 
 
@@ -132,9 +138,11 @@ def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
 
 
 def _check_rounding(
-    out_scales: torch.Tensor, q: torch.Tensor, runtime: Runtime, joins: bool
+    out_scales: torch.Tensor, q: torch.Tensor, group: int, runtime: Runtime, joins: bool
 ) -> None:
-    check_tensor("out_scales", out_scales, q.shape[:2], (torch.float32,), q.device)
+    tokens, heads, _ = q.shape
+    paired = group % 2 == 0 and getattr(out_scales, "shape", None) == (tokens, heads // 2)
+    check_tensor("out_scales", out_scales, (tokens, heads >> paired), (torch.float32,), q.device)
     if joins or not out_scales.is_contiguous():
         raise ValueError("out_scales must be contiguous, and cannot serve log_sums or latents")
     if not runtime.limits.fp8:
@@ -182,7 +190,8 @@ def paged_attention(
     so far, or minus infinity for none. The call adds its own keys to both.
 
     With `out_scales`, which is fp32 [tokens, heads], the result is FP8, and each row's scale is
-    stored there.
+    stored there. Where a KV head has an even number of heads, [tokens, heads / 2] gives each two
+    neighbours one scale.
     """
     device = q.device
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, device)
@@ -215,7 +224,7 @@ def paged_attention(
     _check_features(features, q, causal)
     out_dtype = q.dtype
     if out_scales is not None:
-        _check_rounding(out_scales, q, runtime, latent or log_sums is not None)
+        _check_rounding(out_scales, q, shape.group, runtime, latent or log_sums is not None)
         out_dtype = FP8
     if out is None:
         out = q.new_empty((tokens, heads, value_size), dtype=out_dtype)

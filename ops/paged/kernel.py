@@ -39,6 +39,7 @@ class Constants(NamedTuple):
     rest_token_stride: int
     slot_rows: int
     value_pairs: bool = False  # FP8 values are read two at a time, and summed in two halves
+    paired_scales: bool = False  # of a rounded result: one for two heads
 
 
 @triton.jit
@@ -156,7 +157,7 @@ def _attend(
 
 @triton.jit(
     do_not_specialize=["table_stride", "alongside"],
-    do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr"],
+    do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr", "out_scales_ptr"],
 )
 def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,
@@ -241,11 +242,11 @@ def attention_kernel(
         store_part(state, partials_ptr, log_sums_ptr, scratch_row, exists, column, C.value_size)
     elif slot < 0:
         ptrs, mask = head_pointers(out_ptr, out_strides, token, head, exists, column, C.value_size)
+        HEADS: tl.constexpr = C.kv_heads * C.group
         out = finish_rows(
-            state, ptrs, mask, out_log_sums_ptr, sinks_ptr, token, head, exists,
-            C.kv_heads * C.group,
-        )  # fmt: skip
-        out = round_rows(out, out_scales_ptr, token, head, exists, C.kv_heads * C.group)
+            state, ptrs, mask, out_log_sums_ptr, sinks_ptr, token, head, exists, HEADS
+        )
+        out = round_rows(out, out_scales_ptr, row, token, head, exists, HEADS, C.paired_scales)
         tl.store(ptrs, out, mask)
     else:
         scratch_row = (slot * C.kv_heads + kv_head) * C.slot_rows + row

@@ -9,13 +9,13 @@ from vllm_plugin.ops.paged.rows import finish_rows, head_pointers, round_rows, t
 from vllm_plugin.ops.paged.softmax import LOWEST, online_softmax_update
 
 
-@triton.jit(do_not_specialize_on_alignment=["out_log_sums_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["out_log_sums_ptr", "out_scales_ptr"])
 def merge_kernel(
     out_ptr, out_log_sums_ptr, out_scales_ptr, sinks_ptr,
     merges_ptr, partials_ptr, log_sums_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SLOT_ROWS: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PAIRED_SCALES: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """The grid is (ROWS by COLUMNS of a tile, KV head, merge record)."""
     ACROSS: tl.constexpr = (VALUE_SIZE + COLUMNS - 1) // COLUMNS
@@ -51,7 +51,7 @@ def merge_kernel(
 
     token, state = first_token + query, (total, row_max, row_sum)
     ptrs, stored = head_pointers(out_ptr, out_strides, token, head, exists, column, VALUE_SIZE)
-    out = finish_rows(
-        state, ptrs, stored, out_log_sums_ptr, sinks_ptr, token, head, exists, KV_HEADS * GROUP
-    )
-    tl.store(ptrs, round_rows(out, out_scales_ptr, token, head, exists, KV_HEADS * GROUP), stored)
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    out = finish_rows(state, ptrs, stored, out_log_sums_ptr, sinks_ptr, token, head, exists, HEADS)
+    out = round_rows(out, out_scales_ptr, in_tile, token, head, exists, HEADS, PAIRED_SCALES)
+    tl.store(ptrs, out, stored)

@@ -44,11 +44,20 @@ def finish_rows(
 
 
 @triton.jit
-def round_rows(out, scales_ptr, token, head, exists, HEADS: tl.constexpr):
-    """With `scales_ptr`, whole rows become FP8 codes, and each one's scale is stored."""
+def round_rows(
+    out, scales_ptr, row, token, head, exists, HEADS: tl.constexpr, PAIRED: tl.constexpr
+):
+    """With `scales_ptr`, whole rows become FP8 codes, and each one's scale is stored.
+
+    If PAIRED, two neighbouring rows are two heads of a token, and share one.
+    """
     if scales_ptr is not None:
-        scale = scale_to_fit(tl.max(tl.abs(out), axis=1))
-        tl.store(scales_ptr + token.to(tl.int64) * HEADS + head, scale, exists)
+        largest = tl.max(tl.abs(out), axis=1)
+        if PAIRED:
+            largest = tl.maximum(largest, tl.gather(largest, (row ^ 1) % out.shape[0], 0))
+            head //= 2
+        scale = scale_to_fit(largest)
+        tl.store(scales_ptr + token.to(tl.int64) * (HEADS // (1 + PAIRED)) + head, scale, exists)
         out = to_codes(out, scale[:, None])
     return out
 

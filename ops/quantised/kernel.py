@@ -25,13 +25,17 @@ def quantised_product_kernel(
     out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, parts_ptr, arrivals_ptr,
     num_rows, band, x_stride, out_stride, eps,
     KIND: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr, X_IN_BLOCKS: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr, X_SPAN: tl.constexpr,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr,
     PAIRED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """With their scales, x and the result are FP8. `band` tiles of x cross the weight together."""
+    """With their scales, x and the result are FP8. `band` tiles of x cross the weight together.
+
+    X_SPAN is `RoundedRows.chunks_in_a_scale`.
+    """
+    X_IN_BLOCKS: tl.constexpr = X_SPAN > 0
     WIDTH: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
     HEIGHT: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
     PARTS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
@@ -88,7 +92,8 @@ def quantised_product_kernel(
             if x_scales_ptr is None:
                 weights = decode_fp8(weights, x.dtype, PAIRED)
         if X_IN_BLOCKS:
-            scale = tl.load(x_scales_ptr + source.T * CHUNKS + chunk, in_x.T, other=0.0)
+            x_scale_ptrs = x_scales_ptr + source.T * (CHUNKS // X_SPAN) + chunk // X_SPAN
+            scale = tl.load(x_scale_ptrs, in_x.T, other=0.0)
             if WIDTH <= SCALE_ROWS and (ACTIVATION is None or OUTPUTS % SCALE_ROWS == 0):
                 block_ptr = scales_ptr + part * WIDTH // SCALE_ROWS * GROUPS + chunk
                 scale = times_block_scale(scale, block_ptr, HEIGHT - OUTPUTS, GROUPS, COLUMNS)

@@ -7,7 +7,7 @@ import torch
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.decoding import can_pair
-from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, as_written, round_inputs
+from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
@@ -15,7 +15,6 @@ from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
 _PREFETCH_CHUNKS = 8
-_NO_NORM = InputNorm()
 
 
 class Rows(NamedTuple):
@@ -38,20 +37,19 @@ def launch_product(
     activation: str | None,
     out: AnyRows,
     add: bool = False,
-    norm: InputNorm = _NO_NORM,
+    norm: InputNorm = NO_NORM,
 ) -> None:
-    limits, codes, x_scales = runtime.limits, weight.codes, None
+    limits, codes, x_scales, x_span = runtime.limits, weight.codes, None, 0
     count, (out, out_scales) = len(x), as_written(out)
     rounds = out_scales is not None
     tile = choose_tile(weight.kind, weight.fp8_inputs, rows.size, x.dtype, limits, rounds)
+    if tile.fp8_inputs and not isinstance(x, RoundedRows):
+        x, norm = round_inputs(x, weight.group, norm), NO_NORM
     if isinstance(x, RoundedRows):
-        x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
-    elif tile.fp8_inputs:
-        x, x_scales = round_inputs(runtime, x, weight.group, norm)
-        codes, norm = codes.view(FP8), _NO_NORM
+        x_span, x_scales, x, codes = x.chunks_in_a_scale(weight), x.scales, x.codes, codes.view(FP8)
     elif norm.weight is not None and (rows.size > TILE_ROWS[0] or x.dtype == torch.float16):
         # Every program would repeat it, and before its division it could overflow fp16.
-        x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), _NO_NORM
+        x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), NO_NORM
 
     dense = all(entry is None for entry in rows.lists)
     band = count_band(rows.tiles) if dense else 1
@@ -68,8 +66,7 @@ def launch_product(
         count, band, x.stride(0), out.stride(0), norm.eps,
         KIND=weight.kind, OUTPUTS=out.shape[1], DEPTH=weight.depth,
         GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
-        X_IN_BLOCKS=x_scales is not None and x_scales.shape[1] > 1,
-        IDS=rows.ids, EXPERTS=rows.experts, TOP_K=rows.top_k,
+        X_SPAN=x_span, IDS=rows.ids, EXPERTS=rows.experts, TOP_K=rows.top_k,
         NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
         ROWS=tile.rows, COLUMNS=tile.columns,
         PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,

@@ -4,14 +4,13 @@ import torch
 
 from vllm_plugin.ops.activation import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor
-from vllm_plugin.ops.experts.fused import check_picks, group_picks, sum_picks
+from vllm_plugin.ops.experts.fused import check_picks
 from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
-from vllm_plugin.ops.quantised.chaining import pays_in_portable_tiles, room_to_round_into
 from vllm_plugin.ops.quantised.expansion import expand_weight
+from vllm_plugin.ops.quantised.experts import multiply_experts
 from vllm_plugin.ops.quantised.hopper import launch as hopper
-from vllm_plugin.ops.quantised.inputs import AnyRows
 from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, LEAST_FP8_TILE, TILE_ROWS, tile_rows
+from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
@@ -79,8 +78,7 @@ def quantised_experts(
     """
     device, dtypes = x.device, (x.dtype,)
     check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
-    runtime = runtime_for("x", x)
-    tokens, hidden = x.shape
+    hidden = x.shape[1]
     w2.check("w2", (None, hidden, None), x)
     experts, inner = len(w2.codes), w2.depth
     w13.check("w13", (experts, 2 * inner, hidden), x)
@@ -90,26 +88,7 @@ def quantised_experts(
     check_picks(x, topk_weights, topk_ids, activation, EXPERT_ACTIVATIONS, expert_map, add_to)
     if not topk_ids.numel() or not experts:
         return x.new_zeros(x.shape) if add_to is None else add_to
-
-    choices, shares = (topk_ids.contiguous(), expert_map), topk_weights.contiguous()
-    picks, ids = topk_ids.numel(), experts if expert_map is None else len(expert_map)
-    ranges, sizes = {"IDS": ids, "EXPERTS": experts}, (ids, experts, topk_ids.shape[1])
-    gated: AnyRows | None = None
-    if tokens == 1:
-        rows = Rows(TILE_ROWS[0], picks, (*choices, None, None), *sizes)
-    else:
-        # Twice an expert's average, since tokens are not spread evenly.
-        size = tile_rows(load := 2 * picks / ids, x.dtype, runtime.limits)
-        if size >= LEAST_FP8_TILE and w13.fp8_inputs and pays_in_portable_tiles(runtime, w2, load):
-            size, gated = LEAST_FP8_TILE, room_to_round_into(x, picks, inner)
-        order, records = group_picks(runtime, choices, ranges, size)
-        rows = Rows(size, len(records) // 3, (None, None, order, records), *sizes)
-    if gated is None:
-        gated = x.new_empty((picks, inner))
-    results = x.new_empty((picks, hidden))
-    w13_bias, w2_bias = (b if b is None else b.contiguous() for b in (w13_bias, w2_bias))
-    launch_product(runtime, rows, x, w13, w13_bias, activation, gated)
-    launch_product(runtime, rows, gated, w2, w2_bias, None, results)
-    out = x.new_empty(x.shape) if add_to is None else add_to
-    sum_picks(runtime, results, choices, ranges, shares, out, add_to is not None)
-    return out
+    return multiply_experts(
+        x, w13, w2, topk_weights, topk_ids,
+        activation=activation, expert_map=expert_map, add_to=add_to, biases=(w13_bias, w2_bias),
+    )  # fmt: skip

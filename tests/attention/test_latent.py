@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.attention.test_backend import SCALES, host_metadata
+from tests.ops.test_chaining import assert_rounded_to_fp8
+from tests.ops.test_quantised import OWN, needs_fp8
 from tests.support import DEVICE
 from vllm_plugin.attention.latent import layer
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.latent.rounds import divide_into_rounds
-from vllm_plugin.ops import reference
+from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
 
 HEADS, RANK, PLAIN, ROTATED, VALUE = 3, 64, 32, 16, 48
@@ -29,10 +32,10 @@ def test_rounds_fit_and_hold_each_block_once(blocks, capacity):
     assert sorted(held) == [(r, b) for r, count in enumerate(blocks, 2) for b in range(count)]
 
 
-def make_layer():
+def make_layer(value=VALUE, dtype=torch.float32):
     """Its buffer holds 11 blocks."""
     config = SimpleNamespace(
-        model_config=SimpleNamespace(dtype=torch.float32),
+        model_config=SimpleNamespace(dtype=dtype),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=512, max_num_seqs=8),
         cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True),
         num_speculative_tokens=0,
@@ -44,10 +47,10 @@ def make_layer():
         host.determine_chunked_prefill_workspace_size.return_value = 0
         impl = layer.LatentAttentionImpl(
             HEADS, RANK + ROTATED, 0.15, kv_cache_dtype="auto", kv_lora_rank=RANK,
-            qk_nope_head_dim=PLAIN, qk_rope_head_dim=ROTATED, v_head_dim=VALUE,
+            qk_nope_head_dim=PLAIN, qk_rope_head_dim=ROTATED, v_head_dim=value,
         )  # fmt: skip
     impl.most_expanded_tokens = 11 * 16
-    weight = torch.randn(HEADS, PLAIN + VALUE, RANK, device=DEVICE) * RANK**-0.5
+    weight = torch.randn(HEADS, PLAIN + value, RANK, dtype=dtype, device=DEVICE) * RANK**-0.5
     module = SimpleNamespace(
         impl=impl,
         kv_b_proj=lambda x: x @ weight.flatten(0, 1).T,
@@ -60,7 +63,7 @@ def make_layer():
     return module, weight, LatentMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
 
 
-@pytest.mark.parametrize(
+every_way = pytest.mark.parametrize(
     ("requests", "rounds"),
     [
         pytest.param([(1, 40), (3, 300), (20, 20)], 0, id="absorbed"),
@@ -69,15 +72,36 @@ def make_layer():
         pytest.param([(80, 80), (1, 208), (1, 5)], 4, id="longest first"),
     ],
 )
+
+
+def make_step(builder, requests, rounds, dtype=torch.float32):
+    sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROTATED, "dtype": dtype}
+    batch = make_paged_batch(requests, device=DEVICE, padding_tokens=3, **sizes)
+    metadata = builder.build(0, host_metadata(batch, DEVICE))
+    assert len(metadata.expansions) == rounds
+    return batch, batch.q[..., : PLAIN + ROTATED], batch.k_cache[:, :, 0], metadata
+
+
+@needs_fp8
+@every_way
+def test_every_way_rounds_its_result(requests, rounds):
+    torch.manual_seed(0)
+    module, _, builder = make_layer(128, torch.bfloat16)
+    _, q, cache, metadata = make_step(builder, requests, rounds, torch.bfloat16)
+    out = torch.full((len(q), HEADS, 128), torch.nan, dtype=q.dtype, device=DEVICE)
+    codes, scales = out.to(torch.float8_e4m3fn), out[..., 0].float()
+    module.impl.attend_over(cache, metadata, module, q, out)
+    with runtime.using(replace(OWN, limits=replace(OWN.limits, fp8=True))):
+        module.impl.attend_over(cache, metadata, module, q, codes, scales)
+    assert_rounded_to_fp8(codes.flatten(1), scales, out.flatten(1), slack=2**-8)
+
+
+@every_way
 @pytest.mark.parametrize("fp8", [False, True])
 def test_every_way_equals_attention_over_expanded_keys(requests, rounds, fp8):
     torch.manual_seed(0)
     module, weight, builder = make_layer()
-    sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROTATED, "dtype": torch.float32}
-    batch = make_paged_batch(requests, device=DEVICE, padding_tokens=3, **sizes)
-    q, cache = batch.q[..., : PLAIN + ROTATED], batch.k_cache[:, :, 0]
-    metadata = builder.build(0, host_metadata(batch, DEVICE))
-    assert len(metadata.expansions) == rounds
+    batch, q, cache, metadata = make_step(builder, requests, rounds)
     out = torch.full((len(q), HEADS, VALUE), torch.nan, device=DEVICE)
     stored = cache
     if fp8:

@@ -19,6 +19,9 @@ from vllm_plugin.ops import runtime
 from vllm_plugin.ops.block_tables import PinnedBlockTables
 from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.shapes import FP8
 from vllm_plugin.ops.tiles import TilePolicy
@@ -123,6 +126,19 @@ def launch_quantised(rows):
     with runtime.using(replace(chosen, limits=replace(chosen.limits, tma=False))):
         ops.quantised_linear(x[:rows], fp8)
         ops.quantised_linear(x, int4)
+    if chosen.limits.fp8:
+        out = round_inputs(x[:rows], 128)
+        latents, weight = x.view(-1, 32, 512)[:rows], x.view(-1, 512, 128)[:32]
+        round_latent_values(latents, weight, out.codes, out.scales)
+
+
+def launch_rounding_kernels():
+    """The heads, norms and activations that round to FP8 for the next product."""
+    for layer, scales in (QWEN3, 32), (GEMMA, 16), (LAYERS[0], 16):
+        launch_attention(layer, 5, 300, 200, out_scales=meta(300, scales, dtype=torch.float32))
+    x = meta(300, 6144, dtype=torch.bfloat16)
+    round_inputs(x, 128, InputNorm(x[0]), norm_bias=x[0], unrounded=x)
+    round_inputs(meta(300, 24_576, dtype=x.dtype), 0, activation="gelu_tanh")
 
 
 def launch_step_ops(rows):
@@ -203,6 +219,8 @@ def launch_variants():
     launch_attention(QWEN3, 5, 300, 200, **features)
     launch_latent_attention(128, torch.bfloat16, max_query_len=1)
     launch_layer_ops(300, torch.float32)
+    if runtime.runtime_for("x", per_head).limits.fp8:
+        launch_rounding_kernels()
     for tokens, rows in (256, 12), (512, 20):
         launch_experts(tokens)
         launch_products(rows)

@@ -13,6 +13,7 @@ from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
+from vllm_plugin.ops.quantised.inputs import room_to_round_into
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.quantised.tiles import TILE_ROWS
 
@@ -30,14 +31,14 @@ def dense(name, rows, dtype=BF16, gated=True):
         ops.quantised_linear(inner, weight, add_to=x)
 
 
-def chained(name, rows):
+def chained(name, rows, group=128):
     """The same MLP on rounded rows, which come from attention where a gate does not round."""
     x = meta(rows, 4096, dtype=BF16)
     sizes = (24_576, 4096), (4096, 12_288)
     up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
-    if chaining.wants_rounded(down, x):
+    if chaining.wants_blocks(down, x):
         chaining.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
-        chaining.project_rounded(chaining.room_to_round_into(x, rows, down.depth), down, add_to=x)
+        chaining.project_rounded(room_to_round_into(x, rows, down.depth, group), down, add_to=x)
 
 
 def experts(name, tokens):
@@ -68,6 +69,7 @@ def report(chip):
     cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
     for rows in 64, 128, 512, 8192:
         cases += [(chained, "FP8 in blocks", rows), (chained, "FP8 by channel", rows)]
+        cases += [(chained, "FP8 in blocks", rows, 256)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:

@@ -1,4 +1,4 @@
-"""Attention and gated products round their results to FP8 for the product that follows."""
+"""Kernels round their results to FP8 for the product that follows."""
 
 from dataclasses import replace
 
@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from tests.ops.helpers import batch_of, randn
-from tests.ops.test_quantised import BF16, FP16, OWN, chip, needs_fp8
+from tests.ops.test_quantised import BF16, FP16, OWN, chip, needs_fp8, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining, weights
+from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
 from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import round_inputs
+from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
+from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.quantised.samples import make_weight
-from vllm_plugin.ops.samples import assert_product_close, share_blocks
+from vllm_plugin.ops.samples import assert_product_close, assert_rounded, share_blocks
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS = "FP8 by channel", "FP8 in blocks"
@@ -29,16 +31,10 @@ def gluon_alone(monkeypatch):
     monkeypatch.delattr(chaining, "launch_product")
 
 
-def values_of(codes, scales):
-    depth = codes.shape[1]
-    spread = scales.repeat_interleave(128 if scales.shape[1] > 1 else depth, 1)
-    return codes[: len(scales)].double() * spread[:, :depth]
-
-
 def assert_rounded_to_fp8(codes, scales, expected, slack):
     """Each block's largest code is 448, and each number is the nearest to `expected`, but for the
     `slack` that the same kernel has without rounding, as a share of the block's largest."""
-    codes, expected = codes.double().unflatten(1, (-1, 128)), expected.unflatten(1, (-1, 128))
+    codes, expected = (x.double().unflatten(1, (scales.shape[1], -1)) for x in (codes, expected))
     largest, scales = expected.abs().amax(2, keepdim=True), scales[:, :, None].double()
     assert torch.equal(codes.abs().amax(2, keepdim=True), 448.0 * (largest > 0).double())
     half_step = 2.0 ** (codes.abs().clamp(min=2**-6).log2().floor() - 4)
@@ -50,18 +46,18 @@ def check_gate(name, rows, outputs, depth, dtype=BF16):
     x, norm = randn(rows, depth, dtype=dtype), InputNorm(randn(depth, dtype=dtype), 0.1, 1.0)
     bias = randn(2 * outputs, dtype=dtype)
     out = chaining.gate_and_round(x, weight, bias, "silu", norm)
-    x = values_of(*round_inputs(OWN, x, weight.group, norm))
+    x = values_of(round_inputs(x, weight.group, norm))
     expected = reference.linear(x, values, bias, activation="silu")
     assert_rounded_to_fp8(out.codes[:rows], out.scales, expected, slack=2**-7)
 
 
-def check_projection(name, rows, outputs, depth):
+def check_projection(name, rows, outputs, depth, group=128):
     weight, values = make_weight(name, (outputs, depth), BF16, DEVICE)
-    sizes = (randn(rows, depth // 128) * 2).exp().repeat_interleave(128, 1)
-    x = chaining.room_to_round_into(sizes, rows, depth)
-    x.codes[:rows], x.scales[:] = weights.round_to_fp8(randn(rows, depth) * sizes, 1, 128)
+    sizes = (randn(rows, depth // group) * 2).exp().repeat_interleave(group, 1)
+    x = room_to_round_into(sizes, rows, depth, group)
+    x.codes[:rows], x.scales[:] = weights.round_to_fp8(randn(rows, depth) * sizes, 1, group)
     bias, stream = randn(outputs), randn(rows, outputs)
-    expected = reference.linear(values_of(x.codes, x.scales), values, bias, add_to=stream)
+    expected = reference.linear(values_of(x), values, bias, add_to=stream)
     assert_product_close(chaining.project_rounded(x, weight, bias, stream), expected, gated=False)
     assert not weight.arrivals.any()
 
@@ -75,9 +71,10 @@ def test_the_portable_gate_rounds(name, arch):
 
 @pytest.mark.parametrize("name", [CHANNELS, BLOCKS])
 @pytest.mark.parametrize("rows", [9, 150])
-def test_the_portable_product_takes_rounded_rows(name, rows):
+@pytest.mark.parametrize(("depth", "group"), [(9 * 128, 128), (5 * 256, 256), (256, 256)])
+def test_the_portable_product_takes_rounded_rows(name, rows, depth, group):
     with chip(fp8=True, arch="sm_90", multiprocessors=24):
-        check_projection(name, rows, 144, 9 * 128)
+        check_projection(name, rows, 144, depth, group)
 
 
 @pytest.mark.usefixtures("gluon_alone")
@@ -95,6 +92,7 @@ def test_each_gluon_tile_takes_rounded_rows(monkeypatch, tile):
     monkeypatch.setattr(tiles, "_fastest", lambda *_: tile)
     for rows in 9, 70, 2900:
         check_projection(CHANNELS, rows, 2000, 25 * 128)
+        check_projection(BLOCKS, rows, 2048, 13 * 256, 256)
 
 
 @pytest.mark.parametrize("rows", [64, 512, 8192])
@@ -116,31 +114,83 @@ def test_experts_round_between_their_products():
     assert_product_close(out, expected, gated=False)
 
 
+@pytest.mark.parametrize("group", [0, 128])
+@pytest.mark.parametrize("before", ["LayerNorm", "gelu", "gelu_tanh"])
+def test_a_layer_norm_and_a_plain_activation_round(before, group):
+    x = (randn(37, 700) + 1)[:, 16:656]
+    unrounded = x.new_empty(x.shape)
+    if before == "LayerNorm":
+        gain, bias = randn(640), randn(640)
+        out = round_inputs(x, group, InputNorm(gain, 0.1), norm_bias=bias, unrounded=unrounded)
+        expected = reference.layer_norm(x, gain, bias, 0.1)
+    else:
+        out = round_inputs(x, group, activation=before, unrounded=unrounded)
+        expected = reference.gelu(x, approximate="none" if before == "gelu" else "tanh")
+    assert_rounded_to_fp8(out.codes[:37], out.scales, expected, slack=1e-5)
+    assert_rounded(unrounded, expected)
+
+
+@pytest.mark.parametrize("name", [CHANNELS, BLOCKS])
+def test_rounding_ahead_changes_no_bit_of_a_gate_or_of_experts(name):
+    x, shares = randn(70, 384), torch.rand(70, 2, device=DEVICE)
+    ids = torch.rand(70, 3, device=DEVICE).argsort()[:, :2].int()
+    sizes = (3, 512, 384), (3, 384, 256), (512, 384)
+    w13, w2, gate = (make_weight(name, size, BF16, DEVICE)[0] for size in sizes)
+    with chip(fp8=True):
+        assert experts_take_rounded(w13, x, 2, 3)
+        assert not experts_take_rounded(w13, x[:24], 2, 3)
+        rounded, options = round_inputs(x, w13.group), {"expert_map": None, "add_to": None}
+        out = multiply_experts(rounded, w13, w2, shares, ids, activation="silu", **options)
+        assert torch.equal(out, ops.quantised_experts(x, w13, w2, shares, ids))
+        out = chaining.project_rounded(rounded, gate, activation="silu")
+        assert torch.equal(out, ops.quantised_linear(x, gate, activation="silu"))
+
+
+@pytest.mark.parametrize("rank", [512, 80])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_values_of_latents_are_rounded(rank, transposed):
+    latents = randn(70, 3, rank) * randn(70, 3, 1).exp()
+    weight = randn(3, 160, rank)[:, 32:].mT if transposed else randn(rank, 3, 128).transpose(0, 1)
+    out = room_to_round_into(latents, 70, 3 * 128)
+    round_latent_values(latents, weight, out.codes, out.scales)
+    expected = torch.einsum("thr,hrv->thv", latents.double(), weight.double()).flatten(1)
+    assert_rounded_to_fp8(out.codes[:70], out.scales, expected, slack=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "expected"),
+    [(128, 7, 128), (256, 1, 256), (64, 4, 128), (64, 7, None), (96, 4, None), (32, 4, None)],
+)
+def test_attention_rounds_only_whole_blocks(size, group, expected):
+    assert chaining.group_of_heads(size, group) == expected
+
+
 def test_only_a_product_that_would_round_asks_for_it():
     weight, x = make_weight(BLOCKS, (16, 256), BF16, DEVICE)[0], randn(65, 256)
     with chip(fp8=True):
-        assert chaining.wants_rounded(weight, x)
-        assert not chaining.wants_rounded(weight, x[:8])
-        assert not chaining.wants_rounded(make_weight(CHANNELS, (16, 256), BF16, DEVICE)[0], x)
-        assert not chaining.wants_rounded(replace(weight, fp8_inputs=False), x)
+        assert chaining.wants_blocks(weight, x)
+        assert not chaining.wants_blocks(weight, x[:8])
+        assert not chaining.wants_blocks(make_weight(CHANNELS, (16, 256), BF16, DEVICE)[0], x)
+        assert not chaining.wants_blocks(replace(weight, fp8_inputs=False), x)
         with runtime.using(replace(runtime.runtime_for("x", x), kernels={"quantised_linear": min})):
-            assert not chaining.wants_rounded(weight, x)
+            assert not chaining.wants_blocks(weight, x)
     with chip(fp8=False):
-        assert not chaining.wants_rounded(weight, x)
+        assert not chaining.wants_blocks(weight, x)
 
 
 @pytest.mark.usefixtures("either_tiles")
 @pytest.mark.parametrize("kind", ["mixed", "shared prefixes", "FP8 cache"])
-def test_attention_rounds_each_head(kind):
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_attention_rounds_each_head_or_pair(kind, size):
     requests = [(1, 400), (1, 300), (270, 400), (1, 17), (3, 90)]
-    batch = batch_of(requests, head_size=128, padding_tokens=3)
+    batch = batch_of(requests, head_size=size, padding_tokens=3)
     options = {"scale": batch.scale, "sinks": randn(4)}
     if kind == "FP8 cache":
         batch = replace(batch, k_cache=batch.k_cache.to(FP8), v_cache=batch.v_cache.to(FP8))
     if kind == "shared prefixes":
         share_blocks(batch, [0, 1], 256)
     expected = reference.paged_attention(*batch.tensors, **options).flatten(1)
-    scales = batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
+    scales = batch.q.new_empty((len(batch.q), 2 if size == 64 else 4), dtype=torch.float32)
     chosen = runtime.runtime_for("q", batch.q)
     if kind == "FP8 cache" and DEVICE == "cpu":
         pytest.skip("a chip with FP8 widens its cache in PTX")
@@ -157,6 +207,7 @@ def test_bad_arguments_of_rounded_attention_are_named():
     for fp8, options, message in [
         (False, {"out_scales": scales}, "out_scales needs a chip with FP8"),
         (True, {"out_scales": scales[:1]}, "out_scales must have shape"),
+        (True, {"out_scales": scales[:, :1]}, "out_scales must have shape"),
         (True, {"out_scales": scales, "out": batch.q}, "out must have dtype"),
         (True, {"out_scales": scales, "log_sums": scales}, "cannot serve log_sums"),
     ]:

@@ -23,7 +23,7 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
     unused |= set() if chip == "sm_90" else ON_HOPPER
-    unused |= set() if limits.fp8 else {"_round_inputs_kernel"}
+    unused |= set() if limits.fp8 else {"_round_inputs_kernel", "_latent_values_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
     limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []

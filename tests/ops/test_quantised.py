@@ -38,6 +38,12 @@ def chip(**changes):
     return runtime.using(replace(OWN, limits=replace(OWN.limits, **changes)))
 
 
+def values_of(rounded):
+    codes = rounded.codes[: len(rounded)].double()
+    depth = codes.shape[1]
+    return codes * rounded.scales.repeat_interleave(rounded.group or depth, 1)[:, :depth]
+
+
 def check_linear(x, weight, values, **options):
     expected = reference.linear(x, values, **options)
     out = ops.quantised_linear(x, weight, **options)
@@ -115,12 +121,13 @@ def test_many_rows_are_rounded_to_fp8_after_their_norm(name, outputs, activation
     weight, values = make_weight(name, (outputs, 400), BF16, DEVICE)
     x, gain = randn(40, 400) * randn(40, 1).exp(), randn(400)
     x[7] = 0
-    codes, scales = round_inputs(OWN, x, weight.group, InputNorm(gain, 1e-6))
+    out = round_inputs(x, weight.group, InputNorm(gain, 1e-6))
+    codes, scales = out.codes[:40], out.scales
     exact = reference.rms_norm(x, gain, 1e-6)
     expected_codes, expected_scales = weights.round_to_fp8(exact, 1, weight.group)
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 1e-3  # ties
-    rounded = codes.double() * scales.repeat_interleave(weight.group or 400, 1)[:, :400]
+    rounded = values_of(out)
     with chip(fp8=True, arch="sm_90"):
         out = ops.quantised_linear(x, weight, norm_weight=gain, activation=activation)
         check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=gain)

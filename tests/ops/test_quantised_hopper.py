@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.ops.helpers import randn
-from tests.ops.test_quantised import BF16, FP16, OWN
+from tests.ops.test_quantised import BF16, FP16, OWN, values_of
 from tests.support import DEVICE, run_python
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
@@ -36,9 +36,8 @@ def check(x, weight, values, norm_weight=None, **options):
     """Against x as the kernel gets it. test_quantised.py checks the rounding."""
     norm = {"norm_weight": norm_weight, "eps": 0.1, "norm_offset": 1.0}
     if weight.kind == "fp8" and len(x) > tiles.FEW_ROWS:
-        codes, scales = round_inputs(OWN, x, weight.group, InputNorm(*norm.values()))
-        spread = scales.repeat_interleave(weight.group or weight.depth, 1)[:, : weight.depth]
-        expected = reference.linear(codes.double() * spread, values, **options)
+        rounded = round_inputs(x, weight.group, InputNorm(*norm.values()))
+        expected = reference.linear(values_of(rounded), values, **options)
     else:
         expected = reference.linear(x, values, **norm, **options)
     out = ops.quantised_linear(x, weight, **norm, **options)

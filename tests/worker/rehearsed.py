@@ -19,6 +19,7 @@ from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
+from vllm_plugin.attention.latent.metadata import Expansion, LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.host.batch import Batch
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
@@ -33,18 +34,30 @@ def run_decoder(config, folder):
     with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
         model = TritonDecoderForCausalLM(vllm_config=config)
     layers = config.compilation_config.static_forward_context
+    block_size, mla = config.cache_config.block_size, config.model_config.use_mla
+    dtype = config.model_config.dtype
     for layer in layers.values():
-        sizes = 9, config.cache_config.block_size, layer.num_kv_heads, 2 * layer.head_size
-        layer.kv_cache = meta(*sizes, dtype=layer.dtype).transpose(1, 2)
-    spec = SimpleNamespace(block_size=config.cache_config.block_size)
-    builder = PagedMetadataBuilder(spec, list(layers), config, torch.device("meta"))
+        if mla:
+            layer.process_weights_after_loading()
+            layer.kv_cache = meta(9, block_size, layer.head_size, dtype=dtype)
+        else:
+            sizes = 9, block_size, layer.num_kv_heads, 2 * layer.head_size
+            layer.kv_cache = meta(*sizes, dtype=dtype).transpose(1, 2)
+    make = LatentMetadataBuilder if mla else PagedMetadataBuilder
+    builder = make(SimpleNamespace(block_size=block_size), [*layers], config, torch.device("meta"))
     for requests, tokens in (1, 1), (5, 5), (40, 40), (3, 200):  # The 40 share prefixes.
         index, longest = meta(tokens, dtype=torch.int64), tokens - requests + 1
         batch = Batch(meta(requests + 1), meta(requests), meta(requests, 7), tokens, longest, 9000)
         batch = replace(batch, shares_prefixes=requests == 40)
-        metadata, slots = (dict.fromkeys(layers, each) for each in (builder.plan(batch), index))
-        with set_forward_context(metadata, config, slot_mapping=slots):
-            model.compute_logits(model(index, index))
+        steps = [builder.plan(batch)]
+        if mla and longest > 1:  # in one round and in two, from a token that aligns nothing
+            rounds = [Expansion(1, meta(5), replace(batch, num_tokens=tokens - 1))]
+            expanding = replace(steps[0], workspace=builder._expanded)
+            steps += [replace(expanding, expansions=rounds * count) for count in (1, 2)]
+        for step in steps:
+            metadata, slots = (dict.fromkeys(layers, each) for each in (step, index))
+            with set_forward_context(metadata, config, slot_mapping=slots):
+                model.compute_logits(model(index, index))
 
 
 def main(folder):

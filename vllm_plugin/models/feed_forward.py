@@ -1,5 +1,8 @@
 """The decoder's MLP, and its mixture of experts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 from vllm.config import VllmConfig
@@ -22,8 +25,10 @@ from vllm_plugin.models.products import (
     norm_and_project,
     project_and_add,
     project_part,
+    takes_rounded,
 )
-from vllm_plugin.ops.quantised.inputs import AnyRows
+from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
+from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, round_inputs
 
 
 class Mlp(nn.Module):
@@ -41,12 +46,14 @@ class Mlp(nn.Module):
             self.c_fc = ColumnParallelLinear(outer, inner, **named("c_fc", bias))
         self.down_proj = RowParallelLinear(inner, outer, **named("down_proj", bias))
 
-    def inner(self, norm: Norm | None, x: torch.Tensor) -> AnyRows:
+    def inner(self, norm: Norm | None, x: AnyRows) -> AnyRows:
         if self.gated:
             assert self.activation is not None
             return norm_and_gate(norm, self.gate_up_proj, x, self.activation, self.down_proj)
-        approximate = "tanh" if self.activation == "gelu_tanh" else "none"
-        return ops.gelu(norm_and_project(norm, self.c_fc, x), approximate=approximate)
+        x = norm_and_project(norm, self.c_fc, x)
+        if takes_rounded(self.down_proj, x):
+            return round_inputs(x, self.down_proj.quantised.group, activation=self.activation)
+        return ops.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
 
     def forward(self, norm: Norm, residual: Residual) -> None:
         project_and_add(self.down_proj, self.inner(norm, residual.stream), residual)
@@ -61,6 +68,7 @@ class MixtureOfExperts(nn.Module):
         assert experts is not None
         assert family.activation is not None
         self.activation, self.ranks = family.activation, get_tensor_model_parallel_world_size()
+        self.top_k, self.count = experts.top_k, experts.count
         self.gate = ReplicatedLinear(outer, experts.count, bias=False, prefix=f"{prefix}.gate")
         self.gate.e_score_correction_bias = None
         if experts.bias:
@@ -87,23 +95,39 @@ class MixtureOfExperts(nn.Module):
             prefix=f"{prefix}.experts",
         )
 
+    def _normed(self, norm: Norm, stream: torch.Tensor) -> tuple[torch.Tensor, AnyRows, AnyRows]:
+        """As the router, the routed experts and the shared ones take it, from one kernel."""
+        w13: Any = getattr(self.experts.routed_experts, "quantised", [None])[0]
+        shared: Any = self.shared_experts and self.shared_experts.gate_up_proj
+        for_routed = w13 and experts_take_rounded(w13, stream, self.top_k, self.count)
+        for_shared = shared and takes_rounded(shared, stream, self.activation)
+        if not (for_routed or for_shared):
+            x = norm(stream)
+            return x, x, x
+        x = stream.new_empty(stream.shape)
+        rounded = norm.rounding(stream, (w13 if for_routed else shared.quantised).group, x)
+        return x, rounded if for_routed else x, rounded if for_shared else x
+
     def forward(self, norm: Norm, residual: Residual) -> None:
         """The residual's scale is part of the routing weights."""
-        x, routed, shared = norm(residual.stream), self.experts.routed_experts, self.shared_experts
+        routed, shared = self.experts.routed_experts, self.shared_experts
+        x, routed_x, shared_x = self._normed(norm, residual.stream)
         logits = ops.linear(x, self.gate.weight, settled_weight=True, unrounded=True)
         if self.experts.moe_config.dp_size > 1:  # vLLM's layer gathers the replicas' tokens.
             residual.stream.add_(self.experts(x, logits))
             if shared is not None:
-                project_and_add(shared.down_proj, shared.inner(None, x), residual._replace(scale=1))
+                inner = shared.inner(None, shared_x)
+                project_and_add(shared.down_proj, inner, residual._replace(scale=1))
             return
         weights, ids = self.experts.router.select_experts(x, logits)
         total = residual.stream if self.ranks == 1 else None
         if shared is not None:
-            total = project_part(shared.down_proj, shared.inner(None, x), total)
+            total = project_part(shared.down_proj, shared.inner(None, shared_x), total)
         quantised = getattr(routed, "quantised", None)
         w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
-        total = (ops.quantised_experts if quantised else ops.fused_experts)(
-            x, w13, w2, weights, ids,
+        run: Callable[..., Any] = ops.quantised_experts if quantised else ops.fused_experts
+        total = (multiply_experts if isinstance(routed_x, RoundedRows) else run)(
+            routed_x, w13, w2, weights, ids,
             activation=self.activation, expert_map=routed.expert_map, add_to=total,
         )  # fmt: skip
         if self.ranks > 1:

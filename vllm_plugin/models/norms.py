@@ -5,6 +5,8 @@ from torch import nn
 
 from vllm_plugin import ops
 from vllm_plugin.models.description import Family
+from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 
 
 class Norm(nn.Module):
@@ -20,3 +22,9 @@ class Norm(nn.Module):
         if self.bias is not None:
             return ops.layer_norm(x, self.weight, self.bias, self.eps)
         return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
+
+    def rounding(
+        self, x: torch.Tensor, group: int, unrounded: torch.Tensor | None = None
+    ) -> RoundedRows:
+        norm = InputNorm(self.weight, self.eps, self.offset)
+        return round_inputs(x, group, norm, norm_bias=self.bias, unrounded=unrounded)

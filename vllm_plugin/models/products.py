@@ -43,13 +43,30 @@ def _product(layer: Any, x: AnyRows, bias: torch.Tensor | None, **fused: Any) ->
     return ops.quantised_linear(x, layer.quantised, bias, **fused)
 
 
+def _quantised(layer: Any) -> bool:
+    return "quantised" in vars(layer) and _is_plain(layer)
+
+
+def takes_rounded(layer: Any, like: AnyRows, activation: str | None = None) -> bool:
+    """Whether a kernel that sees whole rows should round them to FP8 for this layer."""
+    return _quantised(layer) and chaining.takes_rounded(layer.quantised, like, activation)
+
+
+def wants_blocks(layer: Any, like: AnyRows) -> bool:
+    """The same for a kernel that sees only blocks of a row."""
+    return _quantised(layer) and chaining.wants_blocks(layer.quantised, like)
+
+
 def norm_and_project(
-    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str | None = None
+    norm: Norm | None, layer: Any, x: AnyRows, activation: str | None = None
 ) -> torch.Tensor:
     """For a column-parallel or replicated layer. An activation gates."""
+    if isinstance(x, RoundedRows):  # and normed
+        return _product(layer, x, layer.bias, activation=activation)
     plain = _is_plain(layer)
     if norm is not None and (norm.bias is not None or not plain):
-        x, norm = norm(x), None
+        rounds = takes_rounded(layer, x, activation)
+        x, norm = norm.rounding(x, layer.quantised.group) if rounds else norm(x), None
     if not plain:
         return layer(x) if activation is None else activate_and_mul(layer(x), activation)
     fused: dict[str, Any] = {}
@@ -58,18 +75,12 @@ def norm_and_project(
     return _product(layer, x, layer.bias, activation=activation, **fused)
 
 
-def wants_rounded(layer: Any, like: torch.Tensor) -> bool:
-    """Whether the kernel before this layer should round to FP8, for as many rows as `like` has."""
-    is_quantised = "quantised" in vars(layer) and _is_plain(layer)
-    return is_quantised and chaining.wants_rounded(layer.quantised, like)
-
-
 def norm_and_gate(
-    norm: Norm | None, layer: Any, x: torch.Tensor, activation: str, following: Any
+    norm: Norm | None, layer: Any, x: AnyRows, activation: str, following: Any
 ) -> AnyRows:
     """The input of the `following` layer."""
-    can_fuse = "quantised" in vars(layer) and (norm is None or norm.bias is None)
-    if can_fuse and wants_rounded(following, x):
+    can_fuse = _quantised(layer) and (norm is None or norm.bias is None)
+    if can_fuse and wants_blocks(following, x):
         fused = InputNorm() if norm is None else InputNorm(norm.weight, norm.eps, norm.offset)
         rounded = chaining.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
         if rounded is not None:

@@ -31,10 +31,10 @@ from vllm_plugin.models.products import (
     linear_options,
     norm_and_project,
     project_and_add,
-    wants_rounded,
+    wants_blocks,
 )
-from vllm_plugin.ops.quantised.chaining import room_to_round_into
-from vllm_plugin.ops.quantised.inputs import AnyRows
+from vllm_plugin.ops.quantised.chaining import group_of_heads
+from vllm_plugin.ops.quantised.inputs import AnyRows, room_to_round_into
 from vllm_plugin.ops.quantised.weights import CHUNK
 
 _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's
@@ -79,15 +79,15 @@ class SelfAttention(nn.Module):
             per_layer_sliding_window=window,
             prefix=f"{prefix}.attn",
         )
-        # A program of attention sees whole heads, so it can round those that are one block.
-        self._can_round = size == CHUNK and getattr(self.attn.impl, "rounds_output", False)
+        rounds = getattr(self.attn.impl, "rounds_output", False)
+        self._scale_group = group_of_heads(size, heads // kv_heads) if rounds else None
 
     def _attend(self, q: torch.Tensor) -> AnyRows:
         """Without keys and values, vLLM's layer skips its own cache write."""
-        if not (self._can_round and wants_rounded(self.o_proj, q)):
+        if not (self._scale_group and wants_blocks(self.o_proj, q)):
             return self.attn(q, None, None)
-        out = room_to_round_into(q, len(q), q.shape[1] * CHUNK)
-        codes, name = out.codes[: len(q)].view(q.shape), self.attn.layer_name
+        out = room_to_round_into(q, len(q), q.shape[1] * self.head_size, self._scale_group)
+        codes, name = out.by_head(q.shape[1]), self.attn.layer_name
         unified_attention_with_output(q, None, None, codes, name, output_block_scale=out.scales)
         return out
 
@@ -162,9 +162,12 @@ class LatentSelfAttention(nn.Module):
         else:
             latent = norm_and_project(norm, self.kv_a_proj_with_mqa, stream)
             q = norm_and_project(norm, self.q_proj, stream)
+        q, rounded = q.unflatten(1, (-1, self.head_size)), None
+        if sizes.value_size == CHUNK and wants_blocks(self.o_proj, q):
+            rounded = room_to_round_into(q, len(q), q.shape[1] * CHUNK)
         out = self.attn.impl.cache_and_attend(
-            self.attn.layer_name, positions, q.unflatten(1, (-1, self.head_size)), latent,
+            self.attn.layer_name, positions, q, latent,
             self.kv_a_layernorm.weight, self.rotary_emb.cos_sin_cache,
-            eps=_LATENT_EPS, neox=self.neox,
+            eps=_LATENT_EPS, neox=self.neox, rounded=rounded,
         )  # fmt: skip
-        project_and_add(self.o_proj, out, residual)
+        project_and_add(self.o_proj, out if rounded is None else rounded, residual)

@@ -25,7 +25,7 @@ def _key_part(q_ptr, q_strides, k_ptr, k_strides, SIZE: gl.constexpr, C: gl.cons
 
 @gluon.jit(
     do_not_specialize=["table_stride"],
-    do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr"],
+    do_not_specialize_on_alignment=["table_ptr", "out_log_sums_ptr", "out_scales_ptr"],
 )
 def hopper_attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, out_log_sums_ptr,

@@ -131,7 +131,10 @@ def store_results(total, row_max, row_sum, results, unit, skipped, first_column,
             state, out_ptrs, mask, results.out_log_sums_ptr, results.sinks_ptr, token, head, exists,
             C.kv_heads * C.group,
         )  # fmt: skip
-        out = round_rows(out, results.out_scales_ptr, token, head, exists, C.kv_heads * C.group)
+        out = round_rows(
+            out, results.out_scales_ptr, row, token, head, exists, C.kv_heads * C.group,
+            C.paired_scales,
+        )  # fmt: skip
         out = out.to(out_ptrs.dtype.element_ty)
         if not C.latent:  # which has no shared memory left for this
             out = gl.convert_layout(out, _store_layout(COLUMNS))

@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     scale_rows: int
     activation: str | None
     add: bool
-    x_in_blocks: bool = False
+    x_span: int = 0  # `RoundedRows.chunks_in_a_scale`
 
 
 _FALLBACK = Fallback("a quantised product for Hopper")
@@ -87,16 +87,12 @@ def _launch_many_rows(
     if tile is None:
         assert out_scales is None, "the caller asks for a tile before it asks for rounding"
         tile = tiles.many_rows_tile(
-            weight.kind, layer.x_in_blocks, rows, weight.outputs, depth, room
+            weight.kind, layer.x_span > 0, rows, weight.outputs, depth, room
         )
     down, across = tile.grid(rows, weight.outputs)
     more: torch.Tensor | None
     if isinstance(x, RoundedRows):
         more, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.depth
-    elif weight.kind == "fp8":
-        # TMA is slow to make up rows past the end, so it gets spare ones that nothing stores.
-        x, more = round_inputs(runtime, x, weight.group, norm, down * tile.rows * tile.x_tiles)
-        codes, words = weight.codes.view(FP8), tile.depth
     else:
         x, more, codes, words = _normed(x, norm), weight.zeros, weight.codes, CHUNK // 4
     size, stride = x.element_size(), codes.shape[1]
@@ -157,8 +153,10 @@ def try_launch(
     """False leaves the work to the portable kernel."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     few, outputs = len(x) <= tiles.FEW_ROWS, weight.outputs // (1 if activation is None else 2)
-    in_blocks = isinstance(x, RoundedRows) or (weight.kind == "fp8" and weight.group > 0)
-    layer = Layer(weight.kind, outputs, weight.depth, *scales, activation, add, in_blocks)
+    if weight.kind == "fp8" and not (few or isinstance(x, RoundedRows)):
+        x = round_inputs(x, weight.group, norm)
+    x_span = x.chunks_in_a_scale(weight) if isinstance(x, RoundedRows) else 0
+    layer = Layer(weight.kind, outputs, weight.depth, *scales, activation, add, x_span)
     launch: Callable[..., None] = _launch_few_rows if few else _launch_many_rows
     return _FALLBACK.attempt(
         (weight.kind, few), lambda: launch(runtime, layer, x, weight, bias, norm, out)

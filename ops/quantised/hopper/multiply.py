@@ -59,7 +59,8 @@ def _load_block_scales(
         chunk = gl.minimum(turn * (T.depth // 128) + offset, BLOCKS - 1)
         by_row, own, other = (), 1.0, 1.0  # type: tuple, float, float
         for piece in gl.static_range(len(rows)):
-            by_row += (gl.load(x_scales_ptr + (rows[piece] * BLOCKS + chunk)),)
+            at = rows[piece] * (BLOCKS // L.x_span) + chunk // L.x_span
+            by_row += (gl.load(x_scales_ptr + at),)
         if L.group > 0:
             own = gl.load(scales_ptr + chunk + rows_of(column, L) // 128 * BLOCKS)
             other = gl.load(scales_ptr + chunk + rows_of(column + OTHER, L) // 128 * BLOCKS)
@@ -69,9 +70,9 @@ def _load_block_scales(
 
 @gluon.jit
 def _multiply_turn(x, weights, zeros, L: gl.constexpr, T: gl.constexpr):
-    """Its sums, in one part for each scale that a row of x has there."""
+    """Its sums, in one part for each chunk if those are scaled."""
     weights = weights.reshape([T.columns, T.depth])
-    if L.x_in_blocks and T.depth > 128:
+    if L.x_span > 0 and T.depth > 128:
         parts = ()  # type: tuple
         for chunk in gl.static_range(x.shape[1] // 128):
             left, right = x.slice(128 * chunk, 128, 1), weights.slice(128 * chunk, 128, 1)
@@ -104,10 +105,10 @@ def _multiply_fp8(
         rows, totals = (), (zeros,) * PIECES  # type: tuple, tuple
         for piece in gl.static_range(DOWN):
             rows += (gl.minimum(down + 64 * piece, work.rows - 1),)
-        if L.x_in_blocks:
+        if L.x_span > 0:
             ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, first, L, T)
         for turn in range(first, last):
-            if L.x_in_blocks:
+            if L.x_span > 0:
                 scales = ahead
                 ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, turn + 1, L, T)
             mbarrier.wait(ring.filled.index(slot), lap)
@@ -121,7 +122,7 @@ def _multiply_fp8(
                 total = totals[piece]
                 for chunk in gl.static_range(len(parts)):
                     part = parts[chunk]
-                    if L.x_in_blocks:
+                    if L.x_span > 0:
                         by_row, own, other = scales[chunk]
                         scale = by_row[piece % DOWN]
                         in_other = piece >= DOWN if L.activation is None else across & 8 != 0
@@ -143,7 +144,7 @@ def _multiply_fp8(
                 if piece % DOWN == 0:
                     by_column = gl.load(scales_ptr + rows_of(start + across, L))
                 total *= by_column
-            if not L.x_in_blocks:
+            if L.x_span == 0:
                 total *= gl.load(x_scales_ptr + rows[piece % DOWN])
             if results.out_scales_ptr is not None:
                 scaled += (total,)
