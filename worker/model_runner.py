@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_plugin.attention.latent.layer import LatentAttentionImpl
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.host.runner import (
@@ -139,6 +140,9 @@ class TritonModelRunner(GPUModelRunner):
         if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
             for power in range((self.max_num_tokens - 1).bit_length() + 1):
                 self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
+        for layer in self.compilation_config.static_forward_context.values() if quantised else ():
+            if isinstance(getattr(layer, "impl", None), LatentAttentionImpl):
+                layer.impl.warm_up(layer)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
             if isinstance(self.get_model(), TritonDecoderForCausalLM):  # All of it has now run.

@@ -1,8 +1,8 @@
 """The ops that an engine will call, called on meta tensors so that they can be compiled early.
 
 It goes by the config, before there is a model or a cache. A variant that it misses costs time at
-start-up, where the warm-up steps compile it. Only this reaches those of a quantised MLA layer that
-need a long context.
+start-up, where the warm-up steps compile it. The exception is MLA that rounds to FP8: those steps
+expand its keys in one round, and only this reaches the kernels for several.
 """
 
 import itertools
@@ -136,7 +136,6 @@ def _latent_attention(config: VllmConfig, family: Family, latent: Latent) -> Non
         attend(q, k, v, k_rest=k_rest, out_scales=out.scales)
         weight = _meta(dtype, heads, latent.rank, group)
         round_latent_values(absorbed, weight, out.codes, out.scales)
-    # Its rows are a round's keys, which no step's size bounds.
     kv_b_proj = _weight(config, heads * (latent.plain + latent.value_size), latent.rank)
     for rows in () if torch.is_tensor(kv_b_proj) else _doublings(block_size - 1, MOST_ROWS):
         keys = _meta(dtype, rows, latent.rank + latent.rotated)

@@ -13,6 +13,7 @@ from vllm_plugin import ops
 from vllm_plugin.attention.latent.metadata import LatentMetadata
 from vllm_plugin.host.batch import cache_scales, typed
 from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 from vllm_plugin.ops.quantised.latents import round_latent_values
 
@@ -59,6 +60,12 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
 
     def shape_of(self, layer: Any) -> ops.AttentionShape:
         return self.absorbed_shape
+
+    def warm_up(self, layer: Any) -> None:
+        """A quantised kv_b_proj has a tile for each doubling of a round's keys."""
+        latents = layer.W_UV.new_zeros((min(self.most_expanded_tokens, MOST_ROWS), self.head_size))
+        for power in range(4, (len(latents) - 1).bit_length() + 1):  # A block has 16 or more.
+            layer.kv_b_proj(latents[: 1 << power, : self.absorbed_shape.head_size])
 
     def cache_and_attend(
         self,

@@ -63,6 +63,15 @@ def make_layer(value=VALUE, dtype=torch.float32):
     return module, weight, LatentMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
 
 
+def test_warming_up_expands_each_doubling_of_keys_as_a_round_lays_them_out():
+    module, _, _ = make_layer()
+    module.kv_b_proj = mock.Mock()
+    module.impl.warm_up(module)
+    inputs = [call.args[0] for call in module.kv_b_proj.call_args_list]
+    assert [len(x) for x in inputs] == [16, 32, 64, 128, 11 * 16]
+    assert {(x.shape[1], x.stride(0)) for x in inputs} == {(RANK, RANK + ROTATED)}
+
+
 every_way = pytest.mark.parametrize(
     ("requests", "rounds"),
     [
