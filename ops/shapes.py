@@ -23,6 +23,11 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def doublings(least: int, most: int) -> list[int]:
+    """The powers of two from the first that holds `least` to the first that holds `most`."""
+    return [1 << power for power in range((least - 1).bit_length(), (most - 1).bit_length() + 1)]
+
+
 def padded_head_size(size: int) -> int:
     """The width of a tile that holds one head: a power of two that tl.dot accepts."""
     return max(16, next_power_of_2(size))

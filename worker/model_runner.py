@@ -23,6 +23,7 @@ from vllm_plugin.host.runner import (
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
+from vllm_plugin.ops.shapes import doublings
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
@@ -138,8 +139,8 @@ class TritonModelRunner(GPUModelRunner):
         # Each tile of experts, and of quantised or invariant products, serves at least a doubling.
         quantised = self.vllm_config.quant_config is not None
         if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
-            for power in range((self.max_num_tokens - 1).bit_length() + 1):
-                self._dummy_run(min(1 << power, self.max_num_tokens), skip_eplb=True)
+            for tokens in doublings(1, self.max_num_tokens):
+                self._dummy_run(min(tokens, self.max_num_tokens), skip_eplb=True)
         for layer in self.compilation_config.static_forward_context.values() if quantised else ():
             if isinstance(getattr(layer, "impl", None), LatentAttentionImpl):
                 layer.impl.warm_up(layer)

@@ -28,7 +28,7 @@ from vllm_plugin.ops.quantised import chaining, weights
 from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
 from vllm_plugin.ops.quantised.latents import round_latent_values
-from vllm_plugin.ops.shapes import FP8, ROW_CLASSES
+from vllm_plugin.ops.shapes import FP8, ROW_CLASSES, doublings
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
 
@@ -54,11 +54,6 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
         return weights.fp8_weight(_meta(FP8, *shape), scales, fp8_inputs=scheme.fp8_inputs)
     codes, zeros = _meta(torch.uint8, *shape), _meta(torch.uint8, *groups) if scheme.zeros else None
     return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
-
-
-def _doublings(beyond: int, most: int) -> list[int]:
-    """Quantised and invariant products have a tile for each."""
-    return [1 << power for power in range(beyond.bit_length(), (most - 1).bit_length() + 1)]
 
 
 def _wants_blocks(config: VllmConfig, name: str, rows: int) -> bool:
@@ -137,7 +132,7 @@ def _latent_attention(config: VllmConfig, family: Family, latent: Latent) -> Non
         weight = _meta(dtype, heads, latent.rank, group)
         round_latent_values(absorbed, weight, out.codes, out.scales)
     kv_b_proj = _weight(config, heads * (latent.plain + latent.value_size), latent.rank)
-    for rows in () if torch.is_tensor(kv_b_proj) else _doublings(block_size - 1, MOST_ROWS):
+    for rows in () if torch.is_tensor(kv_b_proj) else doublings(block_size, MOST_ROWS):
         keys = _meta(dtype, rows, latent.rank + latent.rotated)
         ops.quantised_linear(keys[:, : latent.rank], kv_b_proj)
 
@@ -148,7 +143,8 @@ def _products(config: VllmConfig, family: Family) -> None:
     adds: tuple[str, ...] = ("o_proj", "down_proj", "shared down_proj")
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
-    larger = _doublings(ROW_CLASSES[-1], config.scheduler_config.max_num_batched_tokens)
+    # Quantised and invariant products have a tile for each doubling.
+    larger = doublings(ROW_CLASSES[-1] + 1, config.scheduler_config.max_num_batched_tokens)
     groups: dict[tuple[str, int], int | None] = {}  # by the products and rows that come rounded
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))

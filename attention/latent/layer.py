@@ -16,6 +16,7 @@ from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 from vllm_plugin.ops.quantised.latents import round_latent_values
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, doublings
 
 _EXPANDED_BYTES = 1 << 29
 
@@ -64,8 +65,8 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
     def warm_up(self, layer: Any) -> None:
         """A quantised kv_b_proj has a tile for each doubling of a round's keys."""
         latents = layer.W_UV.new_zeros((min(self.most_expanded_tokens, MOST_ROWS), self.head_size))
-        for power in range(4, (len(latents) - 1).bit_length() + 1):  # A block has 16 or more.
-            layer.kv_b_proj(latents[: 1 << power, : self.absorbed_shape.head_size])
+        for keys in doublings(BLOCK_SIZE_MULTIPLE, len(latents)):
+            layer.kv_b_proj(latents[:keys, : self.absorbed_shape.head_size])
 
     def cache_and_attend(
         self,
@@ -158,9 +159,9 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         scales: torch.Tensor | None,
     ) -> None:
         shape, rank = self.expanded_shape, self.absorbed_shape.head_size
-        name, by_head = "out_scales", scales
-        if by_head is None:
-            name, by_head = "log_sums", q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        log_sums = None
+        if scales is None:
+            log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         for expansion in metadata.expansions:
             batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
             if latents.dtype != q.dtype:
@@ -170,12 +171,13 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
             expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
             k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
-            extra: dict[str, Any] = {name: by_head[tokens]}
             ops.paged_attention(
                 q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
                 k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
-                out=out[tokens], plan=metadata.plan(expansion), **extra,
+                log_sums=None if log_sums is None else log_sums[tokens],
+                out_scales=None if scales is None else scales[tokens],
+                out=out[tokens], plan=metadata.plan(expansion),
             )  # fmt: skip
             del latents, expanded, k, v  # or two rounds' would be held at once
         if tokens.stop < out.shape[0]:

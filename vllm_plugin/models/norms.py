@@ -23,8 +23,11 @@ class Norm(nn.Module):
             return ops.layer_norm(x, self.weight, self.bias, self.eps)
         return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
 
+    def fused(self) -> InputNorm:
+        """As the kernel after it takes it, without the bias."""
+        return InputNorm(self.weight, self.eps, self.offset)
+
     def rounding(
         self, x: torch.Tensor, group: int, unrounded: torch.Tensor | None = None
     ) -> RoundedRows:
-        norm = InputNorm(self.weight, self.eps, self.offset)
-        return round_inputs(x, group, norm, norm_bias=self.bias, unrounded=unrounded)
+        return round_inputs(x, group, self.fused(), norm_bias=self.bias, unrounded=unrounded)

@@ -18,9 +18,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation import activate_and_mul
-from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
-from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows
+from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
@@ -81,7 +80,7 @@ def norm_and_gate(
     """The input of the `following` layer."""
     can_fuse = _quantised(layer) and (norm is None or norm.bias is None)
     if can_fuse and wants_blocks(following, x):
-        fused = InputNorm() if norm is None else InputNorm(norm.weight, norm.eps, norm.offset)
+        fused = NO_NORM if norm is None else norm.fused()
         rounded = chaining.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
         if rounded is not None:
             return rounded

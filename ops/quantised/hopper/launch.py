@@ -10,7 +10,7 @@ from vllm_plugin.ops.gluon_fallback import Fallback
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, as_written, round_inputs
+from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
@@ -52,7 +52,7 @@ def _launch_few_rows(
 
     tile = tiles.few_rows_tile(weight.kind, len(x) == 1, weight.outputs, weight.depth)
     if not tile.staged:
-        x, norm = _normed(x, norm), InputNorm()
+        x, norm = _normed(x, norm), NO_NORM
     quantised_few_rows_kernel[(ceil_div(weight.outputs, tile.columns),)](
         x, weight.codes, weight.scales, weight.zeros, bias, norm.weight, out,
         len(x), x.stride(0), out.stride(0), norm.eps, norm.offset, layer, tile,
