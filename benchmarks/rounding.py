@@ -1,25 +1,39 @@
-"""An FP8 MLP that rounds in its gate, and one that does apart: `python -m benchmarks.rounding`."""
+"""Kernels that round for an FP8 product, and rounding apart: `python -m benchmarks.rounding`."""
 
 from unittest import mock
 
 import torch
 
+from benchmarks.kernels import Case, make_layers
 from benchmarks.racing import count_layers, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
 from vllm_plugin.ops.quantised.hopper import tiles
+from vllm_plugin.ops.quantised.inputs import room_to_round_into
+from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.quantised.samples import make_weight
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
+from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
+from vllm_plugin.ops.samples import PagedBatch
 from vllm_plugin.ops.shapes import FP8
 
 OUTER, INNER = 4096, 12_288  # Qwen3-8B's
 FORMATS, ROWS = ("FP8 in blocks", "FP8 by channel"), (64, 512, 8192)
+ATTENTION = [
+    Case(f"heads of {size}, {name}", requests, OUTER // size, size)
+    for size in (64, 128, 256)
+    for name, requests in (("decode 64 x 512", [(1, 512)] * 64), ("prefill 2,048", [(2048, 2048)]))
+]
+RANK, LATENT_OUTERS = 512, {16: 2048, 128: 7168}  # by heads: DeepSeek-V2-Lite's and V3's
 Mlp = list[QuantisedWeight]
 
 
-def measure(name: str, layers: list[Mlp], rows: int) -> Row:
+def fp8_weight(name: str, outputs: int, depth: int) -> QuantisedWeight:
+    return make_weight(name, (outputs, depth), torch.bfloat16, "cuda")[0]
+
+
+def measure_mlp(name: str, layers: list[Mlp], rows: int) -> Row:
     x, gain = (torch.randn(size, device="cuda").bfloat16() for size in ((rows, OUTER), (OUTER,)))
 
     def fused(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
@@ -33,19 +47,62 @@ def measure(name: str, layers: list[Mlp], rows: int) -> Row:
         inner = ops.quantised_linear(x, mlp[0], norm_weight=gain, activation="silu")
         return ops.quantised_linear(inner, mlp[1])
 
-    case = f"{name}, {rows:,} rows"
+    case = f"MLP, {name}, {rows:,} rows"
     return Row("", case, "us", *race(case, [fused, apart], layers, x, rounded_to=FP8))
+
+
+def measure_attention(case: Case) -> Row:
+    layers = [(batch, fp8_weight(FORMATS[0], OUTER, OUTER)) for batch in make_layers(case)]
+    first = layers[0][0]
+    options = {**first.bounds, "scale": first.scale, "plan": first.plan()}
+
+    def fused(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
+        out = room_to_round_into(first.q, len(first.q), OUTER, max(case.head_size, CHUNK))
+        codes = out.by_head(case.heads)
+        ops.paged_attention(*layer[0].tensors, **options, out=codes, out_scales=out.scales)
+        return chaining.project_rounded(out, layer[1])
+
+    def apart(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
+        out = ops.paged_attention(*layer[0].tensors, **options)
+        return ops.quantised_linear(out.flatten(1), layer[1])
+
+    return Row(
+        "", case.name, "us", *race(case.name, [fused, apart], layers, first.q, rounded_to=FP8)
+    )
+
+
+def measure_latents(heads: int, rows: int) -> Row:
+    outer, depth = LATENT_OUTERS[heads], heads * CHUNK
+    latents = torch.randn(rows, heads, RANK, device="cuda").bfloat16()
+    layers = [
+        (latents.new_empty(heads, CHUNK, RANK).normal_().mT, fp8_weight(FORMATS[0], outer, depth))
+        for _ in range(count_layers((outer + 2 * RANK) * depth))
+    ]
+
+    def fused(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
+        out = room_to_round_into(latents, rows, depth)
+        round_latent_values(latents, layer[0], out.codes, out.scales)
+        return chaining.project_rounded(out, layer[1])
+
+    def apart(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
+        values = latents.new_empty(rows, heads, CHUNK)
+        torch.bmm(latents.transpose(0, 1), layer[0], out=values.transpose(0, 1))
+        return ops.quantised_linear(values.flatten(1), layer[1])
+
+    case = f"MLA's values, {heads} heads, {rows} rows"
+    return Row("", case, "us", *race(case, [fused, apart], layers, latents, rounded_to=FP8))
 
 
 def main() -> None:
     args, setup, rows = parse_arguments(__doc__, "rounding"), start_on_hopper(), []
     for name in FORMATS:
-        sizes = (2 * INNER, OUTER), (OUTER, INNER)
         layers = [
-            [make_weight(name, size, torch.bfloat16, "cuda")[0] for size in sizes]
+            [fp8_weight(name, 2 * INNER, OUTER), fp8_weight(name, OUTER, INNER)]
             for _ in range(count_layers(3 * OUTER * INNER))
         ]
-        rows += [measure(name, layers, count) for count in ROWS]
+        rows += [measure_mlp(name, layers, count) for count in ROWS]
+    rows += map(measure_attention, ATTENTION)
+    rows += [measure_latents(heads, count) for heads in LATENT_OUTERS for count in (64, 256)]
     Report(args.name, "Apart", setup, rows).write(args.out)
 
 

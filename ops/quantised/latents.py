@@ -10,7 +10,7 @@ from vllm_plugin.ops.paged.rows import round_rows
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
-_ROWS, _TURN = 64, 64  # Sized to fit each chip, and not timed.
+_ROWS, _TURN = 64, 64  # Sized to fit each chip.
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
