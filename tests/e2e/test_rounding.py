@@ -62,7 +62,9 @@ def test_rounding_in_the_kernel_before(tmp_path, install_package, model_type, na
         "BASE": "cuda" if ON_GPU else "interpreter",
     }
     arguments = ["--quantization", name, "--dtype", "bfloat16", "--skip-tokenizer-init"]
-    arguments += ["--enforce-eager", "--max-num-batched-tokens", 256, "--max-num-seqs", 8]
+    arguments += ["--max-num-batched-tokens", 256, "--max-num-seqs", 8]
+    # Graphs would hide the launches, and --enforce-eager would also skip vLLM's own compiles.
+    arguments += ["--compilation-config", '{"cudagraph_mode": "NONE"}']
 
     def run(**more):
         with serve(checkpoint, *arguments, **variables, **more) as server:

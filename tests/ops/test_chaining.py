@@ -37,7 +37,8 @@ def assert_rounded_to_fp8(codes, scales, expected, slack):
     codes, expected = (x.double().unflatten(1, (scales.shape[1], -1)) for x in (codes, expected))
     largest, scales = expected.abs().amax(2, keepdim=True), scales[:, :, None].double()
     assert torch.equal(codes.abs().amax(2, keepdim=True), 448.0 * (largest > 0).double())
-    half_step = 2.0 ** (codes.abs().clamp(min=2**-6).log2().floor() - 4)
+    # A GPU's log2 is not exact at powers of two.
+    half_step = 2.0 ** (codes.abs().clamp(min=2**-6).frexp().exponent.double() - 5)
     assert ((codes * scales - expected).abs() <= half_step * scales + slack * largest).all()
 
 
