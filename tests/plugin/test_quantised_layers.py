@@ -34,6 +34,8 @@ def load(layer, name, shape, *shard, without=None):
     weight = torch.randn(shape, device="cpu") * torch.rand(shape[0], 1, device="cpu")
     with torch.device("cpu"):
         stored, values = quantise_matrix(name, weight)
+    if name.startswith("fp8_per"):  # Off any tie, which the last bit of a GPU's scale would decide.
+        stored["weight"] = weight.lerp(values.float(), 0.01)
     for suffix in stored.keys() - {"g_idx", without}:
         param = getattr(layer, suffix)
         param.weight_loader(param, stored[suffix], *shard)
