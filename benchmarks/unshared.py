@@ -56,6 +56,7 @@ def main() -> None:
     }
     with CARD:
         rows = [Row("", *named, *on_and_off(llm, case)) for named, case in cases.items()]
+    llm.llm_engine.engine_core.shutdown()
     setup = f"{Path(args.model).name} on {describe_setup(card)}"
     Report(args.name, "Sharing off", setup, rows).write(args.out)
 

@@ -90,7 +90,7 @@ def test_every_fp8_number_is_exact(dtype):
 @pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize("rows", [1, 64])
 @pytest.mark.parametrize("name", [CHANNELS, AWQ])
-def test_overlapping_kernels_give_the_bits_of_one_at_a_time(name, rows):
+def test_captured_kernels_that_overlap_give_the_bits_of_one_at_a_time(name, rows):
     up, down = (make_weight(name, (size, 4096), BF16, DEVICE)[0] for size in (8192, 4096))
     start, gain = randn(rows, 4096), randn(4096)
 
