@@ -40,7 +40,8 @@ FEATURES = {
     "Ray": ["parallel.py::test_a_ray_cluster"],
     "The feature mixes of `test_mixes.py`": ["mixes.py"],
     "A soak with 256 clients": ["soak.py::test_a_soak"],
-    "A killed worker ends the server": ["soak.py::test_a_killed", "faults.py::test_one_killed"],
+    "A killed worker ends the server": ["soak.py::test_a_killed"],
+    "A killed worker of two ends it": ["faults.py::test_one_killed"],
     "Unwritable or damaged caches": ["faults.py::test_cache_folders", "faults.py::test_every"],
     "A prompt of 128k tokens": ["long_prompt.py"],
 }
