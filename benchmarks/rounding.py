@@ -55,9 +55,11 @@ def measure_attention(case: Case) -> Row:
     layers = [(batch, fp8_weight(FORMATS[0], OUTER, OUTER)) for batch in make_layers(case)]
     first = layers[0][0]
     options = {**first.bounds, "scale": first.scale, "plan": first.plan()}
+    group = chaining.group_of_heads(case.head_size, case.heads // first.shape().kv_heads)
+    assert group is not None
 
     def fused(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
-        out = room_to_round_into(first.q, len(first.q), OUTER, max(case.head_size, CHUNK))
+        out = room_to_round_into(first.q, len(first.q), OUTER, group)
         codes = out.by_head(case.heads)
         ops.paged_attention(*layer[0].tensors, **options, out=codes, out_scales=out.scales)
         return chaining.project_rounded(out, layer[1])
