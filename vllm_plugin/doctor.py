@@ -111,6 +111,14 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
 }
 
 
+def _explain(error: Exception, fix: str) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        fix = "Install the plugin again with its dependencies; `pip check` names those it lacks."
+    return f"{error!r}. {fix}"
+
+
 def examine() -> bool:
     """Print one entry a check, and return whether all passed."""
     healthy = True
@@ -118,8 +126,6 @@ def examine() -> bool:
         try:
             verdict, text = "ok", check()
         except Exception as error:
-            healthy = False
-            verdict = "FAIL"
-            text = str(error) if isinstance(error, UnsupportedError) else f"{error!r}. {fix}"
+            healthy, verdict, text = False, "FAIL", _explain(error, fix)
         print(f"{verdict:<6}{name:<16}" + text.replace("\n", "\n" + " " * 22), flush=True)
     return healthy

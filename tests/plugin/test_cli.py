@@ -50,6 +50,14 @@ def test_doctor_passes_a_healthy_install():
     assert "rms_norm is right" in output
 
 
+def test_doctor_does_not_blame_vllm_for_a_missing_dependency(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['griffe'] = None")
+    _, output = vllm_plugin("doctor", PYTHONPATH=with_path(tmp_path))
+    (text,) = failures(output).values()
+    assert "griffe" in text
+    assert "Install the plugin again with its dependencies" in text
+
+
 def test_doctor_gives_a_fix_for_each_failure(wrong_target, install_package, tmp_path):
     install_package("vllm.platform_plugins", "npu", "def find(): return 'a.B'", ":find")
     (tmp_path / "file").touch()
