@@ -29,6 +29,10 @@ def test_vllms_view_of_pinned_memory_still_refuses_our_platform():
         buffer_utils.get_accelerator_view_from_cpu_tensor(torch.zeros(1))
 
 
+def test_the_release_whose_warm_up_is_patched_is_still_supported():
+    assert "0.33.0" in SUPPORTED
+
+
 def test_vllms_weak_reference_still_calls_a_compiled_op():
     from vllm.utils.torch_utils import weak_ref_tensor
 

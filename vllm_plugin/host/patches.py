@@ -34,14 +34,22 @@ CONFIG_PATCHES = (
     ),
 )
 
-GPU_PATCHES = (
+GPU_PATCHES = [
     Patch(
         "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
         views.device_view,
         "The runner's pinned (UVA) buffers need it, and vLLM's is compiled and refuses platforms "
         "that are not built in.",
     ),
-)
+]
+if is_older_than("0.34.0"):
+    GPU_PATCHES += [
+        Patch(
+            "vllm.model_executor.warmup.step5_dsa_warmup.step5_dsa_warmup",
+            no_streams.do_nothing,
+            "For every model, it imports a module that loads the compiled FlashAttention.",
+        ),
+    ]
 
 _NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
 INTERPRETER_PATCHES = (
