@@ -46,31 +46,37 @@ def random_prompts(lengths, vocabulary, seed=0):
     return [generator.choices(range(3, vocabulary), k=length) for length in lengths]
 
 
-def complete(server, prompts, new_tokens, echo=True, model="model", **settings):
+def complete(server, prompts, new_tokens, echo=True, model="model", together=False, **settings):
     """Greedy completions, all at once: each one's tokens, and the log-probabilities it was given.
 
-    Those are of every token but the first, or without `echo`, of the new ones.
+    Those are of every token but the first, or without `echo`, of the new ones. `together` sends one
+    request, or a GPU may answer one prompt before the next arrives.
     """
 
-    def one(prompt):
+    def scored(prompt, choice):
+        given = zip(prompt[1:], choice.prompt_logprobs[1:], strict=True) if echo else []
+        values = [entry[str(token)]["logprob"] for token, entry in given]
+        return prompt + choice.token_ids, torch.tensor(values + choice.logprobs.token_logprobs)
+
+    def request(batch):
         extras = {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
         if echo:
             extras["prompt_logprobs"] = 0
-        (choice,) = server.client.completions.create(
+        choices = server.client.completions.create(
             model=model,
-            prompt=prompt,
+            prompt=batch,
             max_tokens=new_tokens,
             temperature=0,
             logprobs=0,
             extra_body=extras,
             **settings,
         ).choices
-        given = zip(prompt[1:], choice.prompt_logprobs[1:], strict=True) if echo else []
-        values = [entry[str(token)]["logprob"] for token, entry in given]
-        return prompt + choice.token_ids, torch.tensor(values + choice.logprobs.token_logprobs)
+        return [scored(*pair) for pair in zip(batch, choices, strict=True)]
 
+    if together:
+        return request(prompts)
     with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(one, prompts))
+        return [answer for (answer,) in pool.map(request, ([prompt] for prompt in prompts))]
 
 
 def transformers_log_probabilities(model, completions, dtype, change=None):

@@ -26,6 +26,7 @@ ALWAYS_RUN = ("gemma2", "deepseek_v3")
 TINY_SIZES = {"num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 320}
 # The decoder lacks this kind of rotary embedding, which at this factor changes nothing.
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
+SMALL_GRAPHS = "--max-cudagraph-capture-size", 32  # A replay counts no launch.
 slow = pytest.mark.slow
 
 
@@ -77,7 +78,7 @@ def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
     ],
 )
 def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_type, kernels):
-    report = check(build_family(tmp_path, model_type, rope_parameters=DYNAMIC_ROPE))
+    report = check(build_family(tmp_path, model_type, rope_parameters=DYNAMIC_ROPE), *SMALL_GRAPHS)
     assert report["model"] == FAMILIES[model_type].architecture
     kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
@@ -88,7 +89,7 @@ def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_
 def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disabled):
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
     model = build_family(tmp_path, "deepseek_v3", **routing, logit_scale=1.0)  # not the decoder's
-    report = check(model, "--max-num-batched-tokens", 80, VLLM_MLA_DISABLE=disabled)
+    report = check(model, "--max-num-batched-tokens", 80, *SMALL_GRAPHS, VLLM_MLA_DISABLE=disabled)
     assert report["model"] == "DeepseekV3ForCausalLM"
     assert ("latent_cache_kernel" in report["launches"]) != disabled
 
@@ -114,7 +115,7 @@ def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disable
     ],
 )
 def test_other_models_take_vllms_implementation(tmp_path, model_type, settings, arguments):
-    report = check(build_model(tmp_path, model_type, **settings), *arguments)
+    report = check(build_model(tmp_path, model_type, **settings), *arguments, *SMALL_GRAPHS)
     assert report["model"] != DECODER
     assert "attention_kernel" in report["launches"]
 

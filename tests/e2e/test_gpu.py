@@ -18,13 +18,15 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
+from vllm_plugin.host.releases import is_older_than
 
 pytestmark = pytest.mark.gpu
 
 REAL_WIDTHS = {name: entry.real_widths for name, entry in FAMILIES.items() if entry.real_widths}
 ENGINE = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-num-batched-tokens", 1024]
 # Larger steps are launched from Python, where the probe sees their kernels.
-ENGINE += ["--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 768}']
+if not is_older_than("0.34.0"):  # 0.33 lacks the setting, and its graphs end at 512 tokens.
+    ENGINE += ["--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 768}']
 
 
 def check_served_answers(model, *arguments):

@@ -15,6 +15,7 @@ from tests.e2e.seeded import (
 from tests.e2e.server import serve
 from tests.e2e.test_speculation import LOOKUP, drafting, seeded
 from tests.support import ON_GPU
+from vllm_plugin.host.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +70,9 @@ def test_experts_and_the_models_own_drafter(tmp_path):
 
 
 def test_bf16_with_drafts_needs_no_compiled_kernel(tmp_path):
-    model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **QWEN3_5)
+    # Before 0.35, one of vLLM's kernels compiles only for values as wide as keys, as Qwen's are.
+    settings = QWEN3_5 | ({"linear_value_head_dim": 64} if is_older_than("0.35.0") else {})
+    model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **settings)
     prompts = random_prompts([300, 200, 9] * (10 if ON_GPU else 1), TINY["vocab_size"])
     with serve(model, *ENGINE, *drafting(**LOOKUP)) as server:
         completions = complete(server, prompts, 6)
