@@ -161,7 +161,7 @@ def with_table(page):
         (
             f"`{entry.architecture}`",
             "seeded" + (f", and `{entry.real_weights}`" if entry.real_weights else ""),
-            "seeded, real widths" if entry.real_widths else "not checked",
+            "seeded, real widths" if entry.real_widths else "seeded",
         )
         for entry in FAMILIES.values()
     ]

@@ -1,7 +1,6 @@
 """Engines whose prompts attend by a graph's plan, as on a GPU, give the answers that they should.
 
-The interpreter has no graphs, so this is the only check of that plan on several ranks, and on the
-older releases of vLLM.
+The interpreter has no graphs, so this is the only check of that plan on several ranks.
 """
 
 from functools import partial
