@@ -102,21 +102,16 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
     "Python headers": (_for_gpus(toolchain.find_python_header), "Install Python's headers."),
     "cache folders": (_cache_folders, _REINSTALL),
     "other plugins": (_other_plugins, _REINSTALL),
-    "vLLM contract": (_contract, _REINSTALL),
+    "vLLM contract": (
+        _contract,
+        "Install the plugin again with its dependencies; `pip check` names those it lacks.",
+    ),
     "kernel launch": (
         _kernel,
         "Fix any failure above, check that the driver is new enough for torch's CUDA, "
         "and run `vllm-plugin conformance`.",
     ),
 }
-
-
-def _explain(error: Exception, fix: str) -> str:
-    if isinstance(error, UnsupportedError):
-        return str(error)
-    if isinstance(error, ModuleNotFoundError):
-        fix = "Install the plugin again with its dependencies; `pip check` names those it lacks."
-    return f"{error!r}. {fix}"
 
 
 def examine() -> bool:
@@ -126,6 +121,8 @@ def examine() -> bool:
         try:
             verdict, text = "ok", check()
         except Exception as error:
-            healthy, verdict, text = False, "FAIL", _explain(error, fix)
+            healthy = False
+            verdict = "FAIL"
+            text = str(error) if isinstance(error, UnsupportedError) else f"{error!r}. {fix}"
         print(f"{verdict:<6}{name:<16}" + text.replace("\n", "\n" + " " * 22), flush=True)
     return healthy
