@@ -45,6 +45,8 @@ class TritonBlockTables(BlockTables):
     def append_block_ids(
         self, req_index: int, new_block_ids: tuple[list[int], ...], overwrite: bool
     ) -> None:
+        if self.redirect_writes_to_null_block:  # in warm-up, when no other block has memory yet
+            new_block_ids = tuple([0] * len(ids) for ids in new_block_ids)
         if overwrite:
             self.pinned.assign(req_index)
         self.pinned.append(req_index, new_block_ids)

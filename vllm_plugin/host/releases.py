@@ -7,12 +7,10 @@ from vllm_plugin.errors import USE_STOCK, UnsupportedError
 
 # Oldest first, each with what differs there from the newest.
 NOTES = {
-    "0.33.0": "As 0.34.0. Also, the KV cache takes `--gpu-memory-utilization` (0.92) of the card, "
-    "as stock's does. `VLLM_USE_V2_MODEL_RUNNER=0` is refused, and Gemma's images need "
-    "`--no-enable-prefix-caching`.",
     "0.34.0": "A start takes longer, and a step of more than 512 tokens has no graph. On a GPU, "
     "linear attention needs keys and values of one width, as Qwen3.5's are.",
     "0.35.0": "",
+    "0.36.0": "",
 }
 SUPPORTED = tuple(NOTES)
 
