@@ -252,6 +252,12 @@ class GpuPlatform(TritonPlatform):
         return torch.cuda.memory_allocated(device)
 
     @classmethod
+    def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
+        from vllm_plugin.host.views import device_view
+
+        return device_view(cpu_tensor)
+
+    @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
 

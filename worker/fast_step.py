@@ -10,7 +10,6 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
 
-from vllm_plugin.host.runner import output_maker
 from vllm_plugin.worker.decode_graphs import DecodeGraphs
 from vllm_plugin.worker.sampler import only_draws
 
@@ -65,7 +64,7 @@ class FastStep:
         if self._best >= 0:
             scores = runner.sampler.score(logits[:rows], sampled[:rows], self._best)
             scores = scores.to_cpu_nonblocking()
-        return PendingTokens(output_maker()(self._request_ids), tokens, scores)
+        return PendingTokens(ModelRunnerOutput(self._request_ids), tokens, scores)
 
     def _take_requests(self, step: SchedulerOutput) -> bool:
         cached, runner = step.scheduled_cached_reqs, self._runner

@@ -18,15 +18,13 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
-from vllm_plugin.host.releases import is_older_than
 
 pytestmark = pytest.mark.gpu
 
 REAL_WIDTHS = {name: entry.real_widths for name, entry in FAMILIES.items() if entry.real_widths}
 ENGINE = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-num-batched-tokens", 1024]
 # Larger steps are launched from Python, where the probe sees their kernels.
-if not is_older_than("0.34.0"):  # 0.33 lacks the setting, and its graphs end at 512 tokens.
-    ENGINE += ["--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 768}']
+ENGINE += ["--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 768}']
 
 
 def check_served_answers(model, *arguments):
@@ -95,3 +93,13 @@ def test_graph_memory_is_reserved_before_a_fixed_cache_is_sized(tmp_path):
     tokens = int(re.search(r"KV cache size: (\S+) tokens", log)[1].replace(",", ""))
     assert reserved >= 0.05
     assert tokens * 3 * 8 * 256 * 2 / 2**30 == pytest.approx(available - reserved, abs=0.02)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "deepseek_v2"])
+def test_default_memory_settings(tmp_path, model_type):
+    """The cache takes the whole card, and is sized by steps that have only the null block."""
+    model = build_model(tmp_path, model_type, torch.bfloat16, **REAL_WIDTHS[model_type])
+    with serve(model, "--skip-tokenizer-init", memory=[]) as server:
+        completions = complete(server, random_prompts([1900, 300, 33], 50_000), 40, together=True)
+        assert server.call("report")["graphs"]["whole step"] > 0
+    assert_as_close_as_transformers_bf16(model, completions)

@@ -8,13 +8,11 @@ from tests.e2e.seeded_vision import assert_scores_equal, chat, letters, picture
 from tests.e2e.server import serve
 from tests.e2e.test_gemma4 import GEMMA4, SHARED_LAYERS
 from tests.e2e.test_hybrid import QWEN3_5
-from vllm_plugin.host.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 
 ENGINE = ["--dtype", "float32", "--max-num-seqs", 4, "--limit-mm-per-prompt", '{"video": 0}']
 ENGINE += ["--chat-template-content-format", "openai", "--block-size", 16]
-GEMMA = ["--no-enable-prefix-caching"] if is_older_than("0.34.0") else []
 PROMPTS = [
     [letters(40), picture(48, 40), letters(9, 1), picture(24, 56), letters(3, 2)],
     [picture(32, 32), letters(2, 3)],
@@ -68,8 +66,8 @@ def test_gemma3_sees_each_image_in_both_directions(tmp_path):
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     text = TINY | {"num_hidden_layers": 3, "layer_types": layers, "sliding_window": 40}
     model = seeded_vision.build_gemma3(tmp_path, text | {"query_pre_attn_scalar": 32})
-    answers, hits = check(model, 96, "--disable-hybrid-kv-cache-manager", *GEMMA)
-    assert hits > 0 or GEMMA
+    answers, hits = check(model, 96, "--disable-hybrid-kv-cache-manager")
+    assert hits > 0
     with pytest.raises(AssertionError, match="not close"):
         assert_scores_equal(model, answers, causal=True)
 
@@ -77,6 +75,6 @@ def test_gemma3_sees_each_image_in_both_directions(tmp_path):
 def test_gemma4_does_in_its_sliding_layers_with_images_longer_than_the_window(tmp_path):
     text = GEMMA4 | SHARED_LAYERS | {"use_bidirectional_attention": "vision"}
     model = seeded_vision.build_gemma4(tmp_path, text)
-    answers, _ = check(model, 160, *GEMMA)
+    answers, _ = check(model, 160)
     with pytest.raises(AssertionError, match="not close"):
         assert_scores_equal(model, answers, causal=True)

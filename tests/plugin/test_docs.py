@@ -40,7 +40,7 @@ def test_the_model_table_comes_from_the_tests_list_which_has_every_family():
     [
         ("kernels.md", ops.__all__),
         ("targets.md", [name for name in vars(hooks) if name.startswith("target_")]),
-        ("architecture.md", [patch.name.rpartition(".")[2] for patch in patches.GPU_PATCHES]),
+        ("architecture.md", [patch.name.rpartition(".")[2] for patch in patches.CONFIG_PATCHES]),
     ],
 )
 def test_every_name_is_documented(page, names):

@@ -2,35 +2,35 @@
 
 import importlib.util
 import pkgutil
-from importlib.metadata import version
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from packaging.version import Version
 
+from tests.support import ROOT
 from vllm_plugin.host.patches import (
     CONFIG_PATCHES,
     GPU_PATCHES,
     INTERPRETED_DELTA_RULE_PATCHES,
     INTERPRETER_PATCHES,
 )
-from vllm_plugin.host.releases import SUPPORTED
+from vllm_plugin.host.releases import SUPPORTED, is_older_than
+from vllm_plugin.upstream import plugins
 
 HOST = Path(importlib.util.find_spec("vllm").origin).parent
 RUNNER_SOURCE = "".join(path.read_text() for path in (HOST / "v1/worker/gpu").rglob("*.py"))
 
 
-def test_vllms_view_of_pinned_memory_still_refuses_our_platform():
-    from vllm.v1.worker.gpu import buffer_utils
-
-    assert [patch.name.rpartition(".")[0] for patch in GPU_PATCHES] == [buffer_utils.__name__]
-    with pytest.raises(ValueError, match="not supported"):
-        buffer_utils.get_accelerator_view_from_cpu_tensor(torch.zeros(1))
+def test_the_newest_release_needs_no_patch_on_a_gpu():
+    assert bool(GPU_PATCHES) == is_older_than("0.36.0")
 
 
-def test_the_release_whose_warm_up_is_patched_is_still_supported():
-    assert "0.33.0" in SUPPORTED
+def test_no_code_is_left_for_a_release_that_is_no_longer_supported():
+    sources = [*plugins.own().modules.values(), *(ROOT / "tests").rglob("*.py")]
+    named = re.findall(r'is_older_than\("(.*?)"\)', "".join(map(Path.read_text, sources)))
+    assert named
+    assert set(named) <= set(SUPPORTED[1:])
 
 
 def test_vllms_weak_reference_still_calls_a_compiled_op():
@@ -42,10 +42,7 @@ def test_vllms_weak_reference_still_calls_a_compiled_op():
 
 @pytest.mark.parametrize("patch", INTERPRETER_PATCHES, ids=lambda patch: patch.name)
 def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
-    if patch.until and Version(version("vllm")) > Version(patch.until):
-        assert patch.until in SUPPORTED
-    else:
-        assert f"{patch.name.removeprefix('torch.Tensor')}(" in RUNNER_SOURCE
+    assert f"{patch.name.removeprefix('torch.Tensor')}(" in RUNNER_SOURCE
 
 
 def test_vllm_still_chooses_a_backend_for_gemma4():

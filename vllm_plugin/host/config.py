@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vllm_plugin.host.releases import is_older_than
-
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -62,20 +60,14 @@ def run_without_torch_compile(config: "VllmConfig") -> None:
     config.compilation_config.mode = CompilationMode.NONE
 
 
-def uses_old_model_runner(config: "VllmConfig") -> bool:
-    """vLLM 0.33 still has the runner that ours does not extend, and lets users choose it."""
-    return not getattr(config, "use_v2_model_runner", True)
-
-
 def size_cache_from_measured_memory(config: "VllmConfig") -> None:
     """Opt in to the extensible KV cache, which takes what is free after graphs are captured.
 
     It needs only the driver's virtual-memory calls, but vLLM offers it to CUDA and ROCm by name.
-    Without it the default is 92% of the card, and the cache is smaller than stock's. vLLM 0.33
-    has no such cache.
+    Without it the default is 92% of the card, and the cache is smaller than stock's.
     """
     cache = config.cache_config
-    if getattr(cache, "_extensible_kv_cache_resolved", True):
+    if cache._extensible_kv_cache_resolved:
         return
     sized_by_hand = (cache.kv_cache_memory_bytes, cache.num_gpu_blocks_override) != (None, None)
     if cache.enable_extensible_kv_cache is not False and not sized_by_hand:
@@ -87,8 +79,3 @@ def keep_images_in_one_chunk(config: "VllmConfig") -> None:
     """A token that attends to the rest of its image needs that in the same step."""
     if config.model_config is not None and config.model_config.is_mm_prefix_lm:
         config.scheduler_config.disable_chunked_mm_input = True
-
-
-def prefix_hits_may_cut_images(config: "VllmConfig") -> bool:
-    """After a hit that ends inside an image, vLLM 0.33 may end the chunk inside it too."""
-    return bool(config.cache_config.enable_prefix_caching) and is_older_than("0.34.0")

@@ -22,7 +22,6 @@ class Patch:
     name: str
     replacement: Any
     reason: str
-    until: str | None = None  # the last release that needs it, where that is known
 
 
 CONFIG_PATCHES = (
@@ -34,41 +33,17 @@ CONFIG_PATCHES = (
     ),
 )
 
-GPU_PATCHES = [
-    Patch(
-        "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
-        views.device_view,
-        "The runner's pinned (UVA) buffers need it, and vLLM's is compiled and refuses platforms "
-        "that are not built in.",
-    ),
-]
-if is_older_than("0.34.0"):
-    GPU_PATCHES += [
-        Patch(
-            "vllm.model_executor.warmup.step5_dsa_warmup.step5_dsa_warmup",
-            no_streams.do_nothing,
-            "For every model, it imports a module that loads the compiled FlashAttention.",
-        ),
-    ]
-
 _NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
-INTERPRETER_PATCHES = (
+INTERPRETER_PATCHES = [
     Patch("torch.Event", no_streams.Event, _NO_STREAMS),
     Patch("torch.Stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.Tensor.record_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.cuda.set_stream", no_streams.do_nothing, _NO_STREAMS, until="0.34.0"),
-    Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS, until="0.34.0"),
     Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
-    Patch(
-        "torch.accelerator.get_memory_info",
-        lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
-        "Gemma 4 sizes its batches of images by the free memory.",
-    ),
-)
+]
 
 # Only for a model with linear attention, since the module is slow to import.
 INTERPRETED_DELTA_RULE_PATCHES = [
@@ -78,7 +53,31 @@ INTERPRETED_DELTA_RULE_PATCHES = [
         "Its launcher refuses float32, which the interpreter computes exactly.",
     ),
 ]
-if not is_older_than("0.34.0"):
+
+GPU_PATCHES: list[Patch] = []
+
+if is_older_than("0.35.0"):
+    INTERPRETER_PATCHES += [
+        Patch("torch.cuda.set_stream", no_streams.do_nothing, _NO_STREAMS),
+        Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS),
+    ]
+
+if is_older_than("0.36.0"):
+    GPU_PATCHES += [
+        Patch(
+            "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
+            views.device_view,
+            "The runner's pinned (UVA) buffers need it, and vLLM's is compiled. Later releases ask "
+            "the platform.",
+        ),
+    ]
+    INTERPRETER_PATCHES += [
+        Patch(
+            "torch.accelerator.get_memory_info",
+            lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
+            "Gemma 4 sizes its batches of images by the free memory.",
+        ),
+    ]
     _ON_GPUS = "Its launcher asserts that the state is on a GPU. The kernel runs as it is."
     INTERPRETED_DELTA_RULE_PATCHES += [
         Patch(f"{delta_rule.LAYER}.gather_initial_states", delta_rule.gather_states, _ON_GPUS),

@@ -1,31 +1,21 @@
 """What the fast step needs to know of vLLM's runner, where releases differ."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from vllm_plugin.host.releases import is_older_than
 
-@functools.cache
-def output_maker() -> Callable[[list[str]], ModelRunnerOutput]:
-    """An empty output for these request ids. vLLM 0.33 also wants each one's row."""
-    make: Any = ModelRunnerOutput
-    if "req_id_to_index" not in {field.name for field in dataclasses.fields(make)}:
-        return make
-    return lambda ids: make(ids, {request: row for row, request in enumerate(ids)})
+_IS_BEFORE_0_35 = is_older_than("0.35.0")
 
 
 def rule_out_masked_tokens(runner: GPUModelRunner, logits: torch.Tensor) -> None:
     """From vLLM 0.35 on, a model can name tokens that are never sampled."""
-    masked = getattr(runner, "masked_token_ids", None)
-    if masked is not None:
-        logits.index_fill_(1, masked, -torch.inf)
+    if not _IS_BEFORE_0_35 and runner.masked_token_ids is not None:
+        logits.index_fill_(1, runner.masked_token_ids, -torch.inf)
 
 
 def forget_image_features(runner: GPUModelRunner) -> None:
@@ -51,14 +41,16 @@ def has_graphs_of_both_kinds(runner: GPUModelRunner) -> bool:
 
 def rehearse_one_graph_only(runner: GPUModelRunner) -> None:
     """vLLM runs each size before it captures it. From 0.35 on, that can be left out."""
+    if _IS_BEFORE_0_35:
+        return
     graphs = runner.cudagraph_manager
-    if rehearse := getattr(graphs, "_warmup_for_capture", None):
+    rehearse = graphs._warmup_for_capture
 
-        def once(forward: Any) -> None:
-            rehearse(forward)  # cuBLAS takes its workspace for the capturing stream.
-            graphs._warmup_for_capture = lambda forward: None
+    def once(forward: Any) -> None:
+        rehearse(forward)  # cuBLAS takes its workspace for the capturing stream.
+        graphs._warmup_for_capture = lambda forward: None
 
-        graphs._warmup_for_capture = once
+    graphs._warmup_for_capture = once
 
 
 def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
@@ -69,10 +61,11 @@ def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
 def host_work_in_each_step(runner: GPUModelRunner) -> str | None:
     """What this engine's runner does in a decode step beyond tokens in and tokens out, if any."""
     config, state = runner.vllm_config, runner.model_state
+    if type(state) is not DefaultModelState:
+        return "a model with state of its own"
     features = {
-        "a model with state of its own": type(state) is not DefaultModelState,
         "embeddings as input": runner.uses_inputs_embeds,
-        "positions of several dimensions": getattr(state, "rope_state", None) is not None,
+        "positions of several dimensions": state.rope_state is not None,
         "speculative decoding": config.speculative_config is not None,
         "LoRA": config.lora_config is not None,
         "pipeline parallelism": runner.use_pp,
@@ -81,6 +74,6 @@ def host_work_in_each_step(runner: GPUModelRunner) -> str | None:
         "auxiliary outputs": config.aux_output_config.enabled,
         "--cudagraph-metrics": config.observability_config.cudagraph_metrics,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
-        "counting NaN in logits": getattr(runner.sampler, "compute_nans", False),
+        "counting NaN in logits": runner.sampler is not None and runner.sampler.compute_nans,
     }
     return next((feature for feature, is_on in features.items() if is_on), None)

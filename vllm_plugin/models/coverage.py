@@ -7,6 +7,7 @@ from vllm.config import ModelConfig
 
 from vllm_plugin.models.description import Family
 from vllm_plugin.models.families import FAMILIES, layer_kinds
+from vllm_plugin.models.quantisation import decoder_takes_quantisation
 
 # Kinds of rotary embedding that are one fixed table.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -58,6 +59,8 @@ def describe(model_config: ModelConfig) -> Family | None:
     config = model_config.hf_config
     read = FAMILIES.get(next(iter(model_config.architectures), ""))
     if read is None or model_config.runner_type != "generate" or _user_chose_the_code(model_config):
+        return None
+    if not decoder_takes_quantisation(model_config):
         return None
     family = read(config)
     same_cache = (family.latent is not None) == model_config.use_mla

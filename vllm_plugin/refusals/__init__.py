@@ -10,11 +10,8 @@ from vllm.config import CompilationConfig, VllmConfig
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.refusals.attention import unsupported_in_attention
-from vllm_plugin.refusals.engine import (
-    unsupported_in_engine,
-    unsupported_in_lora,
-    unsupported_in_speculation,
-)
+from vllm_plugin.refusals.engine import unsupported_in_lora, unsupported_in_speculation
+from vllm_plugin.refusals.flags import unsupported_in_flags
 from vllm_plugin.refusals.formats import METHODS, refuse_quantisation
 from vllm_plugin.refusals.model import unsupported_in_model, unsupported_with_model
 from vllm_plugin.refusals.quantisation import unsupported_in_quantisation
@@ -56,7 +53,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
         *unsupported_in_model(config.model_config),
         *unsupported_with_model(config),
         *unsupported_in_attention(config),
-        *unsupported_in_engine(config),
+        *unsupported_in_flags(config),
         *unsupported_in_lora(config),
         *unsupported_in_quantisation(config),
         *unsupported_in_speculation(config),

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 import torch
 from vllm.config import VllmConfig
 
-from vllm_plugin.host.config import uses_old_model_runner
 from vllm_plugin.models.coverage import describe
-from vllm_plugin.refusals.flags import unsupported_in_flags
 
 _DRAFTERS = ("ngram", "ngram_gpu", "eagle3", "mtp")
-
-
-def unsupported_in_engine(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    yield from unsupported_in_flags(config)
-    if uses_old_model_runner(config):
-        yield "vLLM's Model Runner V1", "Unset VLLM_USE_V2_MODEL_RUNNER"
 
 
 def unsupported_in_lora(config: VllmConfig) -> Iterator[tuple[str, str]]:

@@ -6,8 +6,6 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_plugin.host.config import prefix_hits_may_cut_images
-
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
     "index_topk": "sparse MLA",
@@ -37,9 +35,6 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
-    if model.is_mm_prefix_lm and prefix_hits_may_cut_images(config):
-        what = "this vLLM's prefix caching with attention in both directions over images"
-        yield what, "Upgrade vLLM, or pass --no-enable-prefix-caching"
     if not model.is_hybrid:
         return
     if model.dtype == torch.float32 and current_platform.device_type != "cpu":
