@@ -106,16 +106,19 @@ def filtered_probabilities(
     logits: torch.Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
 ) -> torch.Tensor:
     """The distribution that one row is sampled from, by sorting it."""
-    scaled = logits.double().nan_to_num(-torch.inf, torch.inf, -torch.inf) / temperature
-    weights = (scaled - scaled.max()).exp()
-    kept = weights >= min_p
-    if 0 < top_k < len(scaled):
-        kept &= scaled >= scaled.topk(top_k).values[-1]
-    weights *= kept
+    ranked, order = (
+        logits.double()
+        .nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        .sort(descending=True, stable=True)
+    )
+    gaps = torch.where(ranked == ranked[0], 0, ranked - ranked[0])
+    weights = torch.where(gaps == -torch.inf, 0, (gaps / temperature).exp())
+    weights[weights < min(min_p, 1)] = 0
+    if top_k > 0:
+        weights[top_k:] = 0
     if top_p < 1:
-        _, level, ties = (-scaled).unique(return_inverse=True, return_counts=True)
-        shares = weights.new_zeros(len(ties)).index_add_(0, level, weights / weights.sum())
-        weights *= ((shares.cumsum(0) - shares)[level] < top_p) | (level == 0)
+        weights[1:] *= weights.cumsum(0)[:-1] < top_p * weights.sum()
+    weights = weights[order.argsort()]
     return weights / weights.sum()
 
 
@@ -147,7 +150,7 @@ def sample(
     noise = gumbel_noise(seeds, positions, logits.shape[1])
     settings = temperature, top_k, top_p, torch.zeros_like(top_p) if min_p is None else min_p
     for row, setting in enumerate(zip(*(values.tolist() for values in settings), strict=True)):
-        if setting[0] > 0:
+        if setting[0] >= torch.finfo(torch.float32).tiny:
             scores[row] = filtered_probabilities(logits[row], *setting).log() + noise[row]
     return scores.argmax(1)
 

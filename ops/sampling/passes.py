@@ -4,24 +4,40 @@ import triton
 import triton.language as tl
 
 NEVER = tl.constexpr(float("-inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)  # of fp32
+
+
+@triton.jit
+def _load_capped(row_ptr, token, COUNT: tl.constexpr):
+    """Loads logits in fp32. Infinity becomes LARGEST, so that a row's peak can be subtracted."""
+    logits = tl.load(row_ptr + token, token < COUNT, other=NEVER).to(tl.float32)
+    return tl.minimum(logits, LARGEST, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def load_logits(row_ptr, token, COUNT: tl.constexpr):
-    """In fp32. NaN counts as a token that is ruled out."""
-    logits = tl.load(row_ptr + token, token < COUNT, other=NEVER).to(tl.float32)
+    """Loads logits in fp32. NaN counts as a token that is ruled out."""
+    logits = _load_capped(row_ptr, token, COUNT)
     return tl.where(logits == logits, logits, NEVER)
+
+
+@triton.jit
+def _next_float(x):
+    """Returns the least fp32 number above x."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return (bits + tl.where(x < 0, -1, 1)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def kth_largest(
     row_ptr, k, low, high, COUNT: tl.constexpr, PROBES: tl.constexpr, CHUNK: tl.constexpr
 ):
-    """Bisects between the bounds, which move to values of the row, so the answer is exact.
+    """Returns the row's k-th largest value, and how many values are above it.
 
-    The first PROBES passes step up from `low`, for when that is likely to be the answer.
+    It bisects between `low` and the row's maximum `high`, which move to values of the row, so the
+    answer is exact. The first PROBES passes step up from `low`, for when that is the likely answer.
     """
-    passes = 0
+    passes, higher = 0, 0
     while low < high:
         middle = 0.5 * low + 0.5 * high
         pivot = tl.where((passes >= PROBES) & (middle > low) & (middle < high), middle, low)
@@ -34,24 +50,45 @@ def kth_largest(
             counts += above.to(tl.int32)
             next_up = tl.where(above, tl.minimum(next_up, values), next_up)
             next_down = tl.where(above, next_down, tl.maximum(next_down, values))
-        if tl.sum(counts) >= k:
+        count = tl.sum(counts)
+        if count >= k:
             low = tl.min(next_up)
         else:
-            high = tl.max(next_down)
+            high, higher = tl.max(next_down), count
         passes += 1
-    return high
+    return high, higher
 
 
 @triton.jit
-def share_above(
-    row_ptr, logit, floor, peak, temperature, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
-):
-    """The probability of the tokens above `logit`, among those that reach `floor`."""
-    to_base_2 = 1.4426950408889634 / temperature
-    above, total = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+def count_ties(row_ptr, logit, first_chunk, end, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
+    """Counts the tokens that have `logit`, from `first_chunk` up to token `end`."""
+    ties = tl.zeros([CHUNK], tl.int32)
+    for chunk in tl.range(first_chunk, end // CHUNK + 1, num_stages=3):
+        token = chunk * CHUNK + tl.arange(0, CHUNK)
+        ties += ((_load_capped(row_ptr, token, VOCABULARY) == logit) & (token < end)).to(tl.int32)
+    return tl.sum(ties)
+
+
+@triton.jit
+def is_outside_top_p(
+    row_ptr, winner, logit, floor, kept_at_floor, peak, temperature, top_p,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """Returns whether the tokens ranked before `winner` hold `top_p` of the probability.
+
+    That is among the tokens above `floor` and `kept_at_floor` of those at it; 0 stands for all.
+    """
+    to_base_2, column = 1.4426950408889634 / temperature, tl.arange(0, CHUNK)
+    least = tl.where(kept_at_floor > 0, _next_float(floor), floor)
+    # Ties in the winner's chunk are taken first, so the loop needs one comparison for the rank.
+    start, above_logit = winner // CHUNK * CHUNK, _next_float(logit)
+    tied = (_load_capped(row_ptr, start + column, VOCABULARY) == logit) & (start + column < winner)
+    before = tl.where(tied, tl.exp2((logit - peak) * to_base_2), 0.0)
+    total = tl.zeros([CHUNK], tl.float32)
     for base in tl.range(0, VOCABULARY, CHUNK, num_stages=3):
-        logits = load_logits(row_ptr, base + tl.arange(0, CHUNK), VOCABULARY)
+        logits = _load_capped(row_ptr, base + column, VOCABULARY)  # NaN fails both comparisons
         weights = tl.exp2((logits - peak) * to_base_2)
-        above += tl.where(logits > logit, weights, 0.0)
-        total += tl.where(logits >= floor, weights, 0.0)
-    return tl.sum(above) / tl.sum(total)
+        before += tl.where(logits >= tl.where(base < start, logit, above_logit), weights, 0.0)
+        total += tl.where(logits >= least, weights, 0.0)
+    at_floor = kept_at_floor * tl.exp2((floor - peak) * to_base_2)
+    return tl.sum(before) >= top_p * (tl.sum(total) + at_floor)

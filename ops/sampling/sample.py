@@ -22,11 +22,14 @@ def sample(
 ) -> torch.Tensor:
     """One int64 token for each row of [rows, vocabulary] logits. The rest have one entry a row.
 
-    Temperature 0 is greedy; top_k 0, top_p 1 and min_p 0 are off. Top-p takes its share of what
-    the other two leave. Tokens with equal logits are kept or dropped together, and NaN is never
-    chosen over a number. A row's token depends on that row alone.
+    Temperature 0 is greedy, as is one below 2**-126; top_k 0, top_p 1 and min_p 0 are off. Tokens
+    are ranked by logit, and equal logits by lowest id. Greedy takes the first, and top-k the first
+    k. Min-p keeps equal logits together. Top-p keeps the fewest tokens, and at least one, that hold
+    its share of what the other two leave. NaN is never chosen over a number, and a row of nothing
+    but NaN and minus infinity gives token 0. A row's token depends on that row alone.
 
-    With `slots`, row i takes entry slots[i] of each argument but `positions`; -1 is greedy.
+    With `slots`, row i takes entry slots[i] of each argument but `positions`. A row whose slot is
+    no entry, such as -1, is greedy.
     """
     check_logits(logits)
     runtime, device = runtime_for("logits", logits), logits.device
@@ -51,7 +54,7 @@ def sample(
     winners = logits.new_empty((rows, chunks), dtype=torch.int32)
     groups = logits.new_empty((rows, chunks * tile.columns // GROUP_SIZE), dtype=torch.float32)
     shared = (
-        logits, logits.stride(0), slots, positions, temperature, top_k, seeds,
+        logits, logits.stride(0), slots, len(temperature), positions, temperature, top_k, seeds,
         peaks, scores, winners, groups,
     )  # fmt: skip
     options = {"VOCABULARY": vocabulary, "CHUNK": tile.columns, "num_warps": tile.warps}

@@ -7,7 +7,13 @@ import triton.language as tl
 from vllm_plugin.ops.checks import check_logits, check_tensor
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.runtime import replaceable, runtime_for
-from vllm_plugin.ops.sampling.passes import NEVER, load_logits
+from vllm_plugin.ops.sampling.passes import LARGEST, NEVER, load_logits
+
+
+@triton.jit
+def _gather_logits(row_ptr, token, VOCABULARY: tl.constexpr):
+    """Loads the logits of any ids: one outside the vocabulary has minus infinity."""
+    return load_logits(row_ptr, tl.where(token < 0, VOCABULARY, token), VOCABULARY)
 
 
 @triton.jit(
@@ -21,7 +27,7 @@ def _log_probabilities_kernel(
     row_ptr, column = logits_ptr + row * logits_stride, tl.arange(0, CHUNK)
     follow_previous_kernel(DEPENDENT)
 
-    first = load_logits(row_ptr, tl.load(tokens_ptr + row * tokens_stride), VOCABULARY)
+    first = _gather_logits(row_ptr, tl.load(tokens_ptr + row * tokens_stride), VOCABULARY)
     peaks, ranks = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
     for base in tl.range(0, VOCABULARY, CHUNK, num_stages=3):
         logits = load_logits(row_ptr, base + column, VOCABULARY)
@@ -33,11 +39,13 @@ def _log_probabilities_kernel(
     for base in tl.range(0, VOCABULARY, CHUNK, num_stages=3):
         sums += tl.exp(load_logits(row_ptr, base + column, VOCABULARY) - peak)
     log_sum = tl.log(tl.sum(sums))
+    least_gap = tl.where(peak == LARGEST, 0.0, NEVER)  # Infinity leaves nothing to finite logits.
 
     for base in range(0, num_tokens, 256):
         index = base + tl.arange(0, 256)
         token = tl.load(tokens_ptr + row * tokens_stride + index, index < num_tokens, other=0)
-        values = load_logits(row_ptr, token, VOCABULARY) - peak - log_sum
+        gaps = _gather_logits(row_ptr, token, VOCABULARY) - peak
+        values = tl.where(gaps < least_gap, NEVER, gaps) - log_sum
         tl.store(out_ptr + row * num_tokens + index, values, index < num_tokens)
 
 
@@ -47,7 +55,9 @@ def log_probabilities(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """log_softmax(logits) in fp32 at int64 [rows, n] `tokens`, and the rank of each row's first.
 
-    A rank counts the logits that are at least as high, so the best token's is 1.
+    A rank counts the logits that are at least as high, so the best token's is 1. A NaN
+    logit and a token outside the vocabulary have minus infinity. Infinite logits share all of the
+    probability, and a row of nothing but NaN and minus infinity gives NaN.
     """
     check_logits(logits)
     runtime = runtime_for("logits", logits)

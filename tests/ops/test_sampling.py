@@ -95,12 +95,63 @@ def test_frequencies_follow_the_exact_distribution(setting, varying):
     assert chi_squared_p_value(many, exact**1.3 / (exact**1.3).sum()) < 1e-3  # it can fail
 
 
-def test_ties_at_an_edge_are_kept_together_and_greedy_takes_the_first(small_chunks):
-    logits = torch.zeros(24, 600, device=DEVICE)
-    logits[:, [5, 300, 599]] = 1
-    for setting in (5, 2, 1, 0), (5, 0, 0.001, 0), (5, 0, 1, 1):
-        assert set(check(logits, [setting] * 24).tolist()) == {5, 300, 599}
-    assert check(logits[:1], [GREEDY]).item() == 5
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [
+        (GREEDY, {5}),
+        ((5, 1, 1, 0), {5}),
+        ((5, 2, 1, 0), {5, 300}),
+        ((5, 5, 1, 0), {5, 300, 301, 2, 270}),
+        ((5, 0, 0, 0), {5}),
+        ((5, 0, 1e-30, 0), {5}),
+        ((5, 0, 0.3, 0), {5, 300}),
+        ((5, 0, 0.6, 0), {5, 300, 301, 2}),
+        ((5, 0, 1, 1), {5, 300, 301}),
+        ((5, 2, 1, 1), {5, 300}),
+        ((5, 5, 0.7, 1), {5, 300, 301}),
+        ((5, 2, 0.5, 0), {5}),
+        ((5, 4, 0.75, 0), {5, 300, 301}),  # of all seven, 0.75 would take five
+    ],
+)
+@pytest.mark.parametrize("best", [1, 0, -3])
+def test_ties_at_an_edge_go_to_the_lowest_ids(small_chunks, setting, kept, best):
+    logits = torch.full((24, 600), -900.0, device=DEVICE)
+    logits[:, [5, 300, 301]], logits[:, [2, 270, 280, 599]] = best, best - 1
+    logits[:, 5] *= -1 if best == 0 else 1  # minus zero ties with zero
+    probabilities = reference.filtered_probabilities(logits[0], setting[0] or 1e-9, *setting[1:])
+    assert setting == GREEDY or set(probabilities.nonzero().flatten().tolist()) == kept
+    rows = 24 if ON_GPU or best == 1 else 6
+    assert set(check(logits[:rows], [setting] * rows).tolist()) <= kept
+
+
+@pytest.mark.parametrize("levels", [1, 3, 40])
+def test_rows_full_of_ties_give_the_sorted_references_token(small_chunks, levels):
+    rows = [(2, k, p, m) for k in (0, 2, 50, 400) for p in (1, 0.83, 0.0123) for m in (0, 0.5)]
+    check(torch.randint(levels, (len(rows), 700), device=DEVICE).bfloat16() / 4 - 1, rows)
+
+
+@pytest.mark.parametrize("temperature", [1e-45, 1e-40, 2e-38, 1e-30, 1e-9, -1, torch.nan])
+def test_a_vanishing_temperature_gives_the_best_token(small_chunks, temperature):
+    logits = 9 * randn(5, 600, dtype=torch.float32)
+    logits[::2] -= 99
+    tokens = check(logits, [(temperature, *setting[1:]) for setting in FILTERS])
+    assert torch.equal(tokens, logits.argmax(1))
+
+
+@pytest.mark.parametrize("temperature", [1e30, 3e38, torch.inf])
+def test_a_huge_temperature_draws_evenly_from_the_best_ranked(small_chunks, temperature):
+    logits = randn(5, 600, dtype=torch.float32)
+    logits[:, ::2] = -torch.inf
+    filters = [(0, 1, 0), (7, 1, 0), (0, 0.105, 0), (0, 1, 0.5), (2**30, 1, 0)]
+    check(logits, [(temperature, *each) for each in filters])
+
+
+@pytest.mark.parametrize("best", [3e38, torch.inf])
+def test_logits_that_overflow_share_the_draws(small_chunks, best):
+    logits = randn(16, 600, dtype=torch.float32)
+    logits[:, [3, 590]], logits[:, 1], logits[:, 2] = best, 2e38, -3e38
+    assert set(check(logits, [(0.5, 0, 1, 0), (0.5, 9, 0.9, 0.1)] * 8).tolist()) == {3, 590}
+    assert check(logits[:3], [(0.5, 0, 0.4, 0)] * 3).tolist() == [3] * 3
 
 
 def test_a_row_gives_the_same_token_alone_and_in_any_batch():
@@ -113,9 +164,11 @@ def test_a_row_gives_the_same_token_alone_and_in_any_batch():
         assert torch.equal(ops.sample(logits[order], **by_slot), together[order])
 
 
-def test_a_row_without_a_slot_is_greedy():
-    logits, given = randn(1, 500), arguments([(9, 0, 1, 0)])
-    assert ops.sample(logits, **given, slots=ints([-1], torch.int64)) == logits.float().argmax()
+@pytest.mark.parametrize("slot", [-1, -2, 1, 2**40])
+def test_a_row_without_a_slot_is_greedy(slot):
+    logits, given = randn(1, 500), arguments([(9, 0, 1, 0)] * 4)
+    given = {name: values[2:3] for name, values in given.items()}
+    assert ops.sample(logits, **given, slots=ints([slot], torch.int64)) == logits.float().argmax()
 
 
 @pytest.mark.parametrize("setting", [GREEDY, *FILTERS])
@@ -146,6 +199,24 @@ def test_log_probabilities_and_ranks(small_chunks, dtype, count):
     values, ranks = ops.log_probabilities(logits, tokens)
     assert_rounded(values, logits.double().log_softmax(1).gather(1, tokens))
     assert torch.equal(ranks, (logits >= logits.gather(1, tokens[:, :1])).sum(1))
+
+
+@pytest.mark.parametrize("token", [-1, -(2**40), 50, 2**32, 2**63 - 1])
+def test_a_token_outside_the_vocabulary_has_no_probability(token):
+    logits = randn(3, 50)[1:2]
+    values, ranks = ops.log_probabilities(logits, ints([[token, 7, token]], torch.int64))
+    assert values[0, ::2].tolist() == [-torch.inf] * 2
+    assert_rounded(values[:, 1], logits.double().log_softmax(1)[:, 7])
+    assert ranks.item() == 50
+
+
+def test_log_probabilities_of_bad_numbers():
+    inf, nan = torch.inf, torch.nan
+    logits = ints([[inf, 1, inf], [2, nan, 2], [-inf, nan, -inf]], torch.float32)
+    values, ranks = ops.log_probabilities(logits, ints([[0, 1, 2]] * 3, torch.int64))
+    expected = ints([[0.5, 0, 0.5], [0.5, 0, 0.5], [nan] * 3], torch.float32).log()
+    torch.testing.assert_close(values, expected, equal_nan=True)
+    assert ranks.tolist() == [2, 2, 3]
 
 
 @pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p", "seeds", "positions"])
