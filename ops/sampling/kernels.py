@@ -53,16 +53,10 @@ def _scale(logits, peak, temperature):
 
 
 @triton.jit
-def _draw(logits, token, peak, temperature, key):
+def _best(scores, token):
     """Returns the highest score, and the first token that has it."""
-    scores = _scale(logits, peak, temperature) + gumbel_noise(key, token)
     best = tl.max(scores)
-    return best, _first_with(best, scores, token)
-
-
-@triton.jit
-def _first_with(score, scores, token):
-    return tl.min(tl.where(scores == score, token, 2147483647))
+    return best, tl.min(tl.where(scores == best, token, 2147483647))
 
 
 @triton.jit
@@ -87,19 +81,18 @@ def scan_kernel(
     _, temperature, top_k, key = _load_settings(
         row, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr
     )
-    at, peak = row * CHUNKS + chunk, tl.max(logits)
-    if temperature == 0:
-        tl.store(scores_ptr + at, peak)
-        tl.store(winners_ptr + at, _first_with(peak, logits, token))
-    else:
-        score, winner = _draw(logits, token, peak, temperature, key)
-        tl.store(scores_ptr + at, score)
-        tl.store(winners_ptr + at, winner)
+    at, scores = row * CHUNKS + chunk, logits
+    if temperature > 0:
+        peak = tl.max(logits)
         tl.store(peaks_ptr + at, peak)
         if (top_k > 0) & (top_k < VOCABULARY):
             # Neighbouring tokens are often likely together, so they go to different groups.
             groups = tl.max(tl.reshape(logits, [_GROUP_SIZE, GROUPS]), axis=0)
             tl.store(groups_ptr + at * GROUPS + tl.arange(0, GROUPS), groups)
+        scores = _scale(logits, peak, temperature) + gumbel_noise(key, token)
+    score, winner = _best(scores, token)
+    tl.store(scores_ptr + at, score)
+    tl.store(winners_ptr + at, winner)
 
 
 @triton.jit(
@@ -146,7 +139,7 @@ def choose_kernel(
         edge_logit, edge_token = floor, tl.full([], VOCABULARY, tl.int32)
         rejected = peak > NEVER
         while rejected:
-            winner = _first_with(tl.max(scores), scores, winners)
+            winner = _best(scores, winners)[1]
             logit = load_logits(row_ptr, winner, VOCABULARY)
             if _ranks_before(logit, winner, edge_logit, edge_token):
                 at_top_k_edge, ties = (kept_at_floor > 0) & (logit == floor), 0
@@ -164,8 +157,8 @@ def choose_kernel(
                 token = winner // CHUNK * CHUNK + tl.arange(0, CHUNK)
                 logits = load_logits(row_ptr, token, VOCABULARY)
                 allowed = _ranks_before(logits, token, edge_logit, edge_token)
-                logits = tl.where(allowed, logits, NEVER)
-                score, drawn = _draw(logits, token, peak, temperature, key)
+                noisy = _scale(logits, peak, temperature) + gumbel_noise(key, token)
+                score, drawn = _best(tl.where(allowed, noisy, NEVER), token)
                 scores = tl.where(chunk == winner // CHUNK, score, scores)
                 winners = tl.where(chunk == winner // CHUNK, drawn, winners)
-    tl.store(out_ptr + row, _first_with(tl.max(scores), scores, winners))
+    tl.store(out_ptr + row, _best(scores, winners)[1])
