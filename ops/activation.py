@@ -44,6 +44,7 @@ def _activation_kernel(
     follow_previous_kernel(DEPENDENT)
 
     gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [ROWS, COLUMNS]
+    gate = tl.maximum(gate, -1e30, propagate_nan=tl.PropagateNan.ALL)  # -inf gives 0, not NaN
     up = tl.load(x_ptr + row * x_stride + WIDTH + column, mask).to(tl.float32) if GATED else 1.0
     tl.store(out_ptr + row * WIDTH + column, activate(gate, ACTIVATION) * up, mask)
 

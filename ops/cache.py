@@ -20,9 +20,15 @@ def head_rows(program, num_tokens, HEADS: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
+def load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE: tl.constexpr):
+    """Loads each token's slot. One past the end of the cache becomes -1, which is skipped."""
+    slot = tl.load(slots_ptr + token, exists, other=-1).to(tl.int64)
+    return tl.where(slot < tl.cast(num_blocks, tl.int64) * BLOCK_SIZE, slot, -1)
+
+
+@triton.jit
 def cache_rows(cache_ptr, strides, slot, head, BLOCK_SIZE: tl.constexpr):
     """Where each (slot, head) begins. `strides` are a block's, a token's and a head's."""
-    slot = slot.to(tl.int64)
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     return cache_ptr + block * strides[0] + offset * strides[1] + head * strides[2]
 
@@ -34,9 +40,9 @@ def copy_rows(source_ptr, target_ptr, row_mask, scale, WIDTH: tl.constexpr, COLU
     store_cached(target_ptr + column, tl.load(source_ptr + column, mask), mask, scale)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "num_blocks"])
 def _write_kv_cache_kernel(
-    k_ptr, v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, num_tokens, k_scale, v_scale,
+    k_ptr, v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, num_tokens, num_blocks, k_scale, v_scale,
     k_strides, v_strides, k_cache_strides, v_cache_strides,
     KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
@@ -45,7 +51,7 @@ def _write_kv_cache_kernel(
     token, head, exists = head_rows(tl.program_id(0), num_tokens, KV_HEADS, ROWS)
     follow_previous_kernel(DEPENDENT)
 
-    slot = tl.load(slots_ptr + token, exists, other=-1)
+    slot = load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE)
     keys = k_ptr + token * k_strides[0] + head * k_strides[1]
     values = v_ptr + token * v_strides[0] + head * v_strides[1]
     cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
@@ -79,9 +85,10 @@ def write_kv_cache(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
-    """Store token i at slot_mapping[i] = block * block_size + offset; a negative slot is skipped.
+    """Store token i at slot_mapping[i] = block * block_size + offset.
 
-    An FP8 cache stores values divided by its scale. A cache of k's dtype ignores the scales.
+    A slot outside the cache, such as -1, is skipped. An FP8 cache stores values divided by its
+    scale. A cache of k's dtype ignores the scales.
     """
     check_tensor("k", k, (None, None, None), FLOAT_DTYPES, k.device)
     runtime = runtime_for("k", k)
@@ -93,7 +100,7 @@ def write_kv_cache(
     count = tokens * kv_heads
     tile = runtime.tiles.rows(max(head_size, value_size), count, runtime.limits, whole=True)
     _write_kv_cache_kernel[(ceil_div(count, tile.rows),)](
-        k, v, as_stored(k_cache), as_stored(v_cache), slot_mapping, tokens,
+        k, v, as_stored(k_cache), as_stored(v_cache), slot_mapping, tokens, k_cache.shape[0],
         scale_for(k_cache, "k_scale", k_scale), scale_for(v_cache, "v_scale", v_scale),
         k.stride()[:2], v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3],
         KV_HEADS=kv_heads, BLOCK_SIZE=k_cache.shape[1], HEAD_SIZE=head_size, VALUE_SIZE=value_size,

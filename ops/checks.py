@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, FP8
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, FP8, LEAST_NORMAL
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -34,6 +34,13 @@ def _matches(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
     if len(actual) != len(shape):
         return False
     return all(want is None or want == size for want, size in zip(shape, actual, strict=True))
+
+
+def checked_eps(eps: float) -> float:
+    """Returns a norm's eps for a kernel: never 0, so that a row of zeros stays zeros."""
+    if not eps >= 0:
+        raise ValueError(f"eps must be 0 or more, not {eps}")
+    return max(float(eps), LEAST_NORMAL)
 
 
 def check_logits(logits: torch.Tensor) -> None:

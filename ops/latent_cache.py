@@ -4,19 +4,19 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.cache import head_rows
-from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
+from vllm_plugin.ops.cache import head_rows, load_slots
+from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor, checked_eps
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
-from vllm_plugin.ops.rotary import check_rotation, norm_and_rotate
+from vllm_plugin.ops.rotary import check_rotation, find_angles, norm_and_rotate
 from vllm_plugin.ops.runtime import replaceable
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ceil_div, next_power_of_2
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "num_positions", "num_blocks"])
 def _latent_cache_kernel(
     positions_ptr, cos_sin_ptr, q_ptr, latent_ptr, weight_ptr, cache_ptr, slots_ptr, num_tokens,
-    eps, scale, cos_sin_stride, q_strides, latent_stride, cache_strides,
+    num_positions, num_blocks, eps, scale, cos_sin_stride, q_strides, latent_stride, cache_strides,
     BLOCK_SIZE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, PAIRS: tl.constexpr,
     NEOX: tl.constexpr, QUERY_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -27,15 +27,17 @@ def _latent_cache_kernel(
 
     if program < query_programs:
         query, head, in_q = head_rows(program, num_tokens, HEADS, QUERY_ROWS)
-        turn = tl.load(positions_ptr + query, in_q, other=0).to(tl.int64) * cos_sin_stride
+        turn = find_angles(positions_ptr, query, in_q, cos_sin_ptr, cos_sin_stride, num_positions)
         norm_and_rotate(
-            q_ptr + query * q_strides[0] + head * q_strides[1], in_q, cos_sin_ptr + turn,
+            q_ptr + query * q_strides[0] + head * q_strides[1], in_q, turn,
             None, None, None, None, None, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
         )  # fmt: skip
     else:
         token, _, exists = head_rows(program - query_programs, num_tokens, 1, ROWS)
-        position = tl.load(positions_ptr + token, exists, other=0).to(tl.int64)
-        slot = tl.load(slots_ptr + token, exists, other=-1).to(tl.int64)
+        angles = find_angles(
+            positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions
+        )
+        slot = load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE)
         source, column = latent_ptr + token * latent_stride, tl.arange(0, COLUMNS)[None, :]
         target = cache_ptr + slot // BLOCK_SIZE * cache_strides[0]
         target += slot % BLOCK_SIZE * cache_strides[1]
@@ -45,7 +47,7 @@ def _latent_cache_kernel(
         x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / RANK + eps) * weight
         store_cached(target + column, x, (slot >= 0) & (column < RANK), scale)
         norm_and_rotate(
-            source + RANK, exists, cos_sin_ptr + position * cos_sin_stride,
+            source + RANK, exists, angles,
             None, None, target + RANK, slot >= 0, scale, 2 * PAIRS, PAIRS, NEOX, PAIR_COLUMNS, 1,
         )  # fmt: skip
 
@@ -83,7 +85,8 @@ def write_latent_cache(
     tile = runtime.tiles.rows(rank, tokens, runtime.limits, whole=True)
     _latent_cache_kernel[(ceil_div(tokens * heads, query_rows) + ceil_div(tokens, tile.rows),)](
         positions, cos_sin_cache, q_rest, latent, norm_weight, as_stored(cache), slot_mapping,
-        tokens, float(eps), scale_for(cache, "scale", scale),
+        tokens, cos_sin_cache.shape[0], cache.shape[0], checked_eps(eps),
+        scale_for(cache, "scale", scale),
         cos_sin_cache.stride(0), q_rest.stride()[:2], latent.stride(0), cache.stride()[:2],
         BLOCK_SIZE=cache.shape[1], HEADS=heads, RANK=rank, PAIRS=rotated // 2, NEOX=bool(neox),
         QUERY_ROWS=query_rows, ROWS=tile.rows, COLUMNS=tile.columns,

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
@@ -96,7 +96,7 @@ def rms_norm(
     """x / sqrt(mean(x²) + eps) * (weight + weight_offset) over the last dimension."""
     runtime = _check(x, weight)
     out = x.new_empty(x.shape)
-    _launch(runtime, x, None, weight, float(eps), weight_offset, out)
+    _launch(runtime, x, None, weight, checked_eps(eps), weight_offset, out)
     return out
 
 
@@ -113,7 +113,7 @@ def rms_norm_into(
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = _check(x, weight)
     check_tensor("stream", stream, tuple(x.shape), FLOAT_DTYPES, x.device)
-    _launch(runtime, x, stream, weight, float(eps), weight_offset, None)
+    _launch(runtime, x, stream, weight, checked_eps(eps), weight_offset, None)
 
 
 @replaceable
@@ -125,7 +125,7 @@ def layer_norm(
     if bias is not None:
         check_tensor("bias", bias, (x.shape[-1],), FLOAT_DTYPES, x.device)
     out = x.new_empty(x.shape)
-    _launch(runtime, x, None, weight, float(eps), 0.0, out, bias=bias, centred=True)
+    _launch(runtime, x, None, weight, checked_eps(eps), 0.0, out, bias=bias, centred=True)
     return out
 
 
@@ -142,5 +142,5 @@ def add_rms_norm(
     runtime = _check(x, weight)
     check_tensor("residual", residual, tuple(x.shape), FLOAT_DTYPES, x.device)
     out, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    _launch(runtime, x, residual, weight, float(eps), weight_offset, out, total)
+    _launch(runtime, x, residual, weight, checked_eps(eps), weight_offset, out, total)
     return out, total

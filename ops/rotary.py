@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.cache import cache_rows, check_cache_write, copy_rows, head_rows
-from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
+from vllm_plugin.ops.cache import cache_rows, check_cache_write, copy_rows, head_rows, load_slots
+from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor, checked_eps
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
@@ -15,8 +15,15 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 
 @triton.jit
+def find_angles(positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions):
+    """Returns where each token's row of the table begins, and whether the table has that row."""
+    position = tl.load(positions_ptr + token, exists, other=-1).to(tl.int64)
+    return cos_sin_ptr + position * cos_sin_stride, (position >= 0) & (position < num_positions)
+
+
+@triton.jit
 def norm_and_rotate(
-    heads_ptr, exists, angles_ptr, weight_ptr, norm, copy_ptr, copied, copy_scale,
+    heads_ptr, exists, angles, weight_ptr, norm, copy_ptr, copied, copy_scale,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -33,8 +40,9 @@ def norm_and_rotate(
 
     first = tl.load(heads_ptr + first_at, exists & is_pair, other=0.0).to(tl.float32)
     second = tl.load(heads_ptr + second_at, exists & is_pair, other=0.0).to(tl.float32)
-    cos = tl.load(angles_ptr + pair, exists & is_pair).to(tl.float32)
-    sin = tl.load(angles_ptr + PAIRS + pair, exists & is_pair).to(tl.float32)
+    angles_ptr, in_table = angles
+    cos = tl.load(angles_ptr + pair, in_table & is_pair, other=float("nan")).to(tl.float32)
+    sin = tl.load(angles_ptr + PAIRS + pair, in_table & is_pair).to(tl.float32)
     if HAS_REST:
         rest = tl.load(heads_ptr + rest_at, exists & is_rest, other=0.0).to(tl.float32)
 
@@ -60,12 +68,12 @@ def norm_and_rotate(
             store_cached(copy_ptr + rest_at, rest, copied & is_rest, copy_scale)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "num_positions", "num_blocks"])
 def _rotary_kernel(
     positions_ptr, cos_sin_ptr, q_ptr, k_ptr, q_weight_ptr, k_weight_ptr, num_tokens, norm,
-    cos_sin_stride, q_strides, k_strides,
+    cos_sin_stride, num_positions, q_strides, k_strides,
     v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, v_strides, k_cache_strides, v_cache_strides,
-    k_scale, v_scale,
+    k_scale, v_scale, num_blocks,
     BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, V_COLUMNS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, NEOX: tl.constexpr, ROWS: tl.constexpr,
@@ -78,24 +86,27 @@ def _rotary_kernel(
 
     if program < query_programs:
         token, head, exists = head_rows(program, num_tokens, HEADS, ROWS)
-        position = tl.load(positions_ptr + token, exists, other=0).to(tl.int64)
+        angles = find_angles(
+            positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions
+        )
         norm_and_rotate(
             q_ptr + token * q_strides[0] + head * q_strides[1], exists,
-            cos_sin_ptr + position * cos_sin_stride, q_weight_ptr, norm, None, None, None,
+            angles, q_weight_ptr, norm, None, None, None,
             HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
         )  # fmt: skip
     elif k_ptr is not None:
         token, head, exists = head_rows(program - query_programs, num_tokens, KV_HEADS, ROWS)
-        position = tl.load(positions_ptr + token, exists, other=0).to(tl.int64)
+        angles = find_angles(
+            positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions
+        )
         keys = k_ptr + token * k_strides[0] + head * k_strides[1]
-        angles = cos_sin_ptr + position * cos_sin_stride
         if slots_ptr is None:
             norm_and_rotate(
                 keys, exists, angles, k_weight_ptr, norm, None, None, None,
                 HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
             )  # fmt: skip
         else:
-            slot = tl.load(slots_ptr + token, exists, other=-1)
+            slot = load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE)
             values = v_ptr + token * v_strides[0] + head * v_strides[1]
             cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
             cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
@@ -118,6 +129,7 @@ class _CacheWrite(NamedTuple):
     v_cache_strides: tuple[int, ...] | None = None
     k_scale: Scale = None
     v_scale: Scale = None
+    num_blocks: int = 0
     block_size: int = 0
     value_size: int = 0
 
@@ -137,13 +149,14 @@ def _launch(
     if not tokens:
         return
     kv_heads = 0 if k is None else k.shape[1]
-    rotary_dim = cos_sin_cache.shape[1]
+    num_positions, rotary_dim = cos_sin_cache.shape
     # Each thread holds both members of its pairs, so the tile is sized for half a head.
     tile = runtime.tiles.rows(ceil_div(head_size, 2), tokens * heads, runtime.limits, whole=True)
     programs = ceil_div(tokens * heads, tile.rows) + ceil_div(tokens * kv_heads, tile.rows)
     _rotary_kernel[(programs,)](
         positions, cos_sin_cache, q, k, *norm_weights, tokens, norm,
-        cos_sin_cache.stride(0), q.stride()[:2], None if k is None else k.stride()[:2],
+        cos_sin_cache.stride(0), num_positions, q.stride()[:2],
+        None if k is None else k.stride()[:2],
         *write, V_COLUMNS=next_power_of_2(write.value_size),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, PAIRS=rotary_dim // 2, NEOX=bool(neox),
         ROWS=tile.rows, PAIR_COLUMNS=next_power_of_2(rotary_dim // 2),
@@ -183,6 +196,7 @@ def rotary_embedding(
 
     cos_sin_cache is [positions, rotary_dim], cosines first; any scaling is in its values. A head's
     first rotary_dim channels are paired as (i, i + rotary_dim / 2) if `neox`, else (2i, 2i + 1).
+    At a position outside the table, those channels become NaN.
     """
     runtime = check_rotation(positions, q, k, cos_sin_cache)
     _launch(runtime, positions, q, k, cos_sin_cache, neox, (None, None), (0.0, 0.0), _CacheWrite())
@@ -218,7 +232,7 @@ def norm_rotate_and_cache(
         v, as_stored(k_cache), as_stored(v_cache), slot_mapping,
         v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3],
         scale_for(k_cache, "k_scale", k_scale), scale_for(v_cache, "v_scale", v_scale),
-        k_cache.shape[1], v.shape[2],
+        k_cache.shape[0], k_cache.shape[1], v.shape[2],
     )  # fmt: skip
-    norm = float(eps), float(norm_offset)
+    norm = checked_eps(eps), float(norm_offset)
     _launch(runtime, positions, q, k, cos_sin_cache, neox, (q_weight, k_weight), norm, write)

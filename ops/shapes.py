@@ -7,8 +7,10 @@ import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
+LEAST_NORMAL = 2.0**-126  # of fp32; a GPU may take a smaller number for 0
 MAX_HEAD_SIZE = 512
 MAX_REST_SIZE = 128
+MAX_WINDOW = 1 << 30  # It holds any sequence, and sums with it stay within int32.
 BLOCK_SIZE_MULTIPLE = 16
 # A product has one tile, and so one kernel, for all batches up to each of these many rows.
 ROW_CLASSES = (1, 8, 16, 32, 64)
@@ -74,6 +76,8 @@ class AttentionShape:
             raise ValueError(f"dtype must be one of {FLOAT_DTYPES}, not {self.dtype}")
         if self.window is not None and self.window < 1:
             raise ValueError(f"window must be at least 1, or None, not {self.window}")
+        if self.window is not None and self.window > MAX_WINDOW:
+            object.__setattr__(self, "window", MAX_WINDOW)
         if not 0 <= self.rest_size <= MAX_REST_SIZE:
             raise ValueError(f"k_rest has {self.rest_size} channels; the most is {MAX_REST_SIZE}")
 

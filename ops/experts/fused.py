@@ -133,8 +133,8 @@ def fused_experts(
     """The weighted sum of each token's gated MLPs, for x of [tokens, hidden].
 
     w13 is [experts, 2 * inner, hidden], gate first, and w2 [experts, hidden, inner]. `expert_map`
-    turns an id into a place in those. An id or a place of -1 adds nothing. With `add_to`, the
-    result is added to that tensor in place, and it is returned.
+    turns an id into a place in those. An id or a place out of range, such as -1, adds nothing.
+    With `add_to`, the result is added to that tensor in place, and it is returned.
     """
     device, dtypes = x.device, (x.dtype,)
     check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
@@ -144,10 +144,10 @@ def fused_experts(
     experts, _, inner = w2.shape
     check_tensor("w13", w13, (experts, 2 * inner, hidden), dtypes, device)
     check_picks(x, topk_weights, topk_ids, activation, ACTIVATIONS, expert_map, add_to)
-    if not topk_ids.numel() or not w2.numel():
+    ids = experts if expert_map is None else expert_map.shape[0]
+    if not (topk_ids.numel() and w2.numel() and ids):
         return x.new_zeros(x.shape) if add_to is None else add_to
 
-    ids = experts if expert_map is None else expert_map.shape[0]
     call = _Call(
         x, w13, w2, (topk_ids.contiguous(), expert_map), topk_weights.contiguous(),
         x.new_empty((topk_ids.numel(), inner)), x.new_empty(x.shape) if add_to is None else add_to,

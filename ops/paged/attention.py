@@ -1,5 +1,6 @@
 """`paged_attention`: its argument checks and its launches."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,17 @@ from vllm_plugin.ops.paged.merge import merge_kernel
 from vllm_plugin.ops.paged.plan import AttentionPlan, Pass, check_lengths, plan_attention
 from vllm_plugin.ops.paged.widening import Widening
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, AttentionShape, ceil_div, padded_head_size
+from vllm_plugin.ops.shapes import (
+    FLOAT_DTYPES,
+    FP8,
+    LEAST_NORMAL,
+    AttentionShape,
+    ceil_div,
+    padded_head_size,
+)
+
+# From here on, the kernel's tanh in fp32 would change a score more than the cap itself does.
+_NO_SOFTCAP = 2.0**16
 
 
 class _Features(NamedTuple):
@@ -120,15 +131,23 @@ def _merge(
     )  # fmt: skip
 
 
+def _checked_factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
+    """Returns the scale and the cap within the range in which fp32 can apply them."""
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    scale = max(float(scale), LEAST_NORMAL)
+    if softcap is None or softcap >= _NO_SOFTCAP:
+        return scale, None
+    if not softcap > 0:
+        raise ValueError(f"softcap must be positive, or None, not {softcap}")
+    return scale, max(float(softcap), LEAST_NORMAL)
+
+
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
-    scale, softcap, sinks, slopes, log_sums, _, _ = features
+    _, _, sinks, slopes, log_sums, _, _ = features
     for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
         if per_head is not None:
             check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
-    if not scale > 0:
-        raise ValueError(f"scale must be positive, not {scale}")
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive, or None, not {softcap}")
     if slopes is not None and not causal:
         raise ValueError("alibi_slopes needs causal attention")
     if log_sums is not None:
@@ -181,7 +200,8 @@ def paged_attention(
     d_v. seq_lens includes the new tokens. `window` counts the keys that a query sees, itself
     included. `sinks` and `alibi_slopes` have one entry a head. Rows of no request, or of a request
     without keys, come out as zeros. An FP8 cache is multiplied by its scale; a cache of q's dtype
-    ignores it. `plan` comes from `plan_attention`; None makes one here.
+    ignores it. `plan` comes from `plan_attention`, and is refused if it is stale or was made from
+    other tensors; None makes one here.
 
     For latent attention, `q_rest` and `k_rest` hold more channels of each query and key, and a
     `v_cache` of None makes `k_cache` the values too, read once.
@@ -217,10 +237,10 @@ def paged_attention(
     shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent, fp8_cache)
     if (parts := shape.key_parts)[0] < head_size:
         q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
-    softcap = None if softcap is None else float(softcap)
+    scale, softcap = _checked_factors(scale, softcap)
     k_scale = scale_for(k_cache, "k_scale", k_scale)
     scales = k_scale, k_scale if latent else scale_for(v_cache, "v_scale", v_scale)
-    features = _Features(float(scale), softcap, sinks, alibi_slopes, log_sums, scales, out_scales)
+    features = _Features(scale, softcap, sinks, alibi_slopes, log_sums, scales, out_scales)
     _check_features(features, q, causal)
     out_dtype = q.dtype
     if out_scales is not None:
@@ -241,13 +261,8 @@ def paged_attention(
             max_seq_len=max_seq_len,
             causal=causal,
         )
-    made_for = (plan.shape, plan.num_tokens, plan.num_requests, plan.causal, plan.device)
-    if made_for != (shape, tokens, requests, causal, device):
-        raise ValueError(
-            f"plan was made for (shape, tokens, requests, causal, device) = {made_for}, "
-            f"not {(shape, tokens, requests, causal, device)}"
-        )
-    if plan.block_size not in (None, k_cache.shape[1]):
-        raise ValueError(f"plan was made for blocks of {plan.block_size}, not {k_cache.shape[1]}")
+    else:
+        plan.check_layer(shape, tokens, requests, causal, device, k_cache.shape[1])
+        plan.check_current(query_start_loc, seq_lens, block_table)
     _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, as_stored(out))
     return out

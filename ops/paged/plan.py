@@ -7,6 +7,7 @@ cache.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -47,6 +48,7 @@ class AttentionWorkspace:
         runtime = runtime_for("device", probe)
         self.shape, self.device = shape, probe.device
         self.max_tokens, self.max_requests = max_tokens, max_requests
+        self.plans_made = 0
 
         def most_tiles(tile: AttentionTile) -> int:
             return _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
@@ -80,9 +82,23 @@ class Pass:
     alongside: bool = False  # It need not wait for the pass before it.
 
 
-@dataclass(frozen=True)
+class _Source(NamedTuple):
+    """A tensor that a plan was made from. Holding it keeps its address from being reused."""
+
+    name: str
+    tensor: torch.Tensor
+    address: int
+    version: int | None  # torch's count of writes in place, which inference mode does not keep
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "_Source":
+        counted = not (torch.is_inference_mode_enabled() or tensor.is_inference())
+        return cls(name, tensor, tensor.data_ptr(), tensor._version if counted else None)
+
+
+@dataclass(frozen=True, eq=False)
 class AttentionPlan:
-    """Opaque. Valid until its workspace makes the next plan."""
+    """Opaque. `paged_attention` refuses it once its workspace has made the next plan."""
 
     shape: AttentionShape
     device: torch.device
@@ -91,6 +107,49 @@ class AttentionPlan:
     causal: bool
     passes: tuple[Pass, ...]
     block_size: int | None  # where it shares prefixes
+    workspace: AttentionWorkspace
+    number: int  # among the workspace's plans
+    sources: tuple[_Source, ...]  # the lengths, and the block table where it shares prefixes
+
+    def check_layer(
+        self,
+        shape: AttentionShape,
+        tokens: int,
+        requests: int,
+        causal: bool,
+        device: torch.device,
+        block_size: int,
+    ) -> None:
+        """Raises ValueError unless the plan was made for a call of these sizes."""
+        made_for = self.shape, self.num_tokens, self.num_requests, self.causal, self.device
+        if made_for != (shape, tokens, requests, causal, device):
+            raise ValueError(
+                f"plan was made for (shape, tokens, requests, causal, device) = {made_for}, "
+                f"not {(shape, tokens, requests, causal, device)}"
+            )
+        if self.block_size not in (None, block_size):
+            raise ValueError(f"plan was made for blocks of {self.block_size}, not {block_size}")
+
+    def check_current(
+        self, query_start_loc: torch.Tensor, seq_lens: torch.Tensor, block_table: torch.Tensor
+    ) -> None:
+        """Raises ValueError if the host can tell that the plan does not describe these tensors."""
+        if self.number != self.workspace.plans_made:
+            raise ValueError(
+                "plan is stale: its workspace has made another since. Use the latest plan, or "
+                "give each plan that must stay valid an AttentionWorkspace of its own"
+            )
+        given = query_start_loc, seq_lens, block_table
+        for (name, source, address, version), tensor in zip(self.sources, given, strict=False):
+            if tensor.data_ptr() != address:
+                raise ValueError(
+                    f"plan was made for another {name} tensor. Pass the one that plan_attention "
+                    "was given, or plan again"
+                )
+            if version is not None and source._version != version:
+                raise ValueError(
+                    f"plan is stale: {name} has been written to since. Call plan_attention again"
+                )
 
 
 def _most_tiles(
@@ -157,14 +216,19 @@ def plan_attention(
             f"requests, not {num_tokens} and {requests}"
         )
 
-    passes, sharing = [], None
-    if block_table is not None and workspace.sharing and causal and num_tokens:
+    sharing = workspace.sharing if block_table is not None and causal and num_tokens else None
+    if sharing and block_table is not None:
         check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
-        if 1 < requests <= workspace.sharing.max_requests:
-            sharing = workspace.sharing
-            sharing.plan(query_start_loc, seq_lens, block_table)
-            groups = sharing.tile, sharing.items, sharing.most_items(requests)
-            passes.append(Pass(sharing.decode, *groups, members=sharing.members))
+        sharing = sharing if 1 < requests <= sharing.max_requests else None
+
+    workspace.plans_made += 1  # The arguments are accepted, and the last plan is now overwritten.
+    sources = [_Source.of("query_start_loc", query_start_loc), _Source.of("seq_lens", seq_lens)]
+    passes = []
+    if sharing and block_table is not None:
+        sources.append(_Source.of("block_table", block_table))
+        sharing.plan(query_start_loc, seq_lens, block_table)
+        groups = sharing.tile, sharing.items, sharing.most_items(requests)
+        passes.append(Pass(sharing.decode, *groups, members=sharing.members))
 
     # The passes' ranges of query lengths always cover every length, so a bound that is too small
     # costs time and never an answer.
@@ -207,4 +271,7 @@ def plan_attention(
     if runtime.limits.dependent_launch:
         spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
     block_size = sharing.block_size if sharing else None
-    return AttentionPlan(shape, device, num_tokens, requests, causal, tuple(passes), block_size)
+    return AttentionPlan(
+        shape, device, num_tokens, requests, causal, tuple(passes), block_size,
+        workspace, workspace.plans_made, tuple(sources),
+    )  # fmt: skip

@@ -36,6 +36,7 @@ def normalise(total, row_max, row_sum, sinks_ptr, head):
     factor = 1.0
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        sink = tl.minimum(sink, 3e38, propagate_nan=tl.PropagateNan.ALL)  # never inf - inf
         new_max = tl.maximum(row_max, sink)
         factor = tl.exp2(row_max - new_max)
         row_sum = row_sum * factor + tl.exp2(sink - new_max)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm_plugin.ops.activation import ACTIVATIONS, activate_and_mul
-from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.invariant import launch_invariant
 from vllm_plugin.ops.products.kernels import few_rows_kernel, one_row_kernel
@@ -128,7 +128,7 @@ def linear(
     if most_rows and weight.numel() and not runtime.invariant:
         shape = ProductShape(weight.shape[0], depth, x.dtype, norm_weight is not None, gated)
         tile = runtime.tiles.product(shape, most_rows, runtime.limits)
-    norm = InputNorm(norm_weight, float(eps), float(norm_offset))
+    norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm_weight is not None and not fused:

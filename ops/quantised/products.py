@@ -3,7 +3,7 @@
 import torch
 
 from vllm_plugin.ops.activation import ACTIVATIONS
-from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.experts.fused import check_picks
 from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
 from vllm_plugin.ops.quantised.expansion import expand_weight
@@ -49,7 +49,7 @@ def quantised_linear(
             norm_offset=norm_offset, activation=activation, add_to=add_to,
         )  # fmt: skip
     out = x.new_empty((count, outputs)) if add_to is None else add_to
-    norm = InputNorm(norm_weight, float(eps), float(norm_offset))
+    norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     arguments = x, weight, bias, activation, out, add_to is not None, norm
     if out.numel() and not (in_gluon and hopper.try_launch(runtime, *arguments)):
         size = tile_rows(count, x.dtype, runtime.limits)
@@ -86,7 +86,7 @@ def quantised_experts(
         if bias is not None:
             check_tensor(name, bias, (experts, size), dtypes, device)
     check_picks(x, topk_weights, topk_ids, activation, EXPERT_ACTIVATIONS, expert_map, add_to)
-    if not topk_ids.numel() or not experts:
+    if not (topk_ids.numel() and experts and (expert_map is None or len(expert_map))):
         return x.new_zeros(x.shape) if add_to is None else add_to
     return multiply_experts(
         x, w13, w2, topk_weights, topk_ids,

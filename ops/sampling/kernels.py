@@ -21,6 +21,7 @@ from vllm_plugin.ops.sampling.passes import (
     kth_largest,
     load_logits,
 )
+from vllm_plugin.ops.shapes import LEAST_NORMAL
 
 # The scan also keeps the highest logit of each group of this many tokens. The k-th largest of those
 # is a lower bound on the top-k threshold, and usually equal to it.
@@ -28,7 +29,7 @@ GROUP_SIZE = 64
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)
 
 # Between these, a temperature and its reciprocal are both normal fp32 numbers.
-_COLDEST, _HOTTEST = tl.constexpr(2.0**-126), tl.constexpr(2.0**126)
+_COLDEST, _HOTTEST = tl.constexpr(LEAST_NORMAL), tl.constexpr(1 / LEAST_NORMAL)
 
 _PER_ROW = ["slots_ptr", "positions_ptr", "temperature_ptr", "top_k_ptr", "seeds_ptr"]
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.helpers import batch_of, ints
+from tests.ops.helpers import batch_of, check_attention, ints
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
@@ -118,6 +118,40 @@ def test_a_workspace_refuses_what_it_has_no_room_for():
         ops.plan_attention(
             *lengths, replace(SHAPE, window=3), num_tokens=4, **bounds, workspace=workspace
         )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_only_a_workspaces_latest_plan_is_accepted(mode):
+    with mode():
+        first, second = batch_of([(1, 20), (1, 50)]), batch_of([(1, 70), (1, 9)])
+        workspace = ops.AttentionWorkspace(first.shape(), DEVICE, max_tokens=2, max_requests=2)
+        own, stale = first.plan(), first.plan(workspace=workspace)
+        latest = second.plan(workspace=workspace)
+        with pytest.raises(ValueError, match=r"^plan is stale: its workspace has made another"):
+            check_attention(first, plan=stale)
+        with pytest.raises(ValueError, match=r"^plan was made for another query_start_loc"):
+            check_attention(first, plan=latest)
+        with pytest.raises(ValueError, match=r"^workspace holds"):  # which overwrites nothing
+            batch_of([(3, 3)]).plan(workspace=workspace)
+        check_attention(first, plan=own)
+        check_attention(second, plan=latest)
+        check_attention(replace(second, seq_lens=second.seq_lens[:]), plan=latest)
+
+
+@pytest.mark.parametrize("name", ["query_start_loc", "seq_lens", "block_table"])
+def test_a_plan_is_refused_for_another_tensor_or_one_that_was_written(splitting, name):
+    batch = batch_of([(1, 20), (1, 50)])
+    plan, other = batch.sharing_plan(), getattr(batch, name).flip(0)
+    with pytest.raises(ValueError, match=rf"^plan was made for another {name}"):
+        check_attention(replace(batch, **{name: other}), plan=plan)
+    getattr(batch, name).copy_(other)
+    with pytest.raises(ValueError, match=rf"^plan is stale: {name} has been written"):
+        check_attention(batch, plan=plan)
+
+
+def test_a_plan_that_shares_no_prefixes_serves_any_block_table():
+    batch = batch_of([(1, 32), (1, 32)])
+    check_attention(replace(batch, block_table=batch.block_table.flip(0)), plan=batch.plan())
 
 
 @pytest.mark.gpu
