@@ -5,6 +5,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.host.delta_rule import choose_triton_kernels
+from vllm_plugin.host.reloads import reload_by_layer
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
 from vllm_plugin.models.self_attention import LatentSelfAttention
@@ -12,6 +13,8 @@ from vllm_plugin.models.self_attention import LatentSelfAttention
 
 def adopt(model: nn.Module) -> None:
     replace_routers(model)
+    if any("quantised" in vars(layer) for layer in model.modules()):
+        reload_by_layer(model)
     for parent in model.modules():
         choose_triton_kernels(parent)
         has_latents = any(isinstance(child, MLAAttention) for child in parent.children())

@@ -58,9 +58,12 @@ def _arrivals(like: torch.Tensor) -> torch.Tensor:
 
 
 def fp8_weight(
-    codes: torch.Tensor, scales: torch.Tensor, *, fp8_inputs: bool = False
+    codes: torch.Tensor, scales: torch.Tensor, *, fp8_inputs: bool = False, by_row: bool = False
 ) -> QuantisedWeight:
-    """`scales` has a row for each output, with one fp32 number, or one for each 128 inputs."""
+    """`scales` has a row for each output, with one fp32 number, or one for each 128 inputs.
+
+    Blocks of 128 equal rows of the latter are stored once, unless `by_row` is set.
+    """
     check_tensor("codes", codes, None, (FP8,), codes.device)
     *rows, depth = codes.shape
     if depth % 16 or not depth:
@@ -69,10 +72,10 @@ def fp8_weight(
     shape = (*rows, count_groups(depth, group))
     check_tensor("scales", scales, shape, (torch.float32,), codes.device)
     blocks = scales[..., ::CHUNK, :]
-    if group and not codes.is_meta:
+    if group and not by_row and not codes.is_meta:
         repeated = blocks.repeat_interleave(CHUNK, -2)[..., : rows[-1], :]
         scales = blocks if torch.equal(repeated, scales) else scales
-    elif group:
+    elif group and not by_row:
         scales = blocks
     stored = codes.contiguous().view(torch.int16), scales.contiguous(), None
     return QuantisedWeight("fp8", depth, group, *stored, _arrivals(codes), fp8_inputs)

@@ -16,6 +16,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+MATRICES = r"_proj\w*$|\.w[123]$"
 BY_TENSOR = {"type": "float", "num_bits": 8, "strategy": "tensor"}
 BY_CHANNEL = BY_TENSOR | {"strategy": "channel"}
 IN_BLOCKS = BY_TENSOR | {"strategy": "block", "block_structure": [128, 128]}
@@ -119,7 +120,7 @@ def settings_of(name, left_out=(), **more):
     }.get(method)
 
 
-def _save(model, stored, values, settings):
+def save_pair(model, stored, values, settings):
     folder = shutil.copytree(model, model.with_name(f"{model.name}-quantised"))
     for place, tensors in (folder, stored), (model, values):
         tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
@@ -130,17 +131,17 @@ def _save(model, stored, values, settings):
     return folder
 
 
-def quantise_model(model, name, left_out=(), extra=(), **settings):
+def quantise_model(model, name, left_out=(), extra=(), modules=MATRICES, **settings):
     """Returns the new checkpoint, and leaves its values in `model`."""
     values, stored = load_file(model / "model.safetensors"), dict(extra)
     for key, weight in values.items():
         module = key.removesuffix(".weight")
-        if module != key and module not in left_out and re.search(r"_proj\w*$|\.w[123]$", module):
+        if module != key and module not in left_out and re.search(modules, module):
             tensors, values[key] = quantise_matrix(name, weight)
             stored |= {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
         else:
             stored[key] = weight
-    return _save(model, stored, values, settings_of(name, left_out, **settings))
+    return save_pair(model, stored, values, settings_of(name, left_out, **settings))
 
 
 def quantise_gpt_oss(model):
@@ -156,4 +157,4 @@ def quantise_gpt_oss(model):
             values[key] = convert_moe_packed_tensors(blocks, scales).to("cpu", weight.dtype)
         else:
             stored[key] = weight
-    return _save(model, stored, values, {"quant_method": "mxfp4"})
+    return save_pair(model, stored, values, {"quant_method": "mxfp4"})

@@ -8,6 +8,7 @@ import torch
 from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_plugin.models.description import Family
+from vllm_plugin.ops.quantised.weights import CHUNK
 
 _Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -50,6 +51,8 @@ _RENAMES = {
     r"\.attention_norm\.": ".input_layernorm.",
     r"\.ffn_norm\.": ".post_attention_layernorm.",
     r"\.attention\.w([qkvo])\.": r".self_attn.\1_proj.",
+    r"\.attention\.(q|k|v|kv)_fake_quantizer\.qscale_act$": r".self_attn.\1_scale",
+    r"\.qscale_act$": ".input_scale",
     # That, and Mixtral
     r"\.(feed_forward|block_sparse_moe)\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
@@ -58,6 +61,8 @@ _RENAMES = {
     # Granite
     r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
     r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    r"\.mlp\.input_linear\.input_scale": ".mlp.experts.0.gate_proj.input_scale",
+    r"\.mlp\.output_linear\.input_scale": ".mlp.experts.0.down_proj.input_scale",
     r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",
     # GPTBigCode
     r"^transformer\.": "",
@@ -81,14 +86,35 @@ def _split_bigcode_attention(name: str, weight: torch.Tensor, family: Family) ->
         yield name.replace(".attn.c_attn.", f".self_attn.{letter}_proj."), part.flatten(0, 2)
 
 
+def _reorder_mistral_heads(
+    name: str, weight: torch.Tensor, outputs: int, size: int
+) -> torch.Tensor:
+    """Moves rotated pairs from Mistral's channels (2i, 2i + 1) to the decoder's (i, i + half)."""
+    if weight.ndim and len(weight) == outputs:  # codes, and scales by channel or group
+        pairs = weight.unflatten(0, (-1, size))
+        return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=1).flatten(0, 1)
+    # A block's scale holds for any order of its rows, but only if no head crosses blocks.
+    is_shared = weight.numel() == 1 or ("scale" in name and CHUNK % size == 0)
+    if not is_shared and not name.endswith(".weight_shape"):
+        raise ValueError(
+            f"{name} has the shape {list(weight.shape)}, but in Mistral's own format it needs a "
+            f"row for each of the {outputs} outputs. Serve the model in Transformers' format."
+        )
+    return weight
+
+
 def with_our_names(
     weights: _Weights, config: Any, family: Family
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    settings = getattr(config, "quantization_config", None) or {}
+    scale_name = ".weight_scale_inv" if settings.get("weight_block_size") else ".weight_scale"
     for name, weight in weights:
-        if re.search(r"\.attention\.w[qk]\.weight", name):
-            # Mistral's format rotates channels (2i, 2i + 1), and the decoder (i, i + half).
-            pairs = weight.unflatten(0, (-1, family.head_size))
-            weight = torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=1).flatten(0, 1)
+        if rotated := re.search(r"\.attention\.w([qk])\.(q?weight|qscale_weight)", name):
+            heads = config.num_attention_heads if rotated[1] == "q" else family.kv_heads
+            weight = _reorder_mistral_heads(
+                name, weight, heads * family.head_size, family.head_size
+            )
+        name = name.replace(".qscale_weight", scale_name)
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         layer = re.match(r"model\.layers\.(\d+)\.", name)

@@ -27,6 +27,7 @@ from vllm_plugin.models.products import (
     project_part,
     takes_rounded,
 )
+from vllm_plugin.models.quantisation import experts_quantisation, is_router_quantised
 from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
 from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, round_inputs
 
@@ -69,7 +70,11 @@ class MixtureOfExperts(nn.Module):
         assert family.activation is not None
         self.activation, self.ranks = family.activation, get_tensor_model_parallel_world_size()
         self.top_k, self.count = experts.top_k, experts.count
-        self.gate = ReplicatedLinear(outer, experts.count, bias=False, prefix=f"{prefix}.gate")
+        router = linear_options(vllm_config, prefix)("gate")
+        self.gate = ReplicatedLinear(outer, experts.count, **router | {"quant_config": None})
+        self._is_router_quantised = is_router_quantised(vllm_config, self.gate)
+        if self._is_router_quantised:
+            self.gate = ReplicatedLinear(outer, experts.count, **router)
         self.gate.e_score_correction_bias = None
         if experts.bias:
             bias = torch.zeros(experts.count, dtype=torch.float32)
@@ -91,7 +96,7 @@ class MixtureOfExperts(nn.Module):
             routed_scaling_factor=experts.scale,
             e_score_correction_bias=self.gate.e_score_correction_bias,
             activation=family.activation,
-            quant_config=vllm_config.quant_config,
+            quant_config=experts_quantisation(vllm_config, prefix),
             prefix=f"{prefix}.experts",
         )
 
@@ -112,7 +117,10 @@ class MixtureOfExperts(nn.Module):
         """The residual's scale is part of the routing weights."""
         routed, shared = self.experts.routed_experts, self.shared_experts
         x, routed_x, shared_x = self._normed(norm, residual.stream)
-        logits = ops.linear(x, self.gate.weight, settled_weight=True, unrounded=True)
+        if self._is_router_quantised:
+            logits = self.gate(x)
+        else:
+            logits = ops.linear(x, self.gate.weight, settled_weight=True, unrounded=True)
         if self.experts.moe_config.dp_size > 1:  # vLLM's layer gathers the replicas' tokens.
             residual.stream.add_(self.experts(x, logits))
             if shared is not None:

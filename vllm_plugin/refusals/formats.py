@@ -6,7 +6,8 @@ from vllm_plugin.errors import USE_STOCK, UnsupportedError
 
 # vLLM's names, once it has read the checkpoint
 METHODS = (
-    *("fp8", "compressed-tensors", "auto_awq", "auto_gptq", "gpt_oss_mxfp4"),
+    *("fp8", "compressed-tensors", "gpt_oss_mxfp4"),
+    *("auto_awq", "awq", "awq_marlin", "auto_gptq", "gptq", "gptq_marlin"),
     *("fp8_per_tensor", "fp8_per_channel", "fp8_per_block"),
 )
 _WHAT_WORKS = (

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
+from vllm import envs
 from vllm.config import VllmConfig
-
-from vllm_plugin.models.coverage import describe
 
 
 def unsupported_in_quantisation(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -13,5 +12,5 @@ def unsupported_in_quantisation(config: VllmConfig) -> Iterator[tuple[str, str]]
     draft = speculation.draft_model_config if speculation else None
     if draft is not None and draft is not model and draft.quantization and not is_stored:
         yield "a quantised drafter for an unquantised checkpoint", "Serve a quantised checkpoint"
-    if is_stored and (family := describe(model)) and not family.gated:  # it names other modules
-        yield f"its own {model.architecture} when quantised", "Pass --model-impl transformers"
+    if model.quantization is not None and envs.VLLM_RELOAD_MODE == "direct":
+        yield "VLLM_RELOAD_MODE=direct with quantised weights", "Unset it to reload layer by layer"

@@ -3,7 +3,9 @@
 Importing this registers them. A worker imports it when it unpickles the engine's config.
 """
 
-from typing import Any
+import copy
+import re
+from typing import Any, Self
 
 import torch
 from vllm.config import VllmConfig
@@ -32,24 +34,43 @@ from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 from vllm_plugin.refusals.formats import refuse_quantisation
 
+_STACK_OF_EXPERTS = r"(.*?\.)??experts(?=\.|$)"
+_STACKED_PARTS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("gate_proj", "up_proj", "down_proj"): ("gate_up_proj", "down_proj"),
+    ("w1", "w3", "w2"): ("w13", "w2"),
+}
+
 
 class OnOurKernels:
     scheme: Scheme  # of most layers
+    _experts_on_disk: tuple[str, tuple[str, ...]] | None = None
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return list(FLOAT_DTYPES)
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        """None for a linear layer or experts that are not quantised."""
+        """Returns the layer's format, or None if it is not quantised."""
         raise NotImplementedError
+
+    def scheme_of_experts(self, layer: Any, prefix: str, parts: tuple[str, ...]) -> Scheme | None:
+        """Returns the experts' format. `parts` names an expert's projections, `down` last."""
+        return self.scheme_of(layer, prefix)
+
+    def for_experts_named(self, prefix: str, parts: tuple[str, ...]) -> Self:
+        """Returns a config for one layer of experts that the checkpoint's lists call otherwise."""
+        renamed = copy.copy(self)
+        renamed._experts_on_disk = prefix, parts
+        return renamed
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
             scheme = self.scheme_of(layer, prefix)
             return UnquantizedLinearMethod() if scheme is None else QuantisedLinearMethod(scheme)
         if isinstance(layer, RoutedExperts):
-            scheme = self.scheme_of(layer, prefix)
+            parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            names = self._experts_on_disk or (prefix, tuple(filter(None, parts)))
+            scheme = self.scheme_of_experts(layer, *names)
             return None if scheme is None else QuantisedExpertsMethod(scheme, layer.moe_config)
         return self.other_method(layer, prefix)
 
@@ -67,13 +88,16 @@ class Fp8(OnOurKernels, Fp8Config):
         return self
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        skipped = is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping)
+        fused, mode = self.packed_modules_mapping, self.ignored_layers_match_mode
+        skipped = is_layer_skipped(prefix, self.ignored_layers, fused, match_mode=mode)
         return None if skipped else self.scheme
 
     def other_method(self, layer: Any, prefix: str) -> Any:
         return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
 
 
+@register_quantization_config("awq")
+@register_quantization_config("awq_marlin")
 @register_quantization_config("auto_awq")
 class Awq(OnOurKernels, AutoAWQConfig):
     @classmethod
@@ -88,20 +112,37 @@ class Awq(OnOurKernels, AutoAWQConfig):
         return None if skipped else self.scheme
 
 
+@register_quantization_config("gptq")
+@register_quantization_config("gptq_marlin")
 @register_quantization_config("auto_gptq")
 class Gptq(OnOurKernels, AutoGPTQConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
+        for pattern, changes in (config.get("dynamic") or {}).items():
+            if not pattern.startswith("-:"):
+                schemes.gptq_scheme(config, changes)
         scheme, self = schemes.gptq_scheme(config), super().from_config(config)
         self.scheme = scheme
         return self
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        listed = isinstance(layer, RoutedExperts) or gptq_utils.is_layer_gptq_quantized(
+        listed = gptq_utils.is_layer_gptq_quantized(
             prefix, self.modules_in_block_to_quantize, self.packed_modules_mapping
         )
-        excluded = gptq_utils.get_dynamic_override(self, prefix) is False
-        return self.scheme if listed and not excluded else None
+        return self._scheme_by_rule(prefix) if listed else None
+
+    def scheme_of_experts(self, layer: Any, prefix: str, parts: tuple[str, ...]) -> Scheme | None:
+        """Follows the list of quantised modules, unless it names no experts at all."""
+        names = gptq_utils.flatten_list(self.modules_in_block_to_quantize)
+        stacks = {found[0] for name in names if (found := re.match(_STACK_OF_EXPERTS, name))}
+        # A name may be relative to its layer, and some models give the prefix of the whole block.
+        listed = any(f".{prefix}".endswith(f".{s}") or s.startswith(f"{prefix}.") for s in stacks)
+        return self._scheme_by_rule(prefix) if listed or not stacks else None
+
+    def _scheme_by_rule(self, prefix: str) -> Scheme | None:
+        """Applies the first of the checkpoint's `dynamic` rules that matches."""
+        changes = gptq_utils.get_dynamic_override(self, prefix)
+        return None if changes is False else schemes.gptq_scheme(self.full_config, changes)
 
 
 @register_quantization_config("compressed-tensors")
@@ -109,20 +150,26 @@ class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         schemes.check_compressed(config)
-        self = super().from_config(config)
+        # What passed that check changes nothing: the tensors are stored dense and untransformed.
+        self = super().from_config(config | {"sparsity_config": None, "transform_config": None})
         targets = self.target_scheme_map.values()
         found = [schemes.compressed_scheme(target, self.quant_format) for target in targets]
         self.scheme = found[0] if found else None
         return self
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        names = [prefix]
-        if isinstance(layer, RoutedExperts):
-            self._add_fused_moe_to_target_scheme_map()
-            parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
-            names = [f"{prefix}.0.{part}" for part in parts]
-        targets = [self.get_scheme_dict(layer, name) for name in names]
-        found = {t and schemes.compressed_scheme(t, self.quant_format) for t in targets}
+        target = self.get_scheme_dict(layer, prefix)
+        return schemes.compressed_scheme(target, self.quant_format) if target else None
+
+    def scheme_of_experts(self, layer: Any, prefix: str, parts: tuple[str, ...]) -> Scheme | None:
+        """Asks for the first expert's matrices, or if no list names those, for their stacks."""
+        self._add_fused_moe_to_target_scheme_map()
+        first = [f"{prefix}.0.{part}" for part in parts]
+        found = {self.scheme_of(layer, name) for name in first}
+        ignored = (should_ignore_layer(n, self.ignore, self.packed_modules_mapping) for n in first)
+        if found == {None} and not any(ignored):
+            stacks = _STACKED_PARTS.get(parts, parts)
+            found = {self.scheme_of(layer, f"{prefix}.{stack}") for stack in stacks}
         if len(found) > 1:
             refuse_quantisation(f"different formats among the products of {prefix}")
         return found.pop()
@@ -162,7 +209,7 @@ class Online(OnOurKernels, OnlineQuantizationConfig):
 
 def adopt_quantisation(config: VllmConfig) -> None:
     """vLLM builds its online config by class, not by a name that could be registered."""
-    given, name = config.quant_config, config.model_config.quantization
+    given, name, cache = config.quant_config, config.model_config.quantization, config.cache_config
     if type(given) is OnlineQuantizationConfig:
         name = "fp8_per_tensor" if name == "fp8" else name
         usual = resolve_quantization_config(name, {"ignore": given.args.ignore})
@@ -170,5 +217,11 @@ def adopt_quantisation(config: VllmConfig) -> None:
             config.quant_config = given = Online(given.args, name)
     if not isinstance(given, OnOurKernels) or config.quant_config.online_quantization_config:
         refuse_quantisation("this --quantization-config", "Keep only its `ignore` list")
-    if getattr(given, "kv_cache_scheme", None) and config.cache_config.cache_dtype == "auto":
-        config.cache_config.cache_dtype = "fp8"  # as vLLM's attention layer would, later
+    if (config.model_config.model_arch_config.quantization_config or {}).get("moe_sparsity_config"):
+        refuse_quantisation("checkpoints with a moe_sparsity_config")
+    if (
+        isinstance(given, CompressedTensors)
+        and given.kv_cache_scheme
+        and cache.cache_dtype == "auto"
+    ):
+        cache.cache_dtype = "fp8"  # as vLLM's attention layer would, later

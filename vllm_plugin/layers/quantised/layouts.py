@@ -64,6 +64,7 @@ def stored_tensors(scheme: Scheme, depth: int, dtype: torch.dtype) -> dict[str, 
 
 def scales_by_row(scheme: Scheme, scales: torch.Tensor, outputs: int) -> torch.Tensor:
     """For a whole matrix of at most `outputs` rows."""
+    scales = scales.float()  # Few ops take a checkpoint's E8M0.
     if scheme.rows == 0:
         return scales.reshape(1, 1).expand(outputs, 1)
     return scales.reshape(len(scales), -1).repeat_interleave(scheme.rows, 0)[:outputs]
@@ -95,10 +96,12 @@ def _convert(
     return weights.int4_weight(codes.contiguous(), scales, zeros, scheme.group)
 
 
-def convert(scheme: Scheme, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
+def convert(scheme: Scheme, by_role: dict[str, torch.Tensor], by_row: bool) -> QuantisedWeight:
+    """Converts a matrix or a stack. `by_row` keeps FP8 blocks' scales once for each output."""
     codes = by_role["codes"]
     if scheme.kind == "fp8":
-        return weights.fp8_weight(codes, by_role["scales"], fp8_inputs=scheme.fp8_inputs)
+        scales = by_role["scales"]
+        return weights.fp8_weight(codes, scales, fp8_inputs=scheme.fp8_inputs, by_row=by_row)
     if codes.ndim == 2:
         return _convert(scheme, **by_role)
     parts = [

@@ -34,7 +34,7 @@ class QuantisedLinearMethod(LinearMethodBase):
     ) -> None:
         depth, parts = input_size_per_partition, output_partition_sizes
         check_shape(self.scheme, layer.prefix, parts, depth, depth < input_size)
-        self._matrix = Matrix("", self.scheme, depth, params_dtype)
+        self._matrix = Matrix("", self.scheme, depth, params_dtype, parts, sum(parts) < output_size)
         self._matrix.create(layer, (sum(parts),), extra_weight_attrs["weight_loader"], output_size)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -81,11 +81,12 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         check_shape(self.scheme, layer.layer_name, [inner], hidden, False)
         check_shape(self.scheme, layer.layer_name, [hidden], inner, ranks > 1)
         self._matrices = []
-        for prefix, outputs, depth, whole_outputs in (
-            ("w13_", 2 * inner, hidden, inner * ranks),
-            ("w2_", hidden, inner, hidden),
+        for prefix, parts, depth, whole_outputs in (
+            ("w13_", [inner, inner], hidden, inner * ranks),
+            ("w2_", [hidden], inner, hidden),
         ):
-            self._matrices.append(Matrix(prefix, self.scheme, depth, params_dtype))
+            outputs, is_cut = sum(parts), parts[0] < whole_outputs
+            self._matrices.append(Matrix(prefix, self.scheme, depth, params_dtype, parts, is_cut))
             self._matrices[-1].create(layer, (num_experts, outputs), load, whole_outputs)
             if self._is_gpt_oss:
                 bias = nn.Parameter(torch.zeros(num_experts, outputs, dtype=params_dtype), False)

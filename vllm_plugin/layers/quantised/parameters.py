@@ -8,16 +8,31 @@ from torch import nn
 
 from vllm_plugin.layers.quantised.layouts import Stored, convert, scales_by_row, stored_tensors
 from vllm_plugin.layers.quantised.schemes import Scheme
-from vllm_plugin.ops.quantised.weights import QuantisedWeight, round_to_fp8
+from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight, round_to_fp8
 
 _LOADED_ROLES = ("codes", "scales", "zeros")
 
 
 class Matrix:
-    """vLLM's loaders shard each parameter by its attributes. `prefix` begins their names."""
+    """vLLM's loaders shard each parameter by its attributes. `prefix` begins their names.
 
-    def __init__(self, prefix: str, scheme: Scheme, depth: int, dtype: torch.dtype) -> None:
+    `parts` are this rank's outputs of each matrix that is fused in, and `is_cut` says that ranks
+    divide them.
+    """
+
+    def __init__(
+        self,
+        prefix: str,
+        scheme: Scheme,
+        depth: int,
+        dtype: torch.dtype,
+        parts: list[int],
+        is_cut: bool,
+    ) -> None:
         self._prefix, self._scheme = prefix, scheme
+        self._weight: QuantisedWeight | None = None
+        # A part that starts inside a block needs room for scales of its own, now or in a reload.
+        self._by_row = any(part % CHUNK for part in (parts if is_cut else parts[:-1]))
         self._stored = stored_tensors(scheme, depth, dtype)
         self._names = {stored.role: prefix + name for name, stored in self._stored.items()}
 
@@ -30,6 +45,12 @@ class Matrix:
             vars(param).update(self._sharding(stored))
             vars(param)["weight_loader"] = self._loader(layer, stored.role, load, whole_outputs)
             layer.register_parameter(self._prefix + name, param)
+        if "source" in self._names:  # A reload counts what arrives, to tell when a layer is whole.
+            rounded = [getattr(layer, self._names[role]) for role in ("codes", "scales")]
+            source = getattr(layer, self._names["source"])
+            source.weight_loader_numel = sum(param.numel() for param in rounded)
+            for param in rounded:
+                param.weight_loader_numel = 0
 
     @staticmethod
     def _allocate(stored: Stored, rows: tuple[int, ...]) -> torch.Tensor:
@@ -43,7 +64,9 @@ class Matrix:
         outputs = int(stored.transposed)
         is_cut = stored.role == "codes" or self._scheme.group > 0  # along the depth
         attributes: dict[str, Any] = {"output_dim": outputs, "is_transposed": stored.transposed}
-        attributes["quant_method"] = "group" if is_cut else "channel"
+        # Of stacked experts that are stored transposed, vLLM transposes only "block" scales.
+        grouping = "block" if self._scheme.rows == CHUNK else "group"
+        attributes["quant_method"] = grouping if is_cut else "channel"
         if is_cut:
             attributes["input_dim"] = 1 - outputs
         if stored.packing > 1:
@@ -87,15 +110,22 @@ class Matrix:
                 f"The checkpoint's settings say that {layer_name} is quantised, but it lacks some "
                 f"of that layer's {names['scales']}. Correct `quantization_config` in config.json."
             )
-        for name in self._stored:
-            delattr(layer, self._prefix + name)
+        for name, stored in self._stored.items():
+            if stored.role != "unused":  # In a reload, those may come after the layer is whole.
+                delattr(layer, self._prefix + name)
         return by_role
 
     def install(self, layer: nn.Module, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
-        """vLLM finds a layer's device by its `weight`, and saves only what is a parameter."""
-        weight = convert(self._scheme, by_role)
+        """Converts the tensors to parameters of the layer, and returns the weight to multiply by.
+
+        That is always the first weight, whose addresses CUDA graphs hold. In a reload, vLLM copies
+        the new parameters into the first ones, and puts those back.
+        """
+        weight = convert(self._scheme, by_role, self._by_row)
         tensors = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
         for name, tensor in (tensors | {"arrivals": weight.arrivals}).items():
             if tensor is not None:
                 layer.register_parameter(self._prefix + name, nn.Parameter(tensor, False))
-        return weight
+        if self._weight is None:
+            self._weight, self._by_row = weight, weight.scale_rows == 1
+        return self._weight

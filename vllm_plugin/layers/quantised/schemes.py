@@ -1,5 +1,6 @@
 """How a checkpoint stores one layer, read from its settings. What we cannot run is refused here."""
 
+import re
 from typing import Any, NamedTuple, NoReturn
 
 from vllm_plugin.ops.quantised.weights import CHUNK, INT4_GROUPS, MXFP4_GROUP
@@ -25,6 +26,7 @@ ONLINE = {
     "fp8_per_channel": Scheme("online", 1, 0, fp8_inputs=True),
     "fp8_per_block": Scheme("online", CHUNK, CHUNK, fp8_inputs=True),
 }
+_E4M3 = r"(torch\.)?(fp8|float8|((fp8|float8|f8)[_-]?)?e4m3(fn)?)"  # as checkpoints spell it
 
 
 def _refuse(method: str, name: str, value: Any) -> NoReturn:
@@ -40,20 +42,18 @@ def _require(method: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) 
 
 
 def fp8_scheme(settings: dict[str, Any]) -> Scheme:
-    _require(
-        "fp8", settings, weight_block_size=(None, [CHUNK, CHUNK]), fmt=(None, "e4m3"),
-        store_dtype=(None, "fp8"), expert_dtype=(None, "fp8"),
-    )  # fmt: skip
+    _require("fp8", settings, weight_block_size=(None, [CHUNK, CHUNK], (CHUNK, CHUNK)))
+    for name in "fmt", "store_dtype", "expert_dtype":
+        if not re.fullmatch(_E4M3, str(settings.get(name) or "fp8"), re.IGNORECASE):
+            _refuse("fp8", name, settings[name])
     if settings.get("weight_block_size"):
         return Scheme("fp8", CHUNK, CHUNK, fp8_inputs=True, scale_name="weight_scale_inv")
     return Scheme("fp8", 0, 0, fp8_inputs=True)
 
 
 def awq_scheme(settings: dict[str, Any]) -> Scheme:
-    settings = {
-        "bits": settings.get("w_bit"),
-        "group_size": settings.get("q_group_size"),
-    } | settings
+    older = {"w_bit": "bits", "q_group_size": "group_size"}  # which vLLM prefers
+    settings = settings | {new: settings[old] for old, new in older.items() if old in settings}
     _require(
         "awq", settings, bits=(4,), group_size=(-1, *INT4_GROUPS), zero_point=(True,),
         version=(None, "gemm"), lm_head=(None, False),
@@ -61,17 +61,16 @@ def awq_scheme(settings: dict[str, Any]) -> Scheme:
     return Scheme("awq", group=max(settings["group_size"], 0), zeros=True)
 
 
-def gptq_scheme(settings: dict[str, Any]) -> Scheme:
+def gptq_scheme(settings: dict[str, Any], changes: dict[str, Any] | None = None) -> Scheme:
+    """Reads GPTQ's settings, with the `changes` that a `dynamic` rule makes for some layers."""
+    method, settings = "dynamic gptq" if changes else "gptq", settings | (changes or {})
     _require(
-        "gptq", settings, bits=(4,), group_size=(-1, *INT4_GROUPS), sym=(True,),
+        method, settings, bits=(4,), group_size=(-1, *INT4_GROUPS), sym=(True,),
         checkpoint_format=(None, "gptq", "gptq_v2"), is_marlin_format=(None, False),
-        pack_dtype=(None, "int32"), lm_head=(None, False),
+        pack_dtype=(None, "int32", "torch.int32"), lm_head=(None, False),
     )  # fmt: skip
     if settings["group_size"] > 0:  # The order of inputs matters only to groups.
-        _require("gptq", settings, desc_act=(None, False))
-    for pattern, changes in (settings.get("dynamic") or {}).items():
-        if changes and not pattern.startswith("-:"):
-            _refuse("gptq", "dynamic", {pattern: changes})
+        _require(method, settings, desc_act=(None, False))
     return Scheme("gptq", group=max(settings["group_size"], 0))
 
 
@@ -97,10 +96,11 @@ def compressed_scheme(target: dict[str, Any], checkpoint_format: str) -> Scheme:
 
 
 def check_compressed(settings: dict[str, Any]) -> None:
-    """What such a checkpoint may ask for beside its groups of layers."""
-    for name in "transform_config", "sparsity_config":
-        if settings.get(name):
-            refuse_quantisation(f"compressed-tensors checkpoints with a {name}")
+    """Refuses what a compressed-tensors checkpoint may ask for beside its groups of layers."""
+    if any((settings.get("transform_config") or {}).values()):
+        refuse_quantisation("compressed-tensors checkpoints with a transform_config")
+    if (sparsity := settings.get("sparsity_config") or {}).get("targets"):
+        _require("sparsity_config in compressed-tensors", sparsity, format=("dense",))
     if cache := settings.get("kv_cache_scheme"):
         _require("KV cache", cache, type=("float",), num_bits=(8,), strategy=("tensor",))
 

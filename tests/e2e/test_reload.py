@@ -1,0 +1,192 @@
+"""`reload_weights` gives the new checkpoint's answers from the old addresses, or it raises."""
+
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm.config import CUDAGraphMode
+
+from tests.e2e.forked import complete, engine, model_name, runner
+from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
+from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
+from tests.e2e.test_families import DECODER
+from tests.e2e.test_quantised_layouts import ON_VLLMS_MODEL, PROMPTS, build, online
+from tests.support import ON_GPU
+
+slow = pytest.mark.slow
+BY_LAYER = {"variables": {"VLLM_RELOAD_MODE": "layerwise"}}  # vLLM 0.34's default, and LoRA's
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
+CHANGES = {"deepseek_v3": ROUTING | {"q_lora_rank": 128, "v_head_dim": 32}}
+
+
+def with_other_weights(model):
+    """A copy in which every tensor has its elements shuffled."""
+    other = shutil.copytree(model, model.with_name("other"))
+    tensors = load_file(model / "model.safetensors")
+    shuffled = {
+        key: t.flatten()[torch.randperm(t.numel())].view_as(t) for key, t in tensors.items()
+    }
+    save_file(shuffled, other / "model.safetensors", {"format": "pt"})
+    return other
+
+
+def two_checkpoints(folder, model_type, name):
+    """Each beside a plain model with the values that it stands for."""
+    if model_type == "gpt_oss":
+        first = build_model(folder / "model", model_type, **TINY, num_local_experts=4)
+        return [(model, quantise_gpt_oss(model)) for model in (first, with_other_weights(first))]
+    first = build(folder, model_type, **CHANGES.get(model_type, {}))
+    models = first, with_other_weights(first)
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    return [(model, quantise_model(model, name, routers) if name else model) for model in models]
+
+
+def addresses(llm):
+    """Of every tensor that a kernel may read: the model's own, and those kept beside them."""
+    found = {}
+    for prefix, module in runner(llm).get_model().named_modules():
+        kept = vars(module).get("quantised", ())
+        for index, weight in enumerate(kept if isinstance(kept, tuple) else [kept]):
+            found |= {(prefix, index, name): value for name, value in vars(weight).items()}
+        found |= {(prefix, name): value for name, value in module.named_parameters(recurse=False)}
+        found |= {(prefix, name): value for name, value in module.named_buffers(recurse=False)}
+    return {key: value.data_ptr() for key, value in found.items() if torch.is_tensor(value)}
+
+
+def reload_path(llm, checkpoint):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
+
+
+def reload_tensors(llm, checkpoint, only=""):
+    """In reverse order, so that scales come before their codes and layers' parts are apart."""
+    tensors = load_file(checkpoint / "model.safetensors")
+    chosen = [(key, tensors[key]) for key in sorted(tensors, reverse=True) if only in key]
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(chosen)})
+
+
+def decode(llm):
+    """Returns the completions, and how many of their steps were fast ones."""
+    if (fast := runner(llm).fast_step) is None:
+        return complete(llm, PROMPTS), 0
+    with mock.patch.object(fast.graphs, "run", wraps=fast.graphs.run) as run:
+        return complete(llm, PROMPTS), run.call_count
+
+
+def assert_answers_as(model, completions, settings):
+    """Other weights are off by about 1, and fp16 by about 0.002."""
+    if "dtype" not in settings:
+        return assert_equal_in_fp32(model, completions)
+    exact = transformers_log_probabilities(model, completions, torch.float32)
+    torch.testing.assert_close(completions[0][1], exact, rtol=0, atol=0.02)
+
+
+def case(model_type, name, marks=slow, **settings):
+    return pytest.param(
+        model_type, name, settings, marks=marks, id=" ".join([model_type, str(name), *settings])
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "settings"),
+    [
+        case("deepseek_v3", "compressed int4 with zero points", marks=()),
+        case("deepseek_v3", "fp8 in blocks", **ON_VLLMS_MODEL),
+        case("deepseek_v3", None),
+        case("deepseek_v3", None, **BY_LAYER),
+        case("deepseek_v3", None, **ON_VLLMS_MODEL),
+        case("qwen3_moe", "awq"),
+        case("qwen3_moe", "compressed fp8 by tensor", **ON_VLLMS_MODEL),
+        case("qwen3_moe", "fp8_per_block", **online("fp8_per_block")),
+        case("mixtral", "gptq"),
+        case("qwen2", "fp8 by tensor"),  # with biases, and a tied head
+        case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **ON_VLLMS_MODEL),
+        case("gemma2", None),
+        case("gemma2", "gptq", **ON_VLLMS_MODEL),
+        case("gpt_bigcode", None, **BY_LAYER),
+        case("gpt_oss", "mxfp4"),
+    ],
+)
+def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, settings):
+    """On a GPU, the prompt and the fast steps replay graphs that were captured before it."""
+    (old, old_checkpoint), (new, new_checkpoint) = two_checkpoints(tmp_path, model_type, name)
+    with engine(old_checkpoint, **settings) as call:
+        first, on_the_decoder = call(addresses), call(model_name) == DECODER
+        assert on_the_decoder == (model_type != "gpt_oss" and "hf_overrides" not in settings)
+        for reload, checkpoint, model in (
+            (reload_path, new_checkpoint, new),
+            (reload_tensors, old_checkpoint, old),
+        ):
+            call(reload, checkpoint)
+            completions, fast_steps = call(decode)
+            assert_answers_as(model, completions, settings)
+            assert call(addresses) == first
+            assert fast_steps > 0
+
+
+@slow
+def test_an_engine_that_starts_on_dummy_weights_takes_real_ones(tmp_path):
+    model = build(tmp_path, "qwen3", hidden_size=256)
+    checkpoint = quantise_model(model, "fp8 in blocks")
+    with engine(checkpoint, load_format="dummy") as call:
+        call(reload_tensors, checkpoint)
+        assert_equal_in_fp32(model, call(complete, PROMPTS))
+
+
+def without(checkpoint, *endings):
+    lacking = shutil.copytree(checkpoint, checkpoint.with_name("lacking"), dirs_exist_ok=True)
+    tensors = load_file(lacking / "model.safetensors")
+    kept = {key: tensor.clone() for key, tensor in tensors.items() if not key.endswith(endings)}
+    save_file(kept, lacking / "model.safetensors", {"format": "pt"})
+    return lacking
+
+
+@slow
+@pytest.mark.parametrize("name", ["compressed fp8 by channel", "fp8_per_channel"])
+def test_a_reload_that_cannot_be_done_raises_and_the_engine_lives(tmp_path, name):
+    (old, old_checkpoint), (new, checkpoint) = two_checkpoints(tmp_path, "qwen3_moe", name)
+    flag = online(name) if name.startswith("fp8_per") else {}
+    with engine(old_checkpoint, **flag) as call:
+        (empty := tmp_path / "empty").mkdir()
+        with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+            call(reload_path, empty)
+        with pytest.raises(ValueError, match=r"lacks part of model.layers.1.self_attn.qkv_proj"):
+            call(reload_tensors, checkpoint, "layers.1.self_attn.k_proj")
+        assert_answers_as(old, call(complete, PROMPTS), flag)
+        for endings, named in (
+            (["1.mlp.experts.5.up_proj.weight"], "part of model.layers.1.mlp.experts"),
+            (["0.self_attn.o_proj.weight"], "model.layers.0.self_attn.o_proj.weight"),
+            (["model.norm.weight"], "model.norm.weight"),
+        ):
+            with pytest.raises(ValueError, match=f"The reload lacks {named}"):
+                call(reload_path, without(checkpoint, *endings))
+        call(reload_tensors, checkpoint, "model.norm")  # Whole layers may come by themselves.
+        assert_answers_as(new, call(complete, PROMPTS), flag)
+
+
+def cache_scale(llm):
+    return runner(llm).get_model().model.layers[0].self_attn.attn._k_scale_float
+
+
+def claim_graphs(llm):
+    runner(llm).compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+
+
+@slow
+def test_new_cache_scales_are_taken_unless_graphs_hold_the_old(tmp_path):
+    checkpoints = {}
+    for scale in 0.5, 0.25:
+        model = build(tmp_path / str(scale), "qwen3", num_hidden_layers=1)
+        extra = {f"model.layers.0.self_attn.{x}_scale": torch.tensor([scale]) for x in "kv"}
+        checkpoints[scale] = quantise_model(
+            model, "compressed fp8 by channel", extra=extra, kv_cache_scheme=BY_TENSOR
+        )
+    with engine(checkpoints[0.5], enforce_eager=ON_GPU) as call:
+        call(reload_path, checkpoints[0.25])
+        assert call(cache_scale) == 0.25
+        call(claim_graphs)
+        call(reload_path, checkpoints[0.25])
+        with pytest.raises(ValueError, match=r"changes the FP8 KV cache's scales of model"):
+            call(reload_path, checkpoints[0.5])
+        assert call(cache_scale) == 0.25

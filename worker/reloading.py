@@ -1,0 +1,122 @@
+"""Makes a reload of weights that cannot be done raise, where vLLM would report success.
+
+Reloading layer by layer, vLLM fills what is missing of a layer with zeros, and only warns of a
+layer that it did not replace.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from torch import nn
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention import (
+    Attention,
+    MLAAttention,
+    is_deferred_attention_layer,
+)
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
+from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
+
+from vllm_plugin.host.batch import cache_scales
+from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.host.reloads import abandon_reload, set_cache_scales, unfinished_layers
+
+_MOST_NAMES = 8
+
+
+def _is_filled_whole(layer: nn.Module) -> bool:
+    """Whether a checkpoint fills every element, as it does not in a padded layer."""
+    if isinstance(layer, RoutedExperts):
+        moe = layer.moe_config
+        return moe.intermediate_size_per_partition * moe.tp_size == moe.intermediate_size
+    return isinstance(layer, LinearBase)
+
+
+def _missing(model: nn.Module, reported: set[str], whole: bool) -> Iterator[str]:
+    """Yields what the reload has not brought: of every layer if `whole`, else of those it began."""
+    records = unfinished_layers(model)
+    waiting = {name for name, record in records.items() if not record.load_numel}
+    # A tied head is replaced with the embedding.
+    replaced = {
+        id(param)
+        for name, layer in model.named_modules()
+        if name not in waiting
+        for param in (
+            records[name].kernel_tensors[0].values() if name in records else layer.parameters(False)
+        )
+    }
+    for prefix, record in records.items():
+        layer = model.get_submodule(prefix)
+        if is_deferred_attention_layer(layer):  # Its scales are optional.
+            continue
+        first, arrived = record.kernel_tensors[0], {name for name, _ in record.loaded_weights}
+        absent = [
+            f"{prefix}.{name}"
+            for name, param in layer.named_parameters(recurse=False)
+            if get_tensor_load_numel(param)
+            and name not in arrived | SKIP_LOAD_TENSORS
+            and (arrived or id(first.get(name)) not in replaced)
+        ]
+        # A model that writes past a parameter's loader reports a tensor that went nowhere.
+        yield from (name for name in absent if whole or arrived or name in reported)
+        if arrived and not absent and _is_filled_whole(layer):
+            yield f"part of {prefix}"
+
+
+def _checking(model: nn.Module, whole: bool) -> Callable[..., Any]:
+    load_weights = model.load_weights  # type: ignore[attr-defined]
+
+    def load_and_check(weights: Any) -> Any:
+        reported = load_weights(weights)  # type: ignore[operator]
+        if missing := list(_missing(model, set(reported or ()), whole)):
+            more = f" and {len(missing) - _MOST_NAMES} more" if missing[_MOST_NAMES:] else ""
+            raise ValueError(
+                f"The reload lacks {', '.join(missing[:_MOST_NAMES])}{more}. Those layers keep "
+                "their old weights, and the others have the new. Reload a complete checkpoint."
+            )
+        return reported
+
+    return load_and_check
+
+
+def _scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
+    """Returns the FP8 cache's scales for each layer, if CUDA graphs hold them as constants."""
+    compilation = runner.compilation_config
+    if compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        return {}
+    return {
+        layer: cache_scales(layer)
+        for layer in compilation.static_forward_context.values()
+        if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype in FP8_CACHES
+    }
+
+
+@contextlib.contextmanager
+def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
+    """Checks the reload that runs inside it. `whole` says that it must replace every layer."""
+    target, scales = runner.get_model(), _scales_in_graphs(runner)
+    # A drafter borrows layers from its target, which its own weights lack.
+    models = {target: whole} | ({draft: False} if (draft := runner.get_draft_model()) else {})
+    try:
+        with contextlib.ExitStack() as stack:
+            for model, all_layers in models.items():
+                stack.enter_context(
+                    mock.patch.object(model, "load_weights", _checking(model, all_layers))
+                )
+            yield
+    except Exception:
+        for model in models:
+            abandon_reload(model, runner.model_config)
+        raise
+    if changed := [layer for layer, old in scales.items() if cache_scales(layer) != old]:
+        for layer in changed:  # or steps outside graphs would read the cache by other scales
+            set_cache_scales(layer, **scales[layer])
+        raise ValueError(
+            f"The reload changes the FP8 KV cache's scales of {changed[0].layer_name}, which CUDA "
+            "graphs hold as constants. The new weights now run with the old scales. Restart on "
+            "the new checkpoint, or pass --enforce-eager."
+        )
