@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_plugin.models.coverage import describe
+from vllm_plugin.log import logger
+from vllm_plugin.models.coverage import describe, obstacles
 
 ARCHITECTURE = "TritonDecoderForCausalLM"
 
@@ -24,6 +25,8 @@ def preferring_decoder(model_config: ModelConfig) -> Iterator[None]:
     architectures = hf_config.architectures
     if describe(model_config) is not None:
         hf_config.architectures = [ARCHITECTURE, *architectures]
+    elif reasons := ", ".join(obstacles(model_config)):
+        logger.info_once("The model runs on vLLM's slower implementation, because of %s", reasons)
     try:
         yield
     finally:

@@ -1,42 +1,15 @@
 """Which models run on the decoder."""
 
-from typing import Any
+from collections.abc import Iterator
 
+import torch
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
+from vllm_plugin.models.config_keys import unknown_keys, unknown_rope_keys
 from vllm_plugin.models.description import Family
 from vllm_plugin.models.families import FAMILIES, layer_kinds
 from vllm_plugin.models.quantisation import decoder_takes_quantisation
-
-# Kinds of rotary embedding that are one fixed table.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# Settings that derived models add under a family's name, and that the decoder does not implement.
-_OTHER_FEATURES = (
-    "ada_rms_norm_t_cond",
-    "attention_chunk_size",
-    "bias",
-    "dual_chunk_attention_config",
-    "index_topk",
-    "llama_4_scaling",
-    "logit_scale",
-    "qk_norm",
-    "qkv_bias",
-)
-
-
-def _is_covered(config: Any, family: Family) -> bool:
-    return (
-        family.activation is not None
-        and (family.gated or family.activation != "silu")
-        and getattr(config, "is_causal", True)
-        and not getattr(config, "use_bidirectional_attention", False)
-        and all(rope.get("rope_type") in _ROPE_TYPES for rope in family.ropes)
-        and not any({"mrope_section", "use_fope"} & rope.keys() for rope in family.ropes)
-        and set(layer_kinds(config)) <= {"full_attention", "sliding_attention"}
-        and all(getattr(config, name, None) is None for name in _OTHER_FEATURES)
-        and not (family.latent and (family.qkv_bias or family.mlp_bias))
-    )
 
 
 def _user_chose_the_code(model_config: ModelConfig) -> bool:
@@ -54,14 +27,50 @@ def _user_chose_the_code(model_config: ModelConfig) -> bool:
     )
 
 
+def _lacking_features(model_config: ModelConfig, family: Family) -> Iterator[str]:
+    config, experts = model_config.hf_config, family.experts
+    for rope in family.ropes:
+        yield from (f"{key} in rope_parameters" for key in unknown_rope_keys(rope))
+    is_deepseek = model_config.architectures[0].startswith("Deepseek")
+    features = {
+        "its activation": family.activation in ((None,) if family.gated else (None, "silu")),
+        "its layer_types": set(layer_kinds(config)) - {"full_attention", "sliding_attention"},
+        "MLA without its cache": (family.latent is not None) != model_config.use_mla,
+        # vLLM's model divides the residual by that, which keeps it inside float16's range.
+        "routed_scaling_factor in float16": (
+            is_deepseek and experts and experts.scale != 1 and model_config.dtype == torch.float16
+        ),
+        "its topk_method": (
+            model_config.architectures[0] == "DeepseekV3ForCausalLM"
+            and experts
+            and not experts.bias
+        ),
+    }
+    yield from (feature for feature, is_asked_for in features.items() if is_asked_for)
+
+
+def _is_a_candidate(model_config: ModelConfig) -> bool:
+    return (
+        next(iter(model_config.architectures), "") in FAMILIES
+        and model_config.runner_type == "generate"
+        and not _user_chose_the_code(model_config)
+    )
+
+
+def obstacles(model_config: ModelConfig) -> list[str]:
+    """List what keeps a model of one of the decoder's families off it."""
+    if not _is_a_candidate(model_config):
+        return []
+    config, architecture = model_config.hf_config, model_config.architectures[0]
+    if keys := list(unknown_keys(architecture, config)):
+        return [f"{key} in its config" for key in keys]
+    if not decoder_takes_quantisation(model_config):
+        return ["its quantised layers"]
+    return list(dict.fromkeys(_lacking_features(model_config, FAMILIES[architecture](config))))
+
+
 def describe(model_config: ModelConfig) -> Family | None:
     """None sends the model the other way: vLLM's implementation, with our layers in it."""
-    config = model_config.hf_config
-    read = FAMILIES.get(next(iter(model_config.architectures), ""))
-    if read is None or model_config.runner_type != "generate" or _user_chose_the_code(model_config):
+    if not _is_a_candidate(model_config) or obstacles(model_config):
         return None
-    if not decoder_takes_quantisation(model_config):
-        return None
-    family = read(config)
-    same_cache = (family.latent is not None) == model_config.use_mla
-    return family if same_cache and _is_covered(config, family) else None
+    return FAMILIES[model_config.architectures[0]](model_config.hf_config)

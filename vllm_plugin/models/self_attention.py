@@ -41,10 +41,13 @@ _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's
 
 
 def _rope(vllm_config: VllmConfig, family: Family, size: int, prefix: str) -> Any:
-    model = vllm_config.model_config
-    longest = max(model.hf_config.max_position_embeddings, model.max_model_len)
-    parameters = family.ropes[extract_layer_index(prefix)]
-    return get_rope(size, longest, rope_parameters=parameters, dtype=torch.float32)
+    """Build a layer's rotary embedding. The worker lengthens a table that is too short."""
+    given = family.ropes[extract_layer_index(prefix)]
+    parameters = {key: value for key, value in given.items() if value is not None}
+    if "factor" in parameters:  # vLLM takes an integer for a list.
+        parameters["factor"] = float(parameters["factor"])
+    positions = vllm_config.model_config.hf_config.max_position_embeddings
+    return get_rope(size, positions, rope_parameters=parameters, dtype=torch.float32)
 
 
 class SelfAttention(nn.Module):
