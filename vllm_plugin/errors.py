@@ -1,4 +1,8 @@
-"""The plugin's one error."""
+"""The plugin's errors."""
+
+from collections.abc import Iterable
+
+USE_STOCK = "set VLLM_TRITON_TARGET=off to run stock vLLM"
 
 
 class UnsupportedError(RuntimeError):
@@ -8,4 +12,16 @@ class UnsupportedError(RuntimeError):
     """
 
 
-USE_STOCK = "set VLLM_TRITON_TARGET=off to run stock vLLM"
+class RefusedError(UnsupportedError):
+    """Settings that cannot be served, each as what was asked and the way out."""
+
+    def __init__(self, refusals: Iterable[tuple[str, str]]) -> None:
+        self.refusals = list(dict(refusals).items())
+        super().__init__(self.refusals)
+
+    def __str__(self) -> str:
+        lines = [f"{what}. {way_out}" for what, way_out in self.refusals]
+        if len(lines) == 1:
+            return f"vllm-triton-platform does not support {lines[0]}, or {USE_STOCK}."
+        listed = "".join(f"\n  - {line}." for line in lines)
+        return f"vllm-triton-platform does not support:{listed}\nChange each, or {USE_STOCK}."

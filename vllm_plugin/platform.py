@@ -107,16 +107,10 @@ class TritonPlatform(Platform):
         register_decoder()
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm_plugin.refusals import refuse_compiler
-
-        if parser is not None:
-            host_config.check_as_parsed(parser, "compilation_config", refuse_compiler)
-
-    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin.refusals import refuse_unsupported
 
+        host_config.limit_length_to_dynamic_rope(vllm_config)
         refuse_unsupported(vllm_config)
         host_config.run_without_torch_compile(vllm_config)
         if vllm_config.quant_config is not None:

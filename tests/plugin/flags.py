@@ -1,4 +1,7 @@
-"""Every engine flag of `vllm serve`, by what becomes of it on the plugin."""
+"""Every engine flag of `vllm serve`, by what becomes of it on the plugin.
+
+Those that do nothing are listed in vllm_plugin/refusals/idle_flags.py.
+"""
 
 # An example of each, which must stop the start with the flag's name.
 REFUSED = {
@@ -19,7 +22,7 @@ REFUSED = {
     "enable-fault-tolerance": "-dp 2 --data-parallel-rank 0",
     "enable-batch-sharded-sampling": "-tp 2",
     "enable-return-routed-experts": "",
-    "aux-output-config": '{"enable_return_routed_experts":true}',
+    "model-share-config": "{}",
     "kv-sharing-fast-prefill": "",
     "use-replayssm": "",
     "diffusion-config": '{"canvas_length":32}',
@@ -50,21 +53,6 @@ PARTLY_REFUSED = {
     "enable-lora": "--dtype float32",
 }
 
-# They only adjust a feature or a kind of model that is refused, and do nothing without it.
-OF_WHAT_IS_REFUSED = """
-    sleep-mode-backend sleep-mode-offload-cudagraph sleep-preserve-parameter-names
-    enable-nccl-comm-suspend checkpoint-prepare-on-startup kv-offloading-backend
-    max-num-inflight-kv-loads max-async-kv-loads-per-step offload-backend cpu-offload-params
-    offload-num-in-group offload-prefetch-step offload-params dcp-comm-backend dcp-q-replicate
-    dcp-kv-cache-interleave-size cp-kv-cache-interleave-size elastic-ep-max-dp-size eplb-config
-    dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule fault-tolerance-config
-    replayssm-buffer-len mamba-backend mamba-ssu-algorithm mamba-prefill-backend
-    enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds kda-prefill-backend
-    kda-decode-backend sparse-indexer-topk-backend swa-bounded-replay enable-hc-sp
-    mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin
-    max-expert-lora-rank enable-mixed-moe-lora-format enable-moe-shared-loras
-"""
-
 # They reach the worker, and the plugin's code or vLLM's portable code heeds them.
 IN_THE_WORKER = """
     model runner convert dtype seed max-model-len enforce-eager model-impl model-class-overrides
@@ -88,7 +76,7 @@ IN_THE_WORKER = """
     speculative-config spec-method spec-model spec-tokens cudagraph-capture-sizes
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
-    jit-monitor-verbose disable-cascade-attn
+    jit-monitor-verbose release-weight-page-cache
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.
@@ -116,5 +104,6 @@ NEVER_REACH_THE_PLUGIN = """
     scheduler-reserve-full-isl watermark prefill-schedule-interval cache-aware-admission-window
     cache-aware-admission-threshold stream-interval kv-events-config ec-events-config
     ec-manager-config watchdog-config disable-log-stats aggregate-engine-logging
-    fail-on-environ-validation shutdown-timeout enable-log-requests
+    fail-on-environ-validation shutdown-timeout enable-log-requests enable-prefill-hold
+    prefill-hold-ttft-weight prefill-hold-max-wait
 """

@@ -5,24 +5,21 @@ from collections import Counter
 
 import pytest
 from transformers import AutoConfig
+from vllm import LLM
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.e2e.seeded import TINY
 from tests.plugin import flags
 from tests.support import ROOT
-from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.errors import RefusedError, UnsupportedError
+from vllm_plugin.log import logger
+from vllm_plugin.refusals.flags import SWITCHES
+from vllm_plugin.refusals.idle_flags import OF_WHAT_IS_REFUSED
 
 pytestmark = pytest.mark.xdist_group("refusals")
 
 EXAMPLES = flags.REFUSED | flags.PARTLY_REFUSED
-NAMED_AS = {"aux-output-config": "enable-return-routed-experts"}
-# vLLM stops these itself, before it consults the platform.
-VLLMS_WORDS = {
-    "enable-eplb": "load balancing is (not|only) supported",
-    "enable-elastic-ep": "Elastic EP|load balancing is (not|only) supported",
-    "engram-config": "EngramConfig requires",
-}
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +32,18 @@ def configure(parser, words):
     return AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
 
 
+def small_model(folder, **changes):
+    settings = {**TINY, "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16", **changes}
+    AutoConfig.for_model("qwen3_moe", **settings).save_pretrained(folder)
+    return ["--model", str(folder), "--skip-tokenizer-init"]
+
+
 def test_every_flag_is_classified_once(parser):
-    lists = flags.OF_WHAT_IS_REFUSED, flags.IN_THE_WORKER, flags.NEVER_REACH_THE_PLUGIN
+    lists = *OF_WHAT_IS_REFUSED, flags.IN_THE_WORKER, flags.NEVER_REACH_THE_PLUGIN
     classified = Counter([*flags.REFUSED, *flags.PARTLY_REFUSED, *" ".join(lists).split()])
     offered = [action.option_strings[0] for action in parser._actions if action.dest != "help"]
     assert len(offered) > 200
+    assert SWITCHES.keys() == {f"--{flag}" for flag in flags.REFUSED} <= set(offered)
     assert [flag for flag in offered if classified[flag.removeprefix("--")] != 1] == []
 
 
@@ -48,17 +52,94 @@ def test_every_flag_is_classified_once(parser):
     [pytest.param(flag, marks=[pytest.mark.slow] * flag.startswith("mm-")) for flag in EXAMPLES],
 )
 def test_a_flag_is_refused_by_name(tmp_path, parser, flag):
-    settings = {**TINY, "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"}
-    config = AutoConfig.for_model("qwen3_moe", **settings)
+    words = small_model(tmp_path)
     if flag.startswith("mm-"):
         config = AutoConfig.for_model("llava", architectures=["LlavaForConditionalGeneration"])
-    config.save_pretrained(tmp_path)
-    words = ["--model", str(tmp_path), "--skip-tokenizer-init", f"--{flag}"]
-    error, message = UnsupportedError, f"--{NAMED_AS.get(flag, flag)}.*VLLM_TRITON_TARGET=off"
-    if flag in VLLMS_WORDS:
-        error, message = ValueError, VLLMS_WORDS[flag]
-    with pytest.raises(error, match=message):
-        configure(parser, words + EXAMPLES[flag].split())
+        config.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match=f"(?s)--{flag}.*VLLM_TRITON_TARGET=off"):
+        configure(parser, [*words, f"--{flag}", *EXAMPLES[flag].split()])
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ('--aux-output-config {"enable_return_routed_experts":true}', "--enable-return-routed"),
+        ('--kernel-config {"monokernel":true}', "--monokernel"),
+        ("--load-format model_share", "--load-format model_share"),
+        ("--kv-cache-dtype nvfp4_swa_fp8", "--kv-cache-dtype nvfp4"),
+    ],
+)
+def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
+    with pytest.raises(UnsupportedError, match=named):
+        configure(parser, small_model(tmp_path) + words.split())
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "named"),
+    [
+        (
+            {},
+            "--enable-sleep-mode --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
+            ["torch.compile", "--enable-sleep-mode", "--enable-eplb", "--block-size 8", "cutlass"],
+        ),
+        ({}, "--block-size 8 --kv-cache-dtype fp8_e5m2", ["--block-size 8", "fp8_e5m2"]),
+        (
+            {},
+            "--quantization mxfp8 --cpu-offload-gb 1 --block-size 8",
+            ["mxfp8", "--cpu-offload-gb", "--block-size 8"],
+        ),
+        (
+            {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}},
+            "--attention-backend FLASH_ATTN",
+            ["group_size=16", "FLASH_ATTN"],
+        ),
+    ],
+)
+def test_one_message_has_every_refusal_once(tmp_path, parser, config, words, named):
+    with pytest.raises(RefusedError) as refusal:
+        configure(parser, small_model(tmp_path, **config) + words.split())
+    lines = str(refusal.value).splitlines()[1:-1]
+    assert len(lines) == len(named)
+    assert [name for name in named if not any(name in line for line in lines)] == []
+
+
+@pytest.mark.parametrize("compilation", [3, {"mode": 3}])
+def test_llm_is_refused_a_compiler(tmp_path, compilation):
+    small_model(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"torch\.compile"):
+        LLM(str(tmp_path), skip_tokenizer_init=True, compilation_config=compilation)
+
+
+@pytest.fixture
+def idle(monkeypatch):
+    said = []
+    monkeypatch.setattr(logger, "warning_once", lambda *words: said.append(words))
+    return lambda: [flags for text, *flags in said if "do nothing" in text]
+
+
+def test_one_warning_names_the_flags_that_do_nothing(tmp_path, parser, idle):
+    words = "--dbo-decode-token-threshold 8 --attention-config.flash_attn_version 3 "
+    words += "-cc.pass_config.fuse_norm_quant=true -cc.custom_ops+=all --max-num-seqs 8"
+    configure(parser, small_model(tmp_path) + words.split())
+    [[named]] = idle()
+    assert set(named.split(", ")) == {
+        "--dbo-decode-token-threshold",
+        "flash_attn_version in --attention-config",
+        "pass_config in --compilation-config",
+    }
+
+
+def test_llm_warns_of_those_and_of_no_others(tmp_path, parser, idle, monkeypatch):
+    def configure_only(engine_args, **_):
+        engine_args.create_engine_config()
+        raise InterruptedError
+
+    configure(parser, small_model(tmp_path))
+    monkeypatch.setattr("vllm.v1.engine.llm_engine.LLMEngine.from_engine_args", configure_only)
+    for settings in {}, {"compilation_config": {"use_inductor_graph_partition": True}}:
+        with pytest.raises(InterruptedError):
+            LLM(str(tmp_path), skip_tokenizer_init=True, **settings)
+    assert idle() == [["use_inductor_graph_partition in --compilation-config"]]
 
 
 def test_every_refused_flag_is_documented():

@@ -46,7 +46,7 @@ def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
 
 
 def test_vllm_still_chooses_a_backend_for_gemma4():
-    assert [patch.name.split(".")[-2] for patch in CONFIG_PATCHES] == ["Gemma4Config"]
+    assert "Gemma4Config" in [patch.name.split(".")[-2] for patch in CONFIG_PATCHES]
     source = (HOST / "model_executor/models/config.py").read_text()
     assert "TRITON_ATTN" in source.partition("class Gemma4Config(")[2].partition("\nclass ")[0]
 

@@ -74,3 +74,10 @@ def test_an_architecture(tmp_path, architecture, model_type, message):
 def test_lora_with_linear_attention(tmp_path):
     with pytest.raises(UnsupportedError, match="--enable-lora with linear attention"):
         configure(tmp_path, "Qwen3_5ForCausalLM", "qwen3_5_text", enable_lora=True)
+
+
+def test_dynamic_rotary_scaling_ends_with_its_table(tmp_path):
+    config = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
+    assert configure(tmp_path, config=config).model_config.max_model_len == 512
+    with pytest.raises(UnsupportedError, match=r"beyond 512 tokens.*Pass --max-model-len 512"):
+        configure(tmp_path, config=config, max_model_len=513)

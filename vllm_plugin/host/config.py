@@ -1,12 +1,11 @@
 """vLLM settings that it chooses well only for its built-in platforms."""
 
-import functools
 import os
-from collections.abc import Callable
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 FP8_CACHES = ("fp8", "fp8_e4m3")  # --kv-cache-dtype's names for e4m3
 
@@ -42,18 +41,6 @@ def graph_sizes(most: int, every_small_one: bool = False) -> list[int]:
     return sorted(size for size in sizes if 0 < size <= most)
 
 
-def check_as_parsed(parser: Any, name: str, check: Callable[[Any], None]) -> None:
-    """For a flag whose value vLLM overwrites before it shows the platform the config."""
-
-    def convert_and_check(convert: Callable[[str], Any], text: str) -> Any:
-        check(value := convert(text))
-        return value
-
-    for action in parser._actions:
-        if action.dest == name:
-            action.type = functools.partial(convert_and_check, action.type)
-
-
 def run_without_torch_compile(config: "VllmConfig") -> None:
     from vllm.config import CompilationMode
 
@@ -79,3 +66,25 @@ def keep_images_in_one_chunk(config: "VllmConfig") -> None:
     """A token that attends to the rest of its image needs that in the same step."""
     if config.model_config is not None and config.model_config.is_mm_prefix_lm:
         config.scheduler_config.disable_chunked_mm_input = True
+
+
+def dynamic_rope_limit(model: "ModelConfig") -> int | None:
+    """Return the last length that vLLM's table for dynamic NTK scaling is right for, if it has one.
+
+    Beyond that, each length has frequencies of its own. Transformers' code keeps no table.
+    """
+    from vllm.transformers_utils.config import iter_rope_parameters
+
+    config = model.hf_text_config
+    ropes = iter_rope_parameters(config)
+    is_dynamic = any(rope["rope_type"] == "dynamic" and "alpha" not in rope for rope in ropes)
+    if not is_dynamic or model.runner_type != "generate" or model.using_transformers_backend():
+        return None
+    return int(config.max_position_embeddings)
+
+
+def limit_length_to_dynamic_rope(config: "VllmConfig") -> None:
+    """Lower the default length, which vLLM multiplies by the scaling factor, to that table's."""
+    model = config.model_config
+    if model is not None and model.original_max_model_len in (None, -1):
+        model.max_model_len = min(model.max_model_len, dynamic_rope_limit(model) or sys.maxsize)

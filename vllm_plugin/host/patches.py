@@ -6,7 +6,7 @@ no longer needed.
 
 import functools
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +24,39 @@ class Patch:
     reason: str
 
 
+@dataclass(frozen=True)
+class Around:
+    """A replacement that calls one of our functions, with the original as its first argument."""
+
+    function: str
+
+    def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return pkgutil.resolve_name(self.function)(original, *args, **kwargs)
+
+        return wrapper
+
+
 CONFIG_PATCHES = (
+    Patch(
+        "vllm.engine.arg_utils.EngineArgs.create_engine_config",
+        Around("vllm_plugin.refusals.command_line:create_checked_config"),
+        "No hook sees the flags as they were given: vLLM overwrites some, and stops at others.",
+    ),
     Patch(
         "vllm.model_executor.models.config.Gemma4Config.verify_and_update_config",
         no_streams.do_nothing,
         "It loads the compiled FlashAttention, and then sets --attention-backend as a user would, "
         "before the platform is asked.",
+    ),
+)
+
+WORKER_PATCHES = (
+    Patch(
+        "vllm.model_executor.model_loader.base_loader.initialize_model",
+        Around("vllm_plugin.worker.checkpoint.check:build_watched_model"),
+        "No hook lies between building a model and loading its weights.",
     ),
 )
 
@@ -85,12 +112,20 @@ if is_older_than("0.36.0"):
     ]
 
 
+@functools.cache
+def _apply(patch: Patch) -> None:
+    owner_name, _, attribute = patch.name.rpartition(".")
+    owner, replacement = pkgutil.resolve_name(owner_name), patch.replacement
+    original = getattr(owner, attribute)  # A name that has gone must fail here, not be created.
+    if isinstance(replacement, Around):
+        replacement = replacement.wrap(original)
+    setattr(owner, attribute, replacement)
+
+
 def apply_patches(patches: Iterable[Patch]) -> None:
+    """Apply each that this process has not applied yet."""
     for patch in patches:
-        owner_name, _, attribute = patch.name.rpartition(".")
-        owner = pkgutil.resolve_name(owner_name)
-        getattr(owner, attribute)  # A name that has gone must fail here, not be created.
-        setattr(owner, attribute, patch.replacement)
+        _apply(patch)
 
 
 @functools.cache

@@ -3,18 +3,23 @@
 tests/plugin/flags.py accounts for every flag, these and the rest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import CompilationConfig, VllmConfig
+
+from vllm_plugin.host.releases import is_older_than
+
+DROP = "Drop the flag"
 
 # These hold vLLM's own modules or their weights' names, or load through code for its own platforms.
 _OTHER_LOADERS = (
     "fastsafetensors",
     "instanttensor",
     "ipc_cache",
+    "model_share",
     "modelexpress",
     "runai_streamer_sharded",
     "sharded_state",
@@ -23,37 +28,45 @@ _OTHER_LOADERS = (
 _IR_PROVIDERS = {"triton_platform", "triton", "native"}
 
 
-def _switches(config: VllmConfig) -> dict[str, Any]:
-    """Whether each is on."""
-    parallel, offload, cache = config.parallel_config, config.offload_config, config.cache_config
-    kernels, media = config.kernel_config, config.model_config.multimodal_config
-    observed = config.observability_config
-    return {
-        "--kv-transfer-config": config.kv_transfer_config,
-        "--kv-offloading-size": cache.kv_offloading_size is not None,
-        "--ec-transfer-config": config.ec_transfer_config,
-        "--weight-transfer-config": config.weight_transfer_config,
-        "--cpu-offload-gb": offload.uva.cpu_offload_gb,
-        "--offload-group-size": offload.prefetch.offload_group_size,
-        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
-        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--enable-elastic-ep": parallel.enable_elastic_ep,
-        "--enable-eplb": parallel.enable_eplb,
-        "--enable-dbo": parallel.enable_dbo,
-        "--ubatch-size": parallel.use_ubatching,
-        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
-        "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-        "--enable-return-routed-experts": config.aux_output_config.enabled,
-        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
-        "--use-replayssm": cache.use_replayssm,
-        "--diffusion-config": config.diffusion_config,
-        "--engram-config": config.engram_config,
-        "--monokernel": kernels.monokernel,
-        "--enable-flashinfer-autotune": kernels.enable_flashinfer_autotune,
-        "--enable-layerwise-nvtx-tracing": observed.enable_layerwise_nvtx_tracing,
-        "--mm-encoder-only": media and media.mm_encoder_only,
-        "--mm-encoder-attn-dtype": media and media.mm_encoder_attn_dtype,
-    }
+def _media(config: VllmConfig) -> Any:
+    return config.model_config.multimodal_config
+
+
+# Flags that are refused with any value but their default, and whether a config has each on.
+SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
+    "--enable-sleep-mode": lambda c: c.model_config.enable_sleep_mode,
+    "--enable-cumem-allocator": lambda c: c.model_config.enable_cumem_allocator,
+    "--kv-transfer-config": lambda c: c.kv_transfer_config,
+    "--kv-offloading-size": lambda c: c.cache_config.kv_offloading_size is not None,
+    "--ec-transfer-config": lambda c: c.ec_transfer_config,
+    "--weight-transfer-config": lambda c: c.weight_transfer_config,
+    "--cpu-offload-gb": lambda c: c.offload_config.uva.cpu_offload_gb,
+    "--offload-group-size": lambda c: c.offload_config.prefetch.offload_group_size,
+    "--decode-context-parallel-size": lambda c: c.parallel_config.decode_context_parallel_size > 1,
+    "--prefill-context-parallel-size": (
+        lambda c: c.parallel_config.prefill_context_parallel_size > 1
+    ),
+    "--enable-elastic-ep": lambda c: c.parallel_config.enable_elastic_ep,
+    "--enable-eplb": lambda c: c.parallel_config.enable_eplb,
+    "--enable-dbo": lambda c: c.parallel_config.enable_dbo,
+    "--ubatch-size": lambda c: c.parallel_config.use_ubatching and not c.parallel_config.enable_dbo,
+    "--enable-fault-tolerance": lambda c: c.parallel_config.enable_fault_tolerance,
+    "--enable-batch-sharded-sampling": lambda c: c.parallel_config.enable_batch_sharded_sampling,
+    "--enable-return-routed-experts": lambda c: c.aux_output_config.enabled,
+    "--kv-sharing-fast-prefill": lambda c: c.cache_config.kv_sharing_fast_prefill,
+    "--use-replayssm": lambda c: c.cache_config.use_replayssm,
+    "--diffusion-config": lambda c: c.diffusion_config,
+    "--engram-config": lambda c: c.engram_config,
+    "--monokernel": lambda c: c.kernel_config.monokernel,
+    "--enable-flashinfer-autotune": lambda c: c.kernel_config.enable_flashinfer_autotune,
+    "--enable-layerwise-nvtx-tracing": (
+        lambda c: c.observability_config.enable_layerwise_nvtx_tracing
+    ),
+    "--mm-encoder-only": lambda c: _media(c) and _media(c).mm_encoder_only,
+    "--mm-encoder-attn-dtype": lambda c: _media(c) and _media(c).mm_encoder_attn_dtype,
+}
+if not is_older_than("0.36.0"):
+    SWITCHES["--model-share-config"] = lambda c: c.model_share_config
 
 
 def _choices(config: VllmConfig) -> Iterator[tuple[str, Any, str]]:
@@ -68,8 +81,17 @@ def _choices(config: VllmConfig) -> Iterator[tuple[str, Any, str]]:
         yield "--gdn-prefill-backend", config.additional_config.get("gdn_prefill_backend"), "triton"
 
 
+def unsupported_in_compilation(compilation: CompilationConfig) -> Iterator[tuple[str, str]]:
+    if compilation.mode:
+        yield "torch.compile", "Drop `mode` from --compilation-config (CUDA graphs stay on)"
+    for name in "compile_sizes", "compile_mm_encoder", "cudagraph_mm_encoder", "inductor_passes":
+        if getattr(compilation, name):
+            yield f"{name} in --compilation-config", "Drop it"
+
+
 def unsupported_in_flags(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    yield from ((flag, "Drop the flag") for flag, is_on in _switches(config).items() if is_on)
+    yield from ((flag, DROP) for flag, is_on in SWITCHES.items() if is_on(config))
+    yield from unsupported_in_compilation(config.compilation_config)
     for flag, value, ours in _choices(config):
         if value not in (None, "auto", ours):
             yield f"{flag} {value}", f"Drop the flag or pass {ours}"
@@ -77,16 +99,13 @@ def unsupported_in_flags(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield f"--load-format {loader}", "Drop the flag to load safetensors or PyTorch files"
     for providers in asdict(config.kernel_config.ir_op_priority).values():
         for provider in set(providers) - _IR_PROVIDERS:
-            yield f"{provider} in --ir-op-priority", "Drop the flag"
-    for name in "compile_sizes", "compile_mm_encoder", "cudagraph_mm_encoder", "inductor_passes":
-        if getattr(config.compilation_config, name):
-            yield f"{name} in --compilation-config", "Drop it"
+            yield f"{provider} in --ir-op-priority", DROP
     if config.attention_config.hisparse_config:
         yield "hisparse_config in --attention-config", "Drop it"
 
     parallel = config.parallel_config
     if parallel.worker_cls.startswith("vllm."):
-        yield f"--worker-cls {parallel.worker_cls}", "Drop the flag"
+        yield f"--worker-cls {parallel.worker_cls}", DROP
     if parallel.numa_bind and not parallel.numa_bind_nodes:
         yield "--numa-bind without a list of nodes", "Pass --numa-bind-nodes too"
     if envs.VLLM_USE_NCCL_SYMM_MEM:

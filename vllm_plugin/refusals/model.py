@@ -6,6 +6,8 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from vllm_plugin.host.config import dynamic_rope_limit
+
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
     "index_topk": "sparse MLA",
@@ -31,6 +33,9 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
+    if (limit := dynamic_rope_limit(model)) and model.max_model_len > limit:
+        what = f"dynamic rotary scaling beyond {limit} tokens in {name}"
+        yield what, f"Pass --max-model-len {limit}"
 
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,55 @@
+"""All refusals of one command line, or of one call of `LLM`, in one message."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_plugin.errors import RefusedError
+from vllm_plugin.log import logger
+from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
+from vllm_plugin.refusals.idle_flags import defaults_of_changed, flag_of, idle_flags
+
+
+def _without_quantisation(arguments: EngineArgs) -> EngineArgs:
+    plain, overrides = copy.copy(arguments), arguments.hf_overrides
+    plain.quantization = plain.quantization_config = None
+    if not callable(overrides):
+        plain.hf_overrides = {**(overrides or {}), "quantization_config": None}
+    return plain
+
+
+def create_checked_config(
+    create: Callable[..., VllmConfig], arguments: EngineArgs, *args: Any, **kwargs: Any
+) -> VllmConfig:
+    """Create the engine's config and name the flags that do nothing, or raise every refusal.
+
+    vLLM stops at some refused flags, and at a refused quantisation, before the platform sees the
+    rest. So those are taken out, and the config is made without them to learn what else is refused.
+    """
+    rest, idle = copy.copy(arguments), idle_flags(arguments)
+    refusals = list(unsupported_in_compilation(arguments.compilation_config))
+    for name, default in defaults_of_changed(arguments).items():
+        if flag_of(name) in SWITCHES and getattr(arguments, name):
+            refusals.append((flag_of(name), DROP))
+            setattr(rest, name, default)
+    attempts = [copy.copy(rest)] if refusals else []
+    if not refusals:
+        try:
+            config = create(arguments, *args, **kwargs)
+        except RefusedError as error:
+            refusals += error.refusals
+        else:
+            if idle:
+                logger.warning_once("On vllm-triton-platform these do nothing: %s", ", ".join(idle))
+            return config
+    for attempt in *attempts, _without_quantisation(rest):
+        with contextlib.suppress(Exception):  # vLLM's own objections come once ours are met.
+            try:
+                create(attempt, *args, **kwargs)
+            except RefusedError as error:
+                refusals += error.refusals
+    raise RefusedError(refusals)
