@@ -8,9 +8,12 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
+from vllm_plugin.host.patches import WORKER_PATCHES, apply_patches
 from vllm_plugin.log import logger
 from vllm_plugin.targets.folders import write_problem
+from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
 from vllm_plugin.worker.model_runner import TritonModelRunner
+from vllm_plugin.worker.positions import cover_positions
 
 
 class TritonWorker(Worker):
@@ -25,6 +28,18 @@ class TritonWorker(Worker):
             if problem := write_problem("VLLM_CACHE_ROOT", envs.VLLM_CACHE_ROOT):
                 logger.warning("%s Until then, each start is slower.", problem)
         return TritonModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        apply_patches(WORKER_PATCHES)
+        with watching_checkpoints(self.load_config) as loads:
+            super().load_model(*args, **kwargs)
+        models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
+        models = [model for model in models if model is not None]
+        check_checkpoints(loads, models, self.model_config.get_total_num_hidden_layers())
+        for model in models:
+            cover_positions(
+                model, self.model_config.max_model_len, is_drafter=model is not models[0]
+            )
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[Any]:
         """vLLM's pools are for sleep mode, and live in a compiled extension."""

@@ -1,0 +1,1 @@
+"""The check that a checkpoint's tensors match the model, whichever code loads them."""

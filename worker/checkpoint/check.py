@@ -1,0 +1,130 @@
+"""Stop the start if a checkpoint does not match its model. vLLM would serve many such pairs."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from vllm.config import LoadConfig
+from vllm.distributed import get_world_group
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.worker.checkpoint.mismatches import Reading, excess, missing
+from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
+
+_MOST_LINES = 20
+_loads: ContextVar[list["Load"] | None] = ContextVar("loads", default=None)
+
+
+def _stop(problems: Sequence[str]) -> NoReturn:
+    lines = [*problems[:_MOST_LINES], *(["and more"] if problems[_MOST_LINES:] else [])]
+    listed = "".join(f"\n  - {line}" for line in lines)
+    raise UnsupportedError(
+        f"The checkpoint does not match the model that its config describes:{listed}\n"
+        "Download or save the checkpoint again, or correct its config.json. If the difference is "
+        """meant, pass --model-loader-extra-config '{"enable_weights_track": false}'."""
+    )
+
+
+def _first_lines(parts: Iterable[Iterator[str]]) -> list[str]:
+    return list(itertools.islice(itertools.chain.from_iterable(parts), _MOST_LINES + 1))
+
+
+def _is_optional(destination: Destination, parameter: torch.Tensor) -> bool:
+    """A cache's scales have defaults, as do tables of indices, such as a drafter's vocabulary."""
+    module = destination.module
+    if isinstance(module, AttentionLayerBase):
+        return isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
+    return not (parameter.is_floating_point() or hasattr(parameter, "weight_loader"))
+
+
+class Load:
+    """Stands in for a new model's `load_weights`, and traces the first call."""
+
+    def __init__(self, model: Any, *, is_drafter: bool) -> None:
+        self.model, self._load_weights = model, model.load_weights
+        self.is_drafter, self.is_due = is_drafter, True
+        self.reading: Reading | None = None
+        self.gaps: list[tuple[nn.Module, Iterator[str]]] = []  # a drafter's may be filled later
+
+    def __call__(self, weights: Iterable[tuple[str, torch.Tensor]], **options: Any) -> Any:
+        if not self.is_due:
+            return self._load_weights(weights, **options)
+        self.is_due, trace = False, LoadTrace(self.model)
+        try:
+            with trace:
+                loaded = self._load_weights(trace.follow(weights), **options)
+        except torch.OutOfMemoryError:
+            raise
+        except (AssertionError, LookupError, RuntimeError, ValueError) as error:
+            if isinstance(error, UnsupportedError) or trace.current is None:
+                raise
+            shape, cause = list(trace.shapes[trace.current]), repr(error)[:300]
+            _stop([f"{trace.current}, of the shape {shape}, cannot be loaded: {cause}"])
+        self.reading = Reading.of(trace)
+        parts = getattr(self.model, "packed_modules_mapping", {})
+        for name, parameter in self.model.named_parameters():
+            found = (
+                None if parameter.is_meta else trace.destinations.get(parameter.untyped_storage())
+            )
+            if found is None or found.is_full or _is_optional(found, parameter):
+                continue
+            if found.regions or name not in (loaded or ()):  # or the loader vouches for a default
+                self.gaps.append((found.module, missing(trace, found, parts)))
+        if self.gaps and not self.is_drafter:
+            _stop(_first_lines(lines for _, lines in self.gaps))
+        return loaded
+
+    def end(self) -> None:
+        self.is_due = False
+        if self.model.load_weights is self:
+            del self.model.load_weights
+
+
+def build_watched_model(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Build a model, whose load is traced if `watching_checkpoints` is open."""
+    model = build(*args, **kwargs)
+    if (loads := _loads.get()) is not None:
+        loads.append(Load(model, is_drafter=bool(loads)))
+        model.load_weights = loads[-1]
+    return model
+
+
+@contextlib.contextmanager
+def watching_checkpoints(config: LoadConfig) -> Iterator[list[Load]]:
+    """Trace each model's load, unless the user has turned off vLLM's own, weaker check."""
+    loads: list[Load] = []
+    is_off = config.model_loader_extra_config.get("enable_weights_track") is False
+    token = _loads.set(None if is_off else loads)
+    try:
+        yield loads
+    finally:
+        _loads.reset(token)
+        for load in loads:
+            load.end()
+
+
+def check_checkpoints(loads: Sequence[Load], models: Sequence[nn.Module], depth: int) -> None:
+    """Raise on every rank what any has found. The model of `depth` layers was loaded first.
+
+    A drafter has by now swapped some of its layers for the model's own.
+    """
+    readings = [load.reading for load in loads if load.reading is not None]
+    in_use = {module for model in models for module in model.modules()}
+    gaps = (lines for load in loads for module, lines in load.gaps if module in in_use)
+    own = readings, _first_lines(gaps)
+    world = get_world_group()
+    ranks: list[Any] = [own] * world.world_size
+    if world.world_size > 1:
+        dist.all_gather_object(ranks, own, group=world.cpu_group)
+    problems = [line for _, lines in ranks for line in lines]
+    for index, each in enumerate(itertools.zip_longest(*(readings for readings, _ in ranks))):
+        problems += excess(list(filter(None, each)), None if index else depth)
+    if problems:
+        _stop(list(dict.fromkeys(problems)))
