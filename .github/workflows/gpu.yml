@@ -11,6 +11,9 @@ jobs:
     runs-on: [self-hosted, linux, hopper]
     steps:
       - uses: actions/checkout@v4
+      - uses: ./.github/actions/set-up
+        with:
+          environments: gpu
       - run: ci/gpu
       - uses: actions/upload-artifact@v4
         with:

@@ -10,9 +10,9 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: ./.github/actions/set-up
         with:
-          python-version: "3.12"
+          environments: newest
       - run: make lint test
   releases:
     runs-on: ubuntu-latest
@@ -34,9 +34,9 @@ jobs:
         vllm: ${{ fromJSON(needs.releases.outputs.list) }}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: ./.github/actions/set-up
         with:
-          python-version: "3.12"
+          environments: ${{ matrix.vllm }}
       - run: make install
       - run: ci/test-release "$RELEASE"
         env:

@@ -9,9 +9,9 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: ./.github/actions/set-up
         with:
-          python-version: "3.12"
+          environments: all
       - run: ci/release "$GITHUB_REF_NAME"
         env:
           GH_TOKEN: ${{ github.token }}

@@ -11,15 +11,14 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: ./.github/actions/set-up
         with:
-          python-version: "3.12"
+          environments: upstream
       - uses: actions/checkout@v4
         with:
           repository: vllm-project/vllm
           path: build/main
           fetch-depth: 0 # vLLM takes its version from its tags
-      - run: make install
       - run: ci/track-upstream build/main build/report.md
       - if: always()
         uses: actions/upload-artifact@v4
@@ -36,6 +35,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
+        continue-on-error: true # A job that failed early has left none.
         with:
           name: report
       - run: ci/report-upstream report.md "$RESULT"

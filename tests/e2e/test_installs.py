@@ -4,13 +4,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import version
 
 import pytest
 
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
 from tests.support import ROOT, run_python, with_path
+from vllm_plugin.host.releases import SUPPORTED
 
 
 def check_serves(folder, **options):
@@ -51,7 +51,8 @@ def test_installed_outside_the_checkout_it_serves(tmp_path, source):
         shutil.rmtree(tmp_path / "clone")
     venv = tmp_path / "venv"
     run_python("-m", "uv", "venv", "--python", sys.executable, venv)
-    run_python("-m", "uv", "pip", "install", "-p", venv, f"vllm=={version('vllm')}", requirement)
-    report, _ = check_serves(tmp_path, python=venv / "bin/python")
+    run_python("-m", "uv", "pip", "install", "-p", venv, requirement)
+    report, log = check_serves(tmp_path, python=venv / "bin/python")
+    assert f"version {SUPPORTED[-1]}" in log
     assert report["ops"].startswith(str(venv))
     shutil.rmtree(venv)
