@@ -1,0 +1,94 @@
+"""Configs that are unusual but valid give Transformers' answers, or a refusal."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.e2e import forked
+from tests.e2e.catalogue import LATENT
+from tests.e2e.seeded import (
+    TINY,
+    assert_equal_in_fp32,
+    build_model,
+    random_prompts,
+    transformers_log_probabilities,
+)
+from tests.e2e.test_families import DECODER, build_family
+from tests.e2e.test_mismatches import VLLMS_MODEL, change
+from vllm_plugin.errors import UnsupportedError
+
+slow = pytest.mark.slow
+ALLOW_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 2.0,
+    "original_max_position_embeddings": 32,
+}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+SHORT = {"max_position_embeddings": 32}
+# Each has a table of 64 rows or fewer.
+SHORT_TABLES = {
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "plain": ("mixtral", SHORT),
+    "linear": ("qwen3", SHORT | {"rope_parameters": LINEAR}),
+    "mla": ("deepseek_v2", {"rope_parameters": LATENT["rope_parameters"] | YARN}),
+}
+
+
+@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[] if name == "yarn" else [slow]) for name in SHORT_TABLES]
+)
+def test_positions_past_the_rotary_table(tmp_path, case, settings):
+    model_type, changes = SHORT_TABLES[case]
+    model = build_family(tmp_path, model_type, **changes)
+    with forked.engine(model, ALLOW_LONG, max_num_batched_tokens=128, **settings) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([125], 320)))
+        assert (call(forked.model_name) == DECODER) == (not settings)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
+def test_positions_past_a_learned_table_are_refused(tmp_path, settings):
+    model = build_family(tmp_path, "gpt_bigcode", **SHORT)
+    refusal = pytest.raises(UnsupportedError, match=r"has 32 positions\. Pass --max-model-len 32")
+    with refusal, forked.engine(model, ALLOW_LONG, **settings):
+        pass
+
+
+@slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_parameters": LINEAR | {"factor": 2}},
+        {"rope_parameters": YARN | {"beta_fast": None, "attention_factor": None}},
+    ],
+    ids=["an integer", "nulls"],
+)
+def test_rotary_settings_as_people_write_them(tmp_path, changes):
+    model = change(build_model(tmp_path, "llama", **TINY), **changes)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+        assert call(forked.model_name) == DECODER
+
+
+@slow
+def test_a_llama_with_a_partial_rotary_factor_that_transformers_ignores(tmp_path):
+    model = build_model(tmp_path, "llama", **TINY, partial_rotary_factor=0.5)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+
+
+@slow
+def test_deepseeks_residual_may_exceed_float16(tmp_path):
+    model = build_family(tmp_path, "deepseek_v2", routed_scaling_factor=16.0)
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    outliers = {n: w.clone() for n, w in weights.items() if ".experts." in n and "down_proj" in n}
+    for weight in outliers.values():
+        weight[5] *= 16_000
+    with forked.engine(change(model, add=outliers), dtype="float16") as call:
+        ((tokens, served),) = completions = call(forked.complete, random_prompts([24], 320))
+    assert transformers_log_probabilities(model, completions, torch.float16).isnan().any()
+    exact = transformers_log_probabilities(model, [(tokens, served)], torch.float32)
+    torch.testing.assert_close(served, exact, rtol=0, atol=0.1)
