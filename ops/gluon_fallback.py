@@ -1,34 +1,25 @@
-"""Gluon's interface changes between releases, so each of its kernels has a portable stand-in."""
+"""Whether this Triton runs the Gluon kernels, or leaves their work to the portable ones.
 
+Gluon changes between releases, and the kernels rely on which barriers its compiler uses. So the
+release decides, before any launch. On a supported one, a kernel's failure is an error.
+"""
+
+import functools
 import warnings
-from collections.abc import Callable, Hashable
 
-import torch
+import triton
+
+SUPPORTED_TRITONS = ("3.6", "3.8", "3.9")
 
 
-class Fallback:
-    """Remembers the forms of one kernel that this Triton cannot build, and warns once for each."""
-
-    def __init__(self, kernel: str) -> None:
-        self._kernel = kernel
-        self._failed: set[Hashable] = set()
-
-    def has_failed(self, form: Hashable) -> bool:
-        return form in self._failed
-
-    def attempt(self, form: Hashable, launch: Callable[[], None]) -> bool:
-        """False leaves the work to the portable kernel. `launch` imports Gluon itself."""
-        try:
-            launch()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Its compiler raises many kinds.
-            self._failed.add(form)
-            cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
-            warnings.warn(
-                f"This Triton cannot build {self._kernel} ({type(error).__name__}: {cause}), "
-                "so a slower one runs. Triton 3.6 and 3.8 can.",
-                stacklevel=2,
-            )
-            return False
+@functools.cache
+def triton_is_supported() -> bool:
+    """Says whether the Gluon kernels are written for this Triton, and warns once if not."""
+    if ".".join(triton.__version__.split(".")[:2]) in SUPPORTED_TRITONS:
         return True
+    warnings.warn(
+        f"The Hopper kernels do not support Triton {triton.__version__}, so slower ones run. "
+        f"Install one of Triton {', '.join(SUPPORTED_TRITONS)}.",
+        stacklevel=2,
+    )
+    return False

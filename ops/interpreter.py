@@ -26,6 +26,7 @@ def is_on() -> bool:
 @functools.cache
 def repair() -> None:
     _sum_all_rows_alike()
+    _make_comparisons_boolean()
     _compute_in_bfloat16()
     _make_loop_variables_tensors()
     _interpret_functions_defined_earlier()
@@ -51,6 +52,18 @@ def _sum_all_rows_alike() -> None:
         return TensorHandle(product + total.data, total.dtype.scalar)
 
     InterpreterBuilder.create_dot = create_dot
+
+
+def _make_comparisons_boolean() -> None:
+    """A comparison's result is labelled with its operands' type, so broadcasting a scalar one makes
+    numbers of it. Triton 3.9 refuses those as a mask, and no release can `&` floats."""
+    compute = InterpreterBuilder.binary_op
+
+    def binary_op(self: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
+        result = compute(self, left, right, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    InterpreterBuilder.binary_op = binary_op
 
 
 def _widen(value: Any) -> Any:
@@ -109,8 +122,8 @@ def _make_loop_variables_tensors() -> None:
 
 
 def _interpret_functions_defined_earlier() -> None:
-    """Importing vLLM imports Triton before the plugin can ask for the interpreter, and by then
-    `tl.sum` and its like have been defined as functions to compile."""
+    """Triton, and the ops too, may be imported before the plugin can ask for the interpreter. By
+    then `tl.sum` and our kernels have been defined as functions to compile."""
     interpreted = functools.cache(InterpretedFunction)
     triton.JITFunction.__call__ = lambda self, *a, **kw: interpreted(self.fn)(*a, **kw)
     triton.JITFunction.run = lambda self, *a, **kw: interpreted(self.fn).run(*a, **kw)

@@ -65,7 +65,9 @@ class Precompilation:
                 _ = kernel.cache_key
         variants = {_variant(launch): launch for launch in launches}
         pool = _threads()
-        self._jobs: list[Future[Any]] = [pool.submit(self._compile, *v) for v in variants.values()]
+        self._jobs: dict[Future[Any], Any] = {
+            pool.submit(self._compile, *launch): launch[0] for launch in variants.values()
+        }
         pool.shutdown(wait=False)
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,8 +88,12 @@ class Precompilation:
         return len(self._jobs)
 
     def __iter__(self) -> Iterator[Any]:
-        """Each kernel once it is ready, or its error, which its first launch would meet again."""
+        """Yields each kernel once it is ready, or its error, which its launch would meet again.
+
+        A Gluon kernel's error is raised here: no tile is to blame, and its first launch may come
+        only with a request.
+        """
         for job in as_completed(self._jobs):
-            yield job.exception() or job.result()
+            yield job.result() if self._jobs[job].is_gluon() else job.exception() or job.result()
         if self._device.type == "cuda":
             self._fill_launcher_cache()

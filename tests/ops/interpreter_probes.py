@@ -37,6 +37,12 @@ def through_an_alias(x_ptr):
 
 
 @triton.jit
+def under_a_scalar_mask(x_ptr):
+    index = tl.arange(0, 2)
+    tl.store(x_ptr + index, 2.0, (index < 1) & (tl.load(x_ptr) > 0))
+
+
+@triton.jit
 def fill(x_ptr, VALUE: tl.constexpr = 1):
     tl.store(x_ptr, VALUE)
 
@@ -60,6 +66,7 @@ if __name__ == "__main__":
     works = {
         "bf16_sum": gives(3.5, add, bf16.clone()),
         "bf16_rounding": gives(1 + 2**-7, narrow, torch.tensor([1 + 0.75 * 2**-7]), bf16.clone()),
+        "scalar_mask": gives(2, under_a_scalar_mask, torch.ones(2)),
         "loop_variable": gives(2, count, torch.zeros(1)),
         "late_switch": gives(2, total, torch.ones(2)),
         "alias": gives(1, through_an_alias, torch.zeros(1)),

@@ -1,24 +1,44 @@
-"""Which failures of a Gluon launch leave the work to the portable kernel."""
+"""Only an unsupported Triton leaves the Gluon kernels' work to the portable ones."""
 
-from unittest import mock
+import json
 
 import pytest
-import torch
 
-from vllm_plugin.ops.gluon_fallback import Fallback
-
-
-def test_only_the_form_that_failed_is_given_up():
-    fallback, launch = Fallback("the kernel"), mock.Mock()
-    with pytest.warns(UserWarning, match=r"cannot build the kernel \(TypeError: no layout\)"):
-        assert not fallback.attempt("wide", mock.Mock(side_effect=TypeError("at 3:\nno layout")))
-    assert fallback.attempt("narrow", launch)
-    launch.assert_called_once_with()
-    assert (fallback.has_failed("wide"), fallback.has_failed("narrow")) == (True, False)
+from tests.support import run_python
 
 
-def test_running_out_of_memory_is_not_blamed_on_triton():
-    fallback = Fallback("the kernel")
-    with pytest.raises(torch.OutOfMemoryError):
-        fallback.attempt("wide", mock.Mock(side_effect=torch.OutOfMemoryError()))
-    assert not fallback.has_failed("wide")
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")  # where nothing is built already
+    done = run_python("-m", "tests.ops.offline_gluon_faults", TRITON_CACHE_DIR=cache)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.8.0", "3.8.1+git1a2b", "3.9.0"])
+def test_a_supported_triton_takes_the_gluon_kernels_without_a_warning(outcomes, version):
+    launched = [
+        "hopper_attention_kernel",
+        "quantised_few_rows_kernel",
+        "quantised_many_rows_kernel",
+    ]
+    assert outcomes[version] == {"launched": launched, "warnings": []}
+
+
+@pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "3.60.0", "4.0.0"])
+def test_another_triton_warns_once_and_takes_the_portable_kernels(outcomes, version):
+    launched = ["attention_kernel", "quantised_product_kernel", "quantised_product_kernel"]
+    assert outcomes[version]["launched"] == launched
+    (warning,) = outcomes[version]["warnings"]
+    assert f"do not support Triton {version}" in warning
+
+
+@pytest.mark.parametrize(
+    "fault", ["OutOfResources", "PTXASError", "RuntimeError", "OSError", "OutOfMemoryError"]
+)
+def test_a_failure_is_raised_by_every_launch_and_by_precompiling_and_tuning(outcomes, fault):
+    callers = ["attention", "few rows", "many rows", "precompile", "sweep"]
+    assert outcomes[fault] == {caller: [fault, fault] for caller in callers}
+
+
+def test_a_kernel_that_does_not_compile_is_an_error(outcomes):
+    assert outcomes["broken Gluon"] == ["CompilationError"] * 2

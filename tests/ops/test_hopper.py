@@ -5,7 +5,7 @@ import torch
 
 from tests.ops.helpers import batch_of, check_attention, ints, randn
 from tests.ops.test_latent import check_absorbed
-from tests.support import DEVICE, ON_GPU, run_python
+from tests.support import DEVICE, ON_GPU
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.paged import attention
@@ -72,19 +72,3 @@ def test_a_thousand_captured_repeats_under_load_give_the_same_bits(gluon_alone, 
         graph.replay()
         differences += (out != first).any()
     assert differences == 0
-
-
-def test_a_triton_that_cannot_build_it_warns_and_runs_the_portable_kernel(tmp_path):
-    code = """
-from triton.experimental.gluon import language
-del language.warp_specialize
-from tests.ops.offline_compiler import QWEN3, compiling_for, launch_attention
-with compiling_for("sm_90") as kernels:
-    for _ in range(2):
-        launch_attention(QWEN3, 1, 300, 300)
-print(*(kernel.name for kernel in kernels if "attention" in kernel.name))
-"""
-    done = run_python("-c", code, TRITON_CACHE_DIR=tmp_path)  # where it is not built already
-    assert done.stdout.split() == ["attention_kernel"] * 2
-    assert done.stderr.count("cannot build the Hopper attention kernel") == 1
-    assert "warp_specialize" in done.stderr

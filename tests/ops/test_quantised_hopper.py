@@ -5,7 +5,7 @@ import torch
 
 from tests.ops.helpers import randn
 from tests.ops.test_quantised import BF16, FP16, OWN, values_of
-from tests.support import DEVICE, run_python
+from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.products.linear import InputNorm
@@ -110,19 +110,3 @@ def test_captured_kernels_that_overlap_give_the_bits_of_one_at_a_time(name, rows
         graph.replay()
         differences += (out != expected).any()
     assert differences == 0
-
-
-def test_a_triton_that_cannot_build_it_warns_and_runs_the_portable_kernel(tmp_path):
-    code = """
-from triton.experimental.gluon import language
-del language.warp_specialize
-from tests.ops.offline_compiler import compiling_for
-from tests.ops.offline_quantised import INT4, dense
-with compiling_for("sm_90") as kernels:
-    for _ in range(2):
-        dense(INT4, 16, gated=False)
-print(*(kernel.name for kernel in kernels))
-"""
-    done = run_python("-c", code, TRITON_CACHE_DIR=tmp_path)  # where it is not built already
-    assert done.stdout.split() == ["quantised_product_kernel"] * 2
-    assert done.stderr.count("cannot build a quantised product for Hopper") == 1

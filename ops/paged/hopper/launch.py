@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.gluon_fallback import Fallback
+from vllm_plugin.ops.gluon_fallback import triton_is_supported
 from vllm_plugin.ops.paged.kernel import Constants
 from vllm_plugin.ops.runtime import Runtime
 
 # Sizes of a key's two parts and of a value, each with the most keys in a turn that fit.
 _HEADS = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}
 _LATENTS = {(512, 64, 512): 64}
-_FALLBACK = Fallback("the Hopper attention kernel")
 
 
 def _has_form_for(constants: Constants) -> bool:
@@ -43,16 +42,13 @@ def try_launch(
     copied: Sequence[torch.Tensor],
 ) -> bool:
     """False leaves the work to the portable kernel."""
-    if runtime.limits.arch != "sm_90" or interpreter.is_on() or _FALLBACK.has_failed(constants):
+    if runtime.limits.arch != "sm_90" or interpreter.is_on():
         return False
-    if not (_has_form_for(constants) and _can_copy(copied)):
+    if not (_has_form_for(constants) and _can_copy(copied) and triton_is_supported()):
         return False
+    from vllm_plugin.ops.paged.hopper.kernel import OPTIONS, hopper_attention_kernel
 
-    def launch() -> None:
-        from vllm_plugin.ops.paged.hopper.kernel import OPTIONS, hopper_attention_kernel
-
-        hopper_attention_kernel[(min(units, runtime.limits.multiprocessors),)](
-            *arguments, constants, **OPTIONS, **runtime.launch_options
-        )
-
-    return _FALLBACK.attempt(constants, launch)
+    hopper_attention_kernel[(min(units, runtime.limits.multiprocessors),)](
+        *arguments, constants, **OPTIONS, **runtime.launch_options
+    )
+    return True

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from vllm_plugin.ops.gluon_copies import async_load
 from vllm_plugin.ops.paged.hopper import rings, units
 from vllm_plugin.ops.paged.hopper.rings import GROUP_ROWS
 from vllm_plugin.ops.paged.rows import head_pointers, tile_rows
@@ -53,7 +53,7 @@ def _copy_queries(parts, unit, C: gl.constexpr):
                 part.ptr, part.strides, unit.first_token + query, head, exists & (row < C.rows),
                 column, part.tiles.shape[2],
             )  # fmt: skip
-            async_copy.async_copy_global_to_shared(part.tiles.index(group), pointers, mask)
+            async_load(part.tiles.index(group), pointers, mask)
 
 
 @gluon.jit
@@ -76,9 +76,7 @@ def _copy_turn(stream, use, table_ptr, unit, base, C: gl.constexpr):
         rows = part.ptr + unit.kv_head.to(gl.int64) * part.head_stride
         rows += block * part.block_stride + offset.to(gl.int64) * part.token_stride
         tile = part.tiles.index(rings.slot_of(stream.ring, use))
-        async_copy.async_copy_global_to_shared(
-            tile, rows[:, None] + column[None, :], owned[:, None], cache_modifier=".cg"
-        )
+        async_load(tile, rows[:, None] + column[None, :], owned[:, None], cache_modifier=".cg")
     rings.fill_once_copied(stream.ring, use)
 
 

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from vllm_plugin.ops.activation import activate
 from vllm_plugin.ops.dependent_launch import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.gluon_copies import async_load
 from vllm_plugin.ops.quantised.hopper.operands import (
     biased_plane,
     biased_zero,
@@ -171,7 +172,7 @@ def quantised_few_rows_kernel(
         for slot in gl.static_range(SLOTS):
             if slot < TURNS:
                 ptrs = _turn_of_words(codes_ptr, slot, COPY, L, T)
-                async_copy.async_copy_global_to_shared(ring.index(slot), ptrs)
+                async_load(ring.index(slot), ptrs)
             async_copy.commit_group()
     else:
         ahead = gl.load(_turn_of_words(codes_ptr, 0, LEFT, L, T), eviction_policy="evict_first")
@@ -206,7 +207,7 @@ def quantised_few_rows_kernel(
             # Without the first test, a single turn leaves a dead branch that crashes Triton 3.6.
             if SLOTS < TURNS and turn + SLOTS < TURNS:
                 later = _turn_of_words(codes_ptr, turn + SLOTS, COPY, L, T)
-                async_copy.async_copy_global_to_shared(ring.index(turn % SLOTS), later)
+                async_load(ring.index(turn % SLOTS), later)
             async_copy.commit_group()
         else:
             later = _turn_of_words(codes_ptr, following, LEFT, L, T)

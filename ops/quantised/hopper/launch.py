@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.gluon_fallback import Fallback
+from vllm_plugin.ops.gluon_fallback import triton_is_supported
 from vllm_plugin.ops.norm import rms_norm
 from vllm_plugin.ops.products.linear import InputNorm
 from vllm_plugin.ops.quantised.hopper import tiles
@@ -28,9 +28,6 @@ class Layer(NamedTuple):
     activation: str | None
     add: bool
     x_span: int = 0  # `RoundedRows.chunks_in_a_scale`
-
-
-_FALLBACK = Fallback("a quantised product for Hopper")
 
 
 def _normed(x: torch.Tensor, norm: InputNorm) -> torch.Tensor:
@@ -128,7 +125,7 @@ def has_form_for(
     limits, few = runtime.limits, len(x) <= tiles.FEW_ROWS
     if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
         return False
-    if weight.kind == "mxfp4" or x.dtype.itemsize != 2 or _FALLBACK.has_failed((weight.kind, few)):
+    if weight.kind == "mxfp4" or x.dtype.itemsize != 2 or not triton_is_supported():
         return False
     if few:
         return weight.depth % CHUNK == 0
@@ -150,7 +147,7 @@ def try_launch(
     add: bool,
     norm: InputNorm,
 ) -> bool:
-    """False leaves the work to the portable kernel."""
+    """Launches the Gluon kernel for a product that `has_form_for` has accepted."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     few, outputs = len(x) <= tiles.FEW_ROWS, weight.outputs // (1 if activation is None else 2)
     if weight.kind == "fp8" and not (few or isinstance(x, RoundedRows)):
@@ -158,6 +155,5 @@ def try_launch(
     x_span = x.chunks_in_a_scale(weight) if isinstance(x, RoundedRows) else 0
     layer = Layer(weight.kind, outputs, weight.depth, *scales, activation, add, x_span)
     launch: Callable[..., None] = _launch_few_rows if few else _launch_many_rows
-    return _FALLBACK.attempt(
-        (weight.kind, few), lambda: launch(runtime, layer, x, weight, bias, norm, out)
-    )
+    launch(runtime, layer, x, weight, bias, norm, out)
+    return True

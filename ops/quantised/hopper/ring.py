@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from vllm_plugin.ops.gluon_copies import tma_load
 from vllm_plugin.ops.quantised.hopper.units import place_of
 
 
@@ -58,7 +59,7 @@ def copy_weights(x_desc, weight_desc, ring, slot, column, turn, T: gl.constexpr)
     for tile in gl.static_range(TILES):
         at = [(column + tile * T.columns) // 16, 0, 0, turn * weight_desc.block_shape[3]]
         target = ring.weights.index(slot * TILES + tile)
-        tma.async_copy_global_to_shared(weight_desc, at, ring.filled.index(slot), target)
+        tma_load(weight_desc, at, ring.filled.index(slot), target)
 
 
 @gluon.jit
@@ -75,6 +76,6 @@ def load_units(x_desc, weight_desc, ring, work, opened, L: gl.constexpr, T: gl.c
             for tile in gl.static_range(TILES):
                 at = [row + tile * T.rows, turn * T.depth]
                 target = ring.x.index(slot * TILES + tile)
-                tma.async_copy_global_to_shared(x_desc, at, ring.filled.index(slot), target)
+                tma_load(x_desc, at, ring.filled.index(slot), target)
             opened -= 1
             slot, lap = advance(slot, lap, T)
