@@ -70,14 +70,11 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     """Add the model's shapes to this card's table. Fails if any tile gave a wrong answer."""
     target, device = start_kernels(tuned=False)
     import torch
-    import triton
     from tqdm import tqdm
 
     from vllm_plugin.ops.runtime import runtime_for
-    from vllm_plugin.ops.shapes import ProductShape
     from vllm_plugin.ops.tuning.sweep import Sweep
-    from vllm_plugin.ops.tuning.table import Table
-    from vllm_plugin.targets.tables import read_table, table_path
+    from vllm_plugin.targets.tables import add_to_table, report_ignored, table_path
 
     cases = _cases(_engine_config(_engine_arguments(model, flags)), only)
     if not cases:
@@ -86,19 +83,8 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     if runtime.invariant:
         raise UnsupportedError("VLLM_BATCH_INVARIANT=1 fixes the tiles. Unset it to tune.")
     path = out or table_path(target.name, card)
-    table = read_table(path, runtime.limits.arch) or Table(card, runtime.limits.arch, "")
-    table.triton = triton.__version__
-
-    def save() -> None:
-        try:
-            table.save(path)
-        except OSError as error:
-            raise UnsupportedError(
-                f"{path} cannot be written: {error.strerror}. "
-                "Make room or grant access, or point VLLM_CACHE_ROOT at another folder."
-            ) from error
-
-    save()
+    # A table that cannot be added to is refused before the sweep.
+    report_ignored(path, add_to_table(path, card, runtime.limits, {}))
     sweep, wrong = Sweep(runtime, device, list(cases)), 0
     for _ in tqdm(sweep.precompile(), "Compiling kernels"):
         pass
@@ -106,12 +92,11 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
         for case, name in cases.items():
             outcome = sweep.run(case)
-            entries = table.products if isinstance(case[0], ProductShape) else table.attention
-            tile, speedup = entries[case] = outcome.choice
+            tile, speedup = outcome.choice
             print(f"{name}: {f'{speedup:.2f}x with {tile}' if tile else 'the default stays'}")
             for tile, error in outcome.wrong.items():
                 print(f"  WRONG ANSWER from {tile}: {error}")
             wrong += len(outcome.wrong)
-            save()
+            add_to_table(path, card, runtime.limits, {case: outcome.choice})
     print(f"Saved to {path}")
     return 1 if wrong else 0

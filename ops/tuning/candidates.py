@@ -29,8 +29,8 @@ _WIDE = [
 
 def product_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
     if limits.arch == "interpreter":
-        columns = min(next_power_of_2(shape.columns), 1024)
-        yield ProductTile(rows, columns, min(next_power_of_2(shape.depth), 1024), warps=1)
+        columns, depth = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
+        yield ProductTile(rows, columns, depth, warps=1)
         return
     if rows == 1:
         yield from (ProductTile(1, *sizes) for sizes in _ONE_ROW if sizes[1] < 2 * shape.depth)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_plugin.ops.limits import DeviceLimits
@@ -33,7 +34,13 @@ class TunedTiles(WrappedTiles):
         self, shape: AttentionShape, name: str, limits: DeviceLimits
     ) -> AttentionTile | None:
         choice = self.table.attention.get((shape, name))
-        return fit_attention_tile(choice.tile, shape, limits) if choice and choice.tile else None
+        if choice is None or choice.tile is None:
+            return None
+        tile = fit_attention_tile(choice.tile, shape, limits)
+        if 16 * tile.warps > tile.rows:  # Warps share rows, and pass weights through shared memory.
+            weights = tile.rows * tile.keys * shape.dtype.itemsize
+            limits = replace(limits, shared_memory=limits.shared_memory - weights)
+        return fit_attention_tile(tile, shape, limits)
 
 
 class _ShippedTiles(TunedTiles):

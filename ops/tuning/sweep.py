@@ -13,6 +13,7 @@ from vllm_plugin.ops.runtime import Runtime, using
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
 from vllm_plugin.ops.tuning import candidates
 from vllm_plugin.ops.tuning.policy import TunedTiles
+from vllm_plugin.ops.tuning.rules import tile_fault
 from vllm_plugin.ops.tuning.table import Choice, Table
 from vllm_plugin.ops.tuning.timing import seconds_for
 from vllm_plugin.ops.tuning.trials import AttentionTrial, ProductTrial
@@ -38,11 +39,12 @@ class Sweep:
     def _candidates(self, shape: ProductShape | AttentionShape, case: Any) -> list[Any]:
         policy, limits = self.runtime.tiles, self.runtime.limits
         if isinstance(shape, ProductShape):
-            return list(candidates.product_tiles(shape, case, limits))
-        tile = (
-            policy.decode(shape, 1, limits) if case == "decode" else policy.prefill(shape, limits)
-        )
-        return candidates.attention_tiles(tile, shape, limits)
+            tiles: list[Any] = list(candidates.product_tiles(shape, case, limits))
+        elif case == "decode":
+            tiles = candidates.attention_tiles(policy.decode(shape, 1, limits), shape, limits)
+        else:
+            tiles = candidates.attention_tiles(policy.prefill(shape, limits), shape, limits)
+        return [tile for tile in tiles if not tile_fault(shape, case, tile, limits)]
 
     def _with_tile(self, case: Case, tile: Any) -> Runtime:
         only = {case: Choice(tile, 1.0)}
@@ -71,6 +73,7 @@ class Sweep:
             times = [seconds_for(work, self.device) for work in trial.workloads()]
             return statistics.geometric_mean(times)
 
+        # No candidate changes a Gluon kernel's tile, so one that cannot run stops the sweep here.
         with using(self._with_tile(case, None)):
             trial.launch()  # Nothing may compile, and cuBLAS may not start, inside a capture.
             default = seconds()

@@ -1,26 +1,32 @@
 """A card's measured tiles, and their file. docs/tuning.md describes the format."""
 
+import contextlib
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+import stat
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, AttentionShape, ProductShape
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.tuning.entries import SECTIONS, Choice, parse_choice, parse_key, to_json
+from vllm_plugin.ops.tuning.rules import tile_fault
 
 VERSION = 1
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+_FIELDS = {"card": str, "arch": str, "triton": str} | dict.fromkeys(SECTIONS, list)
 
 
 class DamagedTableError(Exception):
     pass
 
 
-class Choice(NamedTuple):
-    tile: Any  # None leaves the work to torch's product, or to the built-in attention tile
-    speedup: float  # over that, when it was measured
+class IgnoredEntry(NamedTuple):
+    section: str
+    entry: Any  # as it is stored
+    key: tuple[Any, Any] | None  # its shape and case, if those can be read
+    reason: str
 
 
 @dataclass
@@ -30,51 +36,92 @@ class Table:
     triton: str
     products: dict[tuple[ProductShape, int], Choice] = field(default_factory=dict)  # by most rows
     attention: dict[tuple[AttentionShape, str], Choice] = field(default_factory=dict)  # by pass
+    # These are never used, and are saved as they were read.
+    ignored: list[IgnoredEntry] = field(default_factory=list)
+    unknown_fields: dict[str, Any] = field(default_factory=dict)
+
+    def record(self, key: tuple[Any, Any], choice: Choice) -> None:
+        """Replaces whatever the table has for this shape and case."""
+        entries = self.products if isinstance(key[0], ProductShape) else self.attention
+        entries[key] = choice
+        self.ignored = [each for each in self.ignored if each.key != key]
 
     def save(self, path: Path) -> None:
-        """A server that starts meanwhile reads the old file or the new, whole."""
+        """Writes the table. A reader, or a crash, finds the old file or the new, whole."""
         content: dict[str, Any] = {"card": self.card, "arch": self.arch, "triton": self.triton}
-        content["products"] = [_entry(s._asdict(), n, c) for (s, n), c in self.products.items()]
-        content["attention"] = [_entry(asdict(s), p, c) for (s, p), c in self.attention.items()]
+        for section in SECTIONS:
+            content[section] = [to_json(*key, c) for key, c in getattr(self, section).items()]
+            content[section] += [each.entry for each in self.ignored if each.section == section]
+        content |= self.unknown_fields
         text = json.dumps({"version": VERSION, "sha256": _digest(content), **content})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.write_text(text.replace('{"shape"', '\n{"shape"') + "\n")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        _replace(Path(os.path.realpath(path)), text.replace('{"shape"', '\n{"shape"') + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> "Table":
+    def load(cls, path: Path, limits: DeviceLimits | None = None) -> "Table":
+        """Reads a table. With `limits`, it must also suit that device, and so must each tile."""
+        content = _read(path)
+        table = cls(content.pop("card"), content.pop("arch"), content.pop("triton"))
+        limits = limits or DeviceLimits(table.arch, shared_memory=1 << 30, multiprocessors=1)
+        if table.arch != limits.arch:
+            raise DamagedTableError(f"it is for {table.arch}, and this device is {limits.arch}")
+        for section in SECTIONS:
+            for entry in content.pop(section):
+                table._take(section, entry, limits)
+        table.unknown_fields = content
+        return table
+
+    def _take(self, section: str, entry: Any, limits: DeviceLimits) -> None:
+        entries, key = getattr(self, section), None
         try:
-            content = json.loads(path.read_bytes())
-            if (version := content.pop("version")) != VERSION:
-                raise DamagedTableError(f"its version is {version!r}, and this plugin reads 1")
-            if content.pop("sha256") != _digest(content):
-                raise DamagedTableError("its checksum does not match")
-            products = dict(_parse(e, ProductShape, ProductTile) for e in content.pop("products"))
-            entries = content.pop("attention")
-            attention = dict(_parse(e, AttentionShape, AttentionTile) for e in entries)
-            return cls(**content, products=products, attention=attention)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedTableError(f"it cannot be read ({error!r})") from error
+            key = parse_key(section, entry)
+            choice = parse_choice(section, entry)
+            if key in entries:
+                raise ValueError("an earlier entry has the same shape and case")
+            if choice.tile and (fault := tile_fault(*key, choice.tile, limits)):
+                raise ValueError(fault)
+            entries[key] = choice
+        except ValueError as error:
+            self.ignored.append(IgnoredEntry(section, entry, key, str(error)))
 
 
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _entry(shape: dict[str, Any], case: int | str, choice: Choice) -> dict[str, Any]:
-    return {
-        "shape": {**shape, "dtype": str(shape["dtype"]).removeprefix("torch.")},
-        "case": case,
-        "tile": choice.tile and asdict(choice.tile),
-        "speedup": round(choice.speedup, 3),
-    }
+def _read(path: Path) -> dict[str, Any]:
+    """Returns the fields that the checksum covers."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise DamagedTableError("it is not a file")
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedTableError(f"it cannot be read ({error})") from error
+    if not isinstance(content, dict) or "version" not in content:
+        raise DamagedTableError("it cannot be read as a tile table")
+    if (version := content.pop("version")) != VERSION:
+        raise DamagedTableError(f"its version is {version!r}, and this plugin reads {VERSION}")
+    if content.pop("sha256", None) != _digest(content):
+        raise DamagedTableError("its checksum does not match")
+    for name, kind in _FIELDS.items():
+        if not isinstance(content.get(name), kind):
+            raise DamagedTableError(f"its field {name!r} is missing, or of the wrong type")
+    return content
 
 
-def _parse(entry: dict[str, Any], shape_type: type, tile_type: type) -> tuple[Any, Choice]:
-    shape = shape_type(**{**entry["shape"], "dtype": _DTYPES[entry["shape"]["dtype"]]})
-    tile = entry["tile"] and tile_type(**entry["tile"])
-    return (shape, entry["case"]), Choice(tile, entry["speedup"])
+def _replace(path: Path, text: str) -> None:
+    """Gives the file new content in one step, and keeps its mode and, where allowed, its owner."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        with draft.open("x") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            old = path.stat()
+            with contextlib.suppress(OSError):
+                draft.chmod(stat.S_IMODE(old.st_mode))
+                os.chown(draft, old.st_uid, old.st_gid)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

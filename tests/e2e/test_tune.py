@@ -1,12 +1,15 @@
 """`vllm-plugin tune` and `warm`, and servers that start on what they leave."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import SMALL_CACHE, serve
-from tests.support import ON_GPU, run_python
+from tests.support import ON_GPU, ROOT, run_python
 from vllm_plugin.ops.tiles import ProductTile
 from vllm_plugin.ops.tuning.table import Choice, Table
 
@@ -24,7 +27,7 @@ def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, 
     model = build_model(tmp_path / "model", "llama", **TINY, attention_bias=True, mlp_bias=True)
     cache, engine = {"VLLM_CACHE_ROOT": tmp_path / "cache"}, [*ENGINE, "-tp", ranks]
     printed = vllm_plugin("tune", model, *engine, **cache).stdout
-    (path,) = (tmp_path / "cache").rglob("tiles/*")
+    (path,) = (tmp_path / "cache").rglob("tiles/*.json")
     assert f"Saved to {path}" in printed
     table = Table.load(path)
     assert (len(table.products), len(table.attention)) == (5 * 5, 2)
@@ -58,6 +61,24 @@ assert target.configure_kernels(device).tiles.__class__.__name__ != "TunedTiles"
     done = run_python("-c", code, VLLM_CACHE_ROOT=tmp_path)
     assert f"Ignoring the tile table {tmp_path}" in done.stdout + done.stderr
     assert "run `vllm-plugin tune` again" in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_tune_refuses_another_cards_table_and_two_runs_at_once_keep_both(tmp_path):
+    model, out = build_model(tmp_path / "model", "llama", **TINY), tmp_path / "table.json"
+    shutil.copy(ROOT / "ops/tuning/sm_90.json", out)
+    replace(Table.load(out), card="Another card").save(out)
+    before = out.read_bytes()
+    refused = vllm_plugin("tune", model, *ENGINE, "--out", out, check=False)
+    assert (refused.returncode, out.read_bytes()) == (2, before)
+    assert f"Cannot add to {out}: it is for" in refused.stderr
+
+    out.unlink()
+    with ThreadPoolExecutor() as pool:
+        command = partial(vllm_plugin, "tune", model, *ENGINE, "--out", out, "--only")
+        list(pool.map(command, ["products", "attention"]))
+    table = Table.load(out)
+    assert (len(table.products), len(table.attention)) == (5 * 5, 2)
 
 
 @pytest.mark.slow

@@ -45,10 +45,8 @@ class Target:
         from vllm_plugin.log import logger
         from vllm_plugin.ops import runtime
         from vllm_plugin.ops.tuning.policy import TunedTiles
-        from vllm_plugin.targets.kernel_cache import guard_kernel_cache
         from vllm_plugin.targets.tables import read_table, table_path
 
-        guard_kernel_cache()
         with _blaming(self.name):
             hook = _hook_relay(*self.plugins)
             limits = runtime.make_runtime(device, hook.target_limits(device=device)).limits
@@ -58,7 +56,7 @@ class Target:
             tiles = hook.target_tiles(limits=limits)
             chosen = runtime.make_runtime(device, limits, tiles, kernels)
         path = table_path(self.name, self.card(device))
-        if tuned and (table := read_table(path, limits.arch)):
+        if tuned and (table := read_table(path, limits)):
             logger.info("Using the tuned tiles in %s", path)
             chosen = replace(chosen, tiles=TunedTiles(chosen.tiles, table))
         runtime.configure(chosen)
@@ -137,10 +135,14 @@ def select_target(request: str, asking: tuple[str, ...] = ()) -> Target | None:
 
 @functools.cache
 def active_target() -> Target | None:
-    """The target of this process, with its environment applied."""
+    """The target of this process, with its environment applied and its kernel cache guarded."""
     target = select_target(requested_target())
     if target is not None:
         os.environ.update(target.hardware.environment)
+        # This imports Triton. vLLM may load Triton's driver from the cache before a worker exists.
+        from vllm_plugin.targets.kernel_cache import guard_kernel_cache
+
+        guard_kernel_cache()
     return target
 
 

@@ -1,13 +1,19 @@
-"""Where `vllm-plugin tune` keeps a card's table, and reading it at start-up."""
+"""Where `vllm-plugin tune` keeps a card's table, reading it at start-up, and adding to it."""
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import triton
+from filelock import FileLock
 from vllm import envs
 
+from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
-from vllm_plugin.ops.tuning.table import DamagedTableError, Table
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.tuning.table import Choice, DamagedTableError, Table
 
 
 def table_path(target: str, card: str) -> Path:
@@ -15,19 +21,70 @@ def table_path(target: str, card: str) -> Path:
     return Path(envs.VLLM_CACHE_ROOT, "triton_platform", "tiles", f"{name}.json")
 
 
-def read_table(path: Path, arch: str) -> Table | None:
-    """None where there is none, or none that can be trusted."""
+def read_table(path: Path, limits: DeviceLimits) -> Table | None:
+    """Reads a table and reports what it ignores. None where there is none that can be trusted."""
     if not os.path.exists(path):  # also where it cannot be looked for
         return None
     try:
-        table = Table.load(path)
-        if table.arch != arch:
-            raise DamagedTableError(f"it is for {table.arch}, and this device is {arch}")
+        table = Table.load(path, limits)
     except DamagedTableError as error:
         logger.warning(
-            "Ignoring the tile table %s: %s. Delete it, or run `vllm-plugin tune` again.",
+            "Ignoring the tile table %s: %s. Move it away, and run `vllm-plugin tune` again.",
             path,
             error,
         )
         return None
+    report_ignored(path, table)
+    return table
+
+
+def report_ignored(path: Path, table: Table) -> None:
+    for each in table.ignored:
+        way_out = "Run" if each.key else "Move the table away, and run"
+        logger.warning(
+            "Ignoring an entry of the tile table %s: %s. %s `vllm-plugin tune` again. It reads %s",
+            *(path, each.reason, way_out, each.entry),
+        )
+    if fields := sorted(table.unknown_fields):
+        logger.warning("Ignoring the unknown fields %s of the tile table %s.", fields, path)
+
+
+def add_to_table(
+    path: Path, card: str, limits: DeviceLimits, choices: Mapping[tuple[Any, Any], Choice]
+) -> Table:
+    """Adds `choices` to the table as it is now, which another run may be adding to as well."""
+    file = Path(os.path.realpath(path))  # All links to one table share its lock.
+    try:
+        _table_to_add_to(path, card, limits)  # A refusal leaves not even a lock behind.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f".{file.name}.lock")):
+            table = _table_to_add_to(path, card, limits)
+            table.triton = triton.__version__
+            for key, choice in choices.items():
+                table.record(key, choice)
+            table.save(file)
+    except OSError as error:
+        raise UnsupportedError(
+            f"{path} cannot be written: {error.strerror}. Make room or grant access, name "
+            "another file with --out, or point VLLM_CACHE_ROOT at another folder."
+        ) from error
+    return table
+
+
+def _table_to_add_to(path: Path, card: str, limits: DeviceLimits) -> Table:
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return Table(card, limits.arch, triton.__version__)
+    try:
+        table = Table.load(path, limits)
+        if table.card != card:
+            raise DamagedTableError(f"it is for {table.card}, and this card is {card}")
+        if not (mode & 0o222 and os.access(path, os.W_OK)):  # A rename would not ask.
+            raise DamagedTableError("it is read-only")
+    except DamagedTableError as error:
+        raise UnsupportedError(
+            f"Cannot add to {path}: {error}. It is left as it is. "
+            "Move it away, or name another file with --out."
+        ) from error
     return table

@@ -1,0 +1,79 @@
+"""What the kernels ask of a tile. A table's tiles must meet this, and so must a sweep's."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.shapes import ROW_CLASSES, AttentionShape, ProductShape, doublings
+from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile, ProductTile
+
+_WARPS, _STAGES = doublings(1, 16), range(1, 9)
+_THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536
+_OTHER_REGISTERS = 32  # that a thread needs beside its sums
+
+
+def tile_fault(shape: Any, case: Any, tile: Any, limits: DeviceLimits) -> str | None:
+    """Says why the tile cannot serve this shape and case on this device, or returns None."""
+    faults = _product_faults if isinstance(shape, ProductShape) else _attention_faults
+    return next(faults(shape, case, tile, limits), None)
+
+
+def _outside(tile: Any, **allowed: Container[Any]) -> Iterator[str]:
+    for name, values in allowed.items():
+        if (value := getattr(tile, name)) not in values:
+            wanted = f"from {values[0]} to {values[-1]}" if isinstance(values, range) else values
+            yield f"its tile has {name} {value}, and the kernel takes {wanted}"
+
+
+def _product_faults(
+    shape: ProductShape, most_rows: int, tile: ProductTile, limits: DeviceLimits
+) -> Iterator[str]:
+    yield from _outside(
+        tile,
+        rows=[rows for rows in ROW_CLASSES if rows >= most_rows],
+        columns=doublings(1 + shape.gated if tile.rows == 1 else 16, 1024),
+        depth=doublings(16, 4096),
+        warps=_WARPS,
+        stages=_STAGES,
+        lanes=doublings(1, min(max(tile.depth // 16, 1), 16)),
+        prefetch=range(1 << 20),
+    )
+    # fp32 sums that a program holds. Triton has no larger tensor than 2**20.
+    sums = tile.columns * (tile.depth if tile.rows == 1 else tile.rows * tile.lanes)
+    if limits.arch == "interpreter":
+        if max(sums, tile.columns * tile.depth) > 1 << 20:
+            yield "its tile is larger than Triton's largest tensor"
+        return
+    if sums > 128 * 32 * tile.warps:
+        yield f"its tile's sums do not fit the registers of {tile.warps} warps"
+    # Shared memory holds the pipeline's stages, and then the sums on their way to another layout.
+    staged = tile.stages * (tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
+    if (needed := max(staged * (tile.rows > 1), 4 * sums)) > limits.shared_memory:
+        yield f"its tile may need {needed} bytes of shared memory, of {limits.shared_memory}"
+
+
+def _attention_faults(
+    shape: AttentionShape, name: str, tile: AttentionTile, limits: DeviceLimits
+) -> Iterator[str]:
+    """`fit_attention_tile` sees to shared memory."""
+    on_nvidia = limits.arch.startswith("sm_")
+    yield from _outside(
+        tile,
+        rows=doublings(16, MAX_DECODE_ROWS if name == "decode" else 256),
+        keys=doublings(16, 256),
+        warps=_WARPS,
+        stages=_STAGES,
+        programs=range(1, 17),
+        min_split=range(16, (1 << 30) + 1),
+        hopper_keys=[0, 64, 128] if limits.arch == "sm_90" else [0],
+    )
+    registers = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (32 * tile.warps))
+    if tile.max_registers is not None:
+        yield from _outside(tile, max_registers=range(64, registers + 1) if on_nvidia else [None])
+        registers = tile.max_registers
+    columns = max(tile.keys, shape.tile_columns[2])
+    sums = tile.rows * columns // (32 * tile.warps)  # in each thread
+    if tile.rows >= 64:  # One instruction then sums up to 256 columns, half of them in each thread.
+        sums = max(sums, min(columns, 256) // 2)
+    if on_nvidia and sums + _OTHER_REGISTERS > registers:
+        yield f"its tile's sums do not fit {registers} registers"
