@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, environment, on_small_disk
+from tests.support import ROOT, environment, on_small_disk, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,24 @@ def test_damaged_entries_are_compiled_again(tmp_path):
     assert f"{binary} is damaged" in log
     assert f"{module} is damaged" in log
     assert compile_in(tmp_path)[0] == {**first, "cached": True}
+
+
+def test_an_entry_that_is_half_there_is_compiled_again_and_a_moved_cache_is_used(tmp_path):
+    printed = run_python("-m", "tests.plugin.break_the_cache", tmp_path).stdout
+    report = json.loads(printed.splitlines()[-1])
+    cases = {"fill_kernel.cubin deleted", "__grp__fill_kernel.json emptied"}
+    assert report["rebuilt"].keys() > cases | {"fill_kernel.cubin sent elsewhere"}
+    assert any(case.startswith("launcher") for case in report["rebuilt"])
+    assert report["rebuilt"] == {case: [False, True] for case in report["rebuilt"]}
+    assert report["stale lists"] == []
+    assert report["relocated"] == [True] * 6
+
+
+def test_the_cache_is_guarded_as_soon_as_vllm_has_its_platform():
+    code = """
+from vllm.triton_utils import triton
+print(triton.knobs.cache.manager_class.__name__)"""
+    assert run_python("-c", code).stdout.splitlines()[-1] == "GuardedCache"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import tempfile
@@ -67,8 +68,23 @@ class GuardedCache(FileCacheManager):
         return os.path.exists(path) and (self._overrides or _is_intact(path))
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        group: dict[str, str] | None = super().get_group(filename)
-        return group if group and all(map(_is_intact, group.values())) else None
+        """Finds all of a kernel's files, or none. Triton 3.6 would return those that are left.
+
+        They are looked for beside the list, whose own paths go stale when a cache is moved.
+        """
+        if (listing := self.get_file(f"__grp__{filename}")) is None:
+            return None
+        names = json.loads(Path(listing).read_bytes())["child_paths"]
+        group = {name: self._make_path(name) for name in names}
+        return group if all(map(_is_intact, group.values())) else None
+
+    def put_group(self, filename: str, group: dict[str, str]) -> None:
+        """Lists a kernel's files, unless one is in the spare folder, which ends with the process.
+
+        Programs without the plugin share the cache, and would trust the list.
+        """
+        if all(Path(path).parent == Path(self.cache_dir) for path in group.values()):
+            super().put_group(filename, group)
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
