@@ -56,6 +56,7 @@ def make_runtime(
     if unknown := sorted((kernels or {}).keys() - _replaceable):
         raise ValueError(f"kernels names {unknown}; the ops are {sorted(_replaceable)}")
     if interpreter.is_on():
+        interpreter.repair()  # vLLM may have switched it on after the ops were imported.
         return Runtime(limits or INTERPRETER_LIMITS, tiles or InterpreterTiles(), kernels or {})
     limits = limits or read_gpu_limits(device)
     return Runtime(limits, tiles or built_in_tiles(limits), kernels or {})
@@ -80,18 +81,20 @@ def using(runtime: Runtime) -> Iterator[None]:
 def runtime_for(name: str, tensor: _OnDevice) -> Runtime:
     """The runtime for an op whose argument `name` is `tensor`."""
     device = tensor.device
-    runtime = _configured or _default_runtime(device)
+    runtime = _configured
+    if runtime is None and (device.type == "cuda" or interpreter.is_on()):
+        runtime = _default_runtime(device)
     if runtime is None or runtime.limits.device_type != device.type:
         raise ValueError(
             f"{name} is on {device}. The kernels take GPU tensors, or CPU tensors when "
-            "TRITON_INTERPRET=1 was set before import"
+            "TRITON_INTERPRET=1 is set"
         )
     return runtime
 
 
 @functools.cache
-def _default_runtime(device: torch.device) -> Runtime | None:
-    return make_runtime(device) if interpreter.is_on() or device.type == "cuda" else None
+def _default_runtime(device: torch.device) -> Runtime:
+    return make_runtime(device)
 
 
 def replaceable(op: Callable[_P, _R]) -> Callable[_P, _R]:
