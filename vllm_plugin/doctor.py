@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from vllm_plugin import __version__
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.host.releases import SUPPORTED, check_release
+from vllm_plugin.host.releases import SUPPORTED, check_release, contract_findings
 from vllm_plugin.targets import toolchain
 from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.targets.selection import require_target, start_kernels
@@ -74,9 +74,7 @@ def _other_plugins() -> str:
 
 
 def _contract() -> str:
-    from vllm_plugin.upstream import check_installed
-
-    if breaks := [f"{finding}\n" for finding in check_installed() if finding.is_break]:
+    if breaks := [f"{finding}\n" for finding in contract_findings() if finding.is_break]:
         raise UnsupportedError(
             f"{''.join(breaks)}Upgrade the plugin, or run `pip install vllm=={SUPPORTED[-1]}`."
         )

@@ -12,6 +12,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.attention.latent.layer import LatentAttentionImpl
 from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.host import optimisations
+from vllm_plugin.host.releases import turned_off
 from vllm_plugin.host.runner import (
     forget_image_features,
     full_graph_sizes,
@@ -56,17 +58,20 @@ class TritonModelRunner(GPUModelRunner):
         if FixedTokenTypes.can_replace(self.model_state):
             self.model_state = FixedTokenTypes(self.model_state)
         shared = self.rejection_sampler is not None or self.batch_sharder is not None
-        if not shared and TritonSampler.can_replace(self.sampler):
+        is_on = optimisations.SAMPLER not in turned_off()
+        if is_on and not shared and TritonSampler.can_replace(self.sampler):
             self.sampler = TritonSampler(self.sampler, self.device)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
-        if plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
+        is_on = optimisations.PINNED_BLOCK_TABLES not in turned_off()
+        if is_on and plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
         self.prefixes = PrefixSharing(self)
         kinds = {type(builder) for builder in self._builders()}
-        if kinds == {PagedMetadataBuilder} and has_graphs_of_both_kinds(self):
+        is_on = optimisations.PROMPT_GRAPHS not in turned_off()
+        if is_on and kinds == {PagedMetadataBuilder} and has_graphs_of_both_kinds(self):
             self.cudagraph_manager.breakable_cg_runner = MixedGraphs(self)
         obstacle = self._obstacle_to_fast_step()
         self.fast_step = None if obstacle else FastStep(self)
@@ -79,6 +84,8 @@ class TritonModelRunner(GPUModelRunner):
                 yield from group.metadata_builders
 
     def _obstacle_to_fast_step(self) -> str | None:
+        if optimisations.FAST_STEP in turned_off():
+            return "changes in this untested vLLM"
         if not self.is_pooling_model and (feature := host_work_in_each_step(self)):
             return feature
         if not isinstance(self.sampler, TritonSampler):
@@ -151,6 +158,8 @@ class TritonModelRunner(GPUModelRunner):
 
     def shorten_verification(self) -> None:
         """Only after vLLM's warm-up, which compiles its own kernels with greedy steps too."""
+        if optimisations.SHORT_VERIFICATION in turned_off():
+            return
         replaced, speculation = self.rejection_sampler, self.vllm_config.speculative_config
         if self.batch_sharder is None and TritonRejectionSampler.can_replace(replaced, speculation):
             self.rejection_sampler = TritonRejectionSampler(replaced)

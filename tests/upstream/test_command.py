@@ -44,18 +44,33 @@ def test_text_gives_the_place_the_change_the_replacement_and_the_baseline(run, i
     result = run(index / "vllm-2.0-py3-none-any.whl", *options)
     assert result.status == 1
     assert result.out.splitlines()[1:] == [
-        "ours.py:1: break [moved] `vllm.core.A` has moved. Likely replacement: `vllm.v1.A`",
-        f"1 break and 0 warnings in 1 use of vLLM. Baseline: vLLM ({options[-1]}).",
+        "ours.py:1: new break [moved] `vllm.core.A` has moved. Likely replacement: `vllm.v1.A`",
+        f"1 break and 0 warnings in 1 use of vLLM. Baseline: vLLM ({options[-1]}). "
+        "New since then: 1.",
     ]
 
 
 def test_markdown_and_json_hold_the_same_finding(run, tmp_path, options):
     package = write_tree(tmp_path / "new", NEW) / "vllm"
     row = run(package, *options, "--format=markdown").out.splitlines()[-1]
-    assert row == "| break | `ours.py:1` | moved | `vllm.core.A` has moved | `vllm.v1.A` |"
+    assert row == "| break | yes | `ours.py:1` | moved | `vllm.core.A` has moved | `vllm.v1.A` |"
     report = json.loads(run(package, *options, "--format=json").out)
     assert (report["breaks"], report["warnings"]) == (1, 0)
     assert report["findings"][0]["symbol"] == "vllm.core.A"
+
+
+def test_every_format_tells_new_findings_from_those_of_the_baseline(run, tmp_path, plugin, options):
+    write_tree(plugin, {"stale.py": "from vllm.core import Never"})
+    arguments = write_tree(tmp_path / "new", NEW), *options
+    text = run(*arguments).out
+    assert "ours.py:1: new break" in text
+    assert "stale.py:1: break" in text
+    table = run(*arguments, "--format=markdown").out
+    assert "| break | yes | `ours.py:1`" in table
+    assert "| break | no | `stale.py:1`" in table
+    report = json.loads(run(*arguments, "--format=json").out)
+    assert [finding["is_new"] for finding in report["findings"]] == [True, False]
+    assert (report["breaks"], report["new"]) == (2, 1)
 
 
 def test_a_release_is_fetched_once_and_only_its_python_is_kept(run, tmp_path, index, options):
@@ -107,6 +122,54 @@ def test_a_plugin_that_is_absent_empty_or_not_python_is_named(run, tmp_path, ind
     assert_refused(run(host, "--plugin", index), index, "no Python source")
     broken = write_tree(tmp_path / "broken", {"bad.py": "def ("})
     assert_refused(run(host, "--plugin", broken), "bad.py", "line 1")
+
+
+def test_a_plugin_that_does_not_use_vllm_is_bad_input(run, tmp_path, options):
+    unrelated = write_tree(tmp_path / "unrelated", {"a.py": "import os\nos.environ.get('vllm')"})
+    assert_refused(run(options[-1], *options, "--plugin", unrelated), unrelated, "no use of vLLM")
+
+
+@pytest.mark.parametrize(
+    ("file", "given"),
+    [
+        ("vllm/ours.py", "vllm"),
+        ("vllm/ours.py", "."),
+        ("vllm/__init__.py", "vllm"),
+        ("vllm/__init__.py", "."),
+        ("src/vllm/core.py", "."),
+        ("vllm.py", "vllm.py"),
+    ],
+)
+def test_a_plugin_named_vllm_is_checked(findings, tmp_path, options, file, given):
+    root = write_tree(tmp_path / "named", {file: "from vllm.core import A"})
+    found = findings(write_tree(tmp_path / "new", NEW), *options, "--plugin", root / given)
+    assert [finding["symbol"] for finding in found] == ["vllm.core.A"]
+
+
+def test_a_copy_of_vllm_is_no_plugin_and_no_part_of_one(run, findings, plugin, options):
+    marks = "envs.py", "sampling_params.py", "platforms/interface.py"
+    write_tree(plugin, vllm_files(dict.fromkeys(marks, "import vllm.absent")))
+    assert findings(options[-1], *options) == []
+    assert_refused(run(options[-1], *options, "--plugin", plugin / "vllm"), "is vLLM itself")
+
+
+def test_links_are_followed_once(findings, tmp_path, plugin, options):
+    checkout = write_tree(tmp_path / "checkout", {"setup.py": ""})
+    for name, target in {"package": plugin, "twice": plugin, "up": tmp_path, "me": "."}.items():
+        (checkout / name).symlink_to(target)
+    (tmp_path / "link").symlink_to(checkout)
+    found = findings(write_tree(tmp_path / "new", NEW), *options, "--plugin", tmp_path / "link")
+    assert [finding["file"] for finding in found] == ["package/ours.py"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["A" + ".b" * 900, "A" + " + 1" * 20_000, "-" * 20_000 + "A", "(" * 300 + ")" * 300],
+    ids=["attributes", "sum", "signs", "brackets"],
+)
+def test_deep_nesting_is_named(run, plugin, options, code):
+    write_tree(plugin, {"deep.py": f"from vllm.core import A\ndef f(): return {code}"})
+    assert_refused(run(options[-1], *options), "deep.py")
 
 
 def test_tests_tools_and_environments_are_not_part_of_a_plugin(findings, plugin, options):

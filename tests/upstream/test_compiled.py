@@ -66,7 +66,8 @@ def test_a_helper_that_refuses_other_platforms_is_a_break(upgrade):
     ],
 )
 def test_a_call_that_the_plugin_overrides_patches_or_provides_is_no_finding(upgrade, remedy):
-    assert upgrade(PLUGIN + remedy, host("pass"), host("Buffer()")) == []
+    found = upgrade(PLUGIN + remedy, host("pass"), host("Buffer()"))
+    assert [finding for finding in found if finding["kind"] != "changed"] == []
 
 
 def test_a_forward_for_a_built_in_platform_is_no_finding(upgrade):

@@ -30,7 +30,8 @@ CONFIG = """
     [
         ("from vllm.core import helper", 1),
         ("def f():\n    from vllm.core import helper", 2),
-        ("if TYPE_CHECKING:\n    from vllm.core import helper", 2),
+        ("from vllm.core import *\ndef f(other):\n    return other, len, helper", 3),
+        ("NAME = 'helper'\nresolve_name(f'vllm.core:{NAME}')", 2),
         ("from vllm import core\ncore.helper", 2),
         ("import vllm.core\nvllm.core.helper", 2),
         ("def f():\n    import vllm.core as c\n    c.helper", 3),
@@ -46,6 +47,36 @@ def test_a_removed_symbol_is_a_break_with_a_similar_name(upgrade, plugin, line):
 def test_a_moved_symbol_names_its_new_module(upgrade):
     [finding] = upgrade("from vllm.core import A", "class A: ...", {"v1/a.py": "class A: ..."})
     assert (finding["kind"], finding["replacement"]) == ("moved", "`vllm.v1.a.A`")
+
+
+@pytest.mark.parametrize(
+    ("plugin", "hook", "rest"),
+    [
+        ("from vllm.core import view", "view", ""),
+        ("Patch('vllm.core.view', ours)", "view", "def view(x): return current_platform.view(x)"),
+        ("from vllm.core import view", "pin", "def view(x): return current_platform.pin(x)"),
+    ],
+)
+def test_a_name_that_became_a_platform_hook_names_the_hook(upgrade, plugin, hook, rest):
+    platform = f"class Platform:\n    @classmethod\n    def {hook}(cls, x): ..."
+    after = {"core.py": "", "platforms/interface.py": platform, "utils.py": rest}
+    [finding] = upgrade(plugin, "def view(x): ...", after)
+    assert finding["replacement"] == f"the platform hook `Platform.{hook}`"
+
+
+@pytest.mark.parametrize(
+    ("use", "after", "kind"),
+    [
+        ("from vllm.core import *\nhelper(1)", "def helper(a, b): ...", "signature"),
+        ("from vllm.core import *\nhelper(1)", "__all__ = []\ndef helper(a): ...", "removed"),
+        ("from numpy import *\nfrom vllm.core import *; helper(array(1))", "", "removed"),
+        ("from .shared import *\nhelper(1)", "", "removed"),
+        ("import os\nfrom .shared import helper", "", "removed"),
+    ],
+)
+def test_names_from_a_star_import_are_checked(upgrade, use, after, kind):
+    plugin = {"p/__init__.py": "", "p/shared.py": "from vllm.core import *", "p/user.py": use}
+    assert outline(upgrade(plugin, "def helper(a): ...", after)) == [("break", kind, 2)]
 
 
 @pytest.mark.parametrize(

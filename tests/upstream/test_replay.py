@@ -43,6 +43,22 @@ RUNNER = """
                 super().__init__(vllm_config, device)
 """
 
+TABLES = """
+    from vllm.v1.worker.gpu.block_table import BlockTables
+
+    class VendorTables(BlockTables):
+        def append_block_ids(self, req_index, new_block_ids, overwrite):
+            self.rows[req_index] = new_block_ids
+
+        rows = {}
+"""
+
+VIEW = """
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.get_accelerator_view_from_cpu_tensor = lambda tensor: tensor
+"""
+
 
 @pytest.fixture
 def replay(tmp_path, findings):
@@ -76,3 +92,18 @@ def test_the_runners_new_compiled_call_is_a_break(replay):
     found = replay(RUNNER, "0.13.0", "0.14.0")
     [finding] = [f for f in found if f["symbol"] == "torch.ops._C.get_cuda_view_from_cpu_tensor"]
     assert (finding["severity"], finding["kind"]) == ("break", "compiled-op")
+
+
+def test_warm_ups_redirect_to_the_null_block_is_a_change_of_meaning(replay):
+    [finding] = replay(TABLES, "0.35.0", "0.36.0")
+    assert outline([finding]) == [("warning", "changed", 4)]
+    assert "gpu_worker.Worker._compile_or_warm_up_model" in finding["message"]
+    added = [line for line in finding["diff"].splitlines() if line.startswith("+")]
+    assert "+++ vllm/v1/worker/gpu/warmup.py (preserve_serving_state)" in added
+    assert any(line.endswith("redirect_writes_to_null_block = True") for line in added)
+
+
+def test_the_view_of_pinned_memory_became_a_hook(replay):
+    [finding] = replay(VIEW, "0.35.0", "0.36.0")
+    assert outline([finding]) == [("break", "patch", 3)]
+    assert "`Platform.get_accelerator_view_from_cpu_tensor`" in finding["replacement"]

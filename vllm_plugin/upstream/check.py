@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import griffe
 
-from vllm_plugin.upstream import overrides, scopes
+from vllm_plugin.upstream import bypasses, overrides, scopes
 from vllm_plugin.upstream.compiled import BUILT_IN_FORWARDS, CompiledCalls, Route
-from vllm_plugin.upstream.findings import Survey
+from vllm_plugin.upstream.findings import InputError, Survey
 from vllm_plugin.upstream.infer import Inference, Value
 from vllm_plugin.upstream.lineage import Lineage
+from vllm_plugin.upstream.meaning import Meaning
 from vllm_plugin.upstream.plugins import Plugin
 from vllm_plugin.upstream.references import References
 from vllm_plugin.upstream.sources import Host
-from vllm_plugin.upstream.tree import Tree, last_name
+from vllm_plugin.upstream.tree import Tree, last_name, within_depth
 from vllm_plugin.upstream.uses import Contract, Site
 
 
@@ -24,7 +25,8 @@ def survey(plugin: Plugin, host: Host) -> Survey:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _survey(Inference(Tree(plugin, host)))
+        with within_depth(f"{plugin.name} against {host}"):
+            return _survey(Inference(Tree(plugin, host)))
     finally:
         scopes.forget()
         if was_collecting:
@@ -32,7 +34,8 @@ def survey(plugin: Plugin, host: Host) -> Survey:
 
 
 def _survey(inference: Inference) -> Survey:
-    result = Survey()
+    tree = inference.tree
+    result = Survey(is_strict=tree.plugin.is_ours)
     contract = Contract(inference)
     references = References(inference, contract, result)
     references.check()
@@ -44,11 +47,22 @@ def _survey(inference: Inference) -> Survey:
     for cls, site in contract.classes.items():
         if not lineages[cls].host_classes:
             continue
-        overrides.check_overrides(lineages[cls], site, result, is_built_by_us=cls in called)
+        overrides.check_overrides(lineages[cls], site, result, tree, is_built_by_us=cls in called)
         if cls not in extended:
             overrides.check_abstract_methods(lineages[cls], site, result)
             routes += _inherited_methods(lineages[cls], site)
-    CompiledCalls(inference, references.patched, _defined_ops(contract)).check(routes, result)
+    CompiledCalls(inference, set(references.patched), _defined_ops(contract)).check(routes, result)
+    bypassed = [
+        *bypasses.overridden(inference, contract),
+        *bypasses.patched(inference, references.patched, references.reached),
+        *bypasses.declared(inference, contract),
+    ]
+    Meaning(inference, bypassed, result)
+    if not result.uses:
+        raise InputError(
+            f"found no use of vLLM in {tree.plugin.name}, so nothing was checked. "
+            "Pass the folder or file that imports vLLM"
+        )
     return result
 
 

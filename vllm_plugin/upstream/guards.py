@@ -4,10 +4,11 @@ import ast
 import re
 
 import griffe
+from packaging.version import Version
 
 from vllm_plugin.upstream.infer import Inference
 from vllm_plugin.upstream.scopes import Scope, local_names
-from vllm_plugin.upstream.tree import last_name, syntax
+from vllm_plugin.upstream.tree import Tree, is_host, last_name, syntax
 
 _ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 _PROBES = re.compile(r"hasattr|find_spec|signature|(.*_)?version(_.*)?", re.IGNORECASE)
@@ -52,6 +53,35 @@ def is_feature_test(test: ast.expr, scope: Scope, inference: Inference) -> bool:
             if in_try or _probes(definition):
                 return True
     return False
+
+
+def outcome(test: ast.expr, module: griffe.Module, tree: Tree) -> bool | None:
+    """What a condition on our `is_older_than` comes to on this vLLM. None for any other."""
+    match test:
+        case ast.Call(args=[ast.Constant(value=str(limit))]) if last_name(test) == "is_older_than":
+            version = tree.host.version  # A checkout that has none is later than any release.
+            return version is not None and Version(Version(version).base_version) < Version(limit)
+        case ast.Name(id=name) if name.isupper():
+            flag = tree.member(module, name)
+            if isinstance(flag, griffe.Attribute) and not is_host(flag.path):
+                value = getattr(syntax(flag), "value", None)
+                return outcome(value, flag.module, tree) if value else None
+        case ast.UnaryOp(op=ast.Not(), operand=inner):
+            result = outcome(inner, module, tree)
+            return None if result is None else not result
+        case ast.BoolOp(op=operator, values=parts):
+            decisive = isinstance(operator, ast.Or)
+            results = {outcome(part, module, tree) for part in parts}
+            return decisive if decisive in results else None if None in results else not decisive
+    return None
+
+
+def typing_only(node: ast.If) -> list[ast.stmt]:
+    """The branch that only a type checker takes."""
+    match node.test:
+        case ast.UnaryOp(op=ast.Not(), operand=flag) if last_name(flag) == "TYPE_CHECKING":
+            return node.orelse
+    return node.body if last_name(node.test) == "TYPE_CHECKING" else []
 
 
 def narrowed(function: ast.AST) -> set[str]:

@@ -2,17 +2,14 @@
 
 import ast
 import difflib
-import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 import griffe
 
-from vllm_plugin.upstream.tree import last_name, syntax
+from vllm_plugin.upstream.tree import Tree, last_name, syntax
 
-_DEFINITION = re.compile(r"\n(?:(?:class|def|async def) (\w+)|(\w+)(?:: | = ))")
+_PLATFORM = "vllm.platforms.interface.Platform"
 
 
 def similar(name: str, candidates: Iterable[str]) -> str | None:
@@ -21,28 +18,21 @@ def similar(name: str, candidates: Iterable[str]) -> str | None:
     return " or ".join(f"`{match}`" for match in matches) or None
 
 
-class Definitions:
-    """Where vLLM defines each top-level name. A text search: parsing all of it takes a minute."""
+def new_home(tree: Tree, old_path: str) -> str | None:
+    paths = tree.index.top_level(old_path.rpartition(".")[2]) - {old_path}
+    if not 0 < len(paths) <= 5:  # a name that many modules define, like `logger`, did not move
+        return None
+    return difflib.get_close_matches(old_path, sorted(paths), n=1, cutoff=0)[0]
 
-    def __init__(self, package: Path) -> None:
-        self._package = package
 
-    @functools.cached_property
-    def _paths(self) -> dict[str, list[str]]:
-        paths = defaultdict(list)
-        for file in sorted(self._package.rglob("*.py")):
-            parts = file.relative_to(self._package.parent).with_suffix("").parts
-            module = ".".join(parts).removesuffix(".__init__")
-            paths[module.rpartition(".")[2]].append(module)
-            for match in _DEFINITION.finditer("\n" + file.read_text(errors="replace")):
-                paths[match[1] or match[2]].append(f"{module}.{match[1] or match[2]}")
-        return paths
-
-    def new_home(self, old_path: str) -> str | None:
-        paths = set(self._paths.get(old_path.rpartition(".")[2], ())) - {old_path}
-        if not 0 < len(paths) <= 5:  # a name that many modules define, like `logger`, did not move
-            return None
-        return difflib.get_close_matches(old_path, paths, n=1, cutoff=0)[0]
+def platform_hook(tree: Tree, name: str, home: str | None = None) -> str | None:
+    """The method of `Platform` that has this name, or that the function at `home` only calls."""
+    moved = tree.lookup(home) if home else None
+    match syntax(moved).body if isinstance(moved, griffe.Function) else []:
+        case [*_, ast.Return(value=ast.Call(func=ast.Attribute(value=owner, attr=called)))]:
+            name = called if last_name(owner) == "current_platform" else name
+    hook = tree.lookup(f"{_PLATFORM}.{name}")
+    return f"the platform hook `Platform.{name}`" if isinstance(hook, griffe.Function) else None
 
 
 def deprecation(obj: griffe.Object | None) -> str | None:

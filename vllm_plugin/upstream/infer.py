@@ -1,9 +1,10 @@
 """What an expression stands for, as far as imports, annotations and plain assignments tell.
 
-None means unknown, and nothing is ever reported about an unknown value.
+None means unknown. What is read from such a value can only be checked by its name.
 """
 
 import ast
+import re
 from dataclasses import dataclass, replace
 
 import griffe
@@ -13,7 +14,13 @@ from vllm_plugin.upstream.scopes import Binding, Scope, instance_attributes, loc
 from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, is_host, last_name, syntax
 
 _WRAPPERS = {"Optional", "ClassVar", "Final", "Annotated", "SkipValidation", "InitVar"}
-_SEQUENCES = {"list", "List", "Sequence", "Iterable", "set"}
+_SEQUENCES = {"list", "List", "Sequence", "Iterable", "Iterator", "set"}
+# Libraries that never hand out an object of vLLM's, as `torch.nn` and `copy` may.
+_DATA_LIBRARIES = re.compile(
+    r"(torch(?!\.nn\b)|numpy|triton|transformers|packaging|psutil"
+    r"|argparse|ast|json|logging|math|os|pathlib|platform|re|shutil|subprocess|time)(\..*)?"
+)
+_DATA_TYPES = {"str", "bytes", "int", "float", "bool"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,13 @@ class Value:
     is_instance: bool = False  # of the class; for a function, that it was reached through one
     receiver: griffe.Class | None = None  # the class of a method's `self`, or of `super()`'s
     nesting: int = 0  # how many lists deep the instance is
+
+
+DATA = Value(griffe.Attribute("data"), is_instance=True)  # a tensor, a string: nothing of vLLM's
+
+
+def _is_any(annotation: ast.expr | None) -> bool:
+    return annotation is not None and last_name(annotation) == "Any"
 
 
 class Inference:
@@ -43,23 +57,41 @@ class Inference:
             case ast.Name(id=name):
                 return self._name(name, scope)
             case ast.Attribute(value=owner, attr=name):
-                return self.attribute(self.evaluate(owner, scope), name)
+                is_torch_nn = name == "nn" and last_name(owner) == "torch"
+                return None if is_torch_nn else self.attribute(self.evaluate(owner, scope), name)
+            case ast.Constant(value=str()) | ast.JoinedStr():
+                return DATA
+            case ast.Call(func=ast.Name(id="super"), args=[start, instance]):
+                return self._super(self.evaluate(start, scope), self.evaluate(instance, scope))
             case ast.Call(func=ast.Name(id="super")) if scope.cls and scope.function:
                 for cls in self.lineages.of(scope.cls).classes:
                     if scope.function in syntax(cls).body:
                         return Value(cls, is_instance=True, receiver=scope.cls)
             case ast.Call(func=function) if callee := self.evaluate(function, scope):
+                if callee == DATA:
+                    return DATA
                 if isinstance(callee.obj, griffe.Function):
                     return self._annotated(syntax(callee.obj).returns, Scope(callee.obj.module))
                 if isinstance(callee.obj, griffe.Class) and not callee.is_instance:
                     return Value(callee.obj, is_instance=True)
-            case ast.Subscript(value=items, slice=index) if not isinstance(index, ast.Slice):
-                return self._item(self.evaluate(items, scope))
+            case ast.Subscript(value=items, slice=index):
+                return self._item(self.evaluate(items, scope), index)
+            case ast.BinOp(left=left):
+                return DATA if self.evaluate(left, scope) == DATA else None
             case ast.NamedExpr(value=value):
                 return self.evaluate(value, scope)
         return None
 
+    def _super(self, start: Value | None, instance: Value | None) -> Value | None:
+        """`super(Start, self)` looks past `Start`, which may be any of the instance's classes."""
+        lineage = self.lineage(instance)
+        if start is None or lineage is None or start.obj not in lineage.classes:
+            return None
+        return Value(start.obj, is_instance=True, receiver=lineage.classes[0])
+
     def attribute(self, owner: Value | None, name: str) -> Value | None:
+        if owner == DATA:
+            return DATA
         if owner and isinstance(owner.obj, griffe.Module):
             return self._value_of(self.tree.member(owner.obj, name))
         if owner is None or (lineage := self.lineage(owner)) is None:
@@ -67,6 +99,11 @@ class Inference:
         assert isinstance(owner.obj, griffe.Class)
         receiver = owner.receiver or owner.obj
         member = lineage.definition(name)
+        if member and _is_any(getattr(syntax(member), "annotation", None)):
+            # A subclass may hide the type from its type checker. vLLM's classes still tell it.
+            hosts = (cls for cls in lineage.host_classes if cls is not member.parent)
+            lineage = Lineage(tuple(hosts), lineage.foreign)
+            member = lineage.definition(name)
         if isinstance(member, griffe.Function):
             return Value(member, owner.is_instance, receiver)
         if member and not isinstance(syntax(member), ast.Assign):
@@ -85,6 +122,8 @@ class Inference:
         return self._value_of(self.tree.member(scope.module, name))
 
     def _value_of(self, obj: griffe.Object | str | None) -> Value | None:
+        if isinstance(obj, str):
+            return DATA if _DATA_LIBRARIES.fullmatch(obj) else None
         if not isinstance(obj, griffe.Attribute):
             return Value(obj) if isinstance(obj, griffe.Object) else None
         node = syntax(obj)
@@ -97,7 +136,7 @@ class Inference:
         values = {
             self._follow(name, binding, scope)
             for binding, scope in bindings
-            if not isinstance(binding.value, ast.Constant)
+            if binding.annotation or not isinstance(binding.value, ast.Constant)
         }
         return values.pop() if len(values) == 1 else None
 
@@ -112,10 +151,10 @@ class Inference:
             path, _, last = binding.imported.rpartition(".")
             module = self.tree.module(path)
             found = self.tree.member(module, last) if module else self.tree.module(last)
-            return self._value_of(found) if module or not path else None
+            return self._value_of(found if module or (found and not path) else binding.imported)
         if binding.parameter == 0 and name in ("self", "cls") and scope.cls:
             return Value(scope.cls, is_instance=name == "self")
-        if binding.annotation:
+        if binding.annotation and not _is_any(binding.annotation):
             return self._annotated(binding.annotation, scope)
         if binding.parameter is not None:
             return self._inherited_parameter(name, scope)
@@ -135,7 +174,9 @@ class Inference:
         return None
 
     @staticmethod
-    def _item(items: Value | None) -> Value | None:
+    def _item(items: Value | None, index: ast.expr | None = None) -> Value | None:
+        if items == DATA or (items and items.nesting and isinstance(index, ast.Slice)):
+            return items
         return replace(items, nesting=items.nesting - 1) if items and items.nesting else None
 
     def _annotated(self, node: ast.expr | None, scope: Scope) -> Value | None:
@@ -145,6 +186,8 @@ class Inference:
                     return self._annotated(ast.parse(text, mode="eval").body, scope)
                 except (SyntaxError, ValueError):
                     return None
+            case ast.Name(id=name) if name in _DATA_TYPES:
+                return DATA
             case ast.BinOp(left=inner, right=ast.Constant(value=None)):
                 return self._annotated(inner, scope)
             case ast.Subscript(value=generic, slice=inner):
@@ -157,7 +200,7 @@ class Inference:
         value = self.evaluate(node, scope)
         if value and isinstance(value.obj, griffe.Class) and not value.is_instance:
             return Value(value.obj, is_instance=True)
-        return None
+        return DATA if value == DATA and not isinstance(node, ast.BinOp) else None
 
 
 def takes_receiver(method: Value) -> bool:

@@ -9,7 +9,7 @@ from vllm_plugin.upstream import hints, signatures
 from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.lineage import Lineage
 from vllm_plugin.upstream.presence import report_deprecation
-from vllm_plugin.upstream.tree import FunctionNode, decorators, is_host, syntax
+from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, is_host, syntax
 from vllm_plugin.upstream.uses import Site
 
 
@@ -21,7 +21,9 @@ def _is_abstract(member: griffe.Object | None) -> bool:
     return member is not None and "abstractmethod" in decorators(member)
 
 
-def check_overrides(lineage: Lineage, site: Site, survey: Survey, *, is_built_by_us: bool) -> None:
+def check_overrides(
+    lineage: Lineage, site: Site, survey: Survey, tree: Tree, *, is_built_by_us: bool
+) -> None:
     cls = lineage.classes[0]
     host = Lineage(tuple(lineage.host_classes), lineage.foreign)
     for name, ours in cls.members.items():
@@ -31,7 +33,7 @@ def check_overrides(lineage: Lineage, site: Site, survey: Survey, *, is_built_by
         if isinstance(syntax(ours), ast.AnnAssign) and syntax(ours).value is None:
             continue
         here = replace(site, line=syntax(ours).lineno)
-        fact = f"overrides {cls.name}.{name}"
+        fact = f"overrides {cls.name} {name}"
         if host.owner(name):
             survey.uses += 1
             if not name.startswith("__"):
@@ -42,7 +44,8 @@ def check_overrides(lineage: Lineage, site: Site, survey: Survey, *, is_built_by
         else:
             base_class = host.classes[0]
             message = f"`{cls.name}.{name}` no longer overrides anything in `{base_class.name}`"
-            advice = hints.similar(name, host.names() - cls.members.keys())
+            advice = hints.platform_hook(tree, name)
+            advice = advice or hints.similar(name, host.names() - cls.members.keys())
             finding = here.finding("override", f"{base_class.path}.{name}", message, advice)
             survey.report(finding, When.LOST, fact)
 

@@ -12,7 +12,7 @@ from vllm_plugin.upstream.findings import InputError
 _NEVER_SHIPPED = {"tests", "test", "benchmarks", "site-packages", "node_modules", "__pycache__"}
 # Inside a package these names may be real subpackages.
 _BESIDE_PACKAGES = {"benchmark", "build", "ci", "dist", "docs", "examples", "scripts", "tools"}
-_BESIDE_PACKAGES |= {"third_party", "vllm"}
+_BESIDE_PACKAGES |= {"third_party"}
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,42 @@ class Plugin:
     root: Path  # findings give paths from here
     modules: dict[str, Path]
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is this project, installed or in any checkout."""
+        return "vllm_plugin.host.releases" in self.modules
+
+
+def _is_vllm(folder: Path) -> bool:
+    """vLLM's own package or a checkout of it. A plugin's folder may have the same name."""
+    marks = "envs.py", "sampling_params.py", "platforms/interface.py"
+    packages = folder, folder / "vllm"
+    return folder.name == "vllm" and any(
+        all((package / mark).is_file() for mark in marks) for package in packages
+    )
+
+
+def _folders(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk` through links too, which come last, so that a folder keeps its own name."""
+    seen, starts = set(root.resolve().parents), [str(root)]
+    for start in starts:
+        for folder, subfolders, files in os.walk(start):
+            if (real := Path(folder).resolve()) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            yield folder, subfolders, files
+            starts += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
+
 
 def _sources(root: Path) -> Iterator[Path]:
-    for folder, subfolders, files in os.walk(root):
+    for folder, subfolders, files in _folders(root):
         skipped = _NEVER_SHIPPED if "__init__.py" in files else _NEVER_SHIPPED | _BESIDE_PACKAGES
         subfolders[:] = sorted(
             name
             for name in subfolders
             if not (name in skipped or name.startswith("."))
+            and not _is_vllm(Path(folder, name))
             and not Path(folder, name, "pyvenv.cfg").exists()
             and not Path(folder, name, "conda-meta").exists()
         )
@@ -48,7 +76,10 @@ def _module_name(file: Path, root: Path, packages: dict[Path, str]) -> str:
         while (top / "__init__.py").is_file() and top != top.parent:
             top = top.parent
         parts = list(file.relative_to(top).with_suffix("").parts)
-    return ".".join(part for part in parts if part not in ("", "__init__"))
+    parts = [part for part in parts if part not in ("", "__init__")]
+    if parts[:1] == ["vllm"]:  # What it imports under that name is still vLLM.
+        parts[0] = "vllm_"
+    return ".".join(parts)
 
 
 def _package_folders(root: Path) -> dict[Path, str]:
@@ -67,6 +98,8 @@ def at(path: Path) -> Plugin:
     if not path.exists():
         raise InputError(f"the plugin {path} does not exist")
     found = path.resolve()
+    if _is_vllm(found) and (found / "envs.py").is_file():
+        raise InputError(f"the plugin {path} is vLLM itself. Pass that as the target")
     root, files = (found, list(_sources(found))) if found.is_dir() else (found.parent, [found])
     if not any(file.suffix == ".py" for file in files):
         raise InputError(f"the plugin {path} has no Python source")

@@ -1,7 +1,9 @@
 """A check's result as text, Markdown or JSON."""
 
 import json
+import textwrap
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from vllm_plugin.upstream.findings import Finding
 
@@ -26,25 +28,42 @@ class Report:
     def warnings(self) -> int:
         return len(self.findings) - self.breaks
 
+    @property
+    def new(self) -> int:
+        return sum(finding.is_new for finding in self.findings)
+
     def _summary(self) -> str:
         counts = f"{_count(self.breaks, 'break')} and {_count(self.warnings, 'warning')}"
-        return f"{counts} in {_count(self.uses, 'use')} of vLLM. Baseline: {self.baseline}."
+        uses = f"{_count(self.uses, 'use')} of vLLM"
+        return f"{counts} in {uses}. Baseline: {self.baseline}. New since then: {self.new}."
 
     def text(self) -> str:
-        title = f"{self.plugin} against {self.target}"
-        return "\n".join([title, *map(str, self.findings), self._summary()])
+        lines = [f"{self.plugin} against {self.target}"]
+        for finding in self.findings:
+            lines.append(str(finding))
+            if finding.diff:
+                lines.append(textwrap.indent(finding.diff, "    "))
+        return "\n".join([*lines, self._summary()])
 
     def markdown(self) -> str:
         lines = [f"## {self.plugin} against {self.target}", "", self._summary()]
         if self.findings:
-            lines += ["", "| Severity | Where | Kind | What changed | Likely replacement |"]
-            lines += ["|---|---|---|---|---|"]
+            lines += ["", "| Severity | New | Where | Kind | What changed | Likely replacement |"]
+            lines += ["|---|---|---|---|---|---|"]
         for f in self.findings:
-            cells = [f.severity, f"`{f.file}:{f.line}`", f.kind, f.message, f.replacement or ""]
+            cells = [f.severity, "yes" if f.is_new else "no", f"`{f.file}:{f.line}`", f.kind]
+            cells += [f.description, f.replacement or ""]
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+        for f in self.findings:
+            if f.diff:
+                lines += ["", f"<details><summary>{f.file}:{f.line}: {f.symbol}</summary>", ""]
+                lines += ["````diff", f.diff, "````", "", "</details>"]  # Docstrings have ```.
         return "\n".join(lines)
 
     def json(self) -> str:
-        report = {"breaks": self.breaks, "warnings": self.warnings, **asdict(self)}
-        report["findings"] = [{"severity": f.severity, **asdict(f)} for f in self.findings]
+        report: dict[str, Any] = {"breaks": self.breaks, "warnings": self.warnings, "new": self.new}
+        report |= asdict(self)
+        for finding, fields in zip(self.findings, report["findings"], strict=True):
+            fields["severity"] = finding.severity
+            del fields["excerpts"]
         return json.dumps(report, indent=2)

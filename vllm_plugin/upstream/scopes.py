@@ -36,33 +36,50 @@ def absolute(node: ast.ImportFrom, module: griffe.Module) -> str:
     return ".".join(filter(None, [*parts[: max(kept, 0)], node.module]))
 
 
-def _assignments(root: ast.AST) -> Iterator[tuple[ast.AST, Binding]]:
+def _unpacked(target: ast.expr, binding: Binding) -> Iterator[tuple[ast.AST, Binding]]:
+    if not isinstance(target, ast.Tuple | ast.List):
+        yield target, binding
+        return
+    values = binding.value.elts if isinstance(binding.value, ast.Tuple) else []
+    has_star = any(isinstance(part, ast.Starred) for part in target.elts + values)
+    if len(values) == len(target.elts) and not has_star:
+        for part, value in zip(target.elts, values, strict=True):
+            yield from _unpacked(part, Binding(value=value))
+    else:
+        yield from ((part, Binding()) for part in ast.walk(target))
+
+
+def _assignments(root: ast.AST, *, in_expressions: bool) -> Iterator[tuple[ast.AST, Binding]]:
     """Every target under `root`, and every import and definition, outside nested definitions."""
     pending = list(ast.iter_child_nodes(root))
     while pending:
-        match node := pending.pop():
+        if isinstance(node := pending.pop(), ast.expr) and not in_expressions:
+            continue
+        match node:
             case ast.Assign(targets=targets, value=value):
                 binding = Binding(value=value)
-            case ast.AnnAssign(target=target, annotation=annotation):
-                targets, binding = [target], Binding(annotation=annotation)
+            case ast.AnnAssign(target=target, annotation=annotation, value=assigned):
+                targets, binding = [target], Binding(annotation, assigned)
             case ast.NamedExpr(target=name, value=value):
                 targets, binding = [name], Binding(value=value)
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 targets, binding = [target], Binding(item_of=items)
             case ast.withitem(optional_vars=ast.expr() as target):
                 targets, binding = [target], Binding()
-            case ast.Import() | ast.ImportFrom() | ast.FunctionDef() | ast.ClassDef():
+            case ast.ExceptHandler(name=str(bound)) | ast.MatchAs(name=str(bound)):
+                targets, binding = [ast.Name(bound, ast.Store())], Binding()
+            case ast.Import() | ast.ImportFrom() | ast.ClassDef():
                 yield node, Binding()
                 continue
-            case ast.Name() | ast.Constant() | ast.Attribute() | ast.AsyncFunctionDef():
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                yield node, Binding()
+                continue
+            case ast.Name() | ast.Constant() | ast.Attribute():
                 continue
             case _:
                 targets = []
         for target in targets:
-            if isinstance(target, ast.Tuple | ast.List):
-                yield from ((part, Binding()) for part in ast.walk(target))
-            else:
-                yield target, binding
+            yield from _unpacked(target, binding)
         pending.extend(ast.iter_child_nodes(node))
 
 
@@ -76,12 +93,12 @@ def local_names(
         names[argument.arg].append(Binding(annotation=argument.annotation, parameter=index))
     for rest in filter(None, (arguments.vararg, arguments.kwarg)):
         names[rest.arg].append(Binding())
-    for target, binding in _assignments(function):
+    for target, binding in _assignments(function, in_expressions=True):
         match target:
             case ast.Name(id=name, ctx=ast.Store()):
                 names[name].append(binding)
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                names[name].append(binding)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names[target.name].append(binding)
             case ast.Import():
                 for alias in target.names:
                     path = alias.name if alias.asname else alias.name.partition(".")[0]
@@ -99,7 +116,7 @@ def instance_attributes(cls: griffe.Class) -> dict[str, list[tuple[FunctionNode,
     attributes = defaultdict(list)
     for method in syntax(cls).body:
         if isinstance(method, FunctionNode):
-            for target, binding in _assignments(method):
+            for target, binding in _assignments(method, in_expressions=False):
                 match target:
                     case ast.Attribute(value=ast.Name(id="self" | "cls"), ctx=ast.Store()):
                         attributes[target.attr].append((method, binding))

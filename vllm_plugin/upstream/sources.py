@@ -58,7 +58,7 @@ def _unpack(wheel: Path, folder: Path) -> None:
         raise InputError(f"{wheel} is damaged, or is not a wheel: {error}") from error
 
 
-def _release(version: str) -> Host:
+def _published(version: str) -> Host:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "vllm-plugin" / "upstream" / version
     if not folder.is_dir():
@@ -90,10 +90,19 @@ def _named_release(name: str) -> Host:
         version = Version(download.latest_version() if name == "latest" else name)
     except InvalidVersion:
         raise InputError(f"{name!r} is neither a vLLM version nor a file or folder") from None
+    return release(str(version))
+
+
+def release(version: str, other_than: Host | None = None) -> Host:
+    """The installed vLLM if it has this version, and otherwise the published one."""
     with contextlib.suppress(InputError, InvalidVersion):
-        if Version((host := installed()).version or "") == version:
+        host = installed()
+        is_excluded = (
+            other_than is not None and host.package.resolve() == other_than.package.resolve()
+        )
+        if Version(host.version or "") == Version(version) and not is_excluded:
             return host
-    return _release(str(version))
+    return _published(version)
 
 
 @contextlib.contextmanager

@@ -1,14 +1,18 @@
 """vLLM's modules and a plugin's as griffe reads them, each parsed when it is first asked for."""
 
 import ast
+import contextlib
+import functools
 import tokenize
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import griffe
 
 from vllm_plugin.upstream.findings import InputError
+from vllm_plugin.upstream.index import Index
 from vllm_plugin.upstream.plugins import Plugin
 from vllm_plugin.upstream.sources import Host
 
@@ -44,6 +48,15 @@ def decorators(obj: griffe.Object) -> set[str]:
     return {last_name(node) for node in getattr(syntax(obj), "decorator_list", ())}
 
 
+@contextlib.contextmanager
+def within_depth(source: object) -> Iterator[None]:
+    """Python's parser, griffe and these checks all recurse over code."""
+    try:
+        yield
+    except (RecursionError, MemoryError):  # The parser's own stack ends with the latter.
+        raise InputError(f"cannot check {source}: it is nested too deeply") from None
+
+
 class Tree:
     def __init__(self, plugin: Plugin, host: Host) -> None:
         self.plugin = plugin
@@ -51,6 +64,10 @@ class Tree:
         self._modules: dict[str, griffe.Module | None] = {}
         self._following: set[tuple[str, str]] = set()
         self._extensions = griffe.Extensions(_KeepSyntax())
+
+    @functools.cached_property
+    def index(self) -> Index:
+        return Index(self.host.package)
 
     def module(self, name: str) -> griffe.Module | None:
         if name not in self._modules:
@@ -78,11 +95,14 @@ class Tree:
             else:
                 with tokenize.open(path) as file:
                     code = file.read()
-            with warnings.catch_warnings(action="ignore"):  # about escapes in others' strings
+            # The warnings are about escapes in others' strings.
+            with warnings.catch_warnings(action="ignore"), within_depth(path):
                 # Unlike griffe's loader, `visit` has no way to fall back on importing.
                 return griffe.visit(
                     short_name, path, code, parent=parent, extensions=self._extensions
                 )
+        except InputError:
+            raise
         except (SyntaxError, ValueError, OSError) as error:
             raise InputError(f"cannot read {path} as Python: {error}") from error
 

@@ -1,0 +1,57 @@
+"""The optimisations that have a path of vLLM's to fall back to, and the code that each bypasses.
+
+On an untested vLLM, a change in that code turns the optimisation off. `check-upstream` reads this
+table from the source, and follows each function or class into the helpers that it calls.
+"""
+
+FAST_STEP = "the fast step"
+PINNED_BLOCK_TABLES = "pinned block tables"
+SAMPLER = "the plugin's sampler"
+SHORT_VERIFICATION = "short draft verification"
+PROMPT_GRAPHS = "one-graph prompt steps"
+
+_GPU = "vllm.v1.worker.gpu"
+_RUNNER = f"{_GPU}.model_runner.GPUModelRunner"
+_MODEL_STATE = f"{_GPU}.model_states.default.DefaultModelState"
+
+BYPASSED = {
+    FAST_STEP: (
+        f"{_RUNNER}.execute_model",
+        f"{_RUNNER}.sample_tokens",
+        f"{_MODEL_STATE}.preprocess_state",
+        f"{_MODEL_STATE}.prepare_inputs",
+        f"{_MODEL_STATE}.prepare_attn",
+        f"{_MODEL_STATE}.compute_sample_logits",
+        f"{_MODEL_STATE}.postprocess_state",
+        f"{_GPU}.attn_utils.build_attn_metadata",
+        f"{_GPU}.states.RequestState",
+        f"{_GPU}.async_utils.AsyncOutput",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.run_fullgraph",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.capture",
+        f"{_GPU}.block_table.BlockTables",
+        f"{_GPU}.sample.sampler.Sampler",
+        f"{_GPU}.sample.states.SamplingStates",
+    ),
+    PINNED_BLOCK_TABLES: (
+        f"{_RUNNER}.prepare_attn",
+        f"{_GPU}.block_table.BlockTables",
+    ),
+    SAMPLER: (
+        f"{_GPU}.sample.sampler.Sampler",
+        f"{_GPU}.sample.states.SamplingStates",
+    ),
+    SHORT_VERIFICATION: (
+        f"{_GPU}.spec_decode.rejection_sampler.RejectionSampler",
+        f"{_GPU}.sample.sampler.Sampler",
+        f"{_GPU}.sample.states.SamplingStates",
+    ),
+    PROMPT_GRAPHS: (
+        f"{_MODEL_STATE}.prepare_attn",
+        f"{_GPU}.attn_utils.build_attn_metadata",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.init_breakable_cg_runner",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.run_pw_graph",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.capture",
+        "vllm.compilation.breakable_cudagraph.BreakableCUDAGraphWrapper",
+        "vllm.compilation.breakable_cudagraph.eager_break_during_capture",
+    ),
+}
