@@ -5,10 +5,13 @@ layer that it did not replace.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import (
@@ -26,6 +29,23 @@ from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.host.reloads import abandon_reload, set_cache_scales, unfinished_layers
 
 _MOST_NAMES = 8
+_Weights = Iterable[tuple[str, torch.Tensor]]
+_Shapes = dict[str, tuple[int, ...]]
+_first_loads: WeakKeyDictionary[nn.Module, tuple[_Shapes, set[str]]] = WeakKeyDictionary()
+
+
+def remember_checkpoints(loads: Iterable[Any]) -> None:
+    """Keeps the shapes that each model's first load was given, and the names that it used."""
+    for load in loads:
+        if (reading := load.reading) is not None:
+            _first_loads[load.model] = reading.shapes, reading.whole | reading.cut
+
+
+def _stop(problem: str) -> NoReturn:
+    raise ValueError(
+        f"The reload {problem}. Layers that came before may have their new weights, and the "
+        "others have the old. Reload a complete checkpoint of this model."
+    )
 
 
 def _is_filled_whole(layer: nn.Module) -> bool:
@@ -67,20 +87,29 @@ def _missing(model: nn.Module, reported: set[str], whole: bool) -> Iterator[str]
             yield f"part of {prefix}"
 
 
-def _checking(model: nn.Module, whole: bool) -> Callable[..., Any]:
-    load_weights = model.load_weights  # type: ignore[attr-defined]
+def _follow(weights: _Weights, shapes: _Shapes, seen: set[str]) -> _Weights:
+    """Notes each tensor's name. vLLM's loaders would cut a tensor that is too large to size."""
+    for name, tensor in weights:
+        first = shapes.get(name, tensor.shape)
+        if first != tensor.shape and not math.prod(first) == tensor.numel() == 1:
+            _stop(f"gives {name} the shape {list(tensor.shape)}, where the model has {list(first)}")
+        seen.add(name)
+        yield name, tensor
 
-    def load_and_check(weights: Any) -> Any:
-        reported = load_weights(weights)  # type: ignore[operator]
-        if missing := list(_missing(model, set(reported or ()), whole)):
-            more = f" and {len(missing) - _MOST_NAMES} more" if missing[_MOST_NAMES:] else ""
-            raise ValueError(
-                f"The reload lacks {', '.join(missing[:_MOST_NAMES])}{more}. Those layers keep "
-                "their old weights, and the others have the new. Reload a complete checkpoint."
-            )
-        return reported
 
-    return load_and_check
+def _load_and_check(
+    model: nn.Module, load_weights: Callable[[_Weights], Any], whole: bool, weights: _Weights
+) -> Any:
+    shapes, used = _first_loads.get(model, ({}, set()))
+    seen: set[str] = set()
+    reported = load_weights(_follow(weights, shapes, seen))
+    missing = list(_missing(model, set(reported or ()), whole))
+    if whole and seen <= shapes.keys():  # Under other names, the same weights may be fused.
+        missing = sorted(used - seen) or missing
+    if missing:
+        more = f" and {len(missing) - _MOST_NAMES} more" if missing[_MOST_NAMES:] else ""
+        _stop(f"lacks {', '.join(missing[:_MOST_NAMES])}{more}")
+    return reported
 
 
 def _scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
@@ -101,16 +130,19 @@ def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
     target, scales = runner.get_model(), _scales_in_graphs(runner)
     # A drafter borrows layers from its target, which its own weights lack.
     models = {target: whole} | ({draft: False} if (draft := runner.get_draft_model()) else {})
+    config = runner.model_config
+    source = config.model, config.model_weights, config.revision
     try:
         with contextlib.ExitStack() as stack:
             for model, all_layers in models.items():
-                stack.enter_context(
-                    mock.patch.object(model, "load_weights", _checking(model, all_layers))
-                )
+                load = model.load_weights
+                stack.callback(setattr, model, "load_weights", load)
+                model.load_weights = functools.partial(_load_and_check, model, load, all_layers)
             yield
     except Exception:
+        config.model, config.model_weights, config.revision = source  # what no path will reload
         for model in models:
-            abandon_reload(model, runner.model_config)
+            abandon_reload(model, config)
         raise
     if changed := [layer for layer, old in scales.items() if cache_scales(layer) != old]:
         for layer in changed:  # or steps outside graphs would read the cache by other scales

@@ -25,6 +25,10 @@ def _start(model, settings, variables):
     _engine.append(LLM(model, **_USUAL | settings))
 
 
+def _stop():
+    _engine.pop().llm_engine.engine_core.shutdown()
+
+
 def _call(function, *arguments):
     return function(*_engine, *arguments)
 
@@ -35,7 +39,10 @@ def engine(model, variables=(), **settings):
     _CONTEXT.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
     with ProcessPoolExecutor(1, _CONTEXT) as child:
         child.submit(_start, str(model), settings, dict(variables)).result()
-        yield lambda *arguments: child.submit(_call, *arguments).result()
+        try:
+            yield lambda *arguments: child.submit(_call, *arguments).result()
+        finally:
+            child.submit(_stop)
 
 
 def runner(llm):

@@ -56,7 +56,7 @@ def addresses(llm):
 
 
 def reload_path(llm, checkpoint):
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": checkpoint and str(checkpoint)})
 
 
 def reload_tensors(llm, checkpoint, only=""):
@@ -102,6 +102,7 @@ def case(model_type, name, marks=slow, **settings):
         case("mixtral", "gptq"),
         case("qwen2", "fp8 by tensor"),  # with biases, and a tied head
         case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **ON_VLLMS_MODEL),
+        case("qwen3", "fp8_per_tensor", enable_lora=True, **online("fp8_per_tensor")),
         case("gemma2", None),
         case("gemma2", "gptq", **ON_VLLMS_MODEL),
         case("gpt_bigcode", None, **BY_LAYER),
@@ -155,7 +156,7 @@ def test_a_reload_that_cannot_be_done_raises_and_the_engine_lives(tmp_path, name
             call(reload_tensors, checkpoint, "layers.1.self_attn.k_proj")
         assert_answers_as(old, call(complete, PROMPTS), flag)
         for endings, named in (
-            (["1.mlp.experts.5.up_proj.weight"], "part of model.layers.1.mlp.experts"),
+            (["1.mlp.experts.5.up_proj.weight"], "model.layers.1.mlp.experts.5.up_proj.weight"),
             (["0.self_attn.o_proj.weight"], "model.layers.0.self_attn.o_proj.weight"),
             (["model.norm.weight"], "model.norm.weight"),
         ):
@@ -163,6 +164,41 @@ def test_a_reload_that_cannot_be_done_raises_and_the_engine_lives(tmp_path, name
                 call(reload_path, without(checkpoint, *endings))
         call(reload_tensors, checkpoint, "model.norm")  # Whole layers may come by themselves.
         assert_answers_as(new, call(complete, PROMPTS), flag)
+
+
+@slow
+def test_a_reload_of_another_model_raises_and_the_first_can_be_had_back(tmp_path):
+    (old, _), (new, _) = two_checkpoints(tmp_path, "qwen3", None)
+    wider = build(tmp_path / "wider", "qwen3", intermediate_size=256)
+    with engine(old) as call:
+        with pytest.raises(ValueError, match=r"down_proj.weight the shape \[128, 256\], where"):
+            call(reload_path, wider)
+        with pytest.raises(ValueError, match=r"lacks model.layers.1.self_attn.k_proj.weight"):
+            call(reload_path, without(new, "1.self_attn.k_proj.weight"))
+        call(reload_path, None)
+        assert_equal_in_fp32(old, call(complete, PROMPTS))
+
+
+@slow
+def test_without_a_first_checkpoint_to_go_by_a_missing_layer_is_noticed(tmp_path):
+    checkpoint = quantise_model(build(tmp_path, "qwen2"), "compressed fp8 by channel")
+    with engine(checkpoint, load_format="dummy") as call:
+        call(read_files_from_now_on)
+        with pytest.raises(ValueError, match=r"lacks model.norm.weight\. "):  # but no tied head
+            call(reload_path, without(checkpoint, "model.norm.weight"))
+
+
+def read_files_from_now_on(llm):
+    runner(llm).vllm_config.load_config.load_format = "auto"
+
+
+@slow
+@pytest.mark.interpreter
+def test_a_reload_on_two_ranks(tmp_path):
+    (_, old), (new, checkpoint) = two_checkpoints(tmp_path, "qwen3_moe", "awq")
+    with engine(old, {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}, tensor_parallel_size=2) as call:
+        call(reload_path, checkpoint)
+        assert_equal_in_fp32(new, call(complete, PROMPTS))
 
 
 def cache_scale(llm):

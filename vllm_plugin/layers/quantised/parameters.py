@@ -83,6 +83,10 @@ class Matrix:
 
         def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             """Before it is sharded, so the scales do not depend on the number of ranks."""
+            if loaded_weight.element_size() == 1:
+                raise ValueError(
+                    f"--quantization takes unquantised weights, not {loaded_weight.dtype}"
+                )
             codes, scales = round_to_fp8(loaded_weight.to(param.device), scheme.rows, scheme.group)
             load(getattr(layer, self._names["codes"]), codes, *args, **kwargs)
             name = self._names["scales"]
