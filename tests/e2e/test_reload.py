@@ -12,8 +12,11 @@ from tests.e2e.forked import complete, engine, model_name, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
 from tests.e2e.test_families import DECODER
+from tests.e2e.test_hybrid import QWEN3_5
 from tests.e2e.test_quantised_layouts import ON_VLLMS_MODEL, PROMPTS, build, online
+from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
+from vllm_plugin.host.releases import is_older_than
 
 slow = pytest.mark.slow
 BY_LAYER = {"variables": {"VLLM_RELOAD_MODE": "layerwise"}}  # vLLM 0.34's default, and LoRA's
@@ -123,7 +126,7 @@ def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, sett
             completions, fast_steps = call(decode)
             assert_answers_as(model, completions, settings)
             assert call(addresses) == first
-            assert fast_steps > 0
+            assert fast_steps > 0 or "enable_lora" in settings
 
 
 @slow
@@ -199,6 +202,39 @@ def test_a_reload_on_two_ranks(tmp_path):
     with engine(old, {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}, tensor_parallel_size=2) as call:
         call(reload_path, checkpoint)
         assert_equal_in_fp32(new, call(complete, PROMPTS))
+
+
+@slow
+@pytest.mark.interpreter  # On a GPU, vLLM's kernels for linear attention take no fp32.
+def test_a_reload_of_a_quantised_hybrid(tmp_path):
+    old = build_model(tmp_path / "model", "qwen3_5_text", **QWEN3_5)
+    new, small = with_other_weights(old), ["re:.*in_proj_[ab]$", "re:.*conv1d"]
+    first, second = (
+        quantise_model(model, "compressed fp8 by channel", small, modules=r"_proj(_qkv|_z)?$")
+        for model in (old, new)
+    )
+    with engine(first) as call:
+        call(reload_path, second)
+        assert_equal_in_fp32(new, call(complete, PROMPTS))
+
+
+def drafters_weights(llm):
+    return {name: p.cpu() for name, p in runner(llm).get_draft_model().named_parameters()}
+
+
+@slow
+@pytest.mark.skipif(is_older_than("0.36.0"), reason="vLLM reloads a drafter only from then on")
+def test_a_drafter_in_the_checkpoint_is_reloaded_with_it(tmp_path):
+    old = build_deepseek(tmp_path / "model")
+    new, name = with_other_weights(old), "fp8 by tensor"
+    first, second = (quantise_model(m, name, modules=r"(?<!eh)_proj\w*$") for m in (old, new))
+    drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    with engine(first, **drafts) as call:
+        call(reload_path, second)
+        assert_equal_in_fp32(new, call(complete, [[3, 4, 5, 3]]))
+        reloaded = call(drafters_weights)
+    with engine(second, **drafts) as call:
+        torch.testing.assert_close(reloaded, call(drafters_weights), rtol=0, atol=0)
 
 
 def cache_scale(llm):
