@@ -14,6 +14,7 @@ from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
 from vllm_plugin.worker.model_runner import TritonModelRunner
 from vllm_plugin.worker.positions import cover_positions
+from vllm_plugin.worker.reloading import checked_reload, remember_checkpoints
 
 
 class TritonWorker(Worker):
@@ -36,10 +37,15 @@ class TritonWorker(Worker):
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
         models = [model for model in models if model is not None]
         check_checkpoints(loads, models, self.model_config.get_total_num_hidden_layers())
+        remember_checkpoints(loads)
         for model in models:
             cover_positions(
                 model, self.model_config.max_model_len, is_drafter=model is not models[0]
             )
+
+    def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
+        with checked_reload(self.model_runner, whole=weights_iterator is None):
+            super().reload_weights(weights_iterator, *args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[Any]:
         """vLLM's pools are for sleep mode, and live in a compiled extension."""

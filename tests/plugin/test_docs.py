@@ -1,8 +1,11 @@
 """Generated parts of the docs are current, and the public names are listed."""
 
 import re
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from benchmarks import report
 from ci import releases
@@ -10,10 +13,11 @@ from tests.e2e import catalogue
 from tests.support import ROOT
 from vllm_plugin import ops
 from vllm_plugin.host import patches
+from vllm_plugin.host.releases import SUPPORTED
 from vllm_plugin.models.families import FAMILIES
 from vllm_plugin.targets import hooks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
@@ -52,3 +56,12 @@ def test_every_name_is_documented(page, names):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_wheel_admits_the_supported_releases_and_no_older_or_newer_one():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [admitted] = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "vllm"]
+    oldest, newest = Version(SUPPORTED[0]), Version(SUPPORTED[-1])
+    others = [f"0.{oldest.minor - 1}.9", f"{newest}.post1", f"0.{newest.minor}.{newest.micro + 1}"]
+    assert tuple(admitted.filter([*SUPPORTED, *others, f"0.{newest.minor + 1}.0"])) == SUPPORTED
+    assert len(SUPPORTED) == 3

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.errors import RefusedError
 
 # vLLM's names, once it has read the checkpoint
 METHODS = (
@@ -19,7 +19,4 @@ _WHAT_WORKS = (
 
 
 def refuse_quantisation(what: str, way_out: str | None = None) -> NoReturn:
-    raise UnsupportedError(
-        f"vllm-triton-platform does not support {what}. {_WHAT_WORKS}. "
-        f"{way_out or 'Serve one of those'}, or {USE_STOCK}."
-    )
+    raise RefusedError([(what, f"{_WHAT_WORKS}. {way_out or 'Serve one of those'}")])
