@@ -20,6 +20,7 @@ BUILT_IN_FORWARDS = re.compile(r"forward_(cuda|hip|xpu|cpu|tpu)")
 _PLATFORM_TEST = re.compile(r"is_(cuda|cuda_alike|rocm|xpu|cpu|tpu)")
 # Behind conditions lies most of vLLM. Behind more than this, a call says little about the plugin.
 _MOST_CONDITIONS = 2
+_CALL_NOTHING = ast.Name, ast.Constant, ast.arguments, ast.expr_context, ast.operator, ast.cmpop
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def _refuses_other_platforms(node: ast.If) -> bool:
 
 def _calls(node: ast.AST, is_certain: bool) -> Iterator[tuple[ast.expr, bool]]:
     """All that is called under `node`, and whether running `node` always calls it."""
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        return
     if isinstance(node, ast.Call):
         yield node.func, is_certain
     elif isinstance(node, ast.IfExp):  # `kind = A if fast else B`, to be called later
@@ -67,7 +70,7 @@ def _calls(node: ast.AST, is_certain: bool) -> Iterator[tuple[ast.expr, bool]]:
         case ast.Try(handlers=[_, *_]) | ast.Match() | ast.While() | ast.Lambda():
             always = []
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Name | ast.Constant | ast.arguments):
+        if isinstance(child, _CALL_NOTHING):
             continue
         runs = (always is None or child in always) and not isinstance(child, FunctionNode)
         yield from _calls(child, is_certain and runs)

@@ -34,8 +34,8 @@ def _joined(parts: list[ast.expr]) -> list[ast.expr | str]:
 def _fields(node: ast.AST) -> tuple[str, dict[str, Any]]:
     """A node's kind, and those of its fields that bear on what it does."""
     match node:
-        case ast.AnnAssign(target=target, value=value):
-            return "Assign", {"targets": [target], "value": value}
+        case ast.AnnAssign(target=target, value=assigned):
+            return "Assign", {"targets": [target], "value": assigned}
         case ast.JoinedStr(values=parts):
             return "JoinedStr", {"values": _joined(parts)}
     fields = {}
@@ -43,7 +43,7 @@ def _fields(node: ast.AST) -> tuple[str, dict[str, Any]]:
         if name == "decorator_list":
             value = [each for each in value if last_name(each) not in _TYPING_DECORATORS]
         elif isinstance(value, list):
-            value = [each for each in value if not _is_inert(each)]
+            value = [each for each in value if not (isinstance(each, ast.stmt) and _is_inert(each))]
         if name not in _NO_MEANING and value is not None and value != []:
             fields[name] = value
     return type(node).__name__, fields

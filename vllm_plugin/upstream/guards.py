@@ -1,10 +1,11 @@
 """Code that is prepared for vLLM to lack something."""
 
 import ast
+import contextlib
 import re
 
 import griffe
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from vllm_plugin.upstream.infer import Inference
 from vllm_plugin.upstream.scopes import Scope, local_names
@@ -59,8 +60,9 @@ def outcome(test: ast.expr, module: griffe.Module, tree: Tree) -> bool | None:
     """What a condition on our `is_older_than` comes to on this vLLM. None for any other."""
     match test:
         case ast.Call(args=[ast.Constant(value=str(limit))]) if last_name(test) == "is_older_than":
-            version = tree.host.version  # A checkout that has none is later than any release.
-            return version is not None and Version(Version(version).base_version) < Version(limit)
+            with contextlib.suppress(InvalidVersion):
+                return Version(Version(tree.host.version or "").base_version) < Version(limit)
+            return False  # A checkout without a version is taken to be later than any release.
         case ast.Name(id=name) if name.isupper():
             flag = tree.member(module, name)
             if isinstance(flag, griffe.Attribute) and not is_host(flag.path):

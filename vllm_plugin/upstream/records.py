@@ -58,7 +58,9 @@ class Records:
     def __init__(self, inference: Inference) -> None:
         self._inference, self._tree = inference, inference.tree
         self._excerpts: dict[ast.AST, Excerpt] = {}
+        self._uses: dict[griffe.Object, list[ast.AST]] = {}
         self._lines: dict[str, list[str]] = {}
+        self._calls: dict[griffe.Object, Record] = {}
         self._writers: dict[tuple[Lineage, str], Record] = {}
 
     def of(
@@ -89,7 +91,7 @@ class Records:
             if record[name].digest == digests.STUB:
                 continue
             own = lineage if lineage and obj.parent in lineage.classes else None
-            for node in digests.walk(syntax(obj)):
+            for node in self._nodes(obj):
                 found = None
                 match node:
                     case ast.Name(id=used, ctx=ast.Load()):
@@ -111,6 +113,12 @@ class Records:
                 self._writers[key] = self._outside_writers(lineage, attribute)
             record |= self._writers[key]
         return record
+
+    def _nodes(self, obj: griffe.Object) -> list[ast.AST]:
+        if obj not in self._uses:
+            nodes = digests.walk(syntax(obj))
+            self._uses[obj] = [node for node in nodes if isinstance(node, ast.Name | ast.Attribute)]
+        return self._uses[obj]
 
     def _neighbour(
         self, module: griffe.Module, name: str, folders: set[str]
@@ -139,14 +147,18 @@ class Records:
             return is_rare or (len(word) > 3 and any(n.lower().endswith(word) for n in names))
 
         record: Record = {}
-        assignment = re.compile(rf"(\w*)\.{attribute} [-+|]?= ")
+        assignment = re.compile(rf"\.{attribute} [-+|]?= ")
         for path in index.writers[attribute]:
             if path.startswith("vllm.benchmarks."):
                 continue
             text = index.texts[path]
-            lines = (line for line in text.split("\n") if f".{attribute} " in line)
-            receivers = {name for line in lines for name in assignment.findall(line)} - {"self"}
-            is_likely = any(map(may_be_ours, receivers)) or f": {names[0]}" in text.replace('"', "")
+            before = (
+                text[max(found.start() - 60, 0) : found.start()]
+                for found in assignment.finditer(text)
+            )
+            receivers = {re.split(r"\W", line)[-1] for line in before} - {"self"}
+            is_annotated = f": {names[0]}" in text or f': "{names[0]}' in text
+            is_likely = is_annotated or any(map(may_be_ours, receivers))
             module = self._tree.module(path) if is_likely else None
             for function in _functions(module) if module else ():
                 if function.parent in lineage.classes:
@@ -158,7 +170,9 @@ class Records:
                     if is_related or (theirs is None and may_be_ours(receiver)):
                         name = f"@{function.path.removeprefix('vllm.')}"
                         record[name] = self._excerpt(function.module, syntax(function))
-                        record |= self._callers(function)
+                        if function not in self._calls:
+                            self._calls[function] = self._callers(function)
+                        record |= self._calls[function]
                         break
         return record
 

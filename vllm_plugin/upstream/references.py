@@ -1,6 +1,7 @@
 """Checks of what the plugin imports, reads, calls and patches."""
 
 import ast
+import itertools
 import re
 from dataclasses import replace
 
@@ -63,11 +64,10 @@ class References:
         self.calls: list[tuple[Value, Site]] = []
 
     def check(self) -> None:
-        for node, site in self._contract.uses:
-            if site.fallback_for and not self._presence.lacks_any(site.file, site.fallback_for):
-                site = replace(site, is_optional=True)
-            with within_depth(f"{site.file}:{site.line}"):
-                self._use(node, site)
+        for file, uses in itertools.groupby(self._contract.uses, lambda use: use[1].file):
+            with within_depth(file):
+                for node, site in uses:
+                    self._use(node, site)
         self._bare_names()
         for node, site in self._contract.strings:
             if node not in self._checked_strings:
@@ -81,6 +81,8 @@ class References:
         self._untyped.record(handled, ours, self._of_data)
 
     def _use(self, node: ast.AST, site: Site) -> None:
+        if site.fallback_for and not self._presence.lacks_any(site.file, site.fallback_for):
+            site = replace(site, is_optional=True)
         match node:
             case ast.Import():
                 for alias in node.names:
@@ -107,20 +109,20 @@ class References:
             self._presence.path(path if alias.name == "*" else f"{path}.{alias.name}", here)
             ours = None if is_host(path) or alias.name == "*" else tree.module(path)
             if ours and not tree.module(f"{path}.{alias.name}"):
-                self._starred(alias.name, Scope(ours), here)
+                self._starred(alias.name, Scope(ours), site, alias.lineno)
 
     def _bare_names(self) -> None:
         for node, site in self._contract.names:
             if node.id[0].isupper():
                 self._note_class(self._inference.evaluate(node, site.scope))
-            self._starred(node.id, site.scope, replace(site, line=node.lineno))
+            self._starred(node.id, site.scope, site, node.lineno)
 
-    def _starred(self, name: str, scope: Scope, site: Site) -> None:
+    def _starred(self, name: str, scope: Scope, site: Site, line: int) -> None:
         if scope.module not in self._star_sources:
             self._star_sources[scope.module] = [*stars.sources(self._inference.tree, scope.module)]
         sources = self._star_sources[scope.module]
         if any(map(is_host, sources)) and not stars.is_bound(self._inference.tree, name, scope):
-            self._presence.starred(name, sources, site)
+            self._presence.starred(name, sources, replace(site, line=line))
 
     def _note_class(self, value: Value | None) -> None:
         if value and isinstance(value.obj, griffe.Class):

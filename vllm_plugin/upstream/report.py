@@ -1,7 +1,6 @@
 """A check's result as text, Markdown or JSON."""
 
 import json
-import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -42,7 +41,7 @@ class Report:
         for finding in self.findings:
             lines.append(str(finding))
             if finding.diff:
-                lines.append(textwrap.indent(finding.diff, "    "))
+                lines += (f"    {line}" for line in finding.diff.splitlines())
         return "\n".join([*lines, self._summary()])
 
     def markdown(self) -> str:

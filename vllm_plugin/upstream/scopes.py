@@ -53,9 +53,13 @@ def _assignments(root: ast.AST, *, in_expressions: bool) -> Iterator[tuple[ast.A
     """Every target under `root`, and every import and definition, outside nested definitions."""
     pending = list(ast.iter_child_nodes(root))
     while pending:
-        if isinstance(node := pending.pop(), ast.expr) and not in_expressions:
-            continue
-        match node:
+        match node := pending.pop():
+            case ast.Name() | ast.Constant() | ast.Attribute():  # first, since most nodes are
+                continue
+            case ast.expr() if not in_expressions:
+                continue
+            case ast.Call() | ast.keyword():
+                targets = []
             case ast.Assign(targets=targets, value=value):
                 binding = Binding(value=value)
             case ast.AnnAssign(target=target, annotation=annotation, value=assigned):
@@ -73,8 +77,6 @@ def _assignments(root: ast.AST, *, in_expressions: bool) -> Iterator[tuple[ast.A
                 continue
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 yield node, Binding()
-                continue
-            case ast.Name() | ast.Constant() | ast.Attribute():
                 continue
             case _:
                 targets = []
