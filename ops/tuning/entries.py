@@ -24,7 +24,8 @@ class Choice(NamedTuple):
     speedup: float  # over that, when it was measured
 
 
-def to_json(shape: ProductShape | AttentionShape, case: Any, choice: Choice) -> dict[str, Any]:
+def to_json(key: tuple[Any, Any], choice: Choice) -> dict[str, Any]:
+    shape, case = key
     fields = shape._asdict() if isinstance(shape, ProductShape) else asdict(shape)
     return {
         "shape": {**fields, "dtype": str(shape.dtype).removeprefix("torch.")},

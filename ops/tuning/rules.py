@@ -55,7 +55,7 @@ def _product_faults(
 def _attention_faults(
     shape: AttentionShape, name: str, tile: AttentionTile, limits: DeviceLimits
 ) -> Iterator[str]:
-    """`fit_attention_tile` sees to shared memory."""
+    """Leaves out the pipeline's shared memory, since `TunedTiles` shrinks a tile to fit that."""
     on_nvidia = limits.arch.startswith("sm_")
     yield from _outside(
         tile,
@@ -73,7 +73,9 @@ def _attention_faults(
         registers = tile.max_registers
     columns = max(tile.keys, shape.tile_columns[2])
     sums = tile.rows * columns // (32 * tile.warps)  # in each thread
-    if tile.rows >= 64:  # One instruction then sums up to 256 columns, half of them in each thread.
+    if limits.arch == "sm_90" and tile.rows >= 64:  # One wgmma sums up to 64 by 256.
         sums = max(sums, min(columns, 256) // 2)
     if on_nvidia and sums + _OTHER_REGISTERS > registers:
         yield f"its tile's sums do not fit {registers} registers"
+    if 4 * tile.rows * shape.tile_columns[2] > limits.shared_memory:
+        yield "its tile's results do not fit shared memory"

@@ -50,7 +50,7 @@ class Table:
         """Writes the table. A reader, or a crash, finds the old file or the new, whole."""
         content: dict[str, Any] = {"card": self.card, "arch": self.arch, "triton": self.triton}
         for section in SECTIONS:
-            content[section] = [to_json(*key, c) for key, c in getattr(self, section).items()]
+            content[section] = [to_json(key, c) for key, c in getattr(self, section).items()]
             content[section] += [each.entry for each in self.ignored if each.section == section]
         content |= self.unknown_fields
         text = json.dumps({"version": VERSION, "sha256": _digest(content), **content})

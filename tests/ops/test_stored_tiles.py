@@ -144,6 +144,7 @@ PREFILL = AttentionTile(128, 64, warps=8, stages=2, programs=1, min_split=512)
         (WIDE_HEADS, "prefill", replace(PREFILL, warps=16), "sm_90", "128 registers"),
         (LAYER, "prefill", replace(PREFILL, warps=16, max_registers=168), "sm_90", "64 to 128"),
         (LAYER, "prefill", replace(PREFILL, max_registers=128), "gfx942", "max_registers"),
+        (LAYER, "prefill", replace(PREFILL, rows=256, warps=16), "sm_89", "shared memory"),
         (LAYER, "prefill", replace(PREFILL, hopper_keys=64), "sm_80", "hopper_keys"),
     ],
 )
