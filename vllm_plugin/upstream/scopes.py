@@ -52,6 +52,7 @@ def _unpacked(target: ast.expr, binding: Binding) -> Iterator[tuple[ast.AST, Bin
 def _assignments(root: ast.AST, *, in_expressions: bool) -> Iterator[tuple[ast.AST, Binding]]:
     """Every target under `root`, and every import and definition, outside nested definitions."""
     pending = list(ast.iter_child_nodes(root))
+    targets: list[ast.expr]
     while pending:
         match node := pending.pop():
             case ast.Name() | ast.Constant() | ast.Attribute():  # first, since most nodes are
