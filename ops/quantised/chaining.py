@@ -84,8 +84,9 @@ def gate_and_round(
     out = room_to_round_into(x, count, weight.outputs // 2)
     arguments = x, weight, bias, activation, out, False, norm
     if in_gluon:
-        return out if hopper.try_launch(runtime, *arguments) else None
-    launch_product(runtime, Rows(LEAST_FP8_TILE, ceil_div(count, LEAST_FP8_TILE)), *arguments)
+        hopper.launch_product(runtime, *arguments)
+    else:
+        launch_product(runtime, Rows(LEAST_FP8_TILE, ceil_div(count, LEAST_FP8_TILE)), *arguments)
     return out
 
 
@@ -100,8 +101,9 @@ def project_rounded(
     outputs = weight.outputs // (1 if activation is None else 2)
     out = x.codes.new_empty((count, outputs), dtype=x.dtype) if add_to is None else add_to
     arguments = x, weight, bias, activation, out, add_to is not None, NO_NORM
-    in_gluon = hopper.has_form_for(runtime, x, weight, activation)
-    if not (in_gluon and hopper.try_launch(runtime, *arguments)):
+    if hopper.has_form_for(runtime, x, weight, activation):
+        hopper.launch_product(runtime, *arguments)
+    else:
         size = max(tile_rows(count, x.dtype, runtime.limits), LEAST_FP8_TILE)
         launch_product(runtime, Rows(size, ceil_div(count, size)), *arguments)
     return out

@@ -51,7 +51,9 @@ def quantised_linear(
     out = x.new_empty((count, outputs)) if add_to is None else add_to
     norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     arguments = x, weight, bias, activation, out, add_to is not None, norm
-    if out.numel() and not (in_gluon and hopper.try_launch(runtime, *arguments)):
+    if out.numel() and in_gluon:
+        hopper.launch_product(runtime, *arguments)
+    elif out.numel():
         size = tile_rows(count, x.dtype, runtime.limits)
         launch_product(runtime, Rows(size, ceil_div(count, size)), *arguments)
     return out

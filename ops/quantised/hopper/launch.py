@@ -137,7 +137,7 @@ def has_form_for(
     return weight.fp8_inputs and limits.fp8 and (in_blocks or not weight.group)
 
 
-def try_launch(
+def launch_product(
     runtime: Runtime,
     x: AnyRows,
     weight: QuantisedWeight,
@@ -146,7 +146,7 @@ def try_launch(
     out: AnyRows,
     add: bool,
     norm: InputNorm,
-) -> bool:
+) -> None:
     """Launches the Gluon kernel for a product that `has_form_for` has accepted."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     few, outputs = len(x) <= tiles.FEW_ROWS, weight.outputs // (1 if activation is None else 2)
@@ -156,4 +156,3 @@ def try_launch(
     layer = Layer(weight.kind, outputs, weight.depth, *scales, activation, add, x_span)
     launch: Callable[..., None] = _launch_few_rows if few else _launch_many_rows
     launch(runtime, layer, x, weight, bias, norm, out)
-    return True
