@@ -28,6 +28,7 @@ test-full: install
 	VLLM_TRITON_TARGET=interpreter $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 	for release in $(filter-out $(NEWEST),$(shell $(PYTHON) -m ci.releases)); do \
 		ci/test-release $$release -n 2 --dist loadgroup tests/e2e tests/attention || exit; done
+	ci/test-triton 3.9
 
 test-gpu: install
 	VLLM_TRITON_TARGET=cuda $(BIN)/pytest $(ARGS)

@@ -60,7 +60,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_wheel_admits_the_supported_releases_and_no_older_or_newer_one():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    [admitted] = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "vllm"]
+    [admitted] = [
+        r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "vllm"
+    ]
     oldest, newest = Version(SUPPORTED[0]), Version(SUPPORTED[-1])
     others = [f"0.{oldest.minor - 1}.9", f"{newest}.post1", f"0.{newest.minor}.{newest.micro + 1}"]
     assert tuple(admitted.filter([*SUPPORTED, *others, f"0.{newest.minor + 1}.0"])) == SUPPORTED
