@@ -12,7 +12,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 install: .venv/.installed
 
 # uv resolves vLLM's pins much faster than pip. Without bytecode, each start takes a minute more.
-.venv/.installed: pyproject.toml vllm_plugin/host/releases.py
+.venv/.installed: pyproject.toml vllm_plugin/compat/releases.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode 'vllm==$(NEWEST)' --editable '.[dev]'

@@ -8,8 +8,8 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.host.config import FP8_CACHES
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, MAX_HEAD_SIZE
 
 

@@ -13,7 +13,7 @@ from vllm_plugin import ops
 from vllm_plugin.attention.backend import PagedAttentionBackend
 from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder
-from vllm_plugin.host.batch import Batch, split_cache
+from vllm_plugin.compat.batch import Batch, split_cache
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE as BLOCK_SIZE
 from vllm_plugin.ops.shapes import ceil_div
 

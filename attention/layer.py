@@ -7,10 +7,10 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from vllm_plugin import ops
 from vllm_plugin.attention.metadata import PagedMetadata
+from vllm_plugin.compat.batch import cache_scales, split_cache
+from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.host.batch import cache_scales, split_cache
-from vllm_plugin.host.config import FP8_CACHES
-from vllm_plugin.ops.paged.widening import WIDENED_BYTES
+from vllm_plugin.ops.attention.upcast import WIDENED_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):

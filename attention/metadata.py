@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_plugin import ops
-from vllm_plugin.host.batch import Batch, describe_batch
+from vllm_plugin.compat.batch import Batch, describe_batch
 
 
 @dataclass(slots=True)

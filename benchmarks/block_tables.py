@@ -84,7 +84,7 @@ def measure(requests: int, length: int, device: torch.device) -> list[Row]:
 def main() -> None:
     args = parse_arguments(__doc__, "block-tables")
     target, device = start_kernels()
-    from vllm_plugin.host.patches import GPU_PATCHES, apply_patches
+    from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches
 
     apply_patches(GPU_PATCHES)
     rows = sorted((row for case in CASES for row in measure(*case, device)), key=lambda r: r.group)

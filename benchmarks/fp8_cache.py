@@ -7,7 +7,7 @@ import torch
 from benchmarks.kernels import Case, decode_case, make_layers, plugin
 from benchmarks.racing import race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
-from vllm_plugin.ops.samples import PagedBatch
+from vllm_plugin.ops.attention.samples import PagedBatch
 from vllm_plugin.ops.shapes import FP8
 
 CASES = [

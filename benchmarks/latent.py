@@ -9,7 +9,7 @@ import torch
 from benchmarks.racing import FA3_SPLITS, count_layers, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
-from vllm_plugin.ops.samples import PagedBatch, make_paged_batch
+from vllm_plugin.ops.attention.samples import PagedBatch, make_paged_batch
 
 SCALE = 192**-0.5
 DECODES = [(1, 8192, 16), (64, 4096, 16), (64, 4096, 128)]  # requests, length, heads

@@ -3,7 +3,7 @@
 from benchmarks.kernels import Case, flash_attention_3, make_layers, plugin
 from benchmarks.racing import FA3_SPLITS, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
-from vllm_plugin.ops.samples import share_blocks
+from vllm_plugin.ops.attention.samples import share_blocks
 
 # Requests, groups, shared keys and each one's own. The last is what a wrong guess would cost.
 CASES = [(64, 1, 8192, 256), (64, 8, 8192, 256), (256, 1, 1024, 1024), (4, 1, 32_768, 256)]

@@ -8,14 +8,14 @@ from benchmarks.kernels import Case, make_layers
 from benchmarks.racing import count_layers, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.attention.samples import PagedBatch
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
 from vllm_plugin.ops.quantised.hopper import tiles
 from vllm_plugin.ops.quantised.inputs import room_to_round_into
 from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
-from vllm_plugin.ops.samples import PagedBatch
 from vllm_plugin.ops.shapes import FP8
 
 OUTER, INNER = 4096, 12_288  # Qwen3-8B's

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from vllm_plugin.host.releases import NOTES, SUPPORTED
+from vllm_plugin.compat.releases import NOTES, SUPPORTED
 
 PAGE = Path(__file__).parent.parent / "docs" / "compatibility.md"
 

@@ -1,19 +1,19 @@
 """The kernels. They need torch and Triton, and never import vLLM; see docs/kernels.md."""
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.activation import gelu, gelu_and_mul, silu_and_mul
-from vllm_plugin.ops.cache import write_kv_cache
-from vllm_plugin.ops.experts.fused import fused_experts
-from vllm_plugin.ops.experts.routing import route_experts
-from vllm_plugin.ops.latent_cache import write_latent_cache
-from vllm_plugin.ops.norm import add_rms_norm, layer_norm, rms_norm, rms_norm_into
-from vllm_plugin.ops.paged.attention import paged_attention
-from vllm_plugin.ops.paged.plan import AttentionPlan, AttentionWorkspace, plan_attention
-from vllm_plugin.ops.products.linear import linear
+from vllm_plugin.ops.activation.kernels import gelu, gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.attention.cache import write_kv_cache
+from vllm_plugin.ops.attention.paged import paged_attention
+from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
+from vllm_plugin.ops.matmul.linear import linear
+from vllm_plugin.ops.moe.fused import fused_experts
+from vllm_plugin.ops.moe.routing import route_experts
+from vllm_plugin.ops.norm.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_into
 from vllm_plugin.ops.quantised.products import quantised_experts, quantised_linear
-from vllm_plugin.ops.rotary import norm_rotate_and_cache, rotary_embedding
+from vllm_plugin.ops.rotary.kernels import norm_rotate_and_cache, rotary_embedding
+from vllm_plugin.ops.rotary.mla import write_latent_cache
+from vllm_plugin.ops.sampling.logprobs import log_probabilities
 from vllm_plugin.ops.sampling.sample import sample
-from vllm_plugin.ops.sampling.scores import log_probabilities
 from vllm_plugin.ops.shapes import AttentionShape
 
 __all__ = [

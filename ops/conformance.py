@@ -8,16 +8,14 @@ import torch
 
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch, share_blocks
 from vllm_plugin.ops.quantised import samples as quantised
 from vllm_plugin.ops.samples import (
-    assert_attention_close,
     assert_experts_close,
     assert_product_close,
     assert_rounded,
     make_cos_sin_cache,
     make_experts,
-    make_paged_batch,
-    share_blocks,
 )
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ExpertsShape
 

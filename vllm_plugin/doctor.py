@@ -5,8 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 from vllm_plugin import __version__
+from vllm_plugin.compat.releases import SUPPORTED, check_release, contract_findings
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.host.releases import SUPPORTED, check_release, contract_findings
 from vllm_plugin.targets import toolchain
 from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.targets.selection import require_target, start_kernels

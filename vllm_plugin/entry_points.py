@@ -21,7 +21,7 @@ def platform() -> str | None:
     if requested_target() == "off":
         return None
     try:
-        from vllm_plugin.host.releases import check_release
+        from vllm_plugin.compat.releases import check_release
         from vllm_plugin.targets.selection import active_target
 
         check_release()

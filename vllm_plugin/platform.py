@@ -11,10 +11,10 @@ import torch
 from vllm import envs
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
+from vllm_plugin.compat import config as host_config
+from vllm_plugin.compat.releases import check_release
 from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.host import config as host_config
-from vllm_plugin.host.releases import check_release
 from vllm_plugin.log import logger
 from vllm_plugin.targets import Device
 from vllm_plugin.targets.selection import Target, active_target
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
-LATENT_BACKEND = "vllm_plugin.attention.latent.backend.LatentAttentionBackend"
+LATENT_BACKEND = "vllm_plugin.attention.mla.backend.LatentAttentionBackend"
 ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
 IMAGE_BACKEND = "vllm_plugin.attention.images.ImageAttentionBackend"
 _NCCL_NEVER_RUN = (
@@ -97,7 +97,7 @@ class TritonPlatform(Platform):
     def register_with_host() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-        from vllm_plugin.host.patches import CONFIG_PATCHES, apply_patches
+        from vllm_plugin.compat.patches import CONFIG_PATCHES, apply_patches
         from vllm_plugin.layers import register_layers
         from vllm_plugin.models import register_decoder
 
@@ -173,7 +173,7 @@ class TritonPlatform(Platform):
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        return resolve_obj_by_qualname("vllm_plugin.attention.latent.backend.NoPrefillBackend")
+        return resolve_obj_by_qualname("vllm_plugin.attention.mla.backend.NoPrefillBackend")
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -247,7 +247,7 @@ class GpuPlatform(TritonPlatform):
 
     @classmethod
     def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
-        from vllm_plugin.host.views import device_view
+        from vllm_plugin.compat.views import device_view
 
         return device_view(cpu_tensor)
 

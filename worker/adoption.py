@@ -3,9 +3,9 @@
 from torch import nn
 from vllm.model_executor.layers.attention import MLAAttention
 
+from vllm_plugin.compat.delta_rule import choose_triton_kernels
+from vllm_plugin.compat.reloads import reload_by_layer
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.host.delta_rule import choose_triton_kernels
-from vllm_plugin.host.reloads import reload_by_layer
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
 from vllm_plugin.models.self_attention import LatentSelfAttention

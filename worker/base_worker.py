@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
-from vllm_plugin.host.patches import WORKER_PATCHES, apply_patches
+from vllm_plugin.compat.patches import WORKER_PATCHES, apply_patches
 from vllm_plugin.log import logger
 from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints

@@ -7,8 +7,8 @@ from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_plugin.host.views import shared_integers
-from vllm_plugin.ops.block_tables import PinnedBlockTables
+from vllm_plugin.compat.views import shared_integers
+from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 
 
 class TritonBlockTables(BlockTables):

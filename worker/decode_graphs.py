@@ -12,11 +12,11 @@ from vllm.distributed.parallel_state import graph_capture, is_global_first_rank
 from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_plugin.host.batch import Batch
-from vllm_plugin.host.runner import rule_out_masked_tokens
-from vllm_plugin.host.views import shared_integers, weak_view
-from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.compat.batch import Batch
+from vllm_plugin.compat.runner import rule_out_masked_tokens
+from vllm_plugin.compat.views import shared_integers, weak_view
 from vllm_plugin.ops.shapes import ROW_CLASSES
+from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
 
 if TYPE_CHECKING:
     from vllm_plugin.worker.model_runner import TritonModelRunner

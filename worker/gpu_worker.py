@@ -7,8 +7,8 @@ from tqdm import tqdm
 from vllm import envs
 from vllm.distributed import get_dp_group, get_tp_group
 
-from vllm_plugin.host.patches import GPU_PATCHES, apply_patches, provide_missing_ops
-from vllm_plugin.host.ranks import local_rank_to_pass
+from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches, provide_missing_ops
+from vllm_plugin.compat.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import Precompilation, noting_launches
 from vllm_plugin.worker.base_worker import TritonWorker

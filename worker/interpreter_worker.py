@@ -7,7 +7,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_plugin.host.patches import (
+from vllm_plugin.compat.patches import (
     INTERPRETED_DELTA_RULE_PATCHES,
     INTERPRETER_PATCHES,
     apply_patches,

@@ -3,7 +3,7 @@
 import torch
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.ops.products.invariant import tiles_agree
+from vllm_plugin.ops.matmul.invariant import tiles_agree
 from vllm_plugin.ops.runtime import runtime_for
 
 

@@ -15,7 +15,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, override_forward_context
 
 from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder
-from vllm_plugin.host.batch import Batch
+from vllm_plugin.compat.batch import Batch
 
 if TYPE_CHECKING:
     from vllm_plugin.worker.model_runner import TritonModelRunner

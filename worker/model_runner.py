@@ -9,12 +9,12 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin.attention.latent.layer import LatentAttentionImpl
-from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.host import optimisations
-from vllm_plugin.host.releases import turned_off
-from vllm_plugin.host.runner import (
+from vllm_plugin.attention.mla.layer import LatentAttentionImpl
+from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.compat import optimisations
+from vllm_plugin.compat.releases import turned_off
+from vllm_plugin.compat.runner import (
     forget_image_features,
     full_graph_sizes,
     has_graphs_of_both_kinds,
@@ -28,10 +28,10 @@ from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
 from vllm_plugin.ops.shapes import doublings
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
+from vllm_plugin.worker.cascade import PrefixSharing
 from vllm_plugin.worker.fast_step import FastStep, PendingTokens
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.mixed_graphs import MixedGraphs
-from vllm_plugin.worker.prefixes import PrefixSharing
 from vllm_plugin.worker.sampler import TritonSampler
 from vllm_plugin.worker.token_types import FixedTokenTypes
 from vllm_plugin.worker.verification import TritonRejectionSampler

@@ -18,12 +18,12 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
 from vllm_plugin.attention.metadata import make_workspace, plan_batch
-from vllm_plugin.host.batch import Batch
-from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.compat.batch import Batch
+from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining, weights
 from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
@@ -108,7 +108,7 @@ def _attention(config: VllmConfig, family: Family) -> None:
 
 
 def _latent_attention(config: VllmConfig, family: Family, latent: Latent) -> None:
-    """Absorbed, then expanded, as `attention/latent/layer.py` lays them out."""
+    """Absorbed, then expanded, as `attention/mla/layer.py` lays them out."""
     heads = config.model_config.get_num_attention_heads(config.parallel_config)
     dtype, block_size = config.model_config.dtype, config.cache_config.block_size
     q, q_rest = _meta(dtype, 300, heads, latent.plain + latent.rotated).split(

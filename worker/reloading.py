@@ -24,9 +24,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
-from vllm_plugin.host.batch import cache_scales
-from vllm_plugin.host.config import FP8_CACHES
-from vllm_plugin.host.reloads import abandon_reload, set_cache_scales, unfinished_layers
+from vllm_plugin.compat.batch import cache_scales
+from vllm_plugin.compat.config import FP8_CACHES
+from vllm_plugin.compat.reloads import abandon_reload, set_cache_scales, unfinished_layers
 
 _MOST_NAMES = 8
 _Weights = Iterable[tuple[str, torch.Tensor]]

@@ -6,7 +6,7 @@ attention or of a gated product does, so there each block of inputs gets a scale
 
 import torch
 
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised.hopper import launch as hopper
 from vllm_plugin.ops.quantised.hopper.tiles import FEW_ROWS
 from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, room_to_round_into

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.quantised.decoding import can_pair, decode_fp8, decode_nibbles
 from vllm_plugin.ops.quantised.tiles import expansion_rows
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight

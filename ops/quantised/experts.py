@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.experts.fused import group_picks, sum_picks
+from vllm_plugin.ops.moe.fused import group_picks, sum_picks
 from vllm_plugin.ops.quantised.chaining import can_chain, pays_in_portable_tiles
 from vllm_plugin.ops.quantised.inputs import AnyRows, room_to_round_into
 from vllm_plugin.ops.quantised.launch import Rows, launch_product

@@ -7,7 +7,7 @@ COLUMNS of its rows. Where that gives too few programs, the grid's second axis s
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 from vllm_plugin.ops.quantised.decoding import decode_fp8, decode_nibbles
 from vllm_plugin.ops.quantised.steps import (
     apply_gate,

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.attention.rows import round_rows
 from vllm_plugin.ops.fp8 import as_stored
-from vllm_plugin.ops.paged.rows import round_rows
+from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_plugin.ops.norm import rms_norm
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.quantised.decoding import can_pair
 from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.kernel import quantised_product_kernel

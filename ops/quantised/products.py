@@ -2,10 +2,10 @@
 
 import torch
 
-from vllm_plugin.ops.activation import ACTIVATIONS
+from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor, checked_eps
-from vllm_plugin.ops.experts.fused import check_picks
-from vllm_plugin.ops.products.linear import InputNorm, check_fused, linear
+from vllm_plugin.ops.matmul.linear import InputNorm, check_fused, linear
+from vllm_plugin.ops.moe.fused import check_picks
 from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.experts import multiply_experts
 from vllm_plugin.ops.quantised.hopper import launch as hopper

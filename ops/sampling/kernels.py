@@ -11,7 +11,7 @@ Tokens are ranked by logit, and equal logits by lowest id, as in vLLM's Triton f
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel
+from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.sampling.noise import gumbel_noise, noise_key
 from vllm_plugin.ops.sampling.passes import (
     LARGEST,

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile, fit_attention_tile
+from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
 # (columns, depth, warps)
 _ONE_ROW = [

@@ -5,10 +5,11 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.policies import WrappedTiles
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy, fit_attention_tile
+from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy
 from vllm_plugin.ops.tuning.table import Table
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Container, Iterator
 from typing import Any
 
+from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import ROW_CLASSES, AttentionShape, ProductShape, doublings
-from vllm_plugin.ops.tiles import MAX_DECODE_ROWS, AttentionTile, ProductTile
+from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
 _WARPS, _STAGES = doublings(1, 16), range(1, 9)
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536

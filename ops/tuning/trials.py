@@ -9,12 +9,8 @@ import torch
 
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import (
-    PagedBatch,
-    assert_attention_close,
-    assert_product_close,
-    make_paged_batch,
-)
+from vllm_plugin.ops.attention.samples import PagedBatch, assert_attention_close, make_paged_batch
+from vllm_plugin.ops.samples import assert_product_close
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
 
 # Layers take turns over this much memory, several times any L2, as a model's layers do.

@@ -8,10 +8,10 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from tests.support import DEVICE
 from vllm_plugin.attention.backend import PagedAttentionBackend
+from vllm_plugin.compat.batch import describe_batch
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.host.batch import describe_batch
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
 Impl, Builder = PagedAttentionBackend.get_impl_cls(), PagedAttentionBackend.get_builder_cls()
 SCALES = {"_k_scale_float": 0.5, "_v_scale_float": 0.06}  # which only an FP8 cache heeds

@@ -8,7 +8,7 @@ from tests.attention.test_backend import SCALES, host_metadata
 from tests.support import DEVICE
 from vllm_plugin.attention.encoder import EncoderAttentionImpl, EncoderMetadataBuilder
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.ops.samples import make_paged_batch
+from vllm_plugin.ops.attention.samples import make_paged_batch
 
 
 @pytest.mark.parametrize("known_padding", [0, 5])

@@ -9,7 +9,7 @@ import torch
 from tests.attention.test_backend import SCALES, host_metadata
 from tests.support import DEVICE
 from vllm_plugin.attention import images
-from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 from vllm_plugin.ops.shapes import FP8
 
 REQUESTS = [(1, 50), (60, 60), (25, 70)]  # new tokens, and all

@@ -11,11 +11,11 @@ from tests.attention.test_backend import SCALES, host_metadata
 from tests.ops.test_chaining import assert_rounded_to_fp8
 from tests.ops.test_quantised import OWN, needs_fp8
 from tests.support import DEVICE
-from vllm_plugin.attention.latent import layer
-from vllm_plugin.attention.latent.metadata import LatentMetadataBuilder
-from vllm_plugin.attention.latent.rounds import divide_into_rounds
+from vllm_plugin.attention.mla import layer
+from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.attention.mla.rounds import divide_into_rounds
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
 HEADS, RANK, PLAIN, ROTATED, VALUE = 3, 64, 32, 16, 48
 

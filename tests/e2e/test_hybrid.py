@@ -15,7 +15,7 @@ from tests.e2e.seeded import (
 from tests.e2e.server import serve
 from tests.e2e.test_speculation import LOOKUP, drafting, seeded
 from tests.support import ON_GPU
-from vllm_plugin.host.releases import is_older_than
+from vllm_plugin.compat.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
 from tests.support import ROOT, run_python, with_path
-from vllm_plugin.host.releases import SUPPORTED
+from vllm_plugin.compat.releases import SUPPORTED
 
 
 def check_serves(folder, **options):

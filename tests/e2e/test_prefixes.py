@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
 from tests.support import ON_GPU
-from vllm_plugin.host.releases import is_older_than
+from vllm_plugin.compat.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 

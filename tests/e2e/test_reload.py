@@ -16,7 +16,7 @@ from tests.e2e.test_hybrid import QWEN3_5
 from tests.e2e.test_quantised_layouts import ON_VLLMS_MODEL, PROMPTS, build, online
 from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
-from vllm_plugin.host.releases import is_older_than
+from vllm_plugin.compat.releases import is_older_than
 
 slow = pytest.mark.slow
 BY_LAYER = {"variables": {"VLLM_RELOAD_MODE": "layerwise"}}  # vLLM 0.34's default, and LoRA's

@@ -3,7 +3,7 @@ import torch
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

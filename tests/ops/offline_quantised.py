@@ -11,7 +11,7 @@ import triton
 
 from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining
 from vllm_plugin.ops.quantised.inputs import room_to_round_into
 from vllm_plugin.ops.quantised.samples import make_weight

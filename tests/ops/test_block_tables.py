@@ -6,9 +6,9 @@ import torch
 
 from tests.ops.helpers import ints
 from tests.support import DEVICE
-from vllm_plugin.host.views import shared_integers
-from vllm_plugin.ops.block_tables import PinnedBlockTables
-from vllm_plugin.ops.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.compat.views import shared_integers
+from vllm_plugin.ops.step.block_tables import PinnedBlockTables
+from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
 
 BLOCK_SIZES, WIDTHS = [16, 48], [1500, 500]
 

@@ -10,14 +10,15 @@ from tests.ops.test_quantised import BF16, FP16, OWN, chip, needs_fp8, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.attention.samples import share_blocks
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import chaining, weights
 from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
 from vllm_plugin.ops.quantised.hopper import tiles
 from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
 from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.quantised.samples import make_weight
-from vllm_plugin.ops.samples import assert_product_close, assert_rounded, share_blocks
+from vllm_plugin.ops.samples import assert_product_close, assert_rounded
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS = "FP8 by channel", "FP8 in blocks"

@@ -9,9 +9,9 @@ from tests.ops.helpers import DTYPES, batch_of, ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
+from vllm_plugin.ops.attention.samples import assert_attention_close
 from vllm_plugin.ops.quantised.samples import make_weight
 from vllm_plugin.ops.samples import (
-    assert_attention_close,
     assert_experts_close,
     assert_rounded,
     make_cos_sin_cache,

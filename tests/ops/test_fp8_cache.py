@@ -7,9 +7,10 @@ from tests.ops.helpers import DTYPES, batch_of, check_attention, ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.paged import widening
+from vllm_plugin.ops.attention import upcast
+from vllm_plugin.ops.attention.samples import assert_attention_close, share_blocks
 from vllm_plugin.ops.policies import WrappedTiles
-from vllm_plugin.ops.samples import assert_attention_close, make_cos_sin_cache, share_blocks
+from vllm_plugin.ops.samples import make_cos_sin_cache
 from vllm_plugin.ops.shapes import FP8
 
 NUMBERS = torch.arange(127, dtype=torch.uint8, device=DEVICE).view(FP8).float()  # 0 to 448
@@ -121,7 +122,7 @@ class WideningTiles(WrappedTiles):
     ("room", "k_scale"), [(16, 0.3), (16, torch.tensor(0.3)), (3, 0.3)], ids=str
 )
 def test_a_long_prefill_is_widened_if_it_fits(monkeypatch, window, room, k_scale):
-    monkeypatch.setattr(widening, "WIDENED_BYTES", room * 128 * 2 * 128 * 2)
+    monkeypatch.setattr(upcast, "WIDENED_BYTES", room * 128 * 2 * 128 * 2)
     batch = batch_of([(1, 300), (260, 700), (0, 0), (40, 40)], padding_tokens=3)
     q, k, v, table, *lengths = batch.tensors
     k, v = quantised(k, 0.3), quantised(v, 0.06)

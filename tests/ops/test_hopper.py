@@ -8,8 +8,8 @@ from tests.ops.test_latent import check_absorbed
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.paged import attention
-from vllm_plugin.ops.samples import assert_attention_close
+from vllm_plugin.ops.attention import paged
+from vllm_plugin.ops.attention.samples import assert_attention_close
 
 on_hopper = pytest.mark.skipif(
     not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -18,7 +18,7 @@ on_hopper = pytest.mark.skipif(
 
 @pytest.fixture
 def gluon_alone(monkeypatch):
-    monkeypatch.delattr(attention, "attention_kernel")
+    monkeypatch.delattr(paged, "attention_kernel")
 
 
 @on_hopper

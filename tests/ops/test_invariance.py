@@ -9,7 +9,7 @@ from tests.ops.helpers import DTYPES, batch_of, check_attention, far_apart, ints
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.products.invariant import tiles_agree
+from vllm_plugin.ops.matmul.invariant import tiles_agree
 from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
 from vllm_plugin.ops.shapes import ExpertsShape
 from vllm_plugin.ops.tiles import ProductTile, TilePolicy

@@ -7,7 +7,8 @@ from tests.ops.helpers import DTYPES, batch_of, check_attention, far_apart, ints
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, assert_rounded, make_cos_sin_cache
+from vllm_plugin.ops.attention.samples import assert_attention_close
+from vllm_plugin.ops.samples import assert_rounded, make_cos_sin_cache
 
 
 def check_absorbed(requests, heads, rank, rotated, **layer):

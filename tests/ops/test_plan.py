@@ -12,7 +12,7 @@ from tests.ops.helpers import batch_of, check_attention, ints
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.samples import assert_attention_close
+from vllm_plugin.ops.attention.samples import assert_attention_close
 from vllm_plugin.ops.tiles import TilePolicy
 
 SHAPE = ops.AttentionShape(32, 8, 128, 128, torch.bfloat16)

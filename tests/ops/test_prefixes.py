@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.ops.helpers import DTYPES, batch_of, check_attention, randn
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, share_blocks
+from vllm_plugin.ops.attention.samples import assert_attention_close, share_blocks
 
 
 def keys_read(plan):

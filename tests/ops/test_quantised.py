@@ -11,7 +11,7 @@ from tests.ops.helpers import ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import decoding, weights
 from vllm_plugin.ops.quantised.expansion import expand_weight
 from vllm_plugin.ops.quantised.inputs import round_inputs

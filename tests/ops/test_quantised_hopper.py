@@ -8,7 +8,7 @@ from tests.ops.test_quantised import BF16, FP16, OWN, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised import products, weights
 from vllm_plugin.ops.quantised.hopper import tiles
 from vllm_plugin.ops.quantised.inputs import round_inputs

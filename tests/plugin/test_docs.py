@@ -12,8 +12,8 @@ from ci import releases
 from tests.e2e import catalogue
 from tests.support import ROOT
 from vllm_plugin import ops
-from vllm_plugin.host import patches
-from vllm_plugin.host.releases import SUPPORTED
+from vllm_plugin.compat import patches
+from vllm_plugin.compat.releases import SUPPORTED
 from vllm_plugin.models.families import FAMILIES
 from vllm_plugin.targets import hooks
 

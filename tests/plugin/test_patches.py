@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from vllm_plugin.host.patches import (
+from vllm_plugin.compat.patches import (
     CONFIG_PATCHES,
     GPU_PATCHES,
     INTERPRETED_DELTA_RULE_PATCHES,
     INTERPRETER_PATCHES,
 )
-from vllm_plugin.host.releases import SUPPORTED, is_older_than
+from vllm_plugin.compat.releases import SUPPORTED, is_older_than
 from vllm_plugin.upstream import plugins
 
 HOST = Path(importlib.util.find_spec("vllm").origin).parent

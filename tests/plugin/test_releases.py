@@ -10,8 +10,8 @@ from tests.e2e.server import serve
 from tests.e2e.test_speculation import LOOKUP, drafting
 from tests.support import run_python, with_path
 from tests.upstream.copies import add_statement, copy_vllm, rewrite
+from vllm_plugin.compat import optimisations, releases
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.host import optimisations, releases
 
 UNTESTED = f"{Version(metadata.version('vllm')).base_version}.1"
 GPU = "v1/worker/gpu"
@@ -55,7 +55,7 @@ def test_a_newer_release_that_breaks_the_contract_stops_with_the_list(tmp_path):
     assert done.returncode != 0
     message = done.stderr[done.stderr.rindex("UnsupportedError") :]
     assert f"has not been tested with vLLM {UNTESTED}, which changed" in message
-    assert "host/batch.py:" in message
+    assert "compat/batch.py:" in message
     assert "block_table_tensor" in message
     assert "encoder_attn_groups" in message  # which is read under a guard
 

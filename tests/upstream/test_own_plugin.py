@@ -10,14 +10,14 @@ import pytest
 
 from tests.upstream.copies import add_statement, copy_vllm, rewrite
 from tests.upstream.trees import vllm_files, write_tree
-from vllm_plugin.host.optimisations import (
+from vllm_plugin.compat.optimisations import (
     FAST_STEP,
     PINNED_BLOCK_TABLES,
     PROMPT_GRAPHS,
     SAMPLER,
     SHORT_VERIFICATION,
 )
-from vllm_plugin.host.releases import SUPPORTED
+from vllm_plugin.compat.releases import SUPPORTED
 from vllm_plugin.upstream import check, plugins, snapshot, sources
 
 STALE = "the recorded baseline is stale: run `python -m vllm_plugin.upstream.snapshot`"
@@ -26,7 +26,7 @@ STALE = "the recorded baseline is stale: run `python -m vllm_plugin.upstream.sna
 def test_the_plugin_is_all_four_folders_and_nothing_else():
     modules = plugins.own().modules
     assert {"vllm_plugin.platform", "vllm_plugin.worker.model_runner"} <= modules.keys()
-    assert {"vllm_plugin.attention.backend", "vllm_plugin.ops.norm"} <= modules.keys()
+    assert {"vllm_plugin.attention.backend", "vllm_plugin.ops.norm.kernels"} <= modules.keys()
     assert not any("tests" in name or "benchmarks" in name for name in modules)
 
 

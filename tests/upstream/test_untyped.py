@@ -18,7 +18,7 @@ HOST = """
         def finish_requests(self): ...
 """
 # This project is told from other plugins by that module.
-OURS = {"vllm_plugin/__init__.py": "", "vllm_plugin/host/releases.py": ""}
+OURS = {"vllm_plugin/__init__.py": "", "vllm_plugin/compat/releases.py": ""}
 IMPORT = "from vllm.core import Runner\n"
 
 READS = [

@@ -19,9 +19,9 @@ from vllm.forward_context import set_forward_context
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
-from vllm_plugin.attention.latent.metadata import Expansion, LatentMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.host.batch import Batch
+from vllm_plugin.attention.mla.metadata import Expansion, LatentMetadataBuilder
+from vllm_plugin.compat.batch import Batch
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
 from vllm_plugin.ops.precompile import Precompilation, noting_launches
 from vllm_plugin.ops.runtime import Runtime

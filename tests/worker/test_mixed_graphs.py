@@ -14,10 +14,10 @@ from vllm.forward_context import (
 
 from tests.attention.test_backend import SCALES, Builder, Impl, host_metadata
 from tests.support import DEVICE, ON_GPU
-from vllm_plugin.host.config import graph_sizes
-from vllm_plugin.host.runner import rehearse_one_graph_only
+from vllm_plugin.compat.config import graph_sizes
+from vllm_plugin.compat.runner import rehearse_one_graph_only
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.samples import assert_attention_close, make_paged_batch
+from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 from vllm_plugin.worker import mixed_graphs
 
 TOKENS, REQUESTS, BLOCKS = 48, 6, 256

@@ -6,7 +6,7 @@ import pytest
 from vllm.config import ParallelConfig
 from vllm.v1.engine.utils import set_assigned_physical_gpu_ids_for_dp_rank
 
-from vllm_plugin.host.ranks import local_rank_to_pass
+from vllm_plugin.compat.ranks import local_rank_to_pass
 
 
 @pytest.mark.parametrize("cut_by_the_engine", [True, False])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE
-from vllm_plugin.host.views import device_view, weak_view
+from vllm_plugin.compat.views import device_view, weak_view
 
 
 def test_a_weak_view_shares_memory_and_keeps_none_alive():

@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from vllm_plugin import ops
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.ops.activation import ACTIVATIONS
-from vllm_plugin.ops.experts.routing import SCORINGS
+from vllm_plugin.ops.activation.kernels import ACTIVATIONS
+from vllm_plugin.ops.moe.routing import SCORINGS
 
 
 def _refuse(what: str) -> NoReturn:

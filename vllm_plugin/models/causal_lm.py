@@ -28,7 +28,7 @@ from vllm.model_executor.models.utils import (
 )
 from vllm.sequence import IntermediateTensors
 
-from vllm_plugin.host.drafters import states_of_earlier_stages
+from vllm_plugin.compat.drafters import states_of_earlier_stages
 from vllm_plugin.models import checkpoints
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.layer import DecoderLayer

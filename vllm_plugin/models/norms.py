@@ -5,7 +5,7 @@ from torch import nn
 
 from vllm_plugin import ops
 from vllm_plugin.models.description import Family
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 
 

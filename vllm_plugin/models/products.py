@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
-from vllm_plugin.ops.activation import activate_and_mul
+from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.quantised import chaining
 from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows
 

@@ -23,7 +23,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_plugin import ops
-from vllm_plugin.host.batch import cache_scales, split_cache
+from vllm_plugin.compat.batch import cache_scales, split_cache
 from vllm_plugin.models.description import Family
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.models.products import (

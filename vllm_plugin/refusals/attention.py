@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm import envs
 from vllm.config import VllmConfig
 
-from vllm_plugin.host.config import FP8_CACHES
+from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from vllm import envs
 from vllm.config import CompilationConfig, VllmConfig
 
-from vllm_plugin.host.releases import is_older_than
+from vllm_plugin.compat.releases import is_older_than
 
 DROP = "Drop the flag"
 

@@ -6,7 +6,7 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_plugin.host.config import dynamic_rope_limit
+from vllm_plugin.compat.config import dynamic_rope_limit
 
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it

@@ -24,7 +24,7 @@ class Plugin:
     @property
     def is_ours(self) -> bool:
         """Whether it is this project, installed or in any checkout."""
-        return "vllm_plugin.host.releases" in self.modules
+        return "vllm_plugin.compat.releases" in self.modules
 
 
 def _is_vllm(folder: Path) -> bool:

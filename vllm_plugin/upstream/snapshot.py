@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_plugin.host.releases import SUPPORTED
+from vllm_plugin.compat.releases import SUPPORTED
 from vllm_plugin.upstream import check, plugins, sources
 from vllm_plugin.upstream.findings import group
 

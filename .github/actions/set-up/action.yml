@@ -19,7 +19,7 @@ runs:
           .venvs
         key: >-
           environments-${{ inputs.environments }}-${{ steps.python.outputs.python-version }}-${{
-          hashFiles('pyproject.toml', 'vllm_plugin/host/releases.py') }}
+          hashFiles('pyproject.toml', 'vllm_plugin/compat/releases.py') }}
     - name: Cache the kernels and the downloads
       uses: actions/cache@v4
       with:

@@ -8,9 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from vllm_plugin.ops.activation import activate
-from vllm_plugin.ops.dependent_launch import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.activation.kernels import activate
 from vllm_plugin.ops.gluon_copies import async_load
+from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 from vllm_plugin.ops.quantised.hopper.operands import (
     biased_plane,
     biased_zero,

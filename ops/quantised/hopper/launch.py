@@ -7,8 +7,8 @@ import torch
 
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
-from vllm_plugin.ops.norm import rms_norm
-from vllm_plugin.ops.products.linear import InputNorm
+from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.quantised.hopper import tiles
 from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight

@@ -1,0 +1,184 @@
+"""One latent attention layer's calls to the kernels."""
+
+from typing import Any
+
+import torch
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+from vllm.v1.attention.backend import MLAAttentionImpl
+
+from vllm_plugin import ops
+from vllm_plugin.attention.mla.metadata import LatentMetadata
+from vllm_plugin.compat.batch import cache_scales, typed
+from vllm_plugin.compat.config import FP8_CACHES
+from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
+from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
+from vllm_plugin.ops.quantised.latents import round_latent_values
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, doublings
+
+_EXPANDED_BYTES = 1 << 29
+
+
+def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> None:
+    out[token:].zero_()
+    if scales is not None:
+        scales[token:].zero_()
+
+
+class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        *_: Any,
+        kv_cache_dtype: str,
+        kv_lora_rank: int,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        **unused: Any,
+    ) -> None:
+        config = get_current_vllm_config()
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.kv_cache_dtype, dtype = kv_cache_dtype, config.model_config.dtype
+        self.absorbed_shape = ops.AttentionShape(
+            num_heads, 1, kv_lora_rank, kv_lora_rank, dtype, None, qk_rope_head_dim,
+            latent=True, fp8_cache=kv_cache_dtype in FP8_CACHES,
+        )  # fmt: skip
+        self.expanded_shape = ops.AttentionShape(
+            num_heads, num_heads, qk_nope_head_dim, v_head_dim, dtype, None, qk_rope_head_dim
+        )
+        # No more than vLLM expands when it measures memory, unless a step's new tokens need it.
+        self._token_size = num_heads * (qk_nope_head_dim + v_head_dim) + head_size
+        measured = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        self.most_expanded_tokens = max(
+            min(measured, _EXPANDED_BYTES // (self._token_size * dtype.itemsize)),
+            config.scheduler_config.max_num_batched_tokens + 3 * config.cache_config.block_size,
+        )
+
+    def shape_of(self, layer: Any) -> ops.AttentionShape:
+        return self.absorbed_shape
+
+    def warm_up(self, layer: Any) -> None:
+        """A quantised kv_b_proj has a tile for each doubling of a round's keys."""
+        latents = layer.W_UV.new_zeros((min(self.most_expanded_tokens, MOST_ROWS), self.head_size))
+        for keys in doublings(BLOCK_SIZE_MULTIPLE, len(latents)):
+            layer.kv_b_proj(latents[:keys, : self.absorbed_shape.head_size])
+
+    def cache_and_attend(
+        self,
+        layer_name: str,
+        positions: torch.Tensor,
+        q: torch.Tensor,
+        latent: torch.Tensor,
+        norm_weight: torch.Tensor,
+        cos_sin_cache: torch.Tensor,
+        *,
+        eps: float,
+        neox: bool,
+        rounded: RoundedRows | None = None,
+    ) -> torch.Tensor:
+        """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet.
+
+        The result goes to `rounded` if there is one, with a scale for each head.
+        """
+        shape, (_, layer, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
+        if slots is not None:
+            ops.write_latent_cache(
+                positions, q[..., shape.head_size :], latent, norm_weight, cos_sin_cache,
+                typed(cache), slots, eps=eps, neox=neox, scale=cache_scales(layer)["k_scale"],
+            )  # fmt: skip
+        if rounded is None:
+            out, scales = q.new_empty((*q.shape[:2], shape.value_size)), None
+        else:
+            out, scales = rounded.by_head(shape.heads), rounded.scales
+        self._attend(layer_name, q, out, scales)
+        return out.flatten(1)
+
+    @eager_break_during_capture
+    def _attend(
+        self, layer_name: str, q: torch.Tensor, out: torch.Tensor, scales: torch.Tensor | None
+    ) -> None:
+        metadata, layer, cache, _ = get_attention_context(layer_name)
+        if metadata is None:  # vLLM measures memory before there is a cache
+            joined = 0 if scales is None else out.numel()
+            q.new_empty(self.most_expanded_tokens * self._token_size + joined)
+            _zero_from(0, out, scales)
+        else:
+            self.attend_over(cache, metadata, layer, q, out, scales)
+
+    def attend_over(
+        self,
+        cache: torch.Tensor,
+        metadata: LatentMetadata,
+        layer: Any,
+        q: torch.Tensor,
+        out: torch.Tensor,
+        scales: torch.Tensor | None = None,
+    ) -> None:
+        """With `scales`, `out` is FP8."""
+        if scales is not None and len(metadata.expansions) > 1:  # Rounds add to each other's rows.
+            self.attend_over(cache, metadata, layer, q, joined := q.new_empty(out.shape))
+            rounded = RoundedRows(out.flatten(1), scales, out.shape[2], q.dtype)
+            round_inputs(joined.flatten(1), rounded.group, out=rounded)
+            return
+        plain = self.expanded_shape.head_size
+        if tokens := metadata.batch.num_tokens:
+            absorbed = torch.bmm(q[:tokens, :, :plain].transpose(0, 1), layer.W_UK_T)
+            queries = absorbed.transpose(0, 1), q[:tokens, :, plain:]
+            latents, _ = self.forward_mqa(queries, cache, metadata, layer)
+            if scales is None:
+                torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
+            else:
+                round_latent_values(latents, layer.W_UV, out, scales)
+        if metadata.expansions:
+            self._attend_expanded(cache, metadata, layer, q, out, scales)
+
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
+    ) -> tuple[torch.Tensor, None]:
+        shape, batch = self.absorbed_shape, attn_metadata.batch
+        sizes = shape.head_size, shape.rest_size
+        latents, rotated = typed(kv_c_and_k_pe_cache).unsqueeze(2).split_with_sizes(sizes, 3)
+        out = ops.paged_attention(
+            q[0], latents, None, **batch.arguments(), scale=self.scale,
+            q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape], **cache_scales(layer),
+        )  # fmt: skip
+        return out, None
+
+    def _attend_expanded(
+        self,
+        cache: torch.Tensor,
+        metadata: LatentMetadata,
+        layer: Any,
+        q: torch.Tensor,
+        out: torch.Tensor,
+        scales: torch.Tensor | None,
+    ) -> None:
+        shape, rank = self.expanded_shape, self.absorbed_shape.head_size
+        log_sums = None
+        if scales is None:
+            log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        for expansion in metadata.expansions:
+            batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
+            if latents.dtype != q.dtype:
+                latents = typed(latents).to(q.dtype).mul_(cache_scales(layer)["k_scale"])
+            tokens = slice(expansion.first_token, expansion.first_token + batch.num_tokens)
+            expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
+            expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
+            expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
+            k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
+            ops.paged_attention(
+                q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
+                q_rest=q[tokens, :, shape.head_size :],
+                k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
+                log_sums=None if log_sums is None else log_sums[tokens],
+                out_scales=None if scales is None else scales[tokens],
+                out=out[tokens], plan=metadata.plan(expansion),
+            )  # fmt: skip
+            del latents, expanded, k, v  # or two rounds' would be held at once
+        if tokens.stop < out.shape[0]:
+            _zero_from(tokens.stop, out, scales)

@@ -1,0 +1,116 @@
+"""What a step's latent attention layers share."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from vllm_plugin import ops
+from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder, plan_batch
+from vllm_plugin.attention.mla.rounds import Round, divide_into_rounds
+from vllm_plugin.compat.batch import Batch, describe_batch, lengths_on_host
+from vllm_plugin.ops.shapes import ceil_div
+
+# In arithmetic the two ways cost the same near 170 tokens, but expanding runs nearer the peak.
+MOST_ABSORBED_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Expansion:
+    """One round, as a batch over a paged cache that holds the expansion of `blocks`, in order."""
+
+    first_token: int
+    blocks: torch.Tensor
+    batch: Batch
+
+
+@dataclass(slots=True)
+class LatentMetadata(PagedMetadata):
+    """`batch` is the leading requests, which are absorbed."""
+
+    expansions: tuple[Expansion, ...] = ()
+    workspace: ops.AttentionWorkspace | None = None
+    only_plan: ops.AttentionPlan | None = None  # Several rounds take turns in the workspace.
+
+    def plan(self, expansion: Expansion) -> ops.AttentionPlan:
+        assert self.workspace is not None
+        return self.only_plan or plan_batch(expansion.batch, self.workspace)
+
+
+class LatentMetadataBuilder(PagedMetadataBuilder):
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
+        self._block_size = kv_cache_spec.block_size
+        self.capacity = impl.most_expanded_tokens // self._block_size  # blocks in one round
+        self._expanded = self._make_workspace(impl.expanded_shape)
+        self._most_absorbed = max(MOST_ABSORBED_TOKENS, 1 + vllm_config.num_speculative_tokens)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> LatentMetadata:
+        batch = describe_batch(common_attn_metadata)
+        if batch.max_query_len <= self._most_absorbed and not self.warming_up:
+            return self.plan(batch)
+        # vLLM puts the shortest first. In another order more is expanded, which is as right.
+        starts, seq_lens = lengths_on_host(common_attn_metadata)
+        short = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._most_absorbed))
+        blocks = [ceil_div(length, self._block_size) for length in seq_lens[short:].tolist()]
+        rounds = divide_into_rounds(short, blocks, self.capacity)
+        expansions = tuple(self._expansion(batch, starts, each) for each in rounds)
+        if not self.warming_up:  # which runs every request both ways
+            longest = int(np.diff(starts[: short + 1]).max(initial=0))
+            batch = Batch(
+                batch.query_start_loc[: short + 1], batch.seq_lens[:short],
+                batch.block_table[:short], int(starts[short]), longest, batch.max_seq_len,
+            )  # fmt: skip
+        metadata = replace(self.plan(batch), expansions=expansions, workspace=self._expanded)
+        if len(expansions) == 1:
+            return replace(metadata, only_plan=metadata.plan(expansions[0]))
+        return metadata
+
+    def plan(self, batch: Batch) -> LatentMetadata:
+        planned = super().plan(batch)
+        return LatentMetadata(planned.batch, planned.plans)
+
+    def _expansion(self, batch: Batch, starts: np.ndarray, work: Round) -> Expansion:
+        requests, first_blocks, counts = np.array(work.pieces).T
+        low, high, size = int(requests[0]), int(requests[-1]) + 1, self._block_size
+        offsets, starts = np.cumsum(counts) - counts, starts[low : high + 1]
+        rows = np.repeat(requests, counts)
+        columns = np.arange(counts.sum()) + np.repeat(first_blocks - offsets, counts)
+        table = offsets[:, None] + np.arange(counts.max())
+        parts = [
+            rows,
+            columns,
+            starts - starts[0],
+            first_blocks * size,
+            counts * size,
+            table.ravel(),
+        ]
+        packed = async_tensor_h2d(np.concatenate(parts).astype(np.int32), device=self.device)
+        row, column, query_starts, skipped, held, places = packed.split([len(p) for p in parts])
+
+        # The host's lengths are upper bounds, so a request's end is taken from the device's.
+        seq_lens = batch.seq_lens[low:high] - skipped if work.causal else held
+        longest_query, longest = int(np.diff(starts).max()), int(counts.max()) * size
+        expanded = Batch(
+            query_starts, seq_lens, places.view(table.shape), int(starts[-1] - starts[0]),
+            longest_query, longest, work.causal,
+        )  # fmt: skip
+        if self.warming_up:
+            expanded = expanded.unbounded()
+        return Expansion(int(starts[0]), batch.block_table[row, column], expanded)

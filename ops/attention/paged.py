@@ -1,0 +1,268 @@
+"""`paged_attention`: its argument checks and its launches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_plugin.ops.attention.hopper import launch as hopper
+from vllm_plugin.ops.attention.kernel import Constants, attention_kernel
+from vllm_plugin.ops.attention.merge import merge_kernel
+from vllm_plugin.ops.attention.plan import AttentionPlan, Pass, check_lengths, plan_attention
+from vllm_plugin.ops.attention.upcast import Widening
+from vllm_plugin.ops.checks import check_caches, check_tensor
+from vllm_plugin.ops.fp8 import Scale, as_stored, can_read_pairs, scale_for
+from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
+from vllm_plugin.ops.shapes import (
+    FLOAT_DTYPES,
+    FP8,
+    LEAST_NORMAL,
+    AttentionShape,
+    ceil_div,
+    padded_head_size,
+)
+
+# From here on, the kernel's tanh in fp32 would change a score more than the cap itself does.
+_NO_SOFTCAP = 2.0**16
+
+
+class _Features(NamedTuple):
+    scale: float
+    softcap: float | None
+    sinks: torch.Tensor | None
+    slopes: torch.Tensor | None
+    log_sums: torch.Tensor | None
+    cache_scales: tuple[Scale, Scale]
+    out_scales: torch.Tensor | None
+
+    def pairs_scales(self, heads: int) -> bool:
+        return self.out_scales is not None and self.out_scales.shape[1] < heads
+
+
+def _widened(
+    runtime: Runtime,
+    widening: Widening,
+    k_parts: Sequence[torch.Tensor],
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    features: _Features,
+) -> tuple[Sequence[torch.Tensor], torch.Tensor, torch.Tensor, _Features]:
+    """What a pass reads in place of an FP8 cache."""
+    scale, (k_scale, v_scale) = features.scale, features.cache_scales
+    k_cache, v_cache = widening.widen(runtime, k_parts[0], v_cache, block_table, v_scale)
+    if isinstance(k_scale, float):  # The Gluon kernel takes no scales of a cache.
+        scale, k_scale = scale * k_scale, None
+    features = features._replace(scale=scale, cache_scales=(k_scale, None))
+    return (k_cache,), v_cache, widening.block_table, features
+
+
+def _launch(
+    runtime: Runtime,
+    plan: AttentionPlan,
+    q_parts: Sequence[torch.Tensor],
+    k_parts: Sequence[torch.Tensor],
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    features: _Features,
+    out: torch.Tensor,
+) -> None:
+    shape, q, stored = plan.shape, q_parts[0], (k_parts, v_cache, block_table, features)
+    main_size, rest_size = shape.key_parts
+    k_columns, rest_columns, v_columns = shape.tile_columns
+    for work in plan.passes:
+        read = _widened(runtime, work.widening, *stored) if work.widening else stored
+        k_parts, v_cache, block_table, features = read
+        scale, softcap, sinks, slopes, log_sums, cache_scales, out_scales = features
+        k_cache, rest_strides = as_stored(k_parts[0]), k_parts[-1].stride()
+        k_strides, v_strides = k_cache.stride(), v_cache.stride()
+        rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
+        buffers, tile = work.buffers, work.tile
+        # A larger tile widens into shared memory, so it has no bytes to transpose.
+        value_pairs = tile.rows < 64 and not shape.latent and can_read_pairs(v_cache, q.dtype)
+        constants = Constants(
+            shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
+            k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
+            tile.rows, tile.keys, k_columns, v_columns,
+            tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
+            shape.latent, rest_size, rest_columns, rest_strides[0], rest_strides[1],
+            buffers.slot_rows, value_pairs, features.pairs_scales(shape.heads),
+        )  # fmt: skip
+        arguments = (
+            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums, out_scales,
+            work.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
+            q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
+            *(rest if rest_size else (None,) * 4),
+        )  # fmt: skip
+        units = work.max_items * shape.kv_heads
+        launched = False
+        portable = slopes is not None or work.members is not None or cache_scales[0] is not None
+        if tile.hopper_keys and not portable and (log_sums is None or not shape.latent):
+            in_gluon = constants._replace(keys=tile.hopper_keys)
+            copied = *q_parts, *k_parts, v_cache
+            launched = hopper.try_launch(runtime, units, arguments, in_gluon, copied)
+        if not launched:
+            attention_kernel[(units,)](
+                *arguments, work.members, int(work.alongside), constants,
+                **tile.options, **runtime.launch_options,
+            )  # fmt: skip
+    for work in plan.passes:
+        if work.max_merges:
+            _merge(runtime, shape, work, features, out)
+
+
+def _merge(
+    runtime: Runtime, shape: AttentionShape, work: Pass, features: _Features, out: torch.Tensor
+) -> None:
+    buffers, merge = work.buffers, work.buffers.merge_tile
+    columns, paired = padded_head_size(shape.value_size), features.pairs_scales(shape.heads)
+    rows, warps = max(merge.rows, 1 + paired), merge.warps
+    if features.out_scales is not None:  # It needs whole rows, as log-sums do.
+        warps *= max(1, columns // merge.columns)
+    elif features.log_sums is None:
+        columns = min(merge.columns, columns)
+    programs = ceil_div(work.max_rows, rows) * ceil_div(shape.value_size, columns)
+    merge_kernel[(programs, shape.kv_heads, work.max_merges)](
+        out, features.log_sums, features.out_scales, features.sinks,
+        buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
+        KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
+        SLOT_ROWS=buffers.slot_rows, ROWS=rows, PARTS=merge.parts, COLUMNS=columns,
+        PAIRED_SCALES=paired, num_warps=warps, num_stages=1, **runtime.launch_options,
+    )  # fmt: skip
+
+
+def _checked_factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
+    """Returns the scale and the cap within the range in which fp32 can apply them."""
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    scale = max(float(scale), LEAST_NORMAL)
+    if softcap is None or softcap >= _NO_SOFTCAP:
+        return scale, None
+    if not softcap > 0:
+        raise ValueError(f"softcap must be positive, or None, not {softcap}")
+    return scale, max(float(softcap), LEAST_NORMAL)
+
+
+def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
+    _, _, sinks, slopes, log_sums, _, _ = features
+    for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
+        if per_head is not None:
+            check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
+    if slopes is not None and not causal:
+        raise ValueError("alibi_slopes needs causal attention")
+    if log_sums is not None:
+        check_tensor("log_sums", log_sums, q.shape[:2], (torch.float32,), q.device)
+        if sinks is not None or not log_sums.is_contiguous():
+            raise ValueError("log_sums must be contiguous, and cannot be combined with sinks")
+
+
+def _check_rounding(
+    out_scales: torch.Tensor, q: torch.Tensor, group: int, runtime: Runtime, joins: bool
+) -> None:
+    tokens, heads, _ = q.shape
+    paired = group % 2 == 0 and getattr(out_scales, "shape", None) == (tokens, heads // 2)
+    check_tensor("out_scales", out_scales, (tokens, heads >> paired), (torch.float32,), q.device)
+    if joins or not out_scales.is_contiguous():
+        raise ValueError("out_scales must be contiguous, and cannot serve log_sums or latents")
+    if not runtime.limits.fp8:
+        raise ValueError(f"out_scales needs a chip with FP8, not {runtime.limits.arch}")
+
+
+@replaceable
+def paged_attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor | None,
+    block_table: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    *,
+    max_query_len: int,
+    max_seq_len: int,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    plan: AttentionPlan | None = None,
+    out: torch.Tensor | None = None,
+    causal: bool = True,
+    q_rest: torch.Tensor | None = None,
+    k_rest: torch.Tensor | None = None,
+    log_sums: torch.Tensor | None = None,
+    out_scales: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attention of a ragged batch over a paged cache; returns [tokens, heads, d_v].
+
+    q is [tokens, heads, d], k_cache [blocks, block_size, kv_heads, d], and v_cache likewise with
+    d_v. seq_lens includes the new tokens. `window` counts the keys that a query sees, itself
+    included. `sinks` and `alibi_slopes` have one entry a head. Rows of no request, or of a request
+    without keys, come out as zeros. An FP8 cache is multiplied by its scale; a cache of q's dtype
+    ignores it. `plan` comes from `plan_attention`, and is refused if it is stale or was made from
+    other tensors; None makes one here.
+
+    For latent attention, `q_rest` and `k_rest` hold more channels of each query and key, and a
+    `v_cache` of None makes `k_cache` the values too, read once.
+
+    `log_sums` is fp32 [tokens, heads]: each row's log-sum-exp over the keys that `out` has taken in
+    so far, or minus infinity for none. The call adds its own keys to both.
+
+    With `out_scales`, which is fp32 [tokens, heads], the result is FP8, and each row's scale is
+    stored there. Where a KV head has an even number of heads, [tokens, heads / 2] gives each two
+    neighbours one scale.
+    """
+    device = q.device
+    check_tensor("q", q, (None, None, None), FLOAT_DTYPES, device)
+    runtime = runtime_for("q", q)
+    latent, v_cache = v_cache is None, k_cache if v_cache is None else v_cache
+    check_caches(k_cache, v_cache, q)
+    check_lengths(query_start_loc, seq_lens, device)
+    tokens, heads, head_size = q.shape
+    requests, value_size = seq_lens.shape[0], v_cache.shape[3]
+    check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
+    rest_size = 0
+    q_parts: Any = (q,)
+    k_parts: Any = (k_cache,)
+    if q_rest is not None or k_rest is not None:
+        q_parts, k_parts = (q, q_rest), (k_cache, k_rest)
+        check_tensor("q_rest", q_parts[1], (tokens, heads, None), (q.dtype,), device)
+        rest_size = q_parts[1].shape[2]
+        check_tensor(
+            "k_rest", k_parts[1], (*k_cache.shape[:3], rest_size), (k_cache.dtype,), device
+        )
+    sizes = heads, k_cache.shape[2], head_size, value_size
+    fp8_cache = k_cache.dtype == FP8 if plan is None else plan.shape.fp8_cache
+    shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent, fp8_cache)
+    if (parts := shape.key_parts)[0] < head_size:
+        q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
+    scale, softcap = _checked_factors(scale, softcap)
+    k_scale = scale_for(k_cache, "k_scale", k_scale)
+    scales = k_scale, k_scale if latent else scale_for(v_cache, "v_scale", v_scale)
+    features = _Features(scale, softcap, sinks, alibi_slopes, log_sums, scales, out_scales)
+    _check_features(features, q, causal)
+    out_dtype = q.dtype
+    if out_scales is not None:
+        _check_rounding(out_scales, q, shape.group, runtime, latent or log_sums is not None)
+        out_dtype = FP8
+    if out is None:
+        out = q.new_empty((tokens, heads, value_size), dtype=out_dtype)
+    else:
+        check_tensor("out", out, (tokens, heads, value_size), (out_dtype,), device)
+
+    if plan is None:
+        plan = plan_attention(
+            query_start_loc,
+            seq_lens,
+            shape,
+            num_tokens=tokens,
+            max_query_len=max_query_len,
+            max_seq_len=max_seq_len,
+            causal=causal,
+        )
+    else:
+        plan.check_layer(shape, tokens, requests, causal, device, k_cache.shape[1])
+        plan.check_current(query_start_loc, seq_lens, block_table)
+    _launch(runtime, plan, q_parts, k_parts, v_cache, block_table, features, as_stored(out))
+    return out

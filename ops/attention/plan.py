@@ -1,0 +1,277 @@
+"""A step's division of attention work, made once and shared by every layer of one shape.
+
+A batch runs in up to two passes of the same kernel: a small tile for requests that bring a few
+tokens, a large one for the rest. The host fixes each pass's grid from upper bounds; which items
+fill it is decided on the device. Shared prefixes add a pass, and so does a long prefill over an FP8
+cache.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from vllm_plugin.ops.attention.buffers import PassBuffers
+from vllm_plugin.ops.attention.cascade import SharedPrefixes
+from vllm_plugin.ops.attention.plan_kernel import divide_work_kernel
+from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS, AttentionTile
+from vllm_plugin.ops.attention.upcast import LEAST_QUERY_LEN, Widening
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.pdl import spacer_kernel
+from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.shapes import AttentionShape, ceil_div
+
+_ANY_LENGTH = 2**31 - 1
+# A multiprocessor's time for a decode's key, by its time for a prefill tile's. Tuned on an H200.
+_DECODE_COST = 0.4
+
+
+class AttentionWorkspace:
+    """Memory that successive plans reuse, so that a captured graph finds each new plan.
+
+    `decode_query_len` is the most tokens that a decoding request brings: 1 plus its drafts.
+    With `block_size`, plans of up to `sharing_requests` can read shared prefixes once.
+    """
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        device: torch.device | str,
+        *,
+        max_tokens: int,
+        max_requests: int,
+        decode_query_len: int = 1,
+        block_size: int | None = None,
+        sharing_requests: int | None = None,
+    ) -> None:
+        probe = torch.empty(0, device=device)
+        runtime = runtime_for("device", probe)
+        self.shape, self.device = shape, probe.device
+        self.max_tokens, self.max_requests = max_tokens, max_requests
+        self.plans_made = 0
+
+        def most_tiles(tile: AttentionTile) -> int:
+            return _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
+
+        def buffers(tile: AttentionTile) -> PassBuffers:
+            return PassBuffers(shape, tile, runtime, most_tiles(tile), self.device)
+
+        self.decode = buffers(runtime.tiles.decode(shape, decode_query_len, runtime.limits))
+        self.prefill = buffers(runtime.tiles.prefill(shape, runtime.limits))
+        self.decode_query_len = max(decode_query_len, self.decode.tile.rows // shape.group)
+        self.sharing, self.widening = None, None
+        if Widening.suits(shape, self.prefill, runtime):
+            self.widening = Widening(shape, self.prefill)
+        shared, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
+        plain = shape.window is None and not shape.latent and decode_query_len == 1
+        if block_size and plain and shared and shape.group <= min(shared.rows // 2, decode.rows):
+            sizes = sharing_requests or max_requests, most_tiles(decode), block_size
+            self.sharing = SharedPrefixes(shape, (shared, decode), runtime, sizes, self.device)
+
+
+@dataclass(frozen=True)
+class Pass:
+    buffers: PassBuffers
+    tile: AttentionTile
+    items: torch.Tensor
+    max_items: int
+    max_merges: int = 0
+    max_rows: int = 0  # the most rows of a split tile that are in use
+    widening: Widening | None = None  # in the pass over widened blocks
+    members: torch.Tensor | None = None  # in the pass of shared prefixes
+    alongside: bool = False  # It need not wait for the pass before it.
+
+
+class _Source(NamedTuple):
+    """A tensor that a plan was made from. Holding it keeps its address from being reused."""
+
+    name: str
+    tensor: torch.Tensor
+    address: int
+    version: int | None  # torch's count of writes in place, which inference mode does not keep
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "_Source":
+        counted = not (torch.is_inference_mode_enabled() or tensor.is_inference())
+        return cls(name, tensor, tensor.data_ptr(), tensor._version if counted else None)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionPlan:
+    """Opaque. `paged_attention` refuses it once its workspace has made the next plan."""
+
+    shape: AttentionShape
+    device: torch.device
+    num_tokens: int
+    num_requests: int
+    causal: bool
+    passes: tuple[Pass, ...]
+    block_size: int | None  # where it shares prefixes
+    workspace: AttentionWorkspace
+    number: int  # among the workspace's plans
+    sources: tuple[_Source, ...]  # the lengths, and the block table where it shares prefixes
+
+    def check_layer(
+        self,
+        shape: AttentionShape,
+        tokens: int,
+        requests: int,
+        causal: bool,
+        device: torch.device,
+        block_size: int,
+    ) -> None:
+        """Raises ValueError unless the plan was made for a call of these sizes."""
+        made_for = self.shape, self.num_tokens, self.num_requests, self.causal, self.device
+        if made_for != (shape, tokens, requests, causal, device):
+            raise ValueError(
+                f"plan was made for (shape, tokens, requests, causal, device) = {made_for}, "
+                f"not {(shape, tokens, requests, causal, device)}"
+            )
+        if self.block_size not in (None, block_size):
+            raise ValueError(f"plan was made for blocks of {self.block_size}, not {block_size}")
+
+    def check_current(
+        self, query_start_loc: torch.Tensor, seq_lens: torch.Tensor, block_table: torch.Tensor
+    ) -> None:
+        """Raises ValueError if the host can tell that the plan does not describe these tensors."""
+        if self.number != self.workspace.plans_made:
+            raise ValueError(
+                "plan is stale: its workspace has made another since. Use the latest plan, or "
+                "give each plan that must stay valid an AttentionWorkspace of its own"
+            )
+        given = query_start_loc, seq_lens, block_table
+        for (name, source, address, version), tensor in zip(self.sources, given, strict=False):
+            if tensor.data_ptr() != address:
+                raise ValueError(
+                    f"plan was made for another {name} tensor. Pass the one that plan_attention "
+                    "was given, or plan again"
+                )
+            if version is not None and source._version != version:
+                raise ValueError(
+                    f"plan is stale: {name} has been written to since. Call plan_attention again"
+                )
+
+
+def _most_tiles(
+    shape: AttentionShape, tile: AttentionTile, tokens: int, requests: int, query_len: int
+) -> int:
+    """An upper bound for `requests` of at most `query_len` tokens each and `tokens` in all."""
+    return min(
+        tokens * shape.group // tile.rows + requests,
+        tokens * ceil_div(shape.group, tile.rows),
+        requests * ceil_div(query_len * shape.group, tile.rows),
+    )
+
+
+def check_lengths(
+    query_start_loc: torch.Tensor, seq_lens: torch.Tensor, device: torch.device
+) -> None:
+    check_tensor("seq_lens", seq_lens, (None,), (torch.int32,), device)
+    starts = (seq_lens.shape[0] + 1,)
+    check_tensor("query_start_loc", query_start_loc, starts, (torch.int32,), device)
+
+
+def plan_attention(
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    shape: AttentionShape,
+    *,
+    num_tokens: int,
+    max_query_len: int,
+    max_seq_len: int,
+    causal: bool = True,
+    workspace: AttentionWorkspace | None = None,
+    block_table: torch.Tensor | None = None,
+) -> AttentionPlan:
+    """Divide a batch's work without waiting for the device.
+
+    `num_tokens` is q's first dimension; the two maxima are upper bounds. A graph that captured a
+    plan follows every later plan made in the same workspace with the same `num_tokens`, number of
+    requests and `max_query_len`, and no larger a `max_seq_len`.
+
+    Given the `block_table` that attention will read, and a workspace that can share, decoding
+    requests whose tables begin alike read those blocks once. A graph follows such plans only if it
+    captured one, and then no others.
+    """
+    runtime = runtime_for("seq_lens", seq_lens)
+    device = seq_lens.device if workspace is None else workspace.device
+    check_lengths(query_start_loc, seq_lens, device)
+    requests = seq_lens.shape[0]
+    if shape.window is not None and not causal:
+        raise ValueError("window needs causal attention")
+    if workspace is None:
+        drafts_fit = 0 < max_query_len * shape.group <= MAX_DECODE_ROWS
+        workspace = AttentionWorkspace(
+            shape,
+            device,
+            max_tokens=num_tokens,
+            max_requests=requests,
+            decode_query_len=max_query_len if drafts_fit else 1,
+        )
+    elif workspace.shape != shape:
+        raise ValueError(f"workspace was made for {workspace.shape}, not {shape}")
+    elif num_tokens > workspace.max_tokens or requests > workspace.max_requests:
+        raise ValueError(
+            f"workspace holds {workspace.max_tokens} tokens and {workspace.max_requests} "
+            f"requests, not {num_tokens} and {requests}"
+        )
+
+    sharing = workspace.sharing if block_table is not None and causal and num_tokens else None
+    if sharing and block_table is not None:
+        check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
+        sharing = sharing if 1 < requests <= sharing.max_requests else None
+
+    workspace.plans_made += 1  # The arguments are accepted, and the last plan is now overwritten.
+    sources = [_Source.of("query_start_loc", query_start_loc), _Source.of("seq_lens", seq_lens)]
+    passes = []
+    if sharing and block_table is not None:
+        sources.append(_Source.of("block_table", block_table))
+        sharing.plan(query_start_loc, seq_lens, block_table)
+        groups = sharing.tile, sharing.items, sharing.most_items(requests)
+        passes.append(Pass(sharing.decode, *groups, members=sharing.members))
+
+    # The passes' ranges of query lengths always cover every length, so a bound that is too small
+    # costs time and never an answer.
+    decode, short = workspace.decode, workspace.decode_query_len
+    if sharing:
+        decode, short = sharing.decode, 1
+    if not num_tokens:
+        ranges = []
+    elif max_query_len <= short:
+        ranges = [(decode, 1, _ANY_LENGTH)]
+    elif requests * max_query_len == num_tokens and not sharing:
+        ranges = [(workspace.prefill, 1, _ANY_LENGTH)]
+    else:
+        ranges = [(workspace.prefill, short + 1, _ANY_LENGTH), (decode, 1, short)]
+
+    longest_span = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
+    decode_cost = _DECODE_COST if len(ranges) > 1 and not decode.tile.hopper_keys else 0.0
+    for index, (buffers, least, most) in enumerate(ranges):
+        tile = buffers.tile
+        tiles = _most_tiles(shape, tile, num_tokens, min(requests + 1, num_tokens // least), most)
+        rows = min(buffers.slot_rows, min(most, num_tokens) * shape.group)
+        lanes = buffers.lanes if longest_span >= 2 * tile.min_split else 1
+        merges = min(tiles, lanes // 2)
+        shared: tuple[torch.Tensor | None, ...] = None, None
+        if sharing and buffers is decode:
+            merges, shared = requests, (sharing.followers, sharing.members)
+        divide_work_kernel[(requests + 1,)](
+            query_start_loc, seq_lens, buffers.items, buffers.merges, *shared,
+            requests, num_tokens, least, most, lanes, int(causal), decode_cost,
+            shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
+        )  # fmt: skip
+        bounds = max(1, tiles + lanes - 1), merges, rows
+        work, widening = Pass(buffers, tile, buffers.items, *bounds), workspace.widening
+        if widening and buffers is workspace.prefill and max_query_len >= LEAST_QUERY_LEN:
+            widening.plan(query_start_loc, seq_lens, least, max_seq_len)
+            passes.append(replace(work, items=widening.direct_items, max_merges=0))
+            passes.append(replace(work, items=widening.widened_items, widening=widening))
+        else:
+            passes.append(replace(work, alongside=index > 0))
+    if runtime.limits.dependent_launch:
+        spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
+    block_size = sharing.block_size if sharing else None
+    return AttentionPlan(
+        shape, device, num_tokens, requests, causal, tuple(passes), block_size,
+        workspace, workspace.plans_made, tuple(sources),
+    )  # fmt: skip

@@ -1,0 +1,57 @@
+"""Sampling in plain float64 torch, for checking the kernels."""
+
+import numpy as np
+import torch
+
+
+def filtered_probabilities(
+    logits: torch.Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> torch.Tensor:
+    """The distribution that one row is sampled from, by sorting it."""
+    ranked, order = (
+        logits.double()
+        .nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        .sort(descending=True, stable=True)
+    )
+    gaps = torch.where(ranked == ranked[0], 0, ranked - ranked[0])
+    weights = torch.where(gaps == -torch.inf, 0, (gaps / temperature).exp())
+    weights[weights < min(min_p, 1)] = 0
+    if top_k > 0:
+        weights[top_k:] = 0
+    if top_p < 1:
+        weights[1:] *= weights.cumsum(0)[:-1] < top_p * weights.sum()
+    weights = weights[order.argsort()]
+    return weights / weights.sum()
+
+
+def gumbel_noise(seeds: torch.Tensor, positions: torch.Tensor, vocabulary: int) -> torch.Tensor:
+    """[rows, vocabulary], from MurmurHash3 of each (seed, position, token)."""
+    seed, position = (t.cpu().long().numpy()[:, None] for t in (seeds, positions))
+    state = np.zeros(1, np.uint32)
+    for part in seed, seed >> 32, position, np.arange(vocabulary):
+        word = part.astype(np.uint32) * np.uint32(0xCC9E2D51)
+        state = state ^ (word << 15 | word >> 17) * np.uint32(0x1B873593)
+        state = (state << 13 | state >> 19) * np.uint32(5) + np.uint32(0xE6546B64)
+    state ^= 16
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        state = (state ^ state >> shift) * np.uint32(factor)
+    return torch.from_numpy(-np.log(-np.log1p(-(state + 0.5) / 2**32))).to(seeds.device)
+
+
+def sample(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    top_k: torch.Tensor,
+    top_p: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    *,
+    min_p: torch.Tensor | None = None,
+) -> torch.Tensor:
+    scores = logits.double().nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    noise = gumbel_noise(seeds, positions, logits.shape[1])
+    settings = temperature, top_k, top_p, torch.zeros_like(top_p) if min_p is None else min_p
+    for row, setting in enumerate(zip(*(values.tolist() for values in settings), strict=True)):
+        if setting[0] >= torch.finfo(torch.float32).tiny:
+            scores[row] = filtered_probabilities(logits[row], *setting).log() + noise[row]
+    return scores.argmax(1)

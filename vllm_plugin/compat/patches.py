@@ -1,0 +1,137 @@
+"""Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
+
+Only workers apply them, except those to the config. tests/plugin/test_patches.py fails once one is
+no longer needed.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from vllm_plugin.compat import delta_rule, no_streams, views
+from vllm_plugin.compat.releases import is_older_than
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    replacement: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class Around:
+    """A replacement that calls one of our functions, with the original as its first argument."""
+
+    function: str
+
+    def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return pkgutil.resolve_name(self.function)(original, *args, **kwargs)
+
+        return wrapper
+
+
+CONFIG_PATCHES = (
+    Patch(
+        "vllm.engine.arg_utils.EngineArgs.create_engine_config",
+        Around("vllm_plugin.refusals.command_line:create_checked_config"),
+        "No hook sees the flags as they were given: vLLM overwrites some, and stops at others.",
+    ),
+    Patch(
+        "vllm.model_executor.models.config.Gemma4Config.verify_and_update_config",
+        no_streams.do_nothing,
+        "It loads the compiled FlashAttention, and then sets --attention-backend as a user would, "
+        "before the platform is asked.",
+    ),
+)
+
+WORKER_PATCHES = (
+    Patch(
+        "vllm.model_executor.model_loader.base_loader.initialize_model",
+        Around("vllm_plugin.worker.checkpoint.check:build_watched_model"),
+        "No hook lies between building a model and loading its weights.",
+    ),
+)
+
+_NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
+INTERPRETER_PATCHES = [
+    Patch("torch.Event", no_streams.Event, _NO_STREAMS),
+    Patch("torch.Stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.Tensor.record_stream", no_streams.do_nothing, _NO_STREAMS),
+    Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
+    Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
+]
+
+# Only for a model with linear attention, since the module is slow to import.
+INTERPRETED_DELTA_RULE_PATCHES = [
+    Patch(
+        f"{delta_rule.LAYER}.fla_chunk_gated_delta_rule",
+        delta_rule.chunks_in_any_dtype,
+        "Its launcher refuses float32, which the interpreter computes exactly.",
+    ),
+]
+
+GPU_PATCHES: list[Patch] = []
+
+if is_older_than("0.35.0"):
+    INTERPRETER_PATCHES += [
+        Patch("torch.cuda.set_stream", no_streams.do_nothing, _NO_STREAMS),
+        Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS),
+    ]
+
+if is_older_than("0.36.0"):
+    GPU_PATCHES += [
+        Patch(
+            "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
+            views.device_view,
+            "The runner's pinned (UVA) buffers need it, and vLLM's is compiled. Later releases ask "
+            "the platform.",
+        ),
+    ]
+    INTERPRETER_PATCHES += [
+        Patch(
+            "torch.accelerator.get_memory_info",
+            lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
+            "Gemma 4 sizes its batches of images by the free memory.",
+        ),
+    ]
+    _ON_GPUS = "Its launcher asserts that the state is on a GPU. The kernel runs as it is."
+    INTERPRETED_DELTA_RULE_PATCHES += [
+        Patch(f"{delta_rule.LAYER}.gather_initial_states", delta_rule.gather_states, _ON_GPUS),
+        Patch(f"{delta_rule.LAYER}.scatter_states", delta_rule.scatter_states, _ON_GPUS),
+    ]
+
+
+@functools.cache
+def _apply(patch: Patch) -> None:
+    owner_name, _, attribute = patch.name.rpartition(".")
+    owner, replacement = pkgutil.resolve_name(owner_name), patch.replacement
+    original = getattr(owner, attribute)  # A name that has gone must fail here, not be created.
+    if isinstance(replacement, Around):
+        replacement = replacement.wrap(original)
+    setattr(owner, attribute, replacement)
+
+
+def apply_patches(patches: Iterable[Patch]) -> None:
+    """Apply each that this process has not applied yet."""
+    for patch in patches:
+        _apply(patch)
+
+
+@functools.cache
+def provide_missing_ops() -> torch.library.Library:
+    """Define what graph capture calls in vLLM's compiled extension. The cache keeps it defined."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("weak_ref_tensor(Tensor tensor) -> Tensor")
+    library.impl("weak_ref_tensor", views.weak_view, "CompositeExplicitAutograd")
+    return library
