@@ -36,7 +36,7 @@ class TritonWorker(Worker):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
         models = [model for model in models if model is not None]
-        check_checkpoints(loads, models, self.model_config.get_total_num_hidden_layers())
+        check_checkpoints(loads, models, self.model_config)
         remember_checkpoints(loads)
         for model in models:
             cover_positions(

@@ -118,6 +118,8 @@ def round_to_fp8(weight: torch.Tensor, rows: int, group: int) -> tuple[torch.Ten
     rows, group = rows or outputs, group or depth
     padded = F.pad(weight.float(), (0, -depth % group, 0, -outputs % rows))
     blocks = padded.unflatten(1, (-1, group)).unflatten(0, (-1, rows))
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / FP8_MAX
-    codes = (blocks / scales).clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(padded.shape)
-    return codes[:outputs, :depth], scales[:, 0, :, 0].repeat_interleave(rows, 0)[:outputs]
+    largest = blocks.abs().amax((1, 3)).clamp(min=1e-12)
+    scales = (largest / FP8_MAX).repeat_interleave(rows, 0)[:outputs]
+    # The codes come from the unpadded weight, so that the checkpoint check can follow them.
+    divisors = scales if scales.shape[1] == 1 else scales.repeat_interleave(group, 1)[:, :depth]
+    return (weight.float() / divisors).clamp_(-FP8_MAX, FP8_MAX).to(FP8), scales

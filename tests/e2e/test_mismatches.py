@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 
 from tests.e2e import forked
-from tests.e2e.seeded import assert_equal_in_fp32, random_prompts
+from tests.e2e.quantised import quantise_model
+from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
 from tests.e2e.server import serve
 from tests.e2e.test_families import DECODER, build_family
 from vllm_plugin.errors import UnsupportedError
@@ -44,6 +45,8 @@ MISMATCHES = {
     "narrower experts": ("qwen3_moe", {"moe_intermediate_size": 32}, "experts.0.down_proj.weight"),
     "fewer KV heads": ("qwen3", {"num_key_value_heads": 1}, "k_proj.weight has the shape [64, 96]"),
     "fewer layers": ("llama", {"num_hidden_layers": 1}, LAYER),
+    "fewer layers, the next of another kind": ("deepseek_v2", {"num_hidden_layers": 1}, LAYER),
+    "no shared expert": ("deepseek_v2", {"n_shared_experts": 0}, LAYER + "mlp.shared_experts"),
     "biases that are off": ("llama", {"mlp_bias": False}, "mlp.down_proj.bias has no place"),
 }
 ALWAYS_RUN = ("one expert's", "a narrower MLP")
@@ -57,6 +60,43 @@ def test_a_mismatch_is_named(tmp_path, case, settings):
     model_type, changes, named = MISMATCHES[case]
     model = change(build_family(tmp_path, model_type), **changes)
     with pytest.raises(UnsupportedError) as refusal, forked.engine(model, **settings):
+        pass
+    assert named in str(refusal.value)
+
+
+DOWN = LAYER + "mlp.down_proj."
+QUANTISED = {  # the format, the changes, and what the message has
+    "scales of more rows": (
+        "fp8 in blocks",
+        {"add": {DOWN + "weight_scale_inv": torch.ones(2, 2)}},
+        "needs a weight_scale_inv of [1, 2], not [2, 2]",
+    ),
+    "inputs in another order": (
+        "gptq",
+        {"add": {DOWN + "g_idx": torch.arange(192).int() % 6}},
+        DOWN + "g_idx reorders",
+    ),
+    "other zero points": (
+        "gptq",
+        {"add": {DOWN + "qzeros": torch.full((6, 16), 0x33333333, dtype=torch.int32)}},
+        DOWN + "qzeros",
+    ),
+    "a narrower MLP, quantised as it loads": (
+        "fp8_per_block",
+        {"intermediate_size": 128},
+        DOWN + "weight has the shape [128, 192]",
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("case", QUANTISED)
+def test_a_quantised_mismatch_is_named(tmp_path, case):
+    name, changes, named = QUANTISED[case]
+    sizes = TINY | {"hidden_size": 128, "intermediate_size": 192}
+    model = change(quantise_model(build_model(tmp_path / "m", "llama", **sizes), name), **changes)
+    online = {"quantization": name, "dtype": "float16"} if name == "fp8_per_block" else {}
+    with pytest.raises(UnsupportedError) as refusal, forked.engine(model, **online):
         pass
     assert named in str(refusal.value)
 
@@ -91,4 +131,12 @@ def test_tensors_that_change_nothing_may_be_left_over(tmp_path, settings):
 def test_vllms_switch_turns_the_check_off(tmp_path):
     model = change(build_family(tmp_path, "llama"), num_hidden_layers=1)
     with forked.engine(model, model_loader_extra_config={"enable_weights_track": False}) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+
+
+@slow
+def test_an_old_gpt_bigcodes_causal_mask_may_be_left_over(tmp_path):
+    model = build_family(tmp_path / "clean", "gpt_bigcode")
+    mask = {"transformer.bias": torch.ones(512, 512).tril().bool()}
+    with forked.engine(change(build_family(tmp_path / "served", "gpt_bigcode"), add=mask)) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))

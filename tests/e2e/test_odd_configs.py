@@ -92,3 +92,11 @@ def test_deepseeks_residual_may_exceed_float16(tmp_path):
     assert transformers_log_probabilities(model, completions, torch.float16).isnan().any()
     exact = transformers_log_probabilities(model, [(tokens, served)], torch.float32)
     torch.testing.assert_close(served, exact, rtol=0, atol=0.1)
+
+
+@slow
+def test_deepseek_v3_as_transformers_saves_it_routes_right_on_vllms_model(tmp_path):
+    model = build_family(tmp_path, "deepseek_v3")
+    assert "scoring_func" not in (model / "config.json").read_text()
+    with forked.engine(model, **VLLMS_MODEL) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig
 
 from vllm_plugin.log import logger
 from vllm_plugin.models.coverage import describe, obstacles
+from vllm_plugin.models.fallback import spell_out_defaults
 
 ARCHITECTURE = "TritonDecoderForCausalLM"
 
@@ -27,6 +28,7 @@ def preferring_decoder(model_config: ModelConfig) -> Iterator[None]:
         hf_config.architectures = [ARCHITECTURE, *architectures]
     elif reasons := ", ".join(obstacles(model_config)):
         logger.info_once("The model runs on vLLM's slower implementation, because of %s", reasons)
+        spell_out_defaults(model_config)
     try:
         yield
     finally:

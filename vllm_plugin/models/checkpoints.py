@@ -122,5 +122,5 @@ def with_our_names(
             continue  # DeepSeek-V3 keeps its drafter there.
         if ".attn.c_attn." in name:
             yield from _split_bigcode_attention(name, weight, family)
-        elif not name.endswith((".attn.bias", ".attn.masked_bias")):  # causal masks
+        elif not re.search(r"^bias$|\.attn\.(masked_)?bias$", name):  # causal masks
             yield name, weight

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
-from vllm.config import LoadConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.distributed import get_world_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.worker.checkpoint.mismatches import Reading, excess, missing
+from vllm_plugin.worker.checkpoint.mismatches import Layers, Reading, excess, missing
 from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
 
 _MOST_LINES = 20
@@ -62,7 +62,7 @@ class Load:
                 loaded = self._load_weights(trace.follow(weights), **options)
         except torch.OutOfMemoryError:
             raise
-        except (AssertionError, LookupError, RuntimeError, ValueError) as error:
+        except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
             if isinstance(error, UnsupportedError) or trace.current is None:
                 raise
             shape, cause = list(trace.shapes[trace.current]), repr(error)[:300]
@@ -110,8 +110,10 @@ def watching_checkpoints(config: LoadConfig) -> Iterator[list[Load]]:
             load.end()
 
 
-def check_checkpoints(loads: Sequence[Load], models: Sequence[nn.Module], depth: int) -> None:
-    """Raise on every rank what any has found. The model of `depth` layers was loaded first.
+def check_checkpoints(
+    loads: Sequence[Load], models: Sequence[nn.Module], config: ModelConfig
+) -> None:
+    """Raise on every rank what any has found. The model that `config` describes was loaded first.
 
     A drafter has by now swapped some of its layers for the model's own.
     """
@@ -124,7 +126,8 @@ def check_checkpoints(loads: Sequence[Load], models: Sequence[nn.Module], depth:
     if world.world_size > 1:
         dist.all_gather_object(ranks, own, group=world.cpu_group)
     problems = [line for _, lines in ranks for line in lines]
+    layers = Layers(config.get_total_num_hidden_layers(), not config.is_multimodal_model)
     for index, each in enumerate(itertools.zip_longest(*(readings for readings, _ in ranks))):
-        problems += excess(list(filter(None, each)), None if index else depth)
+        problems += excess(list(filter(None, each)), None if index else layers)
     if problems:
         _stop(list(dict.fromkeys(problems)))

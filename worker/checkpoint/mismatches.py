@@ -10,6 +10,7 @@ from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 # A layer's tensors that change what it computes. Loaders rightly drop others, such as `g_idx`.
 _COMPUTING = re.compile(r"bias|scales|q?weight(?!_shape|_g_idx).*")
+_WEIGHT = re.compile(r"\.(q?weight|weight_packed)$")
 
 
 class Reading(NamedTuple):
@@ -19,12 +20,21 @@ class Reading(NamedTuple):
     whole: set[str]
     cut: set[str]  # A shard that is too small for its tensor leaves out the tensor's end.
     zeros: set[str]
+    reordering: set[str]
 
     @classmethod
     def of(cls, trace: LoadTrace) -> "Reading":
         read = [source for source in trace.sources if source.is_read]
         cut = {source.name for source in read if not source.is_read_to_the_end}
-        return cls(trace.shapes, {source.name for source in read} - cut, cut, trace.zeros)
+        whole = {source.name for source in read} - cut
+        return cls(trace.shapes, whole, cut, trace.zeros, trace.reordering)
+
+
+class Layers(NamedTuple):
+    """What a config says of its model's layers."""
+
+    count: int
+    are_text_only: bool  # Otherwise they may hold tensors for a modality that is turned off.
 
 
 def _pattern(name: str) -> str:
@@ -37,35 +47,58 @@ def _split(name: str) -> tuple[str, int]:
     return (name[: index.start()], int(index[0])) if index else (name, -1)
 
 
+def _block(name: str) -> str:
+    """Return the module of its layer that a tensor is in, such as "mlp"."""
+    return _INDEX.split(name, 1)[-1].split(".")[1] if _INDEX.search(name) else ""
+
+
 def _layers_beyond(names: Set[str], used: Set[str], depth: int) -> set[str]:
-    """Find the tensors of further layers like the model's. A drafter's layer has others too."""
-    patterns, further = {_pattern(name) for name in used}, defaultdict(set)
+    """Find the tensors of further layers like the model's. A drafter's has other blocks too."""
+    blocks, further = set(map(_block, used)), defaultdict(set)
     last = dict(sorted(map(_split, used)))  # A vision tower may leave out its last layers.
     for name in names - used:
         stack, index = _split(name)
         if last.get(stack) == depth - 1 and index >= depth:
             further[stack, index].add(name)
-    return set().union(*(each for each in further.values() if set(map(_pattern, each)) <= patterns))
+    return set().union(*(each for each in further.values() if set(map(_block, each)) <= blocks))
 
 
-def excess(readings: Sequence[Reading], depth: int | None) -> Iterator[str]:
+def _unknown_modules(names: Set[str], used: Set[str]) -> set[str]:
+    """Find the weights in the model's layers of which no layer uses the like."""
+    layers, patterns = {_split(n) for n in used if _INDEX.search(n)}, set(map(_pattern, used))
+    weights = (name for name in names - used if _WEIGHT.search(name))
+    return {name for name in weights if _split(name) in layers and _pattern(name) not in patterns}
+
+
+def _is_tied(name: str, used: Set[str]) -> bool:
+    """Tell whether it is an encoder head's bias again, as torch.save writes it."""
+    return name.endswith(".decoder.bias") and name.replace(".decoder.bias", ".bias") in used
+
+
+def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
     """Describe each tensor of which all ranks together used a part, or nothing though it counts.
 
-    `depth` is the number of the model's layers, or None for a drafter.
+    `layers` is None for a drafter.
     """
     shapes = {name: shape for each in readings for name, shape in each.shapes.items()}
     whole = {name for each in readings for name in each.whole}
     cut = {name for each in readings for name in each.cut}
     zeros = {name for each in readings for name in each.zeros}
-    modules = {name.rpartition(".")[0] for name in whole | cut}
-    beyond = _layers_beyond(shapes.keys(), whole | cut, depth) if depth else set()
+    reordering = {name for each in readings for name in each.reordering}
+    used = whole | cut
+    modules = {name.rpartition(".")[0] for name in used}
+    stray = _layers_beyond(shapes.keys(), used, layers.count) if layers else set()
+    if layers and layers.are_text_only:
+        stray |= _unknown_modules(shapes.keys(), used)
     for name, shape in shapes.items():
         module, _, kind = name.rpartition(".")
-        if name in whole or name in zeros:
+        if name in whole or name in zeros or _is_tied(name, used):
             continue
         if name in cut:
             yield f"{name} has the shape {list(shape)}, which is larger than the model's"
-        elif name in beyond or (module in modules and _COMPUTING.fullmatch(kind)):
+        elif name in reordering and module in modules:
+            yield f"{name} reorders its layer's inputs, though the config has no desc_act"
+        elif name in stray or (module in modules and _COMPUTING.fullmatch(kind)):
             yield f"{name} has no place in the model"
 
 

@@ -67,6 +67,7 @@ class LoadTrace(TorchDispatchMode):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.current: str | None = None  # the tensor that the loader is at
         self.zeros: set[str] = set()  # biases and zero points that hold nothing else
+        self.reordering: set[str] = set()  # group indices that put a layer's inputs out of order
         self.sources: list[Source] = []
         self.destinations: WeakKeyDictionary[Any, Destination] = WeakKeyDictionary()
         self._in_storage: WeakKeyDictionary[Any, list[Source]] = WeakKeyDictionary()
@@ -83,6 +84,8 @@ class LoadTrace(TorchDispatchMode):
             self.shapes[name] = tuple(tensor.shape)
             if _NOTHING_IF_ZERO.search(name) and not tensor.float().any():
                 self.zeros.add(name)
+            if name.endswith("g_idx") and (tensor.diff() < 0).any():
+                self.reordering.add(name)
             for each in _tensors([tensor]):
                 self._add_source(name, each)
             self.current = name

@@ -11,6 +11,7 @@ from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
 
 _EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the room.
+_SYMMETRIC_ZEROS = 0x77777777, 0x88888888 - (1 << 32)  # as int32
 
 
 class Stored(NamedTuple):
@@ -68,6 +69,25 @@ def scales_by_row(scheme: Scheme, scales: torch.Tensor, outputs: int) -> torch.T
     if scheme.rows == 0:
         return scales.reshape(1, 1).expand(outputs, 1)
     return scales.reshape(len(scales), -1).repeat_interleave(scheme.rows, 0)[:outputs]
+
+
+def check_scales(scheme: Scheme, codes: torch.Size, scales: torch.Size) -> None:
+    """Raise unless a checkpoint's FP8 matrix has as many scales as its settings say."""
+    expected = (
+        weights.count_groups(codes[0], scheme.rows),
+        weights.count_groups(codes[1], scheme.group),
+    )
+    if (*scales, 1, 1)[:2] != expected:
+        raise ValueError(
+            f"a matrix of {list(codes)} needs a {scheme.scale_name} of {list(expected)}, "
+            f"not {list(scales)}"
+        )
+
+
+def check_symmetric(qzeros: torch.Tensor) -> None:
+    """Raise unless GPTQ's zero points are all 8, which its first format stores as 7."""
+    if not (qzeros.is_meta or any((qzeros == word).all() for word in _SYMMETRIC_ZEROS)):
+        raise ValueError("qzeros holds other zero points than 8, though the config says sym")
 
 
 def _nibbles(packed: torch.Tensor) -> torch.Tensor:

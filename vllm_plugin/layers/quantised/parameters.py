@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_plugin.layers.quantised.layouts import Stored, convert, scales_by_row, stored_tensors
+from vllm_plugin.layers.quantised.layouts import (
+    Stored,
+    check_scales,
+    check_symmetric,
+    convert,
+    scales_by_row,
+    stored_tensors,
+)
 from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight, round_to_fp8
 
@@ -35,6 +42,7 @@ class Matrix:
         self._by_row = any(part % CHUNK for part in (parts if is_cut else parts[:-1]))
         self._stored = stored_tensors(scheme, depth, dtype)
         self._names = {stored.role: prefix + name for name, stored in self._stored.items()}
+        self._unpaired: dict[tuple[Any, ...], dict[str, torch.Size]] = {}
 
     def create(
         self, layer: nn.Module, rows: tuple[int, ...], load: Callable[..., Any], whole_outputs: int
@@ -78,8 +86,11 @@ class Matrix:
     ) -> Callable[..., Any]:
         scheme = self._scheme
 
-        def load_scales(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            return load(param, scales_by_row(scheme, loaded_weight, whole_outputs), *args, **kwargs)
+        def load_fp8(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._pair(role, loaded_weight.shape, args, kwargs)
+            if role == "scales":
+                loaded_weight = scales_by_row(scheme, loaded_weight, whole_outputs)
+            return load(param, loaded_weight, *args, **kwargs)
 
         def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             """Before it is sharded, so the scales do not depend on the number of ranks."""
@@ -96,12 +107,28 @@ class Matrix:
                 args = name, *args[1:]
             return load(getattr(layer, name), scales, *args, **kwargs)
 
-        def skip(*args: Any, **kwargs: Any) -> bool:
+        def skip(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+            if scheme.layout == "gptq":
+                check_symmetric(loaded_weight)
             return True
 
-        if role == "scales" and scheme.layout == "fp8":
-            return load_scales
+        if role in ("codes", "scales") and scheme.layout == "fp8":
+            return load_fp8
         return {"source": load_source, "unused": skip}.get(role, load)
+
+    def _pair(
+        self, role: str, shape: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Check a part's FP8 scales against its codes, once both have come.
+
+        Scales are repeated and cut as they load, so nothing later would notice a wrong shape.
+        """
+        named = (kwargs[name] for name in sorted(kwargs.keys() - {"weight_name", "return_success"}))
+        part = *args[bool(self._prefix) :], *named  # An expert's begin with the tensor's name.
+        shapes = self._unpaired.setdefault(part, {})
+        shapes[role] = shape
+        if len(shapes) == 2:
+            check_scales(self._scheme, **self._unpaired.pop(part))
 
     def take(self, layer: nn.Module, layer_name: str) -> dict[str, torch.Tensor]:
         """Removes the checkpoint's tensors from the layer."""
