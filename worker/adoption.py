@@ -12,6 +12,7 @@ from vllm_plugin.models.self_attention import LatentSelfAttention
 
 
 def adopt(model: nn.Module) -> None:
+    """Replace what would call vLLM's compiled extensions, or refuse the model."""
     replace_routers(model)
     if any("quantised" in vars(layer) for layer in model.modules()):
         reload_by_layer(model)

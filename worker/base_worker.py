@@ -48,5 +48,5 @@ class TritonWorker(Worker):
             super().reload_weights(weights_iterator, *args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[Any]:
-        """vLLM's pools are for sleep mode, and live in a compiled extension."""
+        """Use no pool: vLLM's are for sleep mode, and live in a compiled extension."""
         return contextlib.nullcontext()

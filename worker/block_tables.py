@@ -12,13 +12,13 @@ from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 
 
 class TritonBlockTables(BlockTables):
-    """`prepare` stands for both of the base's kernels. The tables for dummy steps are inherited."""
+    """Replaces the base's two kernels with `prepare`, and inherits its tables for dummy steps."""
 
     cp_size, cp_rank, cp_interleave = 1, 0, 1
 
     @staticmethod
     def can_replace(tables: BlockTables, kernel_block_sizes: list[int]) -> bool:
-        """Ours read as many blocks as a request's length fills, so each group must be plain."""
+        """Tell whether each group is plain: ours read as many blocks as a length fills."""
         return (
             (tables.device.type == "cpu" or is_uva_available())
             and tables.num_kv_cache_groups > 0

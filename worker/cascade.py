@@ -1,4 +1,4 @@
-"""Whether a step should look for shared prefixes.
+"""Whether a step should use cascade attention, which reads shared prefixes once.
 
 The device finds the groups. The host only guesses whether there are enough to pay for that, from
 its side of the block tables, so a wrong guess costs time and never an answer.
@@ -14,12 +14,12 @@ from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.worker.block_tables import TritonBlockTables
 
-# Keys of one head, for each multiprocessor, that sharing must spare. With heads of 128 that is
+# Keys of one head, for each multiprocessor, that cascading must spare. With heads of 128 that is
 # 35 MB on an H200, or about 8 us, which is an estimate of the extra pass and its merge.
 _LEAST_SPARED = 512
 
 
-class PrefixSharing:
+class CascadePolicy:
     def __init__(self, runner: Any) -> None:
         self._tables = runner.block_tables
         self._builders = [
@@ -29,21 +29,21 @@ class PrefixSharing:
             # vLLM's subclasses rebuild the batch.
             if type(builder) is PagedMetadataBuilder and builder.sharing_heads
         ]
-        self.can_be_shared = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
+        self.is_possible = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
         limits = runtime_for("device", torch.empty(0, device=runner.device)).limits
         self._least_spared = _LEAST_SPARED * limits.multiprocessors
 
-    def pay_for(self, slots: np.ndarray) -> bool:
-        """For the slots of the requests that decode. The first KV-cache group stands for all."""
-        if not self.can_be_shared or len(slots) < 2:
+    def pays_for(self, requests: np.ndarray) -> bool:
+        """Guess whether it pays for these decoding requests, by the first KV-cache group."""
+        if not self.is_possible or len(requests) < 2:
             return False
         group, builder = self._builders[0]
-        spared = self._tables.pinned.repeated_keys(slots, group) * builder.sharing_heads
+        spared = self._tables.pinned.repeated_keys(requests, group) * builder.sharing_heads
         return bool(spared >= self._least_spared)
 
     def tell_builders(self, batch: InputBatch) -> None:
-        """Before a step on vLLM's path, whose graphs of decodes alone never share."""
+        """Pass the guess on before a step on vLLM's path, whose decode graphs never cascade."""
         decodes = batch.num_scheduled_tokens == 1
-        pay = not decodes.all() and self.pay_for(batch.idx_mapping_np[decodes])
+        pay = not decodes.all() and self.pays_for(batch.idx_mapping_np[decodes])
         for _, builder in self._builders:
             builder.prefixes_pay = pay

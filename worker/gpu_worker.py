@@ -20,7 +20,7 @@ class GpuWorker(TritonWorker):
         apply_patches(GPU_PATCHES)
         provide_missing_ops()
         if envs.VLLM_BATCH_INVARIANT and not torch.version.hip:
-            # vLLM forbids split sums, which only cuBLASLt can do without, but picks it only for
+            # vLLM forbids split-K, which only cuBLASLt can do without, but picks it only for
             # its own CUDA platform.
             torch.backends.cuda.preferred_blas_library("cublaslt")
         self.local_rank: int = local_rank_to_pass(self.parallel_config, self.local_rank)
@@ -29,7 +29,7 @@ class GpuWorker(TritonWorker):
             group.device = self.device  # vLLM takes the local rank for the device's index.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """Kernels compile on the other cores meanwhile."""
+        """Load the weights while the kernels compile on the other cores."""
         with noting_launches(self.kernel_runtime) as launches:
             rehearse(self.vllm_config)
         compiling = Precompilation(launches, self.device)

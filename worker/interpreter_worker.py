@@ -35,7 +35,7 @@ class InterpreterWorker(TritonWorker):
         self._init_workspace_and_model_runner()
 
     def determine_available_memory(self) -> int:
-        """Room for one request of the greatest length, if half of the free memory holds that."""
+        """Return room for one request of the greatest length, or half of the free memory."""
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
         model, parallel = self.model_config, self.parallel_config

@@ -12,6 +12,6 @@ def check_invariance(dtype: torch.dtype, device: torch.device) -> None:
     if runtime.invariant and not tiles_agree(runtime, dtype, device):
         raise UnsupportedError(
             f"vllm-triton-platform does not support VLLM_BATCH_INVARIANT=1 in {dtype} on "
-            f"{runtime.limits.arch}, whose products round differently from tile to tile. "
+            f"{runtime.limits.arch}, whose matmuls round differently from tile to tile. "
             f"Unset it, or {USE_STOCK}."
         )

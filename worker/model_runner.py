@@ -1,6 +1,5 @@
 """vLLM's Model Runner V2 with our decoder, sampler, block tables and fast step."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,16 +10,15 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.layer import LatentAttentionImpl
-from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
 from vllm_plugin.compat import optimisations
 from vllm_plugin.compat.releases import turned_off
 from vllm_plugin.compat.runner import (
     forget_image_features,
     full_graph_sizes,
     has_graphs_of_both_kinds,
-    host_work_in_each_step,
+    metadata_builders,
     reads_blocks_past_the_length,
-    rehearse_one_graph_only,
+    warm_up_one_graph_only,
 )
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
@@ -28,16 +26,14 @@ from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
 from vllm_plugin.ops.shapes import doublings
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
-from vllm_plugin.worker.cascade import PrefixSharing
-from vllm_plugin.worker.fast_step import FastStep, PendingTokens
+from vllm_plugin.worker.cascade import CascadePolicy
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.mixed_graphs import MixedGraphs
 from vllm_plugin.worker.sampler import TritonSampler
+from vllm_plugin.worker.step.fast_step import FastStep, PendingTokens
+from vllm_plugin.worker.step.stages import unclaimed_work
 from vllm_plugin.worker.token_types import FixedTokenTypes
 from vllm_plugin.worker.verification import TritonRejectionSampler
-
-# Exactly these: for local attention vLLM subclasses them, and rebuilds the batch on the host.
-_OUR_BUILDERS = PagedMetadataBuilder, LatentMetadataBuilder
 
 
 class TritonModelRunner(GPUModelRunner):
@@ -68,37 +64,22 @@ class TritonModelRunner(GPUModelRunner):
         is_on = optimisations.PINNED_BLOCK_TABLES not in turned_off()
         if is_on and plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
-        self.prefixes = PrefixSharing(self)
-        kinds = {type(builder) for builder in self._builders()}
+        self.cascade = CascadePolicy(self)
+        kinds = {type(builder) for builder in metadata_builders(self)}
         is_on = optimisations.PROMPT_GRAPHS not in turned_off()
         if is_on and kinds == {PagedMetadataBuilder} and has_graphs_of_both_kinds(self):
             self.cudagraph_manager.breakable_cg_runner = MixedGraphs(self)
-        obstacle = self._obstacle_to_fast_step()
-        self.fast_step = None if obstacle else FastStep(self)
-        if obstacle and not self.is_pooling_model:
-            logger.info_once("Decode steps take vLLM's slower path, because of %s", obstacle)
-
-    def _builders(self) -> Iterator[Any]:
-        for groups in *self.attn_groups, getattr(self.model_state, "encoder_attn_groups", ()):
-            for group in groups:
-                yield from group.metadata_builders
-
-    def _obstacle_to_fast_step(self) -> str | None:
-        if optimisations.FAST_STEP in turned_off():
-            return "changes in this untested vLLM"
-        if not self.is_pooling_model and (feature := host_work_in_each_step(self)):
-            return feature
-        if not isinstance(self.sampler, TritonSampler):
-            return "the sampler's settings"
-        if not isinstance(self.block_tables, TritonBlockTables):
-            return "the kind of KV cache"
-        if any(type(builder) not in _OUR_BUILDERS for builder in self._builders()):
-            return "the kind of attention"
-        return None
+        self.fast_step = None
+        if self.is_pooling_model:
+            return
+        if work := unclaimed_work(self):
+            logger.info_once("Decode steps take vLLM's slower path, because of %s", work)
+        else:
+            self.fast_step = FastStep(self)
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
         if isinstance(self.block_tables, TritonBlockTables):
-            self.prefixes.tell_builders(input_batch)
+            self.cascade.tell_builders(input_batch)
             return self.block_tables.prepare(input_batch)
         return super().prepare_attn(input_batch)
 
@@ -135,7 +116,9 @@ class TritonModelRunner(GPUModelRunner):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run the kernels that vLLM's dummy steps miss: long prompts, split keys, the fast step."""
-        builders = [each for each in self._builders() if isinstance(each, PagedMetadataBuilder)]
+        builders = [
+            each for each in metadata_builders(self) if isinstance(each, PagedMetadataBuilder)
+        ]
         for builder in builders:
             builder.warming_up = True
         try:
@@ -143,7 +126,7 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
-        # Each tile of experts, and of quantised or invariant products, serves at least a doubling.
+        # Each tile of experts, and of quantised or invariant matmuls, serves a power-of-two bucket.
         quantised = self.vllm_config.quant_config is not None
         if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
             for tokens in doublings(1, self.max_num_tokens):
@@ -154,10 +137,10 @@ class TritonModelRunner(GPUModelRunner):
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
             if isinstance(self.get_model(), TritonDecoderForCausalLM):  # All of it has now run.
-                rehearse_one_graph_only(self)
+                warm_up_one_graph_only(self)
 
     def shorten_verification(self) -> None:
-        """Only after vLLM's warm-up, which compiles its own kernels with greedy steps too."""
+        """Install our check of greedy drafts, once vLLM's greedy warm-up has compiled its own."""
         if optimisations.SHORT_VERIFICATION in turned_off():
             return
         replaced, speculation = self.rejection_sampler, self.vllm_config.speculative_config

@@ -1,6 +1,6 @@
-"""vLLM's sampler with our kernels for the draw and for log-probabilities.
+"""vLLM's sampler with our kernels for sampling and for logprobs.
 
-Penalties, logit bias, bad words and custom processors stay vLLM's, and run before the draw.
+Penalties, logit bias, bad words and custom processors stay vLLM's, and run before sampling.
 """
 
 from typing import Any
@@ -18,16 +18,16 @@ from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm_plugin import ops
 
 
-def only_draws(sampler: Sampler, slots: np.ndarray) -> bool:
-    """Whether these requests leave the logits as they are, and name no tokens to score."""
-    chosen_tokens = sampler.logprob_token_ids_state.max_num_token_ids(slots)
-    return not chosen_tokens and not sampler.needs_logits_processing[slots].any()
+def needs_only_sampling(sampler: Sampler, requests: np.ndarray) -> bool:
+    """Tell whether no logits processor acts on these requests, and none names logprob tokens."""
+    chosen_tokens = sampler.logprob_token_ids_state.max_num_token_ids(requests)
+    return not chosen_tokens and not sampler.needs_logits_processing[requests].any()
 
 
 class DeviceSettings(SamplingStates):
     """Each request's settings, at device addresses that a graph can keep. vLLM's own rotate.
 
-    The draw applies them, so to the rest of the sampler they are no reason to touch the logits.
+    Our kernel applies them, so they give the rest of the sampler no reason to touch the logits.
     """
 
     def __init__(self, max_num_reqs: int, vocab_size: int, device: torch.device) -> None:
@@ -67,7 +67,7 @@ class TritonSampler(Sampler):
 
     @staticmethod
     def can_replace(sampler: Any) -> bool:
-        """Not where filtered logits are wanted, which our kernel never writes."""
+        """Tell whether nothing needs the filtered logits, which our kernel never writes."""
         return (
             type(sampler) is Sampler
             and sampler.logprobs_mode == "raw_logprobs"
@@ -77,25 +77,26 @@ class TritonSampler(Sampler):
         )
 
     def __init__(self, replaced: Sampler, device: torch.device) -> None:
-        """The runner has no hook for its sampler's class, so this takes over the one it built."""
+        """Take over the sampler that the runner built, since it has no hook for the class."""
         self.__dict__.update(vars(replaced))
         states = replaced.sampling_states
         self.sampling_states = DeviceSettings(states.max_num_reqs, states.vocab_size, device)
 
-    def draw(
-        self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor
+    def sample_logits(
+        self, logits: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor
     ) -> torch.Tensor:
+        """Sample a token from each row, by the settings of its request index."""
         seeds, temperature, top_k, top_p, min_p = self.sampling_states.on_device
         return ops.sample(
-            logits, temperature, top_k, top_p, seeds, positions, min_p=min_p, slots=slots
+            logits, temperature, top_k, top_p, seeds, positions, min_p=min_p, slots=requests
         )
 
     @staticmethod
-    def score(logits: torch.Tensor, sampled: torch.Tensor, best: int) -> LogprobsTensors:
-        """The log-probabilities of each sampled token, and of the `best` tokens after it."""
+    def compute_logprobs(logits: torch.Tensor, sampled: torch.Tensor, top: int) -> LogprobsTensors:
+        """Return the logprobs of each sampled token, followed by those of the `top` best."""
         tokens = sampled.view(-1, 1)
-        if best:
-            tokens = torch.cat([tokens, logits.topk(best).indices], dim=1)
+        if top:
+            tokens = torch.cat([tokens, logits.topk(top).indices], dim=1)
         return LogprobsTensors(tokens, *ops.log_probabilities(logits, tokens))
 
     def sample(
@@ -110,23 +111,23 @@ class TritonSampler(Sampler):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         batch = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, *args
         logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
-        return self.draw(logits, expanded_idx_mapping, pos), logits
+        return self.sample_logits(logits, expanded_idx_mapping, pos), logits
 
     def get_logprobs_dims(
         self, idx_mapping_np: np.ndarray, *args: Any, **kwargs: Any
     ) -> tuple[int, int] | None:
-        """vLLM scores a batch only if a request names the tokens that it wants scored."""
+        """Leave logprobs to vLLM only if a request names the tokens that it wants them for."""
         if not self.logprob_token_ids_state.max_num_token_ids(idx_mapping_np):
             return None
         return super().get_logprobs_dims(idx_mapping_np, *args, **kwargs)
 
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         output = super().__call__(logits, input_batch)
-        best = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
-        if (scored := output.logprobs_tensors) is not None:
+        top = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
+        if (theirs := output.logprobs_tensors) is not None:
             # vLLM's kernel rounds differently, and a request must not notice its neighbours.
-            ours, _ = ops.log_probabilities(logits, scored.logprob_token_ids.long())
-            scored.logprobs.copy_(ours.masked_fill_(scored.logprobs == -torch.inf, -torch.inf))
-        elif best >= 0:
-            output.logprobs_tensors = self.score(logits, output.sampled_token_ids, best)
+            ours, _ = ops.log_probabilities(logits, theirs.logprob_token_ids.long())
+            theirs.logprobs.copy_(ours.masked_fill_(theirs.logprobs == -torch.inf, -torch.inf))
+        elif top >= 0:
+            output.logprobs_tensors = self.compute_logprobs(logits, output.sampled_token_ids, top)
         return output

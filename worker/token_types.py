@@ -15,7 +15,7 @@ _NAME = "token_type_ids"
 
 
 class FixedTokenTypes(EncoderOnlyModelState):
-    """It always passes them, at one address. Zeros are what a model takes for none."""
+    """Always passes token types, at one address. A model takes zeros for none."""
 
     @staticmethod
     def can_replace(state: Any) -> bool:

@@ -11,11 +11,14 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from vllm_plugin.worker.sampler import TritonSampler, only_draws
+from vllm_plugin.worker.sampler import TritonSampler, needs_only_sampling
 
 
 def accept_matches(logits: torch.Tensor, inputs: torch.Tensor) -> SamplerOutput:
-    """`inputs` has a row for each request: its last token, then its drafts."""
+    """Accept drafts up to the first that is not the best token.
+
+    `inputs` has a row for each request: its last token, then its drafts.
+    """
     best = logits.argmax(1).view(inputs.shape)
     matches = best[:, :-1] == inputs[:, 1:]
     accepted = matches.cumprod(1, dtype=torch.int32).sum(1, dtype=torch.int32)
@@ -37,15 +40,15 @@ class TritonRejectionSampler(RejectionSampler):
         self.__dict__.update(vars(replaced))
 
     def _is_greedy_decode(self, logits: torch.Tensor, batch: InputBatch) -> bool:
-        """With the full number of drafts on every request, and nothing wanted but tokens."""
-        slots, states = batch.idx_mapping_np, self.sampler.sampling_states
+        """Tell whether every request is greedy, has all of its drafts and wants only tokens."""
+        requests, states = batch.idx_mapping_np, self.sampler.sampling_states
         tokens = batch.num_reqs * (1 + self.num_speculative_steps)
         return (
             len(logits) == batch.num_tokens == tokens
             and not (batch.has_prefill or batch.has_structured_output_reqs)
-            and not states.temperature.np[slots].any()
-            and states.max_num_logprobs(slots) < 0
-            and only_draws(self.sampler, slots)
+            and not states.temperature.np[requests].any()
+            and states.max_num_logprobs(requests) < 0
+            and needs_only_sampling(self.sampler, requests)
         )
 
     def __call__(

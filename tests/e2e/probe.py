@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from vllm_plugin.compat.runner import metadata_builders
+
 
 class Probe:
     def watch(self):
@@ -81,11 +83,11 @@ class Probe:
     def watch_sharing(self):
         """From now on count the steps that look for shared prefixes, on each path."""
         runner, seen = self.model_runner, self.seen["sharing_steps"]
-        graphs, builder = runner.fast_step.graphs, next(runner._builders())
+        graphs, builder = runner.fast_step.graphs, next(metadata_builders(runner))
         run, plan = graphs.run, builder.plan
 
         def counting_run(rows):
-            seen["whole step"] += graphs._shares
+            seen["whole step"] += graphs._cascade
             return run(rows)
 
         def counting_plan(batch):
@@ -191,7 +193,8 @@ class Probe:
         mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
         host = str(Path(vllm.__file__).resolve().parent) + "/"
         runner = self.model_runner
-        workspace = next(w for each in runner._builders() for w in getattr(each, "_workspaces", ()))
+        builders = metadata_builders(runner)
+        workspace = next(w for each in builders for w in getattr(each, "_workspaces", ()))
         return {
             **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
             "compiled_modules": sorted(

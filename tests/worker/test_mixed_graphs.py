@@ -15,7 +15,7 @@ from vllm.forward_context import (
 from tests.attention.test_backend import SCALES, Builder, Impl, host_metadata
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin.compat.config import graph_sizes
-from vllm_plugin.compat.runner import rehearse_one_graph_only
+from vllm_plugin.compat.runner import warm_up_one_graph_only
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 from vllm_plugin.worker import mixed_graphs
@@ -81,7 +81,7 @@ def make_runner(dtype):
     table = torch.zeros((REQUESTS, 64), dtype=torch.int32, device=DEVICE)
     return SimpleNamespace(
         vllm_config=config, device=torch.device(DEVICE), model=model,
-        max_num_reqs=REQUESTS, max_model_len=1024, prefixes=SimpleNamespace(can_be_shared=True),
+        max_num_reqs=REQUESTS, max_model_len=1024, cascade=SimpleNamespace(is_possible=True),
         attn_groups=[[SimpleNamespace(layer_names=list(layers), metadata_builders=[builder])]],
         block_tables=SimpleNamespace(input_block_tables=[table]),
     )  # fmt: skip
@@ -137,7 +137,7 @@ def test_padding_to_a_graph_adds_at_most_a_quarter_and_never_128_rows():
 def test_only_the_first_graph_is_rehearsed():
     rehearsed = []
     graphs = SimpleNamespace(_warmup_for_capture=rehearsed.append)
-    rehearse_one_graph_only(SimpleNamespace(cudagraph_manager=graphs))
+    warm_up_one_graph_only(SimpleNamespace(cudagraph_manager=graphs))
     for size in 64, 32, 16:
         graphs._warmup_for_capture(size)
     assert rehearsed == [64]

@@ -23,14 +23,14 @@ class Batch:
     max_query_len: int
     max_seq_len: int
     causal: bool = True
-    shares_prefixes: bool = False  # whether to look for them; the answers are the same
+    shares_prefixes: bool = False  # whether to use cascade attention; the answers are the same
 
     def unbounded(self) -> "Batch":
-        """Planned like this, it takes every pass and split, so that a warm-up compiles them all."""
+        """Lift the bounds, so that a warm-up plans every pass and split and compiles them all."""
         return replace(self, max_query_len=UNBOUNDED, max_seq_len=UNBOUNDED)
 
     def arguments(self) -> dict[str, Any]:
-        """For `ops.paged_attention`."""
+        """Return its keyword arguments for `ops.paged_attention`."""
         return {
             "block_table": self.block_table,
             "query_start_loc": self.query_start_loc,
@@ -62,13 +62,13 @@ def describe_batch(metadata: CommonAttentionMetadata) -> Batch:
 
 
 def lengths_on_host(metadata: CommonAttentionMetadata) -> tuple[np.ndarray, np.ndarray]:
-    """Where each request's tokens start, and an upper bound on its length: exact in a prompt."""
+    """Return where each request's tokens start, and a bound on its length: exact in a prompt."""
     starts, requests = metadata.query_start_loc_cpu, metadata.num_reqs
     return starts[: requests + 1].numpy(), metadata.seq_lens_cpu_upper_bound[:requests].numpy()
 
 
 def image_spans(metadata: CommonAttentionMetadata) -> list[tuple[int, int]]:
-    """The first and last row of the step for each image of which it holds two tokens or more."""
+    """Return the first and last row of each image of which the step has two tokens or more."""
     if metadata.max_query_len < 2 or not metadata.mm_req_doc_ranges:
         return []
     starts, lengths = lengths_on_host(metadata)
@@ -86,17 +86,17 @@ def image_spans(metadata: CommonAttentionMetadata) -> list[tuple[int, int]]:
 
 
 def typed(kv_cache: torch.Tensor) -> torch.Tensor:
-    """vLLM keeps an FP8 cache as bytes."""
+    """View an FP8 cache, which vLLM keeps as bytes, as FP8."""
     return kv_cache.view(torch.float8_e4m3fn) if kv_cache.dtype == torch.uint8 else kv_cache
 
 
 def cache_scales(layer: Any) -> dict[str, Any]:
-    """The kernels' arguments. They are ignored unless the cache is quantised."""
+    """Return a layer's KV scales as keyword arguments. Only an FP8 cache heeds them."""
     return {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float}
 
 
 def split_cache(kv_cache: torch.Tensor, head_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """vLLM's [blocks, kv_heads, block_size, d + d_v] view, in any layout, as the kernels' two."""
+    """Split vLLM's [blocks, kv_heads, block_size, d + d_v] view into the kernels' K and V."""
     by_token = typed(kv_cache).transpose(1, 2)
     k_cache, v_cache = by_token.split_with_sizes((head_size, by_token.shape[3] - head_size), 3)
     return k_cache, v_cache

@@ -11,7 +11,7 @@ FP8_CACHES = ("fp8", "fp8_e4m3")  # --kv-cache-dtype's names for e4m3
 
 
 def ask_for_breakable_graphs() -> None:
-    """Get piecewise graphs from a capture that pauses at each attention layer, not from a compiler.
+    """Get piecewise CUDA graphs by breaking the capture at attention, not from a compiler.
 
     vLLM decides this before it consults the platform, and only listens to the variable.
     """
@@ -19,7 +19,7 @@ def ask_for_breakable_graphs() -> None:
 
 
 def graph_defaults(config: "VllmConfig") -> Any:
-    """The largest graphs, in the form for which vLLM asks the platform for the sizes below them.
+    """Return the largest graph sizes, in the form that makes vLLM ask the platform for the rest.
 
     A step beyond them is launched from Python, so its kernels should outlast that. Releases before
     0.35 never ask. `--performance-mode interactivity` keeps vLLM's sizes.
@@ -33,8 +33,10 @@ def graph_defaults(config: "VllmConfig") -> Any:
 
 
 def graph_sizes(most: int, every_small_one: bool = False) -> list[int]:
-    """Four a doubling, since capture is most of a warm start and a product's tiles are wider than
-    these steps. From 1,024 rows on they are not, so there are eight."""
+    """Choose the token counts to capture: four to each power of two, and eight from 1,024 on.
+
+    Capture is most of a warm start, and below 1,024 rows a matmul's tiles are wider than the gaps.
+    """
     sizes = {1, 2, 4, 8, 16, 24, 32, 48, most, *range(32 if every_small_one else 0)}
     for power in range(6, most.bit_length()):
         sizes.update(range(1 << power, 2 << power, 1 << power - (2 if power < 10 else 3)))
@@ -63,7 +65,7 @@ def size_cache_from_measured_memory(config: "VllmConfig") -> None:
 
 
 def keep_images_in_one_chunk(config: "VllmConfig") -> None:
-    """A token that attends to the rest of its image needs that in the same step."""
+    """Forbid chunking inside an image whose tokens attend to one another in both directions."""
     if config.model_config is not None and config.model_config.is_mm_prefix_lm:
         config.scheduler_config.disable_chunked_mm_input = True
 

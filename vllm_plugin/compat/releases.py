@@ -20,7 +20,7 @@ SUPPORTED = tuple(NOTES)
 
 
 def is_older_than(release: str) -> bool:
-    """For a difference that no name of vLLM's gives away."""
+    """Compare the installed vLLM's version, for a difference that none of its names shows."""
     from packaging.version import Version
 
     return Version(Version(version("vllm")).base_version) < Version(release)
@@ -41,7 +41,7 @@ def contract_findings() -> "list[Finding]":
 
 
 def turned_off() -> set[str]:
-    """The optimisations that bypass code which an untested vLLM has changed.
+    """Return the optimisations that bypass code which an untested vLLM has changed.
 
     Each process finds them by itself, so workers on any machine follow their own vLLM.
     """

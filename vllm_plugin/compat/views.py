@@ -14,12 +14,12 @@ def _view_at(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def weak_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory without keeping it allocated, so that graphs can share one pool."""
+    """View a tensor without keeping it allocated, so that CUDA graphs can share one pool."""
     return _view_at(tensor, tensor.device)
 
 
 def device_view(pinned: torch.Tensor) -> torch.Tensor:
-    """Pinned host memory as a GPU tensor. Under unified addressing its address is valid there."""
+    """View pinned host memory as a GPU tensor, by unified virtual addressing (UVA)."""
     device = torch.device("cuda", torch.cuda.current_device())
     if not pinned.numel():
         return torch.empty_like(pinned, device=device)
@@ -34,7 +34,7 @@ def device_view(pinned: torch.Tensor) -> torch.Tensor:
 def shared_integers(
     shape: tuple[int, ...], device: torch.device
 ) -> tuple[np.ndarray, torch.Tensor]:
-    """Zeroed int32 host memory, as the host sees it and as `device` does."""
+    """Allocate zeroed int32 host memory, and return the host's view of it and `device`'s."""
     on_gpu = device.type != "cpu"
     memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
     return memory.numpy(), device_view(memory) if on_gpu else memory

@@ -1,4 +1,4 @@
-"""Mixtures of experts. vLLM's routers and expert products call its compiled extensions."""
+"""Mixtures of experts. vLLM's routers and expert matmuls call its compiled extensions."""
 
 from typing import Any, NoReturn
 
@@ -56,7 +56,7 @@ class TritonExpertsMethod(UnquantizedFusedMoEMethod):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        """vLLM's layer runs the shared experts itself."""
+        """Run the routed experts. vLLM's layer runs the shared ones itself."""
         return ops.fused_experts(
             x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids,
             activation=layer.activation.value, expert_map=layer.expert_map,
@@ -102,7 +102,7 @@ class TritonRouter(BaseRouter):
 
 
 def replace_routers(model: torch.nn.Module) -> None:
-    """A model that brings its own routing function keeps it."""
+    """Give each MoE layer our router, unless the model brings its own routing function."""
     for layer in [module for module in model.modules() if isinstance(module, MoERunner)]:
         kind = type(layer.router)
         if kind in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):

@@ -27,7 +27,7 @@ def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
 
 
 def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
-    """Each of these has products or sums that are not the plugin's invariant ones."""
+    """Yield the features whose matmuls or sums are not the plugin's batch-invariant ones."""
     model, parallel = config.model_config, config.parallel_config
     obstacles = {
         "quantised weights": model.quantization is not None,

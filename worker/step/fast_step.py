@@ -3,25 +3,23 @@
 Both paths keep a request's state in vLLM's own tensors, so it may cross at any step.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin.worker.decode_graphs import DecodeGraphs
-from vllm_plugin.worker.sampler import only_draws
-
-if TYPE_CHECKING:
-    from vllm_plugin.worker.model_runner import TritonModelRunner
+from vllm_plugin.worker.step.graphs import DecodeGraphs
+from vllm_plugin.worker.step.stages import STAGES
 
 
 class PendingTokens(AsyncModelRunnerOutput):
+    """The output of a step that may still be running."""
+
     def __init__(
-        self, output: ModelRunnerOutput, tokens: np.ndarray, scores: LogprobsTensors | None
+        self, output: ModelRunnerOutput, tokens: np.ndarray, logprobs: LogprobsTensors | None
     ) -> None:
-        self.model_runner_output, self._tokens, self._scores = output, tokens, scores
+        self.model_runner_output, self._tokens, self._logprobs = output, tokens, logprobs
         self._ended = torch.Event(blocking=True)
         self._ended.record()
 
@@ -29,8 +27,8 @@ class PendingTokens(AsyncModelRunnerOutput):
         self._ended.synchronize()
         output = self.model_runner_output
         output.sampled_token_ids = self._tokens[:, None].tolist()
-        if self._scores is not None:
-            output.logprobs = self._scores.tolists()
+        if self._logprobs is not None:
+            output.logprobs = self._logprobs.tolists()
         return output
 
     def get_kv_connector_output(self) -> None:
@@ -38,16 +36,19 @@ class PendingTokens(AsyncModelRunnerOutput):
 
 
 class FastStep:
-    def __init__(self, runner: "TritonModelRunner") -> None:
-        self._runner, self.graphs = runner, DecodeGraphs(runner)
+    """Takes the steps in which every request decodes one token and no stage objects."""
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self._runner, self._stages = runner, [stage(runner) for stage in STAGES]
+        self.graphs = DecodeGraphs(runner, self._stages)
         self._needs_graphs = runner.cudagraph_manager.needs_capture()
         self._request_ids: list[str] = []  # those that the device has been given
-        self._best = -1  # the most log-probabilities that one of them wants; -1 is none
+        self._num_logprobs = -1  # the most that one of them wants; -1 is none
 
     def try_step(self, step: SchedulerOutput) -> PendingTokens | None:
-        """None leaves the step, untouched, to vLLM's path."""
+        """Start the step, or return None and leave it, untouched, to vLLM's path."""
         if step.scheduled_new_reqs:
-            self._request_ids = []  # An id that comes back after preemption has another slot.
+            self._request_ids = []  # An id that comes back after preemption has another index.
             return None
         request_ids = step.scheduled_cached_reqs.req_ids
         rows = len(request_ids)
@@ -60,22 +61,25 @@ class FastStep:
         runner.finish_requests(step)
         runner.update_requests(step)
         (logits, sampled), tokens = self.graphs.run(rows)
-        scores = None
-        if self._best >= 0:
-            scores = runner.sampler.score(logits[:rows], sampled[:rows], self._best)
-            scores = scores.to_cpu_nonblocking()
-        return PendingTokens(ModelRunnerOutput(self._request_ids), tokens, scores)
+        logprobs = None
+        if self._num_logprobs >= 0:
+            logprobs = runner.sampler.compute_logprobs(
+                logits[:rows], sampled[:rows], self._num_logprobs
+            )
+            logprobs = logprobs.to_cpu_nonblocking()
+        return PendingTokens(ModelRunnerOutput(self._request_ids), tokens, logprobs)
 
     def _take_requests(self, step: SchedulerOutput) -> bool:
+        """Make the step's requests the present ones, if the fast step can serve them all."""
         cached, runner = step.scheduled_cached_reqs, self._runner
         if self._needs_graphs and len(cached.req_ids) > max(self.graphs.sizes, default=0):
             return False
         requests = runner.req_states
-        slots = np.array([requests.req_id_to_index[request] for request in cached.req_ids])
-        in_prompt = requests.prefill_len.np[slots] > cached.num_computed_tokens
-        if in_prompt.any() or not only_draws(runner.sampler, slots):
+        indices = np.array([requests.req_id_to_index[request] for request in cached.req_ids])
+        in_prompt = requests.prefill_len.np[indices] > cached.num_computed_tokens
+        if in_prompt.any() or not all(stage.admits(indices) for stage in self._stages):
             return False
-        self.graphs.set_requests(slots)
+        self.graphs.set_requests(indices)
         self._request_ids = list(cached.req_ids)
-        self._best = runner.sampler.sampling_states.max_num_logprobs(slots)
+        self._num_logprobs = runner.sampler.sampling_states.max_num_logprobs(indices)
         return True

@@ -1,0 +1,1 @@
+"""The fast step: a whole decode step as one CUDA graph, made of stages."""

@@ -1,0 +1,39 @@
+"""The stage that gathers block tables and plans attention."""
+
+import torch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.compat.batch import Batch
+from vllm_plugin.worker.block_tables import TritonBlockTables
+from vllm_plugin.worker.step.stage import Stage, Step
+
+
+class PlanAttention(Stage):
+    """Gives each layer its metadata and its slot mapping."""
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        super().__init__(runner)
+        self._query_starts = torch.arange(
+            runner.max_num_reqs + 1, dtype=torch.int32, device=runner.device
+        )
+
+    @staticmethod
+    def claims(component: object) -> bool:
+        # For local attention vLLM subclasses a builder, and rebuilds the batch on the host.
+        return type(component) in (TritonBlockTables, PagedMetadataBuilder, LatentMetadataBuilder)
+
+    def run(self, step: Step) -> None:
+        runner, tables, rows = self.runner, self.runner.block_tables.pinned, len(step.requests)
+        lengths = self._query_starts[: rows + 1], step.seq_lens
+        tables.gather(step.requests, *lengths, rows)
+        for index, groups in enumerate(runner.attn_groups):
+            table, slots = tables.batch_tables[index][:rows], tables.slot_mappings[index, :rows]
+            batch = Batch(
+                *lengths, table, rows, 1, runner.max_model_len, shares_prefixes=step.cascade
+            )
+            for group in groups:
+                names = group.layer_names
+                step.attn_metadata |= dict.fromkeys(names, group.metadata_builders[0].plan(batch))
+                step.slot_mappings |= dict.fromkeys(names, slots)
