@@ -110,7 +110,7 @@ class TritonPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin.refusals import refuse_unsupported
 
-        host_config.limit_length_to_dynamic_rope(vllm_config)
+        host_config.limit_default_length(vllm_config)
         refuse_unsupported(vllm_config)
         host_config.run_without_torch_compile(vllm_config)
         if vllm_config.quant_config is not None:

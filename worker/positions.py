@@ -41,7 +41,9 @@ def _positions_short_of(positions: int, name: str, module: nn.Module) -> int | N
     elif isinstance(module, (RotaryEmbeddingBase, Phi3LongRoPEScaledRotaryEmbedding)):
         rows = module.max_position_embeddings
     elif name.endswith(_LEARNED_TABLES) and "num_embeddings" in vars(module):
-        rows = vars(module)["num_embeddings"]
+        rows = vars(module)["num_embeddings"] - vars(module).get("offset", 0)  # as OPT has
+    elif (table := module._buffers.get("embed_positions")) is not None:  # GPT-J's rotary table
+        rows = len(table)
     return rows if rows < positions else None
 
 

@@ -59,6 +59,18 @@ def test_positions_past_a_learned_table_are_refused(tmp_path, settings):
 
 @slow
 @pytest.mark.parametrize(
+    ("model_type", "sizes"), [("opt", {"ffn_dim": 96}), ("gptj", {"rotary_dim": 16})]
+)
+def test_other_families_tables_are_counted_right(tmp_path, model_type, sizes):
+    sizes = sizes | {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = build_model(tmp_path, model_type, vocab_size=320, **SHORT, **sizes)
+    refusal = pytest.raises(UnsupportedError, match=r"has 32 positions\. Pass --max-model-len 32")
+    with refusal, forked.engine(model, ALLOW_LONG, max_model_len=33):
+        pass
+
+
+@slow
+@pytest.mark.parametrize(
     "changes",
     [
         {"rope_parameters": LINEAR | {"factor": 2}},

@@ -94,3 +94,11 @@ def test_a_setting_that_vllms_model_would_ignore(tmp_path, family, config, named
     configure(tmp_path, *family, config=config)  # The decoder heeds it.
     with pytest.raises(UnsupportedError, match=f"{named}.*trained_by.*--model-impl transformers"):
         configure(tmp_path, *family, config=config | {"trained_by": "me"})
+
+
+@pytest.mark.slow
+def test_robertas_positions_begin_after_its_padding(tmp_path):
+    model = tmp_path, "RobertaForSequenceClassification", "roberta", {"pad_token_id": 1}
+    assert configure(*model).model_config.max_model_len == TINY["max_position_embeddings"] - 2
+    with pytest.raises(UnsupportedError, match="510 positions"):
+        configure(*model, max_model_len=511)

@@ -146,6 +146,25 @@ def test_a_plugin_named_vllm_is_checked(findings, tmp_path, options, file, given
     assert [finding["symbol"] for finding in found] == ["vllm.core.A"]
 
 
+@pytest.mark.parametrize(
+    ("file", "other"),
+    [
+        ("one/pk/__init__.py", "two/pk/__init__.py"),
+        ("two/pk/__init__.py", "one/pk/__init__.py"),
+        ("pk/tools/ours.py", "pk/other.py"),
+    ],
+)
+def test_no_package_hides_another(findings, tmp_path, options, file, other):
+    root = write_tree(tmp_path / "both", {file: "from vllm.core import A", other: "import vllm"})
+    found = findings(write_tree(tmp_path / "new", NEW), *options, "--plugin", root)
+    assert [finding["file"] for finding in found] == [file]
+
+
+def test_a_malformed_pyproject_is_named(run, plugin, options):
+    write_tree(plugin, {"pyproject.toml": "[tool.setuptools]\npackage-dir = 'src'"})
+    assert_refused(run(options[-1], *options), "pyproject.toml", "package-dir")
+
+
 def test_a_copy_of_vllm_is_no_plugin_and_no_part_of_one(run, findings, plugin, options):
     marks = "envs.py", "sampling_params.py", "platforms/interface.py"
     write_tree(plugin, vllm_files(dict.fromkeys(marks, "import vllm.absent")))

@@ -33,6 +33,7 @@ CONFIG = """
         ("from vllm.core import *\ndef f(other):\n    return other, len, helper", 3),
         ("NAME = 'helper'\nresolve_name(f'vllm.core:{NAME}')", 2),
         ("from vllm import core\ncore.helper", 2),
+        ("import importlib\ncore = importlib.import_module('vllm.core')\ncore.helper", 3),
         ("import vllm.core\nvllm.core.helper", 2),
         ("def f():\n    import vllm.core as c\n    c.helper", 3),
         ("from vllm import core\ngetattr(core, 'helper')", 2),

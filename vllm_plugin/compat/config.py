@@ -85,8 +85,18 @@ def dynamic_rope_limit(model: "ModelConfig") -> int | None:
     return int(config.max_position_embeddings)
 
 
-def limit_length_to_dynamic_rope(config: "VllmConfig") -> None:
-    """Lower the default length, which vLLM multiplies by the scaling factor, to that table's."""
+def roberta_limit(model: "ModelConfig") -> int | None:
+    """Return how many positions a RoBERTa has. Its table's first rows are for padding."""
+    config = model.hf_text_config
+    is_learned = getattr(config, "position_embedding_type", "absolute") == "absolute"
+    if config.model_type not in ("roberta", "xlm-roberta", "camembert") or not is_learned:
+        return None
+    return int(config.max_position_embeddings - config.pad_token_id - 1)
+
+
+def limit_default_length(config: "VllmConfig") -> None:
+    """Lower the default length where vLLM derives a greater one than the model's table has."""
     model = config.model_config
     if model is not None and model.original_max_model_len in (None, -1):
-        model.max_model_len = min(model.max_model_len, dynamic_rope_limit(model) or sys.maxsize)
+        limit = dynamic_rope_limit(model) or roberta_limit(model) or sys.maxsize
+        model.max_model_len = min(model.max_model_len, limit)

@@ -6,7 +6,7 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_plugin.compat.config import dynamic_rope_limit
+from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
 
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
@@ -36,6 +36,8 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     if (limit := dynamic_rope_limit(model)) and model.max_model_len > limit:
         what = f"dynamic rotary scaling beyond {limit} tokens in {name}"
         yield what, f"Pass --max-model-len {limit}"
+    if (limit := roberta_limit(model)) and model.max_model_len > limit:
+        yield f"more than the {limit} positions of {name}", f"Pass --max-model-len {limit}"
 
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:

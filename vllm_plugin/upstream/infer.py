@@ -67,6 +67,10 @@ class Inference:
                 for cls in self.lineages.of(scope.cls).classes:
                     if scope.function in syntax(cls).body:
                         return Value(cls, is_instance=True, receiver=scope.cls)
+            case ast.Call(args=[ast.Constant(value=str(name))]) if (
+                last_name(node) == "import_module"
+            ):
+                return self._value_of(self.tree.module(name)) if is_host(name) else None
             case ast.Call(func=function) if callee := self.evaluate(function, scope):
                 if callee == DATA:
                     return DATA

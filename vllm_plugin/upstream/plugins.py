@@ -49,9 +49,16 @@ def _folders(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
             starts += filter(os.path.islink, (os.path.join(folder, name) for name in subfolders))
 
 
+def _is_tooling(name: str) -> bool:
+    return name in ("setup.py", "conftest.py") or name.startswith("test_")
+
+
 def _sources(root: Path) -> Iterator[Path]:
     for folder, subfolders, files in _folders(root):
-        skipped = _NEVER_SHIPPED if "__init__.py" in files else _NEVER_SHIPPED | _BESIDE_PACKAGES
+        modules = sorted(name for name in files if name.endswith(".py") and not _is_tooling(name))
+        is_a_project = Path(folder) == root or {"setup.py", "pyproject.toml"} & {*files}
+        is_a_package = "__init__.py" in files or (modules and not is_a_project)
+        skipped = _NEVER_SHIPPED if is_a_package else _NEVER_SHIPPED | _BESIDE_PACKAGES
         subfolders[:] = sorted(
             name
             for name in subfolders
@@ -60,10 +67,7 @@ def _sources(root: Path) -> Iterator[Path]:
             and not Path(folder, name, "pyvenv.cfg").exists()
             and not Path(folder, name, "conda-meta").exists()
         )
-        for name in sorted(files):
-            is_tooling = name in ("setup.py", "conftest.py") or name.startswith("test_")
-            if name.endswith(".py") and not is_tooling:
-                yield Path(folder, name)
+        yield from (Path(folder, name) for name in modules)
 
 
 def _module_name(file: Path, root: Path, packages: dict[Path, str]) -> str:
@@ -87,10 +91,10 @@ def _package_folders(root: Path) -> dict[Path, str]:
     file = root / "pyproject.toml"
     try:
         project = tomllib.loads(file.read_text()) if file.is_file() else {}
-    except ValueError as error:
-        raise InputError(f"cannot read {file}: {error}") from error
-    folders = project.get("tool", {}).get("setuptools", {}).get("package-dir", {})
-    return {root / folder: name for name, folder in folders.items()}
+        folders = project.get("tool", {}).get("setuptools", {}).get("package-dir", {})
+        return {root / folder: name for name, folder in folders.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read tool.setuptools.package-dir in {file}: {error}") from error
 
 
 def at(path: Path) -> Plugin:
@@ -103,8 +107,13 @@ def at(path: Path) -> Plugin:
     root, files = (found, list(_sources(found))) if found.is_dir() else (found.parent, [found])
     if not any(file.suffix == ".py" for file in files):
         raise InputError(f"the plugin {path} has no Python source")
-    packages = _package_folders(root)
-    return Plugin(str(path), root, {_module_name(file, root, packages): file for file in files})
+    packages, modules = _package_folders(root), {}
+    for file in files:
+        name = _module_name(file, root, packages)
+        if name in modules:  # Two packages have one name, so the second goes by its path.
+            name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        modules[name] = file
+    return Plugin(str(path), root, modules)
 
 
 def own() -> Plugin:
