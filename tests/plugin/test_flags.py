@@ -143,5 +143,5 @@ def test_llm_warns_of_those_and_of_no_others(tmp_path, parser, idle, monkeypatch
 
 
 def test_every_refused_flag_is_documented():
-    page = (ROOT / "docs" / "deployment.md").read_text()
+    page = (ROOT / "docs" / "refused.md").read_text()
     assert [flag for flag in EXAMPLES if f"`--{flag}" not in page] == []
