@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 class Layers(NamedTuple):
     """What a config says of its model's layers."""
 
-    count: int
+    depth: int
     are_text_only: bool  # Otherwise they may hold tensors for a modality that is turned off.
 
 
@@ -87,7 +87,7 @@ def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
     reordering = {name for each in readings for name in each.reordering}
     used = whole | cut
     modules = {name.rpartition(".")[0] for name in used}
-    stray = _layers_beyond(shapes.keys(), used, layers.count) if layers else set()
+    stray = _layers_beyond(shapes.keys(), used, layers.depth) if layers else set()
     if layers and layers.are_text_only:
         stray |= _unknown_modules(shapes.keys(), used)
     for name, shape in shapes.items():
