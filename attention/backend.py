@@ -16,7 +16,7 @@ from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, MAX_HEAD_S
 class PagedAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16", *FP8_CACHES]
-    # A separate cache write can stay inside a piecewise graph, or be fused into an earlier kernel.
+    # A separate cache write can stay in a piecewise CUDA graph, or fuse into an earlier kernel.
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -61,7 +61,10 @@ class PagedAttentionBackend(AttentionBackend):
 
     @classmethod
     def refuse_unsupported(cls, layer: AttentionSelectorConfig) -> None:
-        """vLLM's own validation knows every feature that a layer can ask for, new ones too."""
+        """Raise UnsupportedError if the layer needs a feature that this backend lacks.
+
+        It uses vLLM's validation, which knows every feature that a layer can ask for, new ones too.
+        """
         reasons = cls.validate_configuration(device_capability=None, **layer._asdict())
         if not reasons:
             return

@@ -1,6 +1,6 @@
-"""Attention without a cache or causality: each request's tokens see one another.
+"""Encoder-only attention: bidirectional within each request, and without a KV cache.
 
-The kernel reads keys from blocks, so they are first copied into some that last for one layer.
+The kernel reads paged keys and values, so each layer first copies them into temporary blocks.
 """
 
 from dataclasses import dataclass, replace
@@ -27,16 +27,17 @@ class EncoderMetadataBuilder(PagedMetadataBuilder):
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.NEVER
 
     def plan(self, batch: Batch) -> EncoderMetadata:
+        """Lay the requests out in temporary blocks, and plan non-causal attention over those."""
         starts, requests = batch.query_start_loc, len(batch.seq_lens)
 
-        def count(size: int) -> torch.Tensor:
+        def arange(size: int) -> torch.Tensor:
             return torch.arange(size, dtype=torch.int32, device=self.device)
 
-        # Each request starts a block. The padding behind the last counts as one more.
-        first_blocks, token = starts // BLOCK_SIZE + count(requests + 1), count(batch.num_tokens)
+        # Each request starts a block. The padding after the last counts as one more.
+        first_blocks, token = starts // BLOCK_SIZE + arange(requests + 1), arange(batch.num_tokens)
         request = torch.bucketize(token, starts[1:], right=True)
         slots = token + (first_blocks * BLOCK_SIZE - starts)[request]
-        table = first_blocks[:-1, None] + count(ceil_div(batch.max_query_len, BLOCK_SIZE))
+        table = first_blocks[:-1, None] + arange(ceil_div(batch.max_query_len, BLOCK_SIZE))
         batch = replace(batch, seq_lens=starts.diff(), block_table=table, causal=False)
         planned = super().plan(batch)
         blocks = batch.num_tokens // BLOCK_SIZE + requests + 2
@@ -58,7 +59,7 @@ class EncoderAttentionImpl(PagedAttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
-        tokens = attn_metadata.batch.num_tokens  # without a graph's padding
+        tokens = attn_metadata.batch.num_tokens  # without a CUDA graph's padding
         output[tokens:].zero_()
         query, key, value, out = (each[:tokens] for each in (query, key, value, output))
         sizes = attn_metadata.blocks, BLOCK_SIZE, key.shape[1], key.shape[2] + value.shape[2]

@@ -1,8 +1,9 @@
-"""Attention in both directions within each image of a prompt, as Gemma has it.
+"""Bidirectional attention within each image of a prompt, as in Gemma.
 
-The causal call leaves out the keys that follow a query in its image. Read backwards, those are a
-causal request again, so a second call adds them. vLLM's scheduler never ends a chunk inside an
-image, and where a prefix hit does, the tokens that remain need no cached key in this call.
+The causal call leaves out the keys that follow a query in its image. In reverse order those are a
+causal request again, so a second call merges them in by LSE. vLLM's scheduler never ends a chunk
+inside an image, and where a prefix-cache hit does, the remaining tokens need no cached key in this
+call.
 """
 
 from dataclasses import dataclass, replace
@@ -24,8 +25,8 @@ from vllm_plugin.ops.shapes import ceil_div
 
 
 @dataclass(slots=True)
-class Backwards:
-    """One request for each image. Its query i is the token before its key i."""
+class ReversedImages:
+    """A batch with one request for each image, reversed. Query i is the token before key i."""
 
     batch: Batch
     plans: dict[ops.AttentionShape, ops.AttentionPlan]
@@ -36,11 +37,11 @@ class Backwards:
 
 @dataclass(slots=True)
 class ImageMetadata(PagedMetadata):
-    backwards: Backwards | None = None
+    images: ReversedImages | None = None
 
 
 def _without_window(shape: ops.AttentionShape) -> ops.AttentionShape:
-    """A window only looks back."""
+    """Drop the sliding window, which limits only the keys before a query."""
     return replace(shape, window=None)
 
 
@@ -48,7 +49,7 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         shapes = {_without_window(workspace.shape) for workspace in self._workspaces}
-        self._backwards_workspaces = [self._make_workspace(shape) for shape in shapes]
+        self._reversed_workspaces = [self._make_workspace(shape) for shape in shapes]
 
     def build(
         self,
@@ -62,10 +63,10 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
             spans = [(0, causal.batch.num_tokens - 1)]
         if not spans:
             return causal
-        backwards = self._plan_backwards(spans, common_attn_metadata.slot_mapping)
-        return ImageMetadata(causal.batch, causal.plans, backwards=backwards)
+        images = self._plan_reversed(spans, common_attn_metadata.slot_mapping)
+        return ImageMetadata(causal.batch, causal.plans, images=images)
 
-    def _plan_backwards(self, spans: list[tuple[int, int]], slots: torch.Tensor) -> Backwards:
+    def _plan_reversed(self, spans: list[tuple[int, int]], slots: torch.Tensor) -> ReversedImages:
         def on_device(values: np.ndarray, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return async_tensor_h2d(values.tolist(), dtype=dtype, device=self.device)
 
@@ -80,9 +81,9 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
         batch = Batch(*tensors, int(starts[-1]), longest, longest)
         if self.warming_up:
             batch = batch.unbounded()
-        return Backwards(
+        return ReversedImages(
             batch,
-            {each.shape: plan_batch(batch, each) for each in self._backwards_workspaces},
+            {each.shape: plan_batch(batch, each) for each in self._reversed_workspaces},
             on_device(np.concatenate(keys) - 1, torch.int64),
             slots[on_device(np.concatenate(blocks), torch.int64)].view(-1, BLOCK_SIZE),
             self.warming_up,
@@ -94,10 +95,10 @@ class ImageAttentionImpl(PagedAttentionImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Gemma 4's full layers stay causal. Its own way to say so is not replayed by a graph.
+        # Gemma 4's full layers stay causal. A CUDA graph does not replay the model's own switch.
         config = get_current_vllm_config().model_config.hf_text_config
         only_in_windows = getattr(config, "use_bidirectional_attention", None) == "vision"
-        self.looks_ahead = self.window is not None or not only_in_windows
+        self.bidirectional = self.window is not None or not only_in_windows
 
     def forward(
         self,
@@ -111,29 +112,29 @@ class ImageAttentionImpl(PagedAttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        backwards = getattr(attn_metadata, "backwards", None) if self.looks_ahead else None
-        if backwards is None or backwards.warming_up:
+        images = getattr(attn_metadata, "images", None) if self.bidirectional else None
+        if images is None or images.warming_up:
             super().forward(layer, query, key, value, kv_cache, attn_metadata, output)
-        if backwards is None:
+        if images is None:
             return output
-        log_sums = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
-        causal = replace(attn_metadata, log_sums=log_sums)
+        lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
+        causal = replace(attn_metadata, lse=lse)
         super().forward(layer, query, key, value, kv_cache, causal, output)
 
-        # From the cache, since a layer that shares another's has no keys of its own.
-        rows, slots, block_size = backwards.query_tokens, backwards.key_slots, kv_cache.shape[2]
+        # Gather from the cache, since a KV-sharing layer has no keys of its own.
+        rows, slots, block_size = images.query_tokens, images.key_slots, kv_cache.shape[2]
         blocks = kv_cache[slots // block_size, :, slots % block_size].contiguous().transpose(1, 2)
         k_cache, v_cache = split_cache(blocks, self.head_size)
         output[rows] = ops.paged_attention(
             query[rows],
             k_cache,
             v_cache,
-            **backwards.batch.arguments(),
+            **images.batch.arguments(),
             scale=self.scale,
             softcap=self.softcap,
-            plan=backwards.plans[_without_window(self.shape_of(layer))],
+            plan=images.plans[_without_window(self.shape_of(layer))],
             out=output[rows],
-            log_sums=log_sums[rows],
+            log_sums=lse[rows],
             **cache_scales(layer),
         )
         return output

@@ -10,7 +10,7 @@ from vllm_plugin.attention.metadata import PagedMetadata
 from vllm_plugin.compat.batch import cache_scales, split_cache
 from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
-from vllm_plugin.ops.attention.upcast import WIDENED_BYTES
+from vllm_plugin.ops.attention.upcast import UPCAST_BUFFER_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
@@ -55,7 +55,7 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
         self._shape: ops.AttentionShape | None = None
 
     def shape_of(self, layer: Any) -> ops.AttentionShape:
-        """vLLM tells the V size and the dtype only to the layer that holds this object."""
+        """Return the layer's shape. vLLM gives the V head size and the dtype only to `layer`."""
         if self._shape is None:
             sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
             fp8_cache = self.kv_cache_dtype in FP8_CACHES
@@ -87,16 +87,16 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM measures memory before there is a cache
             if self.kv_cache_dtype in FP8_CACHES:
-                query.new_empty(WIDENED_BYTES, dtype=torch.uint8)
+                query.new_empty(UPCAST_BUFFER_BYTES, dtype=torch.uint8)
             if output_block_scale is not None:
                 output_block_scale.zero_()
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
         k_cache, v_cache = split_cache(kv_cache, self.head_size)
-        rounding: dict[str, Any] = {}  # A target's own attention is never asked to.
+        quantisation: dict[str, Any] = {}  # A target's own attention never gets these.
         if output_block_scale is not None:
-            rounding["out_scales"] = output_block_scale
+            quantisation["out_scales"] = output_block_scale
         return ops.paged_attention(
             query,
             k_cache,
@@ -109,7 +109,7 @@ class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
             alibi_slopes=self.alibi_slopes,
             plan=attn_metadata.plans[self.shape_of(layer)],
             out=output,
-            log_sums=attn_metadata.log_sums,
+            log_sums=attn_metadata.lse,
             **cache_scales(layer),
-            **rounding,
+            **quantisation,
         )

@@ -20,13 +20,16 @@ class PagedMetadata:
     batch: Batch
     plans: dict[ops.AttentionShape, ops.AttentionPlan]
     slot_mapping: torch.Tensor | None = None  # for an encoder's keys; vLLM sets cross-attention's
-    log_sums: torch.Tensor | None = None  # for a layer that goes on to add more keys
+    lse: torch.Tensor | None = None  # for a layer that merges in more keys
 
 
 def make_workspace(
     config: VllmConfig, shape: ops.AttentionShape, device: torch.device, cache_spec: Any = None
 ) -> ops.AttentionWorkspace:
-    """Before there is a cache, its blocks are taken to be the config's."""
+    """Make a workspace for the scheduler's limits.
+
+    Before there is a `cache_spec`, the block size is the config's.
+    """
     scheduler, cache = config.scheduler_config, config.cache_config
     return ops.AttentionWorkspace(
         shape,
@@ -55,9 +58,9 @@ def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.Attention
 
 
 class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
-    """Never waits for the device: it launches the plan kernel and reads only the host's bounds."""
+    """A builder that never synchronises: it launches the plan kernel from the host's bounds."""
 
-    # A graph keeps the passes that it captured, and those depend on the longest query.
+    # A CUDA graph keeps the passes that it captured, and those depend on the longest query.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
@@ -70,7 +73,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.warming_up = False  # While set, a dummy step compiles every kernel.
-        self.prefixes_pay = False  # The runner sets it before a step.
+        self.prefixes_pay = False  # The runner sets it before each step.
         layers = vllm_config.compilation_config.static_forward_context
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
@@ -81,8 +84,8 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
 
     @property
     def sharing_heads(self) -> int:
-        """The KV heads of a layer that can read shared prefixes once, or 0."""
-        return max((each.shape.kv_heads for each in self._workspaces if each.sharing), default=0)
+        """The KV heads of a layer that can use cascade attention, or 0."""
+        return max((each.shape.kv_heads for each in self._workspaces if each.cascade), default=0)
 
     def build(
         self,
@@ -91,13 +94,13 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         fast_build: bool = False,
     ) -> PagedMetadata:
         batch = describe_batch(common_attn_metadata)
-        # With one token a request, vLLM may replay a graph, which was captured without sharing.
+        # For pure decode, vLLM may replay a CUDA graph captured without cascade attention.
         if self.prefixes_pay and batch.max_query_len > 1:
             batch = replace(batch, shares_prefixes=True)
         return self.plan(batch)
 
     def update_draft_decode_metadata(self, metadata: PagedMetadata) -> None:
-        """Plans for the device's new lengths, so that one graph holds all of a drafter's steps."""
+        """Plan again from the device's lengths, so that one CUDA graph holds all draft steps."""
         metadata.plans = self.plan(metadata.batch).plans
 
     def plan(self, batch: Batch) -> PagedMetadata:

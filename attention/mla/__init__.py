@@ -1,5 +1,6 @@
-"""Multi-head latent attention (MLA), whose cache holds one short vector a token for all heads.
+"""Multi-head latent attention (MLA), whose cache holds one latent vector a token for all heads.
 
-A request with few new tokens is *absorbed*: its queries are moved into the latent space, and attend
-there. For a longer one that costs more arithmetic than to *expand* the latents to keys and values.
+A request with few new tokens is *absorbed*: its queries are projected into the latent space, and
+attend there as MQA. For a longer one it takes fewer FLOPs to *expand* (up-project) the latents to
+keys and values, and run MHA.
 """

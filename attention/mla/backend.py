@@ -1,4 +1,4 @@
-"""The latent attention backend."""
+"""The MLA backend."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from vllm_plugin.ops.shapes import MAX_HEAD_SIZE, MAX_REST_SIZE
 
 
 class NoPrefillBackend:
-    """vLLM's layer builds a second backend for prompts. Ours takes those itself."""
+    """A placeholder for the prefill backend that vLLM's MLA layer builds. Ours runs prefill too."""
 
     def __init__(self, **_: Any) -> None:
         pass

@@ -1,4 +1,4 @@
-"""One latent attention layer's calls to the kernels."""
+"""One MLA layer's calls to the kernels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from vllm_plugin import ops
-from vllm_plugin.attention.mla.metadata import LatentMetadata
+from vllm_plugin.attention.mla.metadata import MLAMetadata
 from vllm_plugin.compat.batch import cache_scales, typed
 from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
@@ -18,7 +18,7 @@ from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 from vllm_plugin.ops.quantised.latents import round_latent_values
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, doublings
 
-_EXPANDED_BYTES = 1 << 29
+_MAX_EXPANDED_BYTES = 1 << 29
 
 
 def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> None:
@@ -27,7 +27,7 @@ def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> No
         scales[token:].zero_()
 
 
-class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
+class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
     def __init__(
         self,
         num_heads: int,
@@ -53,9 +53,9 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         )
         # No more than vLLM expands when it measures memory, unless a step's new tokens need it.
         self._token_size = num_heads * (qk_nope_head_dim + v_head_dim) + head_size
-        measured = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
-        self.most_expanded_tokens = max(
-            min(measured, _EXPANDED_BYTES // (self._token_size * dtype.itemsize)),
+        profiled = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        self.max_expanded_tokens = max(
+            min(profiled, _MAX_EXPANDED_BYTES // (self._token_size * dtype.itemsize)),
             config.scheduler_config.max_num_batched_tokens + 3 * config.cache_config.block_size,
         )
 
@@ -63,8 +63,8 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         return self.absorbed_shape
 
     def warm_up(self, layer: Any) -> None:
-        """A quantised kv_b_proj has a tile for each doubling of a round's keys."""
-        latents = layer.W_UV.new_zeros((min(self.most_expanded_tokens, MOST_ROWS), self.head_size))
+        """Compile a quantised kv_b_proj, which has a tile for each power-of-two bucket of keys."""
+        latents = layer.W_UV.new_zeros((min(self.max_expanded_tokens, MOST_ROWS), self.head_size))
         for keys in doublings(BLOCK_SIZE_MULTIPLE, len(latents)):
             layer.kv_b_proj(latents[:keys, : self.absorbed_shape.head_size])
 
@@ -81,9 +81,10 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
         neox: bool,
         rounded: RoundedRows | None = None,
     ) -> torch.Tensor:
-        """q is [tokens, heads, plain + rotated]. Neither it nor `latent` is rotated yet.
+        """Apply the rotary embedding, normalise and cache `latent`, and compute attention.
 
-        The result goes to `rounded` if there is one, with a scale for each head.
+        q is [tokens, heads, nope + rope]. If `rounded` is given, the output is quantised into it,
+        with a scale for each head.
         """
         shape, (_, layer, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
         if slots is not None:
@@ -104,8 +105,8 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
     ) -> None:
         metadata, layer, cache, _ = get_attention_context(layer_name)
         if metadata is None:  # vLLM measures memory before there is a cache
-            joined = 0 if scales is None else out.numel()
-            q.new_empty(self.most_expanded_tokens * self._token_size + joined)
+            unquantised = 0 if scales is None else out.numel()
+            q.new_empty(self.max_expanded_tokens * self._token_size + unquantised)
             _zero_from(0, out, scales)
         else:
             self.attend_over(cache, metadata, layer, q, out, scales)
@@ -113,22 +114,22 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
     def attend_over(
         self,
         cache: torch.Tensor,
-        metadata: LatentMetadata,
+        metadata: MLAMetadata,
         layer: Any,
         q: torch.Tensor,
         out: torch.Tensor,
         scales: torch.Tensor | None = None,
     ) -> None:
-        """With `scales`, `out` is FP8."""
-        if scales is not None and len(metadata.expansions) > 1:  # Rounds add to each other's rows.
-            self.attend_over(cache, metadata, layer, q, joined := q.new_empty(out.shape))
-            rounded = RoundedRows(out.flatten(1), scales, out.shape[2], q.dtype)
-            round_inputs(joined.flatten(1), rounded.group, out=rounded)
+        """Compute the absorbed requests, then the expanded ones. With `scales`, `out` is FP8."""
+        if scales is not None and len(metadata.expansions) > 1:  # Chunks merge into the same rows.
+            self.attend_over(cache, metadata, layer, q, unquantised := q.new_empty(out.shape))
+            quantised = RoundedRows(out.flatten(1), scales, out.shape[2], q.dtype)
+            round_inputs(unquantised.flatten(1), quantised.group, out=quantised)
             return
-        plain = self.expanded_shape.head_size
+        nope_size = self.expanded_shape.head_size
         if tokens := metadata.batch.num_tokens:
-            absorbed = torch.bmm(q[:tokens, :, :plain].transpose(0, 1), layer.W_UK_T)
-            queries = absorbed.transpose(0, 1), q[:tokens, :, plain:]
+            absorbed = torch.bmm(q[:tokens, :, :nope_size].transpose(0, 1), layer.W_UK_T)
+            queries = absorbed.transpose(0, 1), q[:tokens, :, nope_size:]
             latents, _ = self.forward_mqa(queries, cache, metadata, layer)
             if scales is None:
                 torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
@@ -138,35 +139,37 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
             self._attend_expanded(cache, metadata, layer, q, out, scales)
 
     def forward_mqa(
-        self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
+        self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: MLAMetadata, layer: Any
     ) -> tuple[torch.Tensor, None]:
+        """Compute absorbed attention in the latent space. `q` is its (nope, rope) parts."""
         shape, batch = self.absorbed_shape, attn_metadata.batch
         sizes = shape.head_size, shape.rest_size
-        latents, rotated = typed(kv_c_and_k_pe_cache).unsqueeze(2).split_with_sizes(sizes, 3)
+        latents, k_rope = typed(kv_c_and_k_pe_cache).unsqueeze(2).split_with_sizes(sizes, 3)
         out = ops.paged_attention(
             q[0], latents, None, **batch.arguments(), scale=self.scale,
-            q_rest=q[1], k_rest=rotated, plan=attn_metadata.plans[shape], **cache_scales(layer),
+            q_rest=q[1], k_rest=k_rope, plan=attn_metadata.plans[shape], **cache_scales(layer),
         )  # fmt: skip
         return out, None
 
     def _attend_expanded(
         self,
         cache: torch.Tensor,
-        metadata: LatentMetadata,
+        metadata: MLAMetadata,
         layer: Any,
         q: torch.Tensor,
         out: torch.Tensor,
         scales: torch.Tensor | None,
     ) -> None:
+        """Up-project each chunk's latents to keys and values, attend, and merge by LSE."""
         shape, rank = self.expanded_shape, self.absorbed_shape.head_size
-        log_sums = None
+        lse = None
         if scales is None:
-            log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
-        for expansion in metadata.expansions:
-            batch, latents = expansion.batch, cache.index_select(0, expansion.blocks)
+            lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        for chunk in metadata.expansions:
+            batch, latents = chunk.batch, cache.index_select(0, chunk.blocks)
             if latents.dtype != q.dtype:
                 latents = typed(latents).to(q.dtype).mul_(cache_scales(layer)["k_scale"])
-            tokens = slice(expansion.first_token, expansion.first_token + batch.num_tokens)
+            tokens = slice(chunk.first_token, chunk.first_token + batch.num_tokens)
             expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
             expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
             expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
@@ -175,10 +178,10 @@ class LatentAttentionImpl(MLAAttentionImpl[LatentMetadata]):
                 q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
                 k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
-                log_sums=None if log_sums is None else log_sums[tokens],
+                log_sums=None if lse is None else lse[tokens],
                 out_scales=None if scales is None else scales[tokens],
-                out=out[tokens], plan=metadata.plan(expansion),
+                out=out[tokens], plan=metadata.plan(chunk),
             )  # fmt: skip
-            del latents, expanded, k, v  # or two rounds' would be held at once
+            del latents, expanded, k, v  # or two chunks' would be held at once
         if tokens.stop < out.shape[0]:
             _zero_from(tokens.stop, out, scales)

@@ -1,4 +1,4 @@
-"""What a step's latent attention layers share."""
+"""The metadata that a step's MLA layers share."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,17 +11,17 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_plugin import ops
 from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder, plan_batch
-from vllm_plugin.attention.mla.rounds import Round, divide_into_rounds
+from vllm_plugin.attention.mla.chunks import Chunk, divide_into_chunks
 from vllm_plugin.compat.batch import Batch, describe_batch, lengths_on_host
 from vllm_plugin.ops.shapes import ceil_div
 
-# In arithmetic the two ways cost the same near 170 tokens, but expanding runs nearer the peak.
-MOST_ABSORBED_TOKENS = 64
+# Both paths take equal FLOPs near 170 tokens, but the expanded one runs nearer peak throughput.
+MAX_ABSORBED_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Expansion:
-    """One round, as a batch over a paged cache that holds the expansion of `blocks`, in order."""
+    """One chunk, as a batch over a paged cache that holds `blocks` up-projected, in order."""
 
     first_token: int
     blocks: torch.Tensor
@@ -29,16 +29,16 @@ class Expansion:
 
 
 @dataclass(slots=True)
-class LatentMetadata(PagedMetadata):
-    """`batch` is the leading requests, which are absorbed."""
+class MLAMetadata(PagedMetadata):
+    """A step's MLA work. `batch` holds the leading requests, which are absorbed."""
 
     expansions: tuple[Expansion, ...] = ()
     workspace: ops.AttentionWorkspace | None = None
-    only_plan: ops.AttentionPlan | None = None  # Several rounds take turns in the workspace.
+    only_plan: ops.AttentionPlan | None = None  # Several chunks share the workspace, so replan.
 
-    def plan(self, expansion: Expansion) -> ops.AttentionPlan:
+    def plan(self, chunk: Expansion) -> ops.AttentionPlan:
         assert self.workspace is not None
-        return self.only_plan or plan_batch(expansion.batch, self.workspace)
+        return self.only_plan or plan_batch(chunk.batch, self.workspace)
 
 
 class LatentMetadataBuilder(PagedMetadataBuilder):
@@ -52,42 +52,42 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
         self._block_size = kv_cache_spec.block_size
-        self.capacity = impl.most_expanded_tokens // self._block_size  # blocks in one round
+        self.capacity = impl.max_expanded_tokens // self._block_size  # blocks in one chunk
         self._expanded = self._make_workspace(impl.expanded_shape)
-        self._most_absorbed = max(MOST_ABSORBED_TOKENS, 1 + vllm_config.num_speculative_tokens)
+        self._max_absorbed = max(MAX_ABSORBED_TOKENS, 1 + vllm_config.num_speculative_tokens)
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> LatentMetadata:
+    ) -> MLAMetadata:
         batch = describe_batch(common_attn_metadata)
-        if batch.max_query_len <= self._most_absorbed and not self.warming_up:
+        if batch.max_query_len <= self._max_absorbed and not self.warming_up:
             return self.plan(batch)
-        # vLLM puts the shortest first. In another order more is expanded, which is as right.
+        # vLLM puts the shortest first. Another order expands more, and is still correct.
         starts, seq_lens = lengths_on_host(common_attn_metadata)
-        short = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._most_absorbed))
-        blocks = [ceil_div(length, self._block_size) for length in seq_lens[short:].tolist()]
-        rounds = divide_into_rounds(short, blocks, self.capacity)
-        expansions = tuple(self._expansion(batch, starts, each) for each in rounds)
-        if not self.warming_up:  # which runs every request both ways
-            longest = int(np.diff(starts[: short + 1]).max(initial=0))
+        absorbed = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._max_absorbed))
+        blocks = [ceil_div(length, self._block_size) for length in seq_lens[absorbed:].tolist()]
+        chunks = divide_into_chunks(absorbed, blocks, self.capacity)
+        expansions = tuple(self._describe_chunk(batch, starts, each) for each in chunks)
+        if not self.warming_up:  # A warm-up runs every request on both paths.
+            longest = int(np.diff(starts[: absorbed + 1]).max(initial=0))
             batch = Batch(
-                batch.query_start_loc[: short + 1], batch.seq_lens[:short],
-                batch.block_table[:short], int(starts[short]), longest, batch.max_seq_len,
+                batch.query_start_loc[: absorbed + 1], batch.seq_lens[:absorbed],
+                batch.block_table[:absorbed], int(starts[absorbed]), longest, batch.max_seq_len,
             )  # fmt: skip
         metadata = replace(self.plan(batch), expansions=expansions, workspace=self._expanded)
         if len(expansions) == 1:
             return replace(metadata, only_plan=metadata.plan(expansions[0]))
         return metadata
 
-    def plan(self, batch: Batch) -> LatentMetadata:
+    def plan(self, batch: Batch) -> MLAMetadata:
         planned = super().plan(batch)
-        return LatentMetadata(planned.batch, planned.plans)
+        return MLAMetadata(planned.batch, planned.plans)
 
-    def _expansion(self, batch: Batch, starts: np.ndarray, work: Round) -> Expansion:
-        requests, first_blocks, counts = np.array(work.pieces).T
+    def _describe_chunk(self, batch: Batch, starts: np.ndarray, chunk: Chunk) -> Expansion:
+        requests, first_blocks, counts = np.array(chunk.ranges).T
         low, high, size = int(requests[0]), int(requests[-1]) + 1, self._block_size
         offsets, starts = np.cumsum(counts) - counts, starts[low : high + 1]
         rows = np.repeat(requests, counts)
@@ -102,14 +102,16 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
             table.ravel(),
         ]
         packed = async_tensor_h2d(np.concatenate(parts).astype(np.int32), device=self.device)
-        row, column, query_starts, skipped, held, places = packed.split([len(p) for p in parts])
+        row, column, query_starts, first_keys, lens, block_ids = packed.split(
+            [len(p) for p in parts]
+        )
 
         # The host's lengths are upper bounds, so a request's end is taken from the device's.
-        seq_lens = batch.seq_lens[low:high] - skipped if work.causal else held
+        seq_lens = batch.seq_lens[low:high] - first_keys if chunk.causal else lens
         longest_query, longest = int(np.diff(starts).max()), int(counts.max()) * size
         expanded = Batch(
-            query_starts, seq_lens, places.view(table.shape), int(starts[-1] - starts[0]),
-            longest_query, longest, work.causal,
+            query_starts, seq_lens, block_ids.view(table.shape), int(starts[-1] - starts[0]),
+            longest_query, longest, chunk.causal,
         )  # fmt: skip
         if self.warming_up:
             expanded = expanded.unbounded()

@@ -1,1 +1,1 @@
-"""Paged attention: a plan divides the work, one kernel does it, one merges what was split."""
+"""Paged attention: a plan kernel, the attention kernel, and a merge of split-KV partials."""

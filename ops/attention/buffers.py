@@ -9,16 +9,17 @@ from vllm_plugin.ops.shapes import AttentionShape
 
 
 def make_table(records: int, device: torch.device) -> torch.Tensor:
+    """Allocate a table of `records` records and a header."""
     return torch.empty((records + 1, RECORD_WIDTH), dtype=torch.int32, device=device)
 
 
-def count_lanes(shape: AttentionShape, tile: AttentionTile, runtime: Runtime) -> int:
-    """The items that the device runs at once."""
+def count_tiles_per_wave(shape: AttentionShape, tile: AttentionTile, runtime: Runtime) -> int:
+    """Return how many work tiles the device runs at once, for each KV head."""
     return max(1, runtime.limits.multiprocessors * tile.programs // shape.kv_heads)
 
 
 class PassBuffers:
-    """The tables and the scratch of one pass. By default a slot holds a whole tile."""
+    """One pass's tables and split-KV scratch. By default a partial holds a whole query tile."""
 
     def __init__(
         self,
@@ -27,14 +28,14 @@ class PassBuffers:
         runtime: Runtime,
         max_tiles: int,
         device: torch.device,
-        more_slots: int = 0,
-        slot_rows: int | None = None,
+        extra_partials: int = 0,
+        partial_rows: int | None = None,
     ) -> None:
-        self.tile, self.slot_rows = tile, slot_rows or tile.rows
+        self.tile, self.partial_rows = tile, partial_rows or tile.rows
         self.merge_tile = runtime.tiles.merge(shape, tile, runtime.limits)
-        self.lanes = count_lanes(shape, tile, runtime)
-        self.items = make_table(max_tiles + self.lanes, device)
-        self.merges = make_table(self.lanes + more_slots, device)
-        rows = (self.lanes + more_slots, shape.kv_heads, self.slot_rows)
+        self.lanes = count_tiles_per_wave(shape, tile, runtime)
+        self.work_tiles = make_table(max_tiles + self.lanes, device)
+        self.merges = make_table(self.lanes + extra_partials, device)
+        rows = (self.lanes + extra_partials, shape.kv_heads, self.partial_rows)
         self.partials = torch.empty((*rows, shape.value_size), dtype=torch.float32, device=device)
-        self.log_sums = torch.empty(rows, dtype=torch.float32, device=device)
+        self.partial_lse = torch.empty(rows, dtype=torch.float32, device=device)

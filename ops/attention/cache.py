@@ -12,30 +12,31 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 
 @triton.jit
-def head_rows(program, num_tokens, HEADS: tl.constexpr, ROWS: tl.constexpr):
-    """The token and head of each of a program's rows, and whether it exists. Each is [ROWS, 1]."""
-    row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def head_rows(program, num_tokens, HEADS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Return the token, head and validity of each of a program's rows, each as [BLOCK_M, 1]."""
+    row = program.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     token = row // HEADS
     return token, row % HEADS, token < num_tokens
 
 
 @triton.jit
-def load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE: tl.constexpr):
-    """Loads each token's slot. One past the end of the cache becomes -1, which is skipped."""
-    slot = tl.load(slots_ptr + token, exists, other=-1).to(tl.int64)
+def load_slots(slots_ptr, token, valid, num_blocks, BLOCK_SIZE: tl.constexpr):
+    """Load each token's KV-cache slot. A slot past the cache's end becomes -1, which is skipped."""
+    slot = tl.load(slots_ptr + token, valid, other=-1).to(tl.int64)
     return tl.where(slot < tl.cast(num_blocks, tl.int64) * BLOCK_SIZE, slot, -1)
 
 
 @triton.jit
 def cache_rows(cache_ptr, strides, slot, head, BLOCK_SIZE: tl.constexpr):
-    """Where each (slot, head) begins. `strides` are a block's, a token's and a head's."""
+    """Return a pointer to each (slot, head). `strides` are a block's, a token's and a head's."""
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     return cache_ptr + block * strides[0] + offset * strides[1] + head * strides[2]
 
 
 @triton.jit
-def copy_rows(source_ptr, target_ptr, row_mask, scale, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    column = tl.arange(0, COLUMNS)[None, :]
+def copy_rows(source_ptr, target_ptr, row_mask, scale, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Copy rows of WIDTH channels into the cache, quantising to FP8 if there is a `scale`."""
+    column = tl.arange(0, BLOCK_D)[None, :]
     mask = row_mask & (column < WIDTH)
     store_cached(target_ptr + column, tl.load(source_ptr + column, mask), mask, scale)
 
@@ -46,18 +47,18 @@ def _write_kv_cache_kernel(
     k_strides, v_strides, k_cache_strides, v_cache_strides,
     KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, K_COLUMNS: tl.constexpr, V_COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    token, head, exists = head_rows(tl.program_id(0), num_tokens, KV_HEADS, ROWS)
+    token, head, valid = head_rows(tl.program_id(0), num_tokens, KV_HEADS, BLOCK_M)
     follow_previous_kernel(DEPENDENT)
 
-    slot = load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE)
+    slot = load_slots(slots_ptr, token, valid, num_blocks, BLOCK_SIZE)
     keys = k_ptr + token * k_strides[0] + head * k_strides[1]
     values = v_ptr + token * v_strides[0] + head * v_strides[1]
     cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
     cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
-    copy_rows(keys, cached_keys, slot >= 0, k_scale, HEAD_SIZE, K_COLUMNS)
-    copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, V_COLUMNS)
+    copy_rows(keys, cached_keys, slot >= 0, k_scale, HEAD_SIZE, BLOCK_D)
+    copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, BLOCK_DV)
 
 
 def check_cache_write(
@@ -67,7 +68,7 @@ def check_cache_write(
     v_cache: torch.Tensor,
     slot_mapping: torch.Tensor,
 ) -> None:
-    """For a `k` that has been checked."""
+    """Check the other arguments of a cache write against `k`, which the caller has checked."""
     tokens, kv_heads, _ = k.shape
     check_caches(k_cache, v_cache, k, kv_heads)
     check_tensor("v", v, (tokens, kv_heads, v_cache.shape[3]), (k.dtype,), k.device)
@@ -104,6 +105,6 @@ def write_kv_cache(
         scale_for(k_cache, "k_scale", k_scale), scale_for(v_cache, "v_scale", v_scale),
         k.stride()[:2], v.stride()[:2], k_cache.stride()[:3], v_cache.stride()[:3],
         KV_HEADS=kv_heads, BLOCK_SIZE=k_cache.shape[1], HEAD_SIZE=head_size, VALUE_SIZE=value_size,
-        ROWS=tile.rows, K_COLUMNS=next_power_of_2(head_size), V_COLUMNS=next_power_of_2(value_size),
+        BLOCK_M=tile.rows, BLOCK_D=next_power_of_2(head_size), BLOCK_DV=next_power_of_2(value_size),
         num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip

@@ -1,121 +1,137 @@
-"""Three kernels that find the decoding requests whose block tables begin alike, and plan the pass
-that reads each group's common keys once. Each has one program a request.
+"""The kernels that plan cascade attention, each with one program for each request.
 
-They use the very table that attention reads, so a group is always right. Their records are:
+They group the decoding requests whose block tables have a common prefix, and plan the pass that
+reads each group's prefix once. They read the same block table as attention, so a group is always
+right. Their records are:
 
-    group     depth, block, leader, rank, size, keys
-    follower  shared keys, their parts, place among the members
-    member    token, position, first slot  (written with the decode pass's plan)
+    group   depth, block, leader, rank, size, keys
+    prefix  length, splits, the request's member index
+    member  token, position, first partial  (written with the decode pass's plan)
 
-A group is the requests that chose the same depth and hold the same block there. Its leader is the
-first of them, and only the leader's record has the keys that all have in common.
+A depth is a number of leading keys. A group is the requests that chose the same depth and hold the
+same block there. Its leader is the first of them, and only the leader's record has the number of
+keys that all have in common.
 
-An item of this pass is read as one of a request whose tokens are the members, whose blocks are the
-leader's, and whose slot is the number of the part.
+The attention kernel reads a work tile of this pass as that of a request whose tokens are the
+members, whose blocks are the leader's, and whose partial is the index of the split.
 """
 
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.attention.plan_kernel import count_parts
+from vllm_plugin.ops.attention.plan_kernel import count_splits
 from vllm_plugin.ops.attention.records import field_pointer, load_fields, store_fields
 
 _CHUNK = tl.constexpr(1024)
-_BY_BATCH = {
+_BATCH_ARGUMENTS = {
     "do_not_specialize": ["num_requests", "table_stride"],
     "do_not_specialize_on_alignment": ["query_start_ptr", "seq_lens_ptr", "table_ptr"],
 }
 
 
 @triton.jit
-def _earlier_keys(request, query_start_ptr, seq_lens_ptr, num_requests):
-    """The keys before a request's token, or none unless it brings exactly one."""
-    real = request < num_requests
-    start = tl.load(query_start_ptr + request, real, other=0)
-    decodes = tl.load(query_start_ptr + request + 1, real, other=0) == start + 1
+def _context_len(request, query_start_ptr, seq_lens_ptr, num_requests):
+    """Return the number of keys before a decoding request's token, or 0 for any other request."""
+    valid = request < num_requests
+    start = tl.load(query_start_ptr + request, valid, other=0)
+    decodes = tl.load(query_start_ptr + request + 1, valid, other=0) == start + 1
     return tl.maximum(tl.load(seq_lens_ptr + request, decodes, other=0) - 1, 0)
 
 
-@triton.jit(**_BY_BATCH)
+@triton.jit(**_BATCH_ARGUMENTS)
 def choose_depths_kernel(
     query_start_ptr, seq_lens_ptr, table_ptr, groups_ptr, num_requests, table_stride,
-    BLOCK_SIZE: tl.constexpr, UNIT: tl.constexpr, REQUESTS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK_REQUESTS: tl.constexpr,
 ):  # fmt: skip
-    """Of depths that double, a request takes the one at which sharing spares it the most keys."""
-    request, other = tl.program_id(0), tl.arange(0, REQUESTS)
-    keys = _earlier_keys(request, query_start_ptr, seq_lens_ptr, num_requests)
-    their_keys = _earlier_keys(other, query_start_ptr, seq_lens_ptr, num_requests)
-    depth = keys * 0 + UNIT
-    most_spared, best_depth, best_block = keys * 0, keys * 0, request
+    """Choose the depth, ALIGNMENT times a power of two, that saves each request the most reads."""
+    request, other = tl.program_id(0), tl.arange(0, BLOCK_REQUESTS)
+    keys = _context_len(request, query_start_ptr, seq_lens_ptr, num_requests)
+    other_keys = _context_len(other, query_start_ptr, seq_lens_ptr, num_requests)
+    depth = keys * 0 + ALIGNMENT
+    most_saved, best_depth, best_block = keys * 0, keys * 0, request
     while depth <= keys:
         column_ptr = table_ptr + (depth - 1) // BLOCK_SIZE
         block = tl.load(column_ptr + request.to(tl.int64) * table_stride)
-        theirs = tl.load(column_ptr + other.to(tl.int64) * table_stride, their_keys >= depth)
-        holders = tl.sum(((their_keys >= depth) & (theirs == block)).to(tl.int32))
-        spared = depth - depth // holders
-        if spared > most_spared:
-            most_spared, best_depth, best_block = spared, depth, block
+        other_blocks = tl.load(column_ptr + other.to(tl.int64) * table_stride, other_keys >= depth)
+        holders = tl.sum(((other_keys >= depth) & (other_blocks == block)).to(tl.int32))
+        saved = depth - depth // holders
+        if saved > most_saved:
+            most_saved, best_depth, best_block = saved, depth, block
         depth = tl.where(holders > 1, 2 * depth, keys + 1)
-    store_fields(groups_ptr, request, None, (best_depth, best_block, 0, 0, 0, keys // UNIT * UNIT))
+    store_fields(
+        groups_ptr, request, None, (best_depth, best_block, 0, 0, 0, keys // ALIGNMENT * ALIGNMENT)
+    )
 
 
-@triton.jit(**_BY_BATCH)
+@triton.jit(**_BATCH_ARGUMENTS)
 def form_groups_kernel(
     query_start_ptr, seq_lens_ptr, table_ptr, groups_ptr, num_requests, table_stride,
-    BLOCK_SIZE: tl.constexpr, UNIT: tl.constexpr, REQUESTS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK_REQUESTS: tl.constexpr,
 ):  # fmt: skip
-    """A request that chose no depth has its own number for a block, and so stands alone."""
-    request, other = tl.program_id(0), tl.arange(0, REQUESTS)
+    """Group the requests that chose the same depth and block, and measure their common prefix.
+
+    A request that chose no depth has its own index for a block, and so is alone in its group.
+    """
+    request, other = tl.program_id(0), tl.arange(0, BLOCK_REQUESTS)
     depth, block = load_fields(groups_ptr, request, 2)
-    their_depths, their_blocks = load_fields(groups_ptr, other, 2)
-    together = (other < num_requests) & (their_depths == depth) & (their_blocks == block)
-    leader, size = tl.min(tl.where(together, other, request)), tl.sum(together.to(tl.int32))
-    rank = tl.sum((together & (other < request)).to(tl.int32))
+    other_depths, other_blocks = load_fields(groups_ptr, other, 2)
+    in_group = (other < num_requests) & (other_depths == depth) & (other_blocks == block)
+    leader, size = tl.min(tl.where(in_group, other, request)), tl.sum(in_group.to(tl.int32))
+    rank = tl.sum((in_group & (other < request)).to(tl.int32))
     store_fields(groups_ptr + 2, request, None, (leader, rank, size))
 
     keys = tl.minimum(
-        _earlier_keys(request, query_start_ptr, seq_lens_ptr, num_requests),
-        _earlier_keys(leader, query_start_ptr, seq_lens_ptr, num_requests),
+        _context_len(request, query_start_ptr, seq_lens_ptr, num_requests),
+        _context_len(leader, query_start_ptr, seq_lens_ptr, num_requests),
     )
     keys = tl.where(size > 1, keys, 0)
     blocks = tl.cdiv(keys, BLOCK_SIZE)
     for base in range(0, blocks, _CHUNK):
         column = base + tl.arange(0, _CHUNK)
-        own = tl.load(table_ptr + request.to(tl.int64) * table_stride + column, column < blocks, 0)
-        led = tl.load(table_ptr + leader.to(tl.int64) * table_stride + column, column < blocks, 0)
-        keys = tl.minimum(keys, tl.min(tl.where(own == led, blocks, column)) * BLOCK_SIZE)
-    tl.atomic_min(field_pointer(groups_ptr, leader, 5), keys // UNIT * UNIT)
+        own_ids = tl.load(
+            table_ptr + request.to(tl.int64) * table_stride + column, column < blocks, 0
+        )
+        leader_ids = tl.load(
+            table_ptr + leader.to(tl.int64) * table_stride + column, column < blocks, 0
+        )
+        keys = tl.minimum(
+            keys, tl.min(tl.where(own_ids == leader_ids, blocks, column)) * BLOCK_SIZE
+        )
+    tl.atomic_min(field_pointer(groups_ptr, leader, 5), keys // ALIGNMENT * ALIGNMENT)
 
 
-@triton.jit(do_not_specialize=["num_requests", "lanes"])
-def divide_prefixes_kernel(
-    groups_ptr, followers_ptr, items_ptr, num_requests, lanes,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MIN_SPLIT: tl.constexpr,
-    REQUESTS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_requests", "tiles_per_wave"])
+def split_prefixes_kernel(
+    groups_ptr, prefixes_ptr, work_tiles_ptr, num_requests, tiles_per_wave,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MIN_SPLIT: tl.constexpr,
+    BLOCK_REQUESTS: tl.constexpr,
 ):  # fmt: skip
-    """Prefixes are cut into fair shares, as any keys are. A leader writes its group's items."""
-    request, other = tl.program_id(0), tl.arange(0, REQUESTS)
-    their_leaders, _, their_sizes, their_keys = load_fields(groups_ptr + 2, other, 4)
-    leads = (other < num_requests) & (their_leaders == other) & (their_keys > 0)
-    their_sizes, their_keys = tl.where(leads, their_sizes, 0), tl.where(leads, their_keys, 0)
-    their_tiles = tl.cdiv(their_sizes * GROUP, ROWS)
-    total_cost = tl.sum(their_tiles.to(tl.int64) * their_keys)
-    their_items = their_tiles * count_parts(their_keys, total_cost, lanes, MIN_SPLIT)
+    """Split each prefix's keys into fair shares. A leader writes its group's work tiles."""
+    request, other = tl.program_id(0), tl.arange(0, BLOCK_REQUESTS)
+    other_leaders, _, other_sizes, other_keys = load_fields(groups_ptr + 2, other, 4)
+    is_leader = (other < num_requests) & (other_leaders == other) & (other_keys > 0)
+    other_sizes, other_keys = (
+        tl.where(is_leader, other_sizes, 0),
+        tl.where(is_leader, other_keys, 0),
+    )
+    other_tiles = tl.cdiv(other_sizes * GROUP, BLOCK_M)
+    total_cost = tl.sum(other_tiles.to(tl.int64) * other_keys)
+    other_work_tiles = other_tiles * count_splits(other_keys, total_cost, tiles_per_wave, MIN_SPLIT)
 
     leader, rank, size = load_fields(groups_ptr + 2, request, 3)
     keys = tl.load(field_pointer(groups_ptr, leader, 5))
-    parts = tl.where(keys > 0, count_parts(keys, total_cost, lanes, MIN_SPLIT), 0)
-    first_member = tl.sum(tl.where(other < leader, their_sizes, 0))
-    first_item = tl.sum(tl.where(other < leader, their_items, 0))
-    store_fields(followers_ptr, request, None, (keys, parts, first_member + rank))
+    splits = tl.where(keys > 0, count_splits(keys, total_cost, tiles_per_wave, MIN_SPLIT), 0)
+    first_member = tl.sum(tl.where(other < leader, other_sizes, 0))
+    first_work_tile = tl.sum(tl.where(other < leader, other_work_tiles, 0))
+    store_fields(prefixes_ptr, request, None, (keys, splits, first_member + rank))
 
-    tiles, turns = tl.cdiv(size * GROUP, ROWS), keys // KEYS
-    for base in range(0, tl.where(request == leader, tiles * parts, 0), REQUESTS):
-        item = base + other
-        part = item // tiles  # Tiles that read the same keys run side by side.
-        start, end = turns * part // parts * KEYS, turns * (part + 1) // parts * KEYS
-        fields = (first_member, size, item % tiles * ROWS, part, leader, keys, start, end)
-        store_fields(items_ptr, first_item + item, part < parts, fields)
-    items = tl.sum(their_items)
+    tiles, steps = tl.cdiv(size * GROUP, BLOCK_M), keys // BLOCK_N
+    for base in range(0, tl.where(request == leader, tiles * splits, 0), BLOCK_REQUESTS):
+        work_tile = base + other
+        split = work_tile // tiles  # Tiles that read the same keys run side by side.
+        start, end = steps * split // splits * BLOCK_N, steps * (split + 1) // splits * BLOCK_N
+        fields = (first_member, size, work_tile % tiles * BLOCK_M, split, leader, keys, start, end)
+        store_fields(work_tiles_ptr, first_work_tile + work_tile, split < splits, fields)
+    num_work_tiles = tl.sum(other_work_tiles)
     if request == 0:
-        tl.store(items_ptr, items)
+        tl.store(work_tiles_ptr, num_work_tiles)

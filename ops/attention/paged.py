@@ -10,7 +10,7 @@ from vllm_plugin.ops.attention.hopper import launch as hopper
 from vllm_plugin.ops.attention.kernel import Constants, attention_kernel
 from vllm_plugin.ops.attention.merge import merge_kernel
 from vllm_plugin.ops.attention.plan import AttentionPlan, Pass, check_lengths, plan_attention
-from vllm_plugin.ops.attention.upcast import Widening
+from vllm_plugin.ops.attention.upcast import CacheUpcaster
 from vllm_plugin.ops.checks import check_caches, check_tensor
 from vllm_plugin.ops.fp8 import Scale, as_stored, can_read_pairs, scale_for
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
@@ -28,33 +28,35 @@ _NO_SOFTCAP = 2.0**16
 
 
 class _Features(NamedTuple):
+    """A call's scales and optional features."""
+
     scale: float
     softcap: float | None
     sinks: torch.Tensor | None
     slopes: torch.Tensor | None
-    log_sums: torch.Tensor | None
+    lse: torch.Tensor | None
     cache_scales: tuple[Scale, Scale]
     out_scales: torch.Tensor | None
 
-    def pairs_scales(self, heads: int) -> bool:
+    def has_paired_scales(self, heads: int) -> bool:
         return self.out_scales is not None and self.out_scales.shape[1] < heads
 
 
-def _widened(
+def _upcast_inputs(
     runtime: Runtime,
-    widening: Widening,
+    upcaster: CacheUpcaster,
     k_parts: Sequence[torch.Tensor],
     v_cache: torch.Tensor,
     block_table: torch.Tensor,
     features: _Features,
 ) -> tuple[Sequence[torch.Tensor], torch.Tensor, torch.Tensor, _Features]:
-    """What a pass reads in place of an FP8 cache."""
+    """Upcast an FP8 cache, and return the K, V, block table and features that replace its own."""
     scale, (k_scale, v_scale) = features.scale, features.cache_scales
-    k_cache, v_cache = widening.widen(runtime, k_parts[0], v_cache, block_table, v_scale)
-    if isinstance(k_scale, float):  # The Gluon kernel takes no scales of a cache.
+    k_cache, v_cache = upcaster.run(runtime, k_parts[0], v_cache, block_table, v_scale)
+    if isinstance(k_scale, float):  # The Gluon kernel takes no KV-cache scales.
         scale, k_scale = scale * k_scale, None
     features = features._replace(scale=scale, cache_scales=(k_scale, None))
-    return (k_cache,), v_cache, widening.block_table, features
+    return (k_cache,), v_cache, upcaster.block_table, features
 
 
 def _launch(
@@ -67,72 +69,75 @@ def _launch(
     features: _Features,
     out: torch.Tensor,
 ) -> None:
+    """Launch each pass, on the Gluon kernel where it can run, and then the merges."""
     shape, q, stored = plan.shape, q_parts[0], (k_parts, v_cache, block_table, features)
-    main_size, rest_size = shape.key_parts
-    k_columns, rest_columns, v_columns = shape.tile_columns
-    for work in plan.passes:
-        read = _widened(runtime, work.widening, *stored) if work.widening else stored
-        k_parts, v_cache, block_table, features = read
-        scale, softcap, sinks, slopes, log_sums, cache_scales, out_scales = features
-        k_cache, rest_strides = as_stored(k_parts[0]), k_parts[-1].stride()
+    nope_size, rope_size = shape.key_parts
+    block_d, block_d_rope, block_dv = shape.tile_columns
+    for pass_ in plan.passes:
+        inputs = _upcast_inputs(runtime, pass_.upcaster, *stored) if pass_.upcaster else stored
+        k_parts, v_cache, block_table, features = inputs
+        scale, softcap, sinks, slopes, lse, cache_scales, out_scales = features
+        k_cache, rope_strides = as_stored(k_parts[0]), k_parts[-1].stride()
         k_strides, v_strides = k_cache.stride(), v_cache.stride()
-        rest = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rest_strides[2])
-        buffers, tile = work.buffers, work.tile
-        # A larger tile widens into shared memory, so it has no bytes to transpose.
+        rope = (q_parts[-1], as_stored(k_parts[-1]), q_parts[-1].stride()[:2], rope_strides[2])
+        buffers, tile = pass_.buffers, pass_.tile
+        # A larger tile upcasts into shared memory, so it has no bytes to transpose.
         value_pairs = tile.rows < 64 and not shape.latent and can_read_pairs(v_cache, q.dtype)
         constants = Constants(
-            shape.kv_heads, shape.group, main_size, shape.value_size, shape.window,
+            shape.kv_heads, shape.group, nope_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
-            tile.rows, tile.keys, k_columns, v_columns,
+            tile.rows, tile.keys, block_d, block_dv,
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
-            shape.latent, rest_size, rest_columns, rest_strides[0], rest_strides[1],
-            buffers.slot_rows, value_pairs, features.pairs_scales(shape.heads),
+            shape.latent, rope_size, block_d_rope, rope_strides[0], rope_strides[1],
+            buffers.partial_rows, value_pairs, features.has_paired_scales(shape.heads),
         )  # fmt: skip
         arguments = (
-            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, log_sums, out_scales,
-            work.items, buffers.partials, buffers.log_sums, scale, softcap, *cache_scales,
+            q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, lse, out_scales,
+            pass_.items, buffers.partials, buffers.partial_lse, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
-            *(rest if rest_size else (None,) * 4),
+            *(rope if rope_size else (None,) * 4),
         )  # fmt: skip
-        units = work.max_items * shape.kv_heads
+        num_tiles = pass_.max_work_tiles * shape.kv_heads
         launched = False
-        portable = slopes is not None or work.members is not None or cache_scales[0] is not None
-        if tile.hopper_keys and not portable and (log_sums is None or not shape.latent):
-            in_gluon = constants._replace(keys=tile.hopper_keys)
+        portable = slopes is not None or pass_.members is not None or cache_scales[0] is not None
+        if tile.hopper_keys and not portable and (lse is None or not shape.latent):
+            gluon_constants = constants._replace(block_n=tile.hopper_keys)
             copied = *q_parts, *k_parts, v_cache
-            launched = hopper.try_launch(runtime, units, arguments, in_gluon, copied)
+            launched = hopper.try_launch(runtime, num_tiles, arguments, gluon_constants, copied)
         if not launched:
-            attention_kernel[(units,)](
-                *arguments, work.members, int(work.alongside), constants,
+            attention_kernel[(num_tiles,)](
+                *arguments, pass_.members, int(pass_.overlap), constants,
                 **tile.options, **runtime.launch_options,
             )  # fmt: skip
-    for work in plan.passes:
-        if work.max_merges:
-            _merge(runtime, shape, work, features, out)
+    for pass_ in plan.passes:
+        if pass_.max_merges:
+            _merge(runtime, shape, pass_, features, out)
 
 
 def _merge(
-    runtime: Runtime, shape: AttentionShape, work: Pass, features: _Features, out: torch.Tensor
+    runtime: Runtime, shape: AttentionShape, pass_: Pass, features: _Features, out: torch.Tensor
 ) -> None:
-    buffers, merge = work.buffers, work.buffers.merge_tile
-    columns, paired = padded_head_size(shape.value_size), features.pairs_scales(shape.heads)
-    rows, warps = max(merge.rows, 1 + paired), merge.warps
-    if features.out_scales is not None:  # It needs whole rows, as log-sums do.
-        warps *= max(1, columns // merge.columns)
-    elif features.log_sums is None:
-        columns = min(merge.columns, columns)
-    programs = ceil_div(work.max_rows, rows) * ceil_div(shape.value_size, columns)
-    merge_kernel[(programs, shape.kv_heads, work.max_merges)](
-        out, features.log_sums, features.out_scales, features.sinks,
-        buffers.merges, buffers.partials, buffers.log_sums, out.stride()[:2],
+    """Launch the reduction of one pass's split-KV partials."""
+    buffers, merge = pass_.buffers, pass_.buffers.merge_tile
+    block_dv, paired = padded_head_size(shape.value_size), features.has_paired_scales(shape.heads)
+    block_m, warps = max(merge.rows, 1 + paired), merge.warps
+    if features.out_scales is not None:  # Quantising needs whole rows, as the LSE does.
+        warps *= max(1, block_dv // merge.columns)
+    elif features.lse is None:
+        block_dv = min(merge.columns, block_dv)
+    programs = ceil_div(pass_.max_rows, block_m) * ceil_div(shape.value_size, block_dv)
+    merge_kernel[(programs, shape.kv_heads, pass_.max_merges)](
+        out, features.lse, features.out_scales, features.sinks,
+        buffers.merges, buffers.partials, buffers.partial_lse, out.stride()[:2],
         KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
-        SLOT_ROWS=buffers.slot_rows, ROWS=rows, PARTS=merge.parts, COLUMNS=columns,
-        PAIRED_SCALES=paired, num_warps=warps, num_stages=1, **runtime.launch_options,
+        PARTIAL_ROWS=buffers.partial_rows, BLOCK_M=block_m, BLOCK_SPLITS=merge.parts,
+        BLOCK_DV=block_dv, PAIRED_SCALES=paired, num_warps=warps, num_stages=1,
+        **runtime.launch_options,
     )  # fmt: skip
 
 
-def _checked_factors(scale: float, softcap: float | None) -> tuple[float, float | None]:
-    """Returns the scale and the cap within the range in which fp32 can apply them."""
+def _clamp_scale_and_cap(scale: float, softcap: float | None) -> tuple[float, float | None]:
+    """Check the scale and the soft cap, and clamp them to the range that fp32 can apply."""
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}")
     scale = max(float(scale), LEAST_NORMAL)
@@ -144,26 +149,26 @@ def _checked_factors(scale: float, softcap: float | None) -> tuple[float, float 
 
 
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:
-    _, _, sinks, slopes, log_sums, _, _ = features
+    _, _, sinks, slopes, lse, _, _ = features
     for name, per_head in ("sinks", sinks), ("alibi_slopes", slopes):
         if per_head is not None:
             check_tensor(name, per_head, q.shape[1:2], FLOAT_DTYPES, q.device)
     if slopes is not None and not causal:
         raise ValueError("alibi_slopes needs causal attention")
-    if log_sums is not None:
-        check_tensor("log_sums", log_sums, q.shape[:2], (torch.float32,), q.device)
-        if sinks is not None or not log_sums.is_contiguous():
+    if lse is not None:
+        check_tensor("log_sums", lse, q.shape[:2], (torch.float32,), q.device)
+        if sinks is not None or not lse.is_contiguous():
             raise ValueError("log_sums must be contiguous, and cannot be combined with sinks")
 
 
-def _check_rounding(
-    out_scales: torch.Tensor, q: torch.Tensor, group: int, runtime: Runtime, joins: bool
+def _check_out_scales(
+    out_scales: torch.Tensor, q: torch.Tensor, group: int, runtime: Runtime, unsupported: bool
 ) -> None:
     tokens, heads, _ = q.shape
     paired = group % 2 == 0 and getattr(out_scales, "shape", None) == (tokens, heads // 2)
     check_tensor("out_scales", out_scales, (tokens, heads >> paired), (torch.float32,), q.device)
-    if joins or not out_scales.is_contiguous():
-        raise ValueError("out_scales must be contiguous, and cannot serve log_sums or latents")
+    if unsupported or not out_scales.is_contiguous():
+        raise ValueError("out_scales must be contiguous, and cannot serve log_sums or absorbed MLA")
     if not runtime.limits.fp8:
         raise ValueError(f"out_scales needs a chip with FP8, not {runtime.limits.arch}")
 
@@ -194,7 +199,7 @@ def paged_attention(
     log_sums: torch.Tensor | None = None,
     out_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention of a ragged batch over a paged cache; returns [tokens, heads, d_v].
+    """Compute attention for a ragged batch over a paged KV cache, as [tokens, heads, d_v].
 
     q is [tokens, heads, d], k_cache [blocks, block_size, kv_heads, d], and v_cache likewise with
     d_v. seq_lens includes the new tokens. `window` counts the keys that a query sees, itself
@@ -203,15 +208,15 @@ def paged_attention(
     ignores it. `plan` comes from `plan_attention`, and is refused if it is stale or was made from
     other tensors; None makes one here.
 
-    For latent attention, `q_rest` and `k_rest` hold more channels of each query and key, and a
-    `v_cache` of None makes `k_cache` the values too, read once.
+    For MLA, `q_rest` and `k_rest` hold the rope channels of each query and key. A `v_cache` of
+    None makes it absorbed MLA: `k_cache` is the values too, and is read once.
 
-    `log_sums` is fp32 [tokens, heads]: each row's log-sum-exp over the keys that `out` has taken in
-    so far, or minus infinity for none. The call adds its own keys to both.
+    `log_sums` is fp32 [tokens, heads]: each row's log-sum-exp (LSE) over the keys that `out`
+    already covers, or minus infinity for none. The call merges its own keys into both.
 
-    With `out_scales`, which is fp32 [tokens, heads], the result is FP8, and each row's scale is
-    stored there. Where a KV head has an even number of heads, [tokens, heads / 2] gives each two
-    neighbours one scale.
+    With `out_scales`, which is fp32 [tokens, heads], the output is quantised to FP8, and each
+    row's scale is stored there. Where the GQA group size is even, [tokens, heads / 2] gives each
+    two neighbouring heads one scale.
     """
     device = q.device
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, device)
@@ -237,14 +242,14 @@ def paged_attention(
     shape = AttentionShape(*sizes, q.dtype, window, rest_size, latent, fp8_cache)
     if (parts := shape.key_parts)[0] < head_size:
         q_parts, k_parts = q.split_with_sizes(parts, 2), k_cache.split_with_sizes(parts, 3)
-    scale, softcap = _checked_factors(scale, softcap)
+    scale, softcap = _clamp_scale_and_cap(scale, softcap)
     k_scale = scale_for(k_cache, "k_scale", k_scale)
     scales = k_scale, k_scale if latent else scale_for(v_cache, "v_scale", v_scale)
     features = _Features(scale, softcap, sinks, alibi_slopes, log_sums, scales, out_scales)
     _check_features(features, q, causal)
     out_dtype = q.dtype
     if out_scales is not None:
-        _check_rounding(out_scales, q, shape.group, runtime, latent or log_sums is not None)
+        _check_out_scales(out_scales, q, shape.group, runtime, latent or log_sums is not None)
         out_dtype = FP8
     if out is None:
         out = q.new_empty((tokens, heads, value_size), dtype=out_dtype)

@@ -1,9 +1,9 @@
-"""A step's division of attention work, made once and shared by every layer of one shape.
+"""The attention plan: a step's work tiles, scheduled once for every layer of one shape.
 
-A batch runs in up to two passes of the same kernel: a small tile for requests that bring a few
-tokens, a large one for the rest. The host fixes each pass's grid from upper bounds; which items
-fill it is decided on the device. Shared prefixes add a pass, and so does a long prefill over an FP8
-cache.
+A batch runs in up to two passes of the same kernel: a decode pass with a small tile for requests
+that bring a few tokens, and a prefill pass with a large one for the rest. The host fixes each
+pass's grid from upper bounds, and the device decides which work tiles fill it. Cascade attention
+adds a pass, and so does a long prefill over an FP8 cache.
 """
 
 from dataclasses import dataclass, replace
@@ -12,25 +12,26 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops.attention.buffers import PassBuffers
-from vllm_plugin.ops.attention.cascade import SharedPrefixes
+from vllm_plugin.ops.attention.cascade import CascadePlanner
 from vllm_plugin.ops.attention.plan_kernel import divide_work_kernel
 from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS, AttentionTile
-from vllm_plugin.ops.attention.upcast import LEAST_QUERY_LEN, Widening
+from vllm_plugin.ops.attention.upcast import MIN_UPCAST_QUERY_LEN, CacheUpcaster
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.pdl import spacer_kernel
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 
 _ANY_LENGTH = 2**31 - 1
-# A multiprocessor's time for a decode's key, by its time for a prefill tile's. Tuned on an H200.
+# An SM's time for one key of a decode, relative to one key of a prefill tile. Tuned on an H200.
 _DECODE_COST = 0.4
 
 
 class AttentionWorkspace:
-    """Memory that successive plans reuse, so that a captured graph finds each new plan.
+    """Memory that successive plans reuse, so that a captured CUDA graph finds each new plan.
 
-    `decode_query_len` is the most tokens that a decoding request brings: 1 plus its drafts.
-    With `block_size`, plans of up to `sharing_requests` can read shared prefixes once.
+    `decode_query_len` is the most tokens that a decoding request brings: 1 plus its draft tokens.
+    With `block_size`, batches of up to `sharing_requests` can use cascade attention, which reads
+    shared prefixes once.
     """
 
     def __init__(
@@ -50,36 +51,38 @@ class AttentionWorkspace:
         self.max_tokens, self.max_requests = max_tokens, max_requests
         self.plans_made = 0
 
-        def most_tiles(tile: AttentionTile) -> int:
-            return _most_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
+        def max_tiles(tile: AttentionTile) -> int:
+            return _max_query_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
 
         def buffers(tile: AttentionTile) -> PassBuffers:
-            return PassBuffers(shape, tile, runtime, most_tiles(tile), self.device)
+            return PassBuffers(shape, tile, runtime, max_tiles(tile), self.device)
 
         self.decode = buffers(runtime.tiles.decode(shape, decode_query_len, runtime.limits))
         self.prefill = buffers(runtime.tiles.prefill(shape, runtime.limits))
         self.decode_query_len = max(decode_query_len, self.decode.tile.rows // shape.group)
-        self.sharing, self.widening = None, None
-        if Widening.suits(shape, self.prefill, runtime):
-            self.widening = Widening(shape, self.prefill)
-        shared, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
+        self.cascade, self.upcaster = None, None
+        if CacheUpcaster.supports(shape, self.prefill, runtime):
+            self.upcaster = CacheUpcaster(shape, self.prefill)
+        prefix, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
         plain = shape.window is None and not shape.latent and decode_query_len == 1
-        if block_size and plain and shared and shape.group <= min(shared.rows // 2, decode.rows):
-            sizes = sharing_requests or max_requests, most_tiles(decode), block_size
-            self.sharing = SharedPrefixes(shape, (shared, decode), runtime, sizes, self.device)
+        if block_size and plain and prefix and shape.group <= min(prefix.rows // 2, decode.rows):
+            sizes = sharing_requests or max_requests, max_tiles(decode), block_size
+            self.cascade = CascadePlanner(shape, (prefix, decode), runtime, sizes, self.device)
 
 
 @dataclass(frozen=True)
 class Pass:
+    """One launch of the attention kernel, with upper bounds for its grid and its merge's."""
+
     buffers: PassBuffers
     tile: AttentionTile
-    items: torch.Tensor
-    max_items: int
+    items: torch.Tensor  # the table of work tiles
+    max_work_tiles: int
     max_merges: int = 0
-    max_rows: int = 0  # the most rows of a split tile that are in use
-    widening: Widening | None = None  # in the pass over widened blocks
-    members: torch.Tensor | None = None  # in the pass of shared prefixes
-    alongside: bool = False  # It need not wait for the pass before it.
+    max_rows: int = 0  # the most rows of a partial that are in use
+    upcaster: CacheUpcaster | None = None  # in the pass over upcast blocks
+    members: torch.Tensor | None = None  # in cascade attention's prefix pass
+    overlap: bool = False  # It skips the PDL wait for the pass before it.
 
 
 class _Source(NamedTuple):
@@ -98,7 +101,7 @@ class _Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AttentionPlan:
-    """Opaque. `paged_attention` refuses it once its workspace has made the next plan."""
+    """An opaque schedule. `paged_attention` refuses it once its workspace has made the next."""
 
     shape: AttentionShape
     device: torch.device
@@ -106,10 +109,10 @@ class AttentionPlan:
     num_requests: int
     causal: bool
     passes: tuple[Pass, ...]
-    block_size: int | None  # where it shares prefixes
+    block_size: int | None  # only under cascade attention
     workspace: AttentionWorkspace
-    number: int  # among the workspace's plans
-    sources: tuple[_Source, ...]  # the lengths, and the block table where it shares prefixes
+    serial: int  # among the workspace's plans
+    sources: tuple[_Source, ...]  # the lengths, and under cascade attention the block table
 
     def check_layer(
         self,
@@ -120,7 +123,7 @@ class AttentionPlan:
         device: torch.device,
         block_size: int,
     ) -> None:
-        """Raises ValueError unless the plan was made for a call of these sizes."""
+        """Raise ValueError unless the plan was made for a call of these sizes."""
         made_for = self.shape, self.num_tokens, self.num_requests, self.causal, self.device
         if made_for != (shape, tokens, requests, causal, device):
             raise ValueError(
@@ -133,8 +136,8 @@ class AttentionPlan:
     def check_current(
         self, query_start_loc: torch.Tensor, seq_lens: torch.Tensor, block_table: torch.Tensor
     ) -> None:
-        """Raises ValueError if the host can tell that the plan does not describe these tensors."""
-        if self.number != self.workspace.plans_made:
+        """Raise ValueError if the host can tell that the plan does not describe these tensors."""
+        if self.serial != self.workspace.plans_made:
             raise ValueError(
                 "plan is stale: its workspace has made another since. Use the latest plan, or "
                 "give each plan that must stay valid an AttentionWorkspace of its own"
@@ -152,10 +155,10 @@ class AttentionPlan:
                 )
 
 
-def _most_tiles(
+def _max_query_tiles(
     shape: AttentionShape, tile: AttentionTile, tokens: int, requests: int, query_len: int
 ) -> int:
-    """An upper bound for `requests` of at most `query_len` tokens each and `tokens` in all."""
+    """Bound the query tiles of `requests` of at most `query_len` tokens each, `tokens` in all."""
     return min(
         tokens * shape.group // tile.rows + requests,
         tokens * ceil_div(shape.group, tile.rows),
@@ -183,15 +186,15 @@ def plan_attention(
     workspace: AttentionWorkspace | None = None,
     block_table: torch.Tensor | None = None,
 ) -> AttentionPlan:
-    """Divide a batch's work without waiting for the device.
+    """Divide a batch into work tiles, without synchronising with the device.
 
-    `num_tokens` is q's first dimension; the two maxima are upper bounds. A graph that captured a
-    plan follows every later plan made in the same workspace with the same `num_tokens`, number of
+    `num_tokens` is q's first dimension; the two maxima are upper bounds. A CUDA graph that captured
+    a plan follows every later plan made in the same workspace with the same `num_tokens`, number of
     requests and `max_query_len`, and no larger a `max_seq_len`.
 
-    Given the `block_table` that attention will read, and a workspace that can share, decoding
-    requests whose tables begin alike read those blocks once. A graph follows such plans only if it
-    captured one, and then no others.
+    Given the `block_table` that attention will read, and a workspace with a `block_size`, it plans
+    cascade attention: decoding requests with a common prefix read those blocks once. A CUDA graph
+    follows such plans only if it captured one, and then no others.
     """
     runtime = runtime_for("seq_lens", seq_lens)
     device = seq_lens.device if workspace is None else workspace.device
@@ -216,61 +219,63 @@ def plan_attention(
             f"requests, not {num_tokens} and {requests}"
         )
 
-    sharing = workspace.sharing if block_table is not None and causal and num_tokens else None
-    if sharing and block_table is not None:
+    cascade = workspace.cascade if block_table is not None and causal and num_tokens else None
+    if cascade and block_table is not None:
         check_tensor("block_table", block_table, (requests, None), (torch.int32,), device)
-        sharing = sharing if 1 < requests <= sharing.max_requests else None
+        cascade = cascade if 1 < requests <= cascade.max_requests else None
 
     workspace.plans_made += 1  # The arguments are accepted, and the last plan is now overwritten.
     sources = [_Source.of("query_start_loc", query_start_loc), _Source.of("seq_lens", seq_lens)]
     passes = []
-    if sharing and block_table is not None:
+    if cascade and block_table is not None:
         sources.append(_Source.of("block_table", block_table))
-        sharing.plan(query_start_loc, seq_lens, block_table)
-        groups = sharing.tile, sharing.items, sharing.most_items(requests)
-        passes.append(Pass(sharing.decode, *groups, members=sharing.members))
+        cascade.plan(query_start_loc, seq_lens, block_table)
+        prefix_work = cascade.tile, cascade.work_tiles, cascade.max_work_tiles(requests)
+        passes.append(Pass(cascade.decode, *prefix_work, members=cascade.members))
 
     # The passes' ranges of query lengths always cover every length, so a bound that is too small
     # costs time and never an answer.
-    decode, short = workspace.decode, workspace.decode_query_len
-    if sharing:
-        decode, short = sharing.decode, 1
+    decode, max_decode_len = workspace.decode, workspace.decode_query_len
+    if cascade:
+        decode, max_decode_len = cascade.decode, 1
     if not num_tokens:
         ranges = []
-    elif max_query_len <= short:
+    elif max_query_len <= max_decode_len:
         ranges = [(decode, 1, _ANY_LENGTH)]
-    elif requests * max_query_len == num_tokens and not sharing:
+    elif requests * max_query_len == num_tokens and not cascade:
         ranges = [(workspace.prefill, 1, _ANY_LENGTH)]
     else:
-        ranges = [(workspace.prefill, short + 1, _ANY_LENGTH), (decode, 1, short)]
+        ranges = [(workspace.prefill, max_decode_len + 1, _ANY_LENGTH), (decode, 1, max_decode_len)]
 
-    longest_span = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
+    max_kv_len = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
     decode_cost = _DECODE_COST if len(ranges) > 1 and not decode.tile.hopper_keys else 0.0
-    for index, (buffers, least, most) in enumerate(ranges):
+    for index, (buffers, min_len, max_len) in enumerate(ranges):
         tile = buffers.tile
-        tiles = _most_tiles(shape, tile, num_tokens, min(requests + 1, num_tokens // least), most)
-        rows = min(buffers.slot_rows, min(most, num_tokens) * shape.group)
-        lanes = buffers.lanes if longest_span >= 2 * tile.min_split else 1
-        merges = min(tiles, lanes // 2)
-        shared: tuple[torch.Tensor | None, ...] = None, None
-        if sharing and buffers is decode:
-            merges, shared = requests, (sharing.followers, sharing.members)
+        tiles = _max_query_tiles(
+            shape, tile, num_tokens, min(requests + 1, num_tokens // min_len), max_len
+        )
+        rows = min(buffers.partial_rows, min(max_len, num_tokens) * shape.group)
+        tiles_per_wave = buffers.lanes if max_kv_len >= 2 * tile.min_split else 1
+        merges = min(tiles, tiles_per_wave // 2)
+        cascade_tables: tuple[torch.Tensor | None, ...] = None, None
+        if cascade and buffers is decode:
+            merges, cascade_tables = requests, (cascade.prefixes, cascade.members)
         divide_work_kernel[(requests + 1,)](
-            query_start_loc, seq_lens, buffers.items, buffers.merges, *shared,
-            requests, num_tokens, least, most, lanes, int(causal), decode_cost,
+            query_start_loc, seq_lens, buffers.work_tiles, buffers.merges, *cascade_tables,
+            requests, num_tokens, min_len, max_len, tiles_per_wave, int(causal), decode_cost,
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
-        bounds = max(1, tiles + lanes - 1), merges, rows
-        work, widening = Pass(buffers, tile, buffers.items, *bounds), workspace.widening
-        if widening and buffers is workspace.prefill and max_query_len >= LEAST_QUERY_LEN:
-            widening.plan(query_start_loc, seq_lens, least, max_seq_len)
-            passes.append(replace(work, items=widening.direct_items, max_merges=0))
-            passes.append(replace(work, items=widening.widened_items, widening=widening))
+        bounds = max(1, tiles + tiles_per_wave - 1), merges, rows
+        pass_, upcaster = Pass(buffers, tile, buffers.work_tiles, *bounds), workspace.upcaster
+        if upcaster and buffers is workspace.prefill and max_query_len >= MIN_UPCAST_QUERY_LEN:
+            upcaster.plan(query_start_loc, seq_lens, min_len, max_seq_len)
+            passes.append(replace(pass_, items=upcaster.direct_tiles, max_merges=0))
+            passes.append(replace(pass_, items=upcaster.upcast_tiles, upcaster=upcaster))
         else:
-            passes.append(replace(work, alongside=index > 0))
+            passes.append(replace(pass_, overlap=index > 0))
     if runtime.limits.dependent_launch:
-        spacer_kernel[(1,)]()  # The attention kernel reads the plan before it waits.
-    block_size = sharing.block_size if sharing else None
+        spacer_kernel[(1,)]()  # The attention kernel reads the plan before its PDL wait.
+    block_size = cascade.block_size if cascade else None
     return AttentionPlan(
         shape, device, num_tokens, requests, causal, tuple(passes), block_size,
         workspace, workspace.plans_made, tuple(sources),

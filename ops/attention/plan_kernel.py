@@ -1,13 +1,15 @@
-"""The plan kernel: it divides a batch into items by its real lengths, on the device.
+"""The plan kernel: it divides a batch into work tiles by its real lengths, on the device.
 
-A request's cost is its tiles times the keys that one of them sees. The device runs `lanes` items at
-once for each KV head, so a fair item costs total / lanes, and each tile is cut into as many whole
-fair items as it holds. However ragged the batch, no item costs twice the fair share (or twice
-MIN_SPLIT keys), and all split tiles together need at most `lanes` scratch slots. If that splits
-nothing, the tiles that are left over after the last full wave of `lanes` are cut to fill one more.
+A request's cost is its query tiles times the keys that one of them sees. The device runs
+`tiles_per_wave` work tiles at once for each KV head, so a work tile's fair share is the total cost
+over that. Each query tile's keys are split into as many whole fair shares as they hold. However
+ragged the batch, no work tile costs twice the fair share (or twice MIN_SPLIT keys), and all split
+query tiles together need at most `tiles_per_wave` partials. If that splits nothing, the tail of
+tiles after the last full wave is split to fill one more wave.
 
-With shared prefixes, a request's keys start where its group's end, and the slots before its own
-hold the prefix's parts. Those slots have room for one token, so a request with more is not split.
+Under cascade attention, a request's keys start where its shared prefix ends, and the prefix's
+partials come just before its own. Those partials have room for one token, so a request with more is
+not split.
 """
 
 import triton
@@ -16,146 +18,158 @@ import triton.language as tl
 from vllm_plugin.ops.attention.records import load_fields, store_fields
 
 _CHUNK = tl.constexpr(256)
-_BY_BATCH = ["num_requests", "num_tokens", "min_query_len", "max_query_len", "lanes", "causal"]
+_BATCH_ARGUMENTS = [
+    "num_requests", "num_tokens", "min_query_len", "max_query_len", "tiles_per_wave", "causal",
+]  # fmt: skip
 
 
 @triton.jit
-def _shared(request, num_requests, followers_ptr):
-    """The keys that the request's group reads for it, their parts, and its place as a member."""
-    keys, parts, place = 0, 0, 0
-    if followers_ptr is not None:
-        keys, parts, place = load_fields(followers_ptr, tl.minimum(request, num_requests - 1), 3)
-        keys, parts = keys * (request < num_requests), parts * (request < num_requests)
-    return keys, parts, place
+def _load_prefix(request, num_requests, prefixes_ptr):
+    """Load the length of a request's shared prefix, its splits, and the request's member index."""
+    keys, splits, member = 0, 0, 0
+    if prefixes_ptr is not None:
+        keys, splits, member = load_fields(prefixes_ptr, tl.minimum(request, num_requests - 1), 3)
+        keys, splits = keys * (request < num_requests), splits * (request < num_requests)
+    return keys, splits, member
 
 
 @triton.jit
-def _measure(
-    request, batch, followers_ptr, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr
+def _measure_request(
+    request, batch, prefixes_ptr, GROUP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr
 ):  # fmt: skip
-    """Tiles in this pass, keys that a tile sees, first token, query length and length.
+    """Return a request's (query tiles, keys a tile sees, first token, query_len, seq_len).
 
-    The tokens behind the last request count as one more request without keys, which zeroes them.
+    A request of another pass has no tiles. The padding tokens after the last request count as one
+    more request without keys, so their output is zeroed.
     """
     query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len = batch
-    real = request < num_requests
+    valid = request < num_requests
     start = tl.load(query_start_ptr + request, request <= num_requests, other=num_tokens)
-    query_len = tl.load(query_start_ptr + request + 1, real, other=num_tokens) - start
-    seq_len = tl.load(seq_lens_ptr + request, real, other=0)
+    query_len = tl.load(query_start_ptr + request + 1, valid, other=num_tokens) - start
+    seq_len = tl.load(seq_lens_ptr + request, valid, other=0)
     in_pass = (query_len >= min_query_len) & (query_len <= max_query_len)
-    tiles = tl.where(in_pass, tl.cdiv(query_len * GROUP, ROWS), 0)
-    span = seq_len
-    if followers_ptr is not None:
-        span = tl.where(query_len == 1, span - _shared(request, num_requests, followers_ptr)[0], 0)
+    tiles = tl.where(in_pass, tl.cdiv(query_len * GROUP, BLOCK_M), 0)
+    kv_len = seq_len
+    if prefixes_ptr is not None:
+        kv_len = tl.where(
+            query_len == 1, kv_len - _load_prefix(request, num_requests, prefixes_ptr)[0], 0
+        )
     if WINDOW is not None:
-        span = tl.minimum(span, WINDOW + tl.minimum(query_len - 1, ROWS // GROUP))
-    return tiles, span, start, query_len, seq_len
+        kv_len = tl.minimum(kv_len, WINDOW + tl.minimum(query_len - 1, BLOCK_M // GROUP))
+    return tiles, kv_len, start, query_len, seq_len
 
 
 @triton.jit
-def _keys_of_part(
-    first_row, query_len, seq_len, context, shared_keys, part, parts,
-    GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+def _split_key_range(
+    first_row, query_len, seq_len, context, prefix_len, split, splits,
+    GROUP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Start and end of one part of the keys that a tile sees, cut at whole turns."""
-    last_query = tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
+    """Return the start and end of one split of a query tile's keys, cut at whole K/V steps."""
+    last_query = tl.minimum((first_row + BLOCK_M - 1) // GROUP, query_len - 1)
     high = tl.maximum(tl.minimum(context + last_query + 1, seq_len), 0)
-    low = tl.zeros_like(high) + shared_keys
+    low = tl.zeros_like(high) + prefix_len
     if WINDOW is not None:
         low = tl.maximum(context + first_row // GROUP - WINDOW + 1, 0)
-    turns = tl.cdiv(high, KEYS) - low // KEYS
-    key_start = (low // KEYS + turns * part // parts) * KEYS
-    key_end = (low // KEYS + turns * (part + 1) // parts) * KEYS
+    steps = tl.cdiv(high, BLOCK_N) - low // BLOCK_N
+    key_start = (low // BLOCK_N + steps * split // splits) * BLOCK_N
+    key_end = (low // BLOCK_N + steps * (split + 1) // splits) * BLOCK_N
     return tl.maximum(key_start, low), tl.minimum(key_end, high)
 
 
 @triton.jit
-def count_parts(span, total_cost, lanes, MIN_SPLIT: tl.constexpr):
-    fair_items = (span.to(tl.int64) * lanes // tl.maximum(total_cost, 1)).to(tl.int32)
-    return tl.maximum(tl.minimum(fair_items, span // MIN_SPLIT), 1)
+def count_splits(kv_len, total_cost, tiles_per_wave, MIN_SPLIT: tl.constexpr):
+    """Return how many whole fair shares `kv_len` keys hold, each of MIN_SPLIT keys or more."""
+    fair_splits = (kv_len.to(tl.int64) * tiles_per_wave // tl.maximum(total_cost, 1)).to(tl.int32)
+    return tl.maximum(tl.minimum(fair_splits, kv_len // MIN_SPLIT), 1)
 
 
 @triton.jit
-def _parts_of(span, tiles_before, shares, MIN_SPLIT: tl.constexpr):
-    total_cost, lanes, first_left_over, parts_if_left_over = shares
-    filling = tl.where(tiles_before >= first_left_over, parts_if_left_over, 1)
-    filling = tl.minimum(filling, span // MIN_SPLIT)
-    return tl.maximum(count_parts(span, total_cost, lanes, MIN_SPLIT), filling)
+def _choose_splits(kv_len, tiles_before, balance, MIN_SPLIT: tl.constexpr):
+    """Return a request's splits: its fair shares, or more if that fills the tail wave."""
+    total_cost, tiles_per_wave, first_tail_tile, tail_splits = balance
+    wave_splits = tl.where(tiles_before >= first_tail_tile, tail_splits, 1)
+    wave_splits = tl.minimum(wave_splits, kv_len // MIN_SPLIT)
+    return tl.maximum(count_splits(kv_len, total_cost, tiles_per_wave, MIN_SPLIT), wave_splits)
 
 
 @triton.jit(
-    do_not_specialize=_BY_BATCH,
+    do_not_specialize=_BATCH_ARGUMENTS,
     do_not_specialize_on_alignment=["query_start_ptr", "seq_lens_ptr"],
 )
 def divide_work_kernel(
-    query_start_ptr, seq_lens_ptr, items_ptr, merges_ptr, followers_ptr, members_ptr,
-    num_requests, num_tokens, min_query_len, max_query_len, lanes, causal, shorter_cost,
-    GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    query_start_ptr, seq_lens_ptr, work_tiles_ptr, merges_ptr, prefixes_ptr, members_ptr,
+    num_requests, num_tokens, min_query_len, max_query_len, tiles_per_wave, causal, decode_cost,
+    GROUP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
-    """One program a request. Each sums over the others itself, so none waits for another.
+    """Write one pass's work tiles and merge records, with one program for each request.
 
-    A key of a request that is too short for this pass costs `shorter_cost` of a tile's key.
+    Each program computes its own prefix sums over the other requests, so none waits for another. A
+    key of a request that is too short for this pass costs `decode_cost` times a key of this pass.
     """
     request = tl.program_id(0)
     batch = (query_start_ptr, seq_lens_ptr, num_requests, num_tokens, min_query_len, max_query_len)
     chunk = tl.arange(0, _CHUNK)
-    costs, shorter_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
-    busy, spans = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
+    costs, decode_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
+    busy, kv_lens = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
     for base in range(0, num_requests, _CHUNK):
-        others = _measure(base + chunk, batch, followers_ptr, GROUP, WINDOW, ROWS)
+        others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
         costs += others[0].to(tl.int64) * others[1]
-        shorter_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
+        decode_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
         busy += tl.where(others[1] > 0, others[0], 0)
-        spans = tl.maximum(spans, tl.where(others[0] > 0, others[1], 0))
+        kv_lens = tl.maximum(kv_lens, tl.where(others[0] > 0, others[1], 0))
     total_cost, busy_tiles = tl.sum(costs), tl.sum(busy)
-    left_over = busy_tiles % lanes
-    unsplit = count_parts(tl.max(spans), total_cost, lanes, MIN_SPLIT) == 1
-    filling = tl.where(unsplit & (busy_tiles > lanes), lanes // tl.maximum(left_over, 1), 1)
-    shares = (total_cost, lanes, busy_tiles - left_over, filling)
-
-    first_item, first_slot, first_merge, busy_before = 0, 0, 0, 0
-    for base in range(0, request, _CHUNK):
-        others = _measure(base + chunk, batch, followers_ptr, GROUP, WINDOW, ROWS)
-        their_tiles = tl.where(base + chunk < request, others[0], 0)
-        their_busy = tl.where(others[1] > 0, their_tiles, 0)
-        before_them = busy_before + tl.cumsum(their_busy) - their_busy
-        their_parts = _parts_of(others[1], before_them, shares, MIN_SPLIT)
-        their_slots = their_parts + _shared(base + chunk, num_requests, followers_ptr)[1]
-        split_tiles = tl.where(their_slots > 1, their_tiles, 0)
-        first_item += tl.sum(their_tiles * their_parts)
-        first_slot += tl.sum(split_tiles * their_slots)
-        first_merge += tl.sum(split_tiles)
-        busy_before += tl.sum(their_busy)
-
-    tiles, span, start, query_len, seq_len = _measure(
-        request, batch, followers_ptr, GROUP, WINDOW, ROWS
+    tail_tiles = busy_tiles % tiles_per_wave
+    unsplit = count_splits(tl.max(kv_lens), total_cost, tiles_per_wave, MIN_SPLIT) == 1
+    wave_splits = tl.where(
+        unsplit & (busy_tiles > tiles_per_wave), tiles_per_wave // tl.maximum(tail_tiles, 1), 1
     )
-    shared_keys, shared_parts, place = _shared(request, num_requests, followers_ptr)
+    balance = (total_cost, tiles_per_wave, busy_tiles - tail_tiles, wave_splits)
+
+    first_work_tile, first_partial, first_merge, busy_before = 0, 0, 0, 0
+    for base in range(0, request, _CHUNK):
+        others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
+        other_tiles = tl.where(base + chunk < request, others[0], 0)
+        other_busy = tl.where(others[1] > 0, other_tiles, 0)
+        other_busy_before = busy_before + tl.cumsum(other_busy) - other_busy
+        other_splits = _choose_splits(others[1], other_busy_before, balance, MIN_SPLIT)
+        other_partials = other_splits + _load_prefix(base + chunk, num_requests, prefixes_ptr)[1]
+        split_tiles = tl.where(other_partials > 1, other_tiles, 0)
+        first_work_tile += tl.sum(other_tiles * other_splits)
+        first_partial += tl.sum(split_tiles * other_partials)
+        first_merge += tl.sum(split_tiles)
+        busy_before += tl.sum(other_busy)
+
+    tiles, kv_len, start, query_len, seq_len = _measure_request(
+        request, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M
+    )
+    prefix_len, prefix_splits, member = _load_prefix(request, num_requests, prefixes_ptr)
     context = seq_len - causal * query_len
-    parts = _parts_of(span, busy_before, shares, MIN_SPLIT)
-    slots = shared_parts + parts
+    splits = _choose_splits(kv_len, busy_before, balance, MIN_SPLIT)
+    partials = prefix_splits + splits
     if members_ptr is not None:
-        store_fields(members_ptr, place, shared_parts > 0, (start, context, first_slot))
-    for base in range(0, tiles * parts, _CHUNK):
-        item = base + chunk
-        exists, part = item < tiles * parts, item % parts
-        # A request's last tile sees the most keys, so it starts first.
-        first_row = (tiles - 1 - item // parts) * ROWS
-        key_start, key_end = _keys_of_part(
-            first_row, query_len, seq_len, context, shared_keys, part, parts,
-            GROUP, WINDOW, ROWS, KEYS,
+        store_fields(members_ptr, member, prefix_splits > 0, (start, context, first_partial))
+    for base in range(0, tiles * splits, _CHUNK):
+        work_tile = base + chunk
+        valid, split = work_tile < tiles * splits, work_tile % splits
+        # A request's last query tile sees the most keys, so it starts first.
+        first_row = (tiles - 1 - work_tile // splits) * BLOCK_M
+        key_start, key_end = _split_key_range(
+            first_row, query_len, seq_len, context, prefix_len, split, splits,
+            GROUP, WINDOW, BLOCK_M, BLOCK_N,
         )  # fmt: skip
-        slot = tl.where(slots > 1, first_slot + shared_parts + item, -1)
-        fields = (start, query_len, first_row, slot, request, context, key_start, key_end)
-        store_fields(items_ptr, first_item + item, exists, fields)
-        merge = (start, query_len, first_row, slot - shared_parts, slots)
-        begins_a_split = exists & (slots > 1) & (part == 0)
-        store_fields(merges_ptr, first_merge + item // parts, begins_a_split, merge)
+        partial = tl.where(partials > 1, first_partial + prefix_splits + work_tile, -1)
+        fields = (start, query_len, first_row, partial, request, context, key_start, key_end)
+        store_fields(work_tiles_ptr, first_work_tile + work_tile, valid, fields)
+        merge = (start, query_len, first_row, partial - prefix_splits, partials)
+        is_first_split = valid & (partials > 1) & (split == 0)
+        store_fields(merges_ptr, first_merge + work_tile // splits, is_first_split, merge)
 
     if request == num_requests:
-        tl.store(items_ptr, first_item + tiles)
-        tl.store(items_ptr + 1, 0)
-        rest = tl.sum(shorter_keys) * shorter_cost
-        tl.store(items_ptr + 2, (100 * rest / (rest + total_cost + 1)).to(tl.int32))
+        tl.store(work_tiles_ptr, first_work_tile + tiles)
+        tl.store(work_tiles_ptr + 1, 0)
+        overlapped = tl.sum(decode_keys) * decode_cost
+        tl.store(
+            work_tiles_ptr + 2, (100 * overlapped / (overlapped + total_cost + 1)).to(tl.int32)
+        )
         tl.store(merges_ptr, first_merge)

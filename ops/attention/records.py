@@ -1,20 +1,21 @@
-"""The int32 tables that the plan kernels write and the others read.
+"""The int32 tables of records that the plan kernels write and the other kernels read.
 
-`cascade_kernels.py` has three more.
-Row 0 of each holds the number of records; the records follow. In the items' row 0, the second
-field counts the tickets that the Hopper kernel's programs have taken, and is 0 between launches.
-The third is the percentage of the batch's time that goes to the pass alongside this one.
+A query tile is up to BLOCK_M consecutive rows of one request, where row = query token * GROUP +
+query head within the KV head, and GROUP is the GQA group size. A work tile is one query tile
+against one range of keys, and runs once for each KV head. Under split-KV a query tile has several
+work tiles, which write consecutive partials (an output and its log-sum-exp, or LSE) to scratch
+memory. A merge record describes their reduction.
 
-A tile is up to ROWS consecutive rows of one request, where row = query token * GROUP + query head
-within the KV head. An item is one tile against one range of keys, and runs once for each KV head.
-A tile whose keys are split over several items leaves its results in consecutive scratch slots.
+    work tile  first token, query length, first row, partial, request, context, key start, key end
+    merge      first token, query length, first row, first partial, number of partials
 
-    item   first token, query length, first row, slot, request, context, key start, key end
-    merge  first token, query length, first row, first slot, parts
+The first two fields are the request's, and its context is the position of its first query. In
+non-causal attention that is the sequence's length, so every key lies before it. The partial of a
+query tile that is not split is -1. `cascade_kernels.py` has three more kinds of record.
 
-The first two fields are the request's, and its context is the position of its first query. Without
-causality that is the sequence's length, so every key lies behind it. The slot of a tile that is not
-split is -1.
+Row 0 of each table is a header whose first field is the number of records. In the work tiles'
+header, the second field is the Hopper kernel's atomic tile counter, which is 0 between launches.
+The third is the percentage of the batch's time that goes to the pass that overlaps this one.
 """
 
 import triton
@@ -37,12 +38,13 @@ def store_fields(table_ptr, index, mask, fields):
 
 @triton.jit
 def load_count(table_ptr):
+    """Load a table's number of records, bypassing L1."""
     return tl.load(table_ptr, cache_modifier=".cg")
 
 
 @triton.jit
 def load_fields(table_ptr, index, FIELDS: tl.constexpr):
-    """Past the L1 cache, which may be stale until `follow_previous_kernel` returns."""
+    """Load a record's first FIELDS fields, bypassing L1, which may be stale before the PDL wait."""
     fields = ()
     for field in tl.static_range(FIELDS):
         value = tl.load(field_pointer(table_ptr, index, field), cache_modifier=".cg")

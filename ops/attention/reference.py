@@ -18,6 +18,7 @@ def paged_attention(
     alibi_slopes: torch.Tensor | None = None,
     causal: bool = True,
 ) -> torch.Tensor:
+    """Compute paged attention in float64, one request at a time."""
     tokens, heads, _ = q.shape
     _, block_size, kv_heads, value_size = v_cache.shape
     out = q.new_zeros((tokens, heads, value_size), dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Batches for checking and timing attention, and the error that a right kernel may have."""
+"""Sample batches for checking and timing attention, and the tolerance for a correct kernel."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,8 @@ from vllm_plugin.ops.shapes import FP8, AttentionShape, ceil_div
 
 @dataclass
 class PagedBatch:
+    """The inputs of one `paged_attention` call."""
+
     q: Tensor
     k_cache: Tensor
     v_cache: Tensor
@@ -44,7 +46,7 @@ class PagedBatch:
         return plan_attention(*lengths, self.shape(), num_tokens=len(self.q), **options)
 
     def sharing_plan(self, **options: Any) -> AttentionPlan:
-        """In a workspace of its own."""
+        """Plan cascade attention, in a workspace of its own."""
         workspace = AttentionWorkspace(
             self.shape(), self.q.device, max_tokens=len(self.q), max_requests=len(self.seq_lens),
             block_size=self.k_cache.shape[1],
@@ -64,7 +66,7 @@ def make_paged_batch(
     dtype: torch.dtype = torch.bfloat16,
     padding_tokens: int = 0,
 ) -> PagedBatch:
-    """Random (query length, sequence length) requests in shuffled blocks, laid out as vLLM does.
+    """Make random (query length, sequence length) requests in shuffled blocks, in vLLM's layout.
 
     All of the cache that no request owns, the null block 0 included, holds NaN.
     """
@@ -95,15 +97,21 @@ def make_paged_batch(
 
 
 def share_blocks(batch: PagedBatch, requests: Iterable[int], keys: int) -> None:
-    """Give requests the first one's leading blocks: whole ones, which every query is past."""
+    """Give `requests` a shared prefix of up to `keys` keys, from the first one's blocks.
+
+    It holds only whole blocks that lie before every query.
+    """
     rows, table = list(requests), batch.block_table
-    earlier = (batch.seq_lens - batch.query_start_loc.diff())[rows]
-    blocks = min(keys, int(earlier.min())) // batch.k_cache.shape[1]
+    context_lens = (batch.seq_lens - batch.query_start_loc.diff())[rows]
+    blocks = min(keys, int(context_lens.min())) // batch.k_cache.shape[1]
     table[rows, :blocks] = table[rows[0], :blocks].clone()
 
 
 def assert_attention_close(actual: Tensor, expected: Tensor) -> None:
-    """Each head's output is within two roundings, of the weights and of itself, by its norm."""
+    """Assert that each head's error is within two roundings, relative to its norm.
+
+    One rounding is of the probabilities, and one of the output.
+    """
     tolerance = max(torch.finfo(actual.dtype).eps, 1e-5)
     error = (actual.double() - expected).norm(dim=-1)
     wrong = ~(error <= tolerance * expected.double().norm(dim=-1))

@@ -11,18 +11,20 @@ MAX_DECODE_ROWS = 64
 
 @dataclass(frozen=True)
 class AttentionTile:
-    rows: int  # (query token, query head) pairs of one KV head
-    keys: int  # keys in one turn of the loop
+    """The attention kernel's tile sizes and launch options."""
+
+    rows: int  # BLOCK_M: (query token, query head) pairs of one KV head
+    keys: int  # BLOCK_N: keys in one K/V step
     warps: int
     stages: int
-    programs: int  # split-KV aims at this many programs for each multiprocessor
-    min_split: int  # no part of a split has fewer keys
-    # Look blocks up a turn ahead, in registers. Otherwise that takes half of the pipeline's stages.
+    programs: int  # split-KV aims at this many programs for each SM
+    min_split: int  # the fewest keys in a split
+    # Prefetch block ids a step ahead, in registers. Otherwise they take half the pipeline's stages.
     lookahead: bool = True
-    # Give the turns that need no mask a loop of their own. It pays where arithmetic is the limit.
+    # Give the K/V steps that need no mask a loop of their own. It pays when compute-bound.
     unmasked_loop: bool = False
     max_registers: int | None = None  # NVIDIA only; 128 lets two programs of 8 warps share an SM
-    # Above 0, the Gluon kernel runs wherever it can, with this many keys in a turn.
+    # Above 0, the Gluon kernel runs wherever it can, with this BLOCK_N.
     hopper_keys: int = 0
 
     @functools.cached_property
@@ -33,12 +35,12 @@ class AttentionTile:
 
 @dataclass(frozen=True)
 class MergeTile:
-    """The rows, the parts of each, and the channels that a program of the merge kernel holds."""
+    """The merge kernel's tile sizes and launch options."""
 
-    rows: int
-    parts: int
+    rows: int  # BLOCK_M
+    parts: int  # BLOCK_SPLITS: split-KV partials reduced in one step
     warps: int
-    columns: int = MAX_HEAD_SIZE
+    columns: int = MAX_HEAD_SIZE  # BLOCK_DV
 
 
 # The tables are keyed by the larger padded head size. Up to 256, those for decode and for Hopper
@@ -63,23 +65,24 @@ _HOPPER_PREFILL = _PREFILL | {
     128: _hopper(64, max_registers=128),
     256: _hopper(64, hopper_keys=64),
 }
-_shared = functools.partial(AttentionTile, stages=3, programs=2, min_split=256)
-_SHARED = {
-    64: _shared(64, 64, 4, lookahead=False),
-    128: _shared(64, 64, 4),  # tuned on an H200
-    256: _shared(64, 32, 8, lookahead=False),
+_cascade = functools.partial(AttentionTile, stages=3, programs=2, min_split=256)
+_CASCADE = {
+    64: _cascade(64, 64, 4, lookahead=False),
+    128: _cascade(64, 64, 4),  # tuned on an H200
+    256: _cascade(64, 32, 8, lookahead=False),
 }
-_HOPPER_TWO_PARTS = _hopper(64)
+_HOPPER_NOPE_ROPE = _hopper(64)
 # For heads of 128 in an FP8 cache.
 _HOPPER_FP8_DECODE, _HOPPER_FP8_PREFILL = _decode(keys=64, warps=2, programs=4), _hopper(128)
-_HOPPER_LATENT = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
+_HOPPER_MLA = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 
 
 def decode_tile(shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
+    """Choose the tile for requests of up to `query_len` tokens."""
     tile = _DECODE[_table_key(shape)]
     rows = min(max(tile.rows, next_power_of_2(shape.group * query_len)), MAX_DECODE_ROWS)
     if shape.latent:
-        return _latent_tile(shape, rows, limits)
+        return _mla_tile(shape, rows, limits)
     on_hopper = limits.arch == "sm_90"
     if on_hopper and shape.fp8_cache and _table_key(shape) == 128 and rows == tile.rows:
         tile = _HOPPER_FP8_DECODE
@@ -89,18 +92,19 @@ def decode_tile(shape: AttentionShape, query_len: int, limits: DeviceLimits) -> 
 
 def prefill_tile(shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
     if shape.latent:
-        return _latent_tile(shape, MAX_DECODE_ROWS, limits)
+        return _mla_tile(shape, MAX_DECODE_ROWS, limits)
     on_hopper, key = limits.arch == "sm_90", _table_key(shape)
     tile = (_HOPPER_PREFILL if on_hopper else _PREFILL)[key]
     if on_hopper and key == 128 and shape.key_parts[1]:
-        tile = _HOPPER_TWO_PARTS
+        tile = _HOPPER_NOPE_ROPE
     elif on_hopper and key == 128 and shape.fp8_cache:
         tile = _HOPPER_FP8_PREFILL
     return fit_attention_tile(tile, shape, limits)
 
 
 def cascade_tile(shape: AttentionShape, limits: DeviceLimits) -> AttentionTile | None:
-    tile = _SHARED.get(_table_key(shape))
+    """Choose the tile of cascade attention's prefix pass, or None if the heads are too wide."""
+    tile = _CASCADE.get(_table_key(shape))
     return tile and fit_attention_tile(tile, shape, limits)
 
 
@@ -116,19 +120,19 @@ def _table_key(shape: AttentionShape) -> int:
     return max(64, padded_head_size(max(shape.key_parts[0], shape.value_size)))
 
 
-def _latent_tile(shape: AttentionShape, rows: int, limits: DeviceLimits) -> AttentionTile:
+def _mla_tile(shape: AttentionShape, rows: int, limits: DeviceLimits) -> AttentionTile:
     if limits.arch == "sm_90" and shape.dtype.itemsize == 2:
         # An FP8 cache takes the portable kernel, where 64 rows spill out of the registers.
-        tile = replace(_HOPPER_LATENT, rows=min(rows, 32) if shape.fp8_cache else rows)
+        tile = replace(_HOPPER_MLA, rows=min(rows, 32) if shape.fp8_cache else rows)
     else:
         tile = replace(_DECODE[512], rows=min(rows, 32))
     return fit_attention_tile(tile, shape, limits)
 
 
 def attention_shared_memory(tile: AttentionTile, shape: AttentionShape) -> int:
-    """An upper bound on a program's shared memory, which the compile checks hold to account."""
-    main, rest, values = shape.tile_columns
-    key_width, value_width = main + rest * bool(shape.key_parts[1]), 0 if shape.latent else values
+    """Return an upper bound on a program's shared memory, which the compile tests check."""
+    nope, rope, values = shape.tile_columns
+    key_width, value_width = nope + rope * bool(shape.key_parts[1]), 0 if shape.latent else values
     buffers = tile.stages if tile.lookahead else (tile.stages + 1) // 2
     elements = tile.rows * key_width + buffers * tile.keys * (key_width + value_width)
     return elements * shape.dtype.itemsize + 3 * 1024
@@ -140,7 +144,7 @@ def fit_attention_tile(
 ) -> AttentionTile:
     """Shrink `tile` until it fits the device's shared memory."""
     if shape.dtype.itemsize == 4:
-        # Exact fp32 products run outside the matrix units, with their operands in registers.
+        # Exact fp32 matmuls do not use the tensor cores, and keep their operands in registers.
         tile = replace(tile, rows=min(tile.rows, 32), keys=min(tile.keys, 32))
         tile = replace(tile, warps=max(tile.warps, 4), stages=1, max_registers=None)
     while attention_shared_memory(tile, shape) > limits.shared_memory:

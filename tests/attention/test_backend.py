@@ -14,11 +14,11 @@ from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
 Impl, Builder = PagedAttentionBackend.get_impl_cls(), PagedAttentionBackend.get_builder_cls()
-SCALES = {"_k_scale_float": 0.5, "_v_scale_float": 0.06}  # which only an FP8 cache heeds
+SCALES = {"_k_scale_float": 0.5, "_v_scale_float": 0.06}  # Only an FP8 cache uses them.
 
 
 def host_metadata(batch, device):
-    """The host's copies are only upper bounds, as under async scheduling with drafts."""
+    """Make vLLM's metadata, with CPU lengths that are upper bounds, as under async drafting."""
     tokens = int(batch.query_start_loc[-1])
     return CommonAttentionMetadata(
         query_start_loc=batch.query_start_loc.to(device),

@@ -1,4 +1,4 @@
-"""A layer that looks ahead within images, against float64 attention under the whole mask."""
+"""Bidirectional attention within images, against float64 attention under the whole mask."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -34,13 +34,13 @@ def expected(batch, window):
             for cache, scale in zip((batch.k_cache, batch.v_cache), SCALES.values(), strict=True)
         )
         position = torch.arange(length, device=DEVICE)
-        behind = position[:, None] - position
-        seen = behind >= 0
+        distance = position[:, None] - position
+        visible = distance >= 0
         for first, last in IMAGES[request]:
-            seen[first : last + 1, first : last + 1] = True
-        seen &= behind < (window or length)
+            visible[first : last + 1, first : last + 1] = True
+        visible &= distance < (window or length)
         scores = SCALE * torch.einsum("qhd,khd->hqk", batch.q[start : start + new].double(), k)
-        scores = (CAP * (scores / CAP).tanh()).masked_fill(~seen[-new:], -torch.inf)
+        scores = (CAP * (scores / CAP).tanh()).masked_fill(~visible[-new:], -torch.inf)
         parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), v))
     return torch.cat(parts)
 
@@ -79,14 +79,14 @@ def test_a_token_also_sees_the_rest_of_its_image(monkeypatch, window, fp8):
     assert_attention_close(attend(monkeypatch, batch, window), expected(batch, window))
 
 
-def test_a_warm_up_takes_both_ways_without_an_image(monkeypatch):
+def test_a_warm_up_takes_both_paths_without_an_image(monkeypatch):
     calls, attention = [], images.ops.paged_attention
 
-    def note(*args, **options):
+    def record(*args, **options):
         calls.append(options["log_sums"] is not None)
         return attention(*args, **options)
 
-    monkeypatch.setattr(images.ops, "paged_attention", note)
+    monkeypatch.setattr(images.ops, "paged_attention", record)
     attend(monkeypatch, make_paged_batch(REQUESTS, device=DEVICE), 12, None, warming_up=True)
     assert calls == [False, True, True]
 

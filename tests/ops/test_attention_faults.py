@@ -34,17 +34,17 @@ def test_padding_rows_and_empty_sequences_give_zeros(requests, either_tiles):
     assert not out[requests[0][0] :].any()
 
 
-def test_parts_without_a_visible_key_merge_to_no_nan(splitting):
-    """The first tile of a fresh prompt sees too few keys for all of its parts."""
+def test_splits_without_a_visible_key_merge_to_no_nan(splitting):
+    """The first tile of a fresh prompt sees too few keys for all of its splits."""
     batch = batch_of([(100, 100)], heads=1, kv_heads=1)
     plan = ops.plan_attention(*batch.tensors[4:], batch.shape(), num_tokens=100, **batch.bounds)
-    items = plan.passes[0].buffers.items
-    key_start, key_end = items[1 : 1 + items[0, 0], 6:].T
+    work_tiles = plan.passes[0].buffers.work_tiles
+    key_start, key_end = work_tiles[1 : 1 + work_tiles[0, 0], 6:].T
     assert (key_start >= key_end).any()
     check_attention(batch, plan=plan)
 
 
-def test_a_row_whose_parts_are_all_empty_is_zero(splitting):
+def test_a_row_whose_splits_are_all_empty_is_zero(splitting):
     batch = batch_of([(110, 100)], heads=1, kv_heads=1)  # ten queries lie before position 0
     out = attend(batch)
     assert not out[:10].any()

@@ -49,9 +49,9 @@ def test_offsets_that_pass_32_bits(fused):
     blocks = [0, 65_535, 65_536]
     slots = ints([16 * block + 15 for block in blocks])
     if fused:
-        no_turn = torch.tensor([[1.0] * 64 + [0.0] * 64], device=DEVICE)
+        no_rotation = torch.tensor([[1.0] * 64 + [0.0] * 64], device=DEVICE)
         q = randn(3, 8, 128)
-        ops.norm_rotate_and_cache(ints([0] * 3), q, k, v, no_turn, *cache.split(128, 3), slots)
+        ops.norm_rotate_and_cache(ints([0] * 3), q, k, v, no_rotation, *cache.split(128, 3), slots)
     else:
         ops.write_kv_cache(k, v, *cache.split(128, 3), slots)
     assert torch.equal(cache[blocks, 15], torch.cat([k, v], dim=2))

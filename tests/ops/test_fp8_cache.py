@@ -36,7 +36,7 @@ def test_writes_round_as_torch_does_at_every_tie_and_saturate():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_number_is_read_exactly(dtype):
-    """A lone key's weight is 1."""
+    """A lone key's probability is 1."""
     cache = torch.zeros(1, 16, 1, 254, device=DEVICE)
     cache[0, 0, 0] = torch.cat([NUMBERS, -NUMBERS])
     q, stored = torch.zeros(1, 1, 254, dtype=dtype, device=DEVICE), cache.to(FP8)
@@ -77,7 +77,7 @@ def test_values_that_cannot_be_read_in_pairs(value_size):
 
 
 @pytest.mark.parametrize(("head_size", "value_size"), [(32, 32), (64, 32), (32, 64), (160, 128)])
-def test_narrow_parts_beside_wide_ones(head_size, value_size):
+def test_narrow_operands_beside_wide_ones(head_size, value_size):
     check([(1, 150), (20, 20)], head_size=head_size, value_size=value_size)
 
 
@@ -91,18 +91,18 @@ def test_bf16_queries_beyond_the_range_of_fp16():
         assert_attention_close(out, expected)
 
 
-def test_latents():
+def test_absorbed_mla():
     batch = batch_of([(1, 300), (3, 90)], heads=16, kv_heads=1, head_size=512, value_size=64)
-    q, latents, rest, *lengths = batch.tensors
-    latents, rest, q_rest = quantised(latents, 0.5), quantised(rest, 0.5), 8 * randn(4, 16, 64)
-    options = {"scale": 0.02, "q_rest": q_rest, "k_rest": rest, "k_scale": 0.5}
+    q, latents, k_rope, *lengths = batch.tensors
+    latents, k_rope, q_rest = quantised(latents, 0.5), quantised(k_rope, 0.5), 8 * randn(4, 16, 64)
+    options = {"scale": 0.02, "q_rest": q_rest, "k_rest": k_rope, "k_scale": 0.5}
     out = ops.paged_attention(q, latents, None, *lengths, **batch.bounds, **options)
-    keys = torch.cat([latents.double(), rest.double()], 3) * 0.5
+    keys = torch.cat([latents.double(), k_rope.double()], 3) * 0.5
     whole = torch.cat([q, q_rest], 2), keys, keys[..., :512]
     assert_attention_close(out, reference.paged_attention(*whole, *lengths, scale=0.02))
 
 
-def test_shared_prefixes():
+def test_cascade_attention():
     batch = batch_of([(1, 400), (1, 300), (1, 390)], head_size=128)
     share_blocks(batch, range(3), 256)
     k, v = quantised(batch.k_cache, 1), quantised(batch.v_cache, 1)
@@ -110,8 +110,8 @@ def test_shared_prefixes():
     check_attention(batch, plan=batch.sharing_plan())
 
 
-class WideningTiles(WrappedTiles):
-    """Hopper's prefill widens, and this makes any target's."""
+class UpcastingTiles(WrappedTiles):
+    """Tiles that make any target upcast an FP8 cache for prefill, as Hopper does."""
 
     def prefill(self, shape, limits):
         return replace(self.base.prefill(shape, limits), hopper_keys=128, min_split=128)
@@ -119,10 +119,10 @@ class WideningTiles(WrappedTiles):
 
 @pytest.mark.parametrize("window", [None, 150])
 @pytest.mark.parametrize(
-    ("room", "k_scale"), [(16, 0.3), (16, torch.tensor(0.3)), (3, 0.3)], ids=str
+    ("capacity", "k_scale"), [(16, 0.3), (16, torch.tensor(0.3)), (3, 0.3)], ids=str
 )
-def test_a_long_prefill_is_widened_if_it_fits(monkeypatch, window, room, k_scale):
-    monkeypatch.setattr(upcast, "WIDENED_BYTES", room * 128 * 2 * 128 * 2)
+def test_a_long_prefill_is_upcast_once_if_it_fits(monkeypatch, window, capacity, k_scale):
+    monkeypatch.setattr(upcast, "UPCAST_BUFFER_BYTES", capacity * 128 * 2 * 128 * 2)
     batch = batch_of([(1, 300), (260, 700), (0, 0), (40, 40)], padding_tokens=3)
     q, k, v, table, *lengths = batch.tensors
     k, v = quantised(k, 0.3), quantised(v, 0.06)
@@ -130,14 +130,14 @@ def test_a_long_prefill_is_widened_if_it_fits(monkeypatch, window, room, k_scale
     k_scale = k_scale.to(DEVICE) if torch.is_tensor(k_scale) else k_scale
     chosen = runtime.runtime_for("q", q)
     limits = replace(chosen.limits, multiprocessors=24)
-    with runtime.using(runtime.Runtime(limits, WideningTiles(chosen.tiles))):
+    with runtime.using(runtime.Runtime(limits, UpcastingTiles(chosen.tiles))):
         plan = ops.plan_attention(*lengths, shape, num_tokens=len(q), **batch.bounds)
         more = {"k_scale": k_scale, "v_scale": 0.06, "plan": plan}
         out = ops.paged_attention(q, k, v, table, *lengths, **batch.bounds, **options, **more)
     exact = k.double() * 0.3, v.double() * 0.06
     assert_attention_close(out, reference.paged_attention(q, *exact, table, *lengths, **options))
-    direct, widened = (bool(work.items[0, 0]) for work in plan.passes[:2])
-    assert (widened, direct) == (room == 16, room == 3)
+    direct, upcasted = (bool(pass_.items[0, 0]) for pass_ in plan.passes[:2])
+    assert (upcasted, direct) == (capacity == 16, capacity == 3)
 
 
 @pytest.mark.slow

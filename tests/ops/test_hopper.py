@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.ops.helpers import batch_of, check_attention, ints, randn
-from tests.ops.test_latent import check_absorbed
+from tests.ops.test_mla import check_absorbed
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
@@ -24,7 +24,7 @@ def gluon_alone(monkeypatch):
 @on_hopper
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize("features", [False, True])
-def test_programs_take_many_units_of_each_size_of_head(gluon_alone, sizes, features):
+def test_persistent_programs_take_many_work_tiles_at_each_head_size(gluon_alone, sizes, features):
     layer = {"heads": 24, "kv_heads": 8, "head_size": sizes[0], "value_size": sizes[1]}
     batch = batch_of([(700, 700), (700, 5000), (700, 829)], **layer)
     options = {"window": 333, "softcap": 2.5, "sinks": 2 + randn(24)} if features else {}
@@ -32,12 +32,12 @@ def test_programs_take_many_units_of_each_size_of_head(gluon_alone, sizes, featu
 
 
 @on_hopper
-def test_programs_take_many_units_of_latents(gluon_alone):
+def test_persistent_programs_take_many_mla_work_tiles(gluon_alone):
     check_absorbed([(1, 1 + 13 * n) for n in range(150)], 128, 512, 64)
 
 
 @on_hopper
-def test_two_calls_are_joined_by_their_log_sums(gluon_alone):
+def test_two_calls_are_merged_by_their_lse(gluon_alone):
     batch = batch_of([(300, 9000)], heads=16, kv_heads=16, head_size=192, value_size=128)
     q, k, v, table, starts, seq_lens = batch.tensors
     log_sums = torch.full(q.shape[:2], -torch.inf, device=DEVICE)
@@ -49,24 +49,24 @@ def test_two_calls_are_joined_by_their_log_sums(gluon_alone):
 
 @on_hopper
 @pytest.mark.parametrize("latent", [False, True])
-def test_a_thousand_captured_repeats_under_load_give_the_same_bits(gluon_alone, latent):
+def test_a_thousand_graph_replays_under_load_give_the_same_bits(gluon_alone, latent):
     if latent:
         batch = batch_of([(1, 9 * n + 1) for n in range(150)], heads=128, kv_heads=1, head_size=576)
         (q, q_rest), (k, k_rest) = (each.split([512, 64], -1) for each in batch.tensors[:2])
-        tensors, rest = (q, k, None), {"q_rest": q_rest, "k_rest": k_rest}
+        tensors, rope = (q, k, None), {"q_rest": q_rest, "k_rest": k_rest}
     else:
         batch = batch_of([(600, 600), (600, 3000)], heads=24, kv_heads=8, head_size=128)
-        tensors, rest = batch.tensors[:3], {}
+        tensors, rope = batch.tensors[:3], {}
 
     def attend():
-        return ops.paged_attention(*tensors, *batch.tensors[3:], **batch.bounds, scale=0.1, **rest)
+        return ops.paged_attention(*tensors, *batch.tensors[3:], **batch.bounds, scale=0.1, **rope)
 
     first, differences = attend(), torch.zeros((), device=DEVICE)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = attend()
-    load, beside = torch.zeros(1 << 26, device=DEVICE), torch.cuda.Stream()
+    load, side_stream = torch.zeros(1 << 26, device=DEVICE), torch.cuda.Stream()
     for _ in range(1000):
-        with torch.cuda.stream(beside):
+        with torch.cuda.stream(side_stream):
             load += 1
         out.fill_(torch.nan)
         graph.replay()

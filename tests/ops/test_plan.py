@@ -1,4 +1,4 @@
-"""The division of work, with an H100's tiles and limits on either target."""
+"""The attention plan, with an H100's tiles and limits on either target."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -43,30 +43,30 @@ def records(table):
     return table[1 : 1 + table[0, 0]].tolist()
 
 
-def test_one_long_request_among_short_ones_is_shared_out_by_its_length(h100):
-    (work,) = plan_for([(1, 256)] * 63 + [(1, 65_536)]).passes
-    keys = [item[7] - item[6] for item in records(work.buffers.items)]
+def test_one_long_request_among_short_ones_is_split_by_its_length(h100):
+    (pass_,) = plan_for([(1, 256)] * 63 + [(1, 65_536)]).passes
+    keys = [tile[7] - tile[6] for tile in records(pass_.buffers.work_tiles)]
     assert sum(keys) == 63 * 256 + 65_536
-    assert max(keys) <= 1.1 * sum(keys) / work.buffers.lanes + work.buffers.tile.keys
+    assert max(keys) <= 1.1 * sum(keys) / pass_.buffers.lanes + pass_.buffers.tile.keys
 
 
 def test_requests_left_over_after_a_full_wave_are_split_to_fill_another(h100):
-    (work,) = plan_for([(1, 4096)] * 80 + [(1, 0)] * 16).passes
-    keys = [item[7] - item[6] for item in records(work.buffers.items)]
-    assert work.buffers.lanes == 66
+    (pass_,) = plan_for([(1, 4096)] * 80 + [(1, 0)] * 16).passes
+    keys = [tile[7] - tile[6] for tile in records(pass_.buffers.work_tiles)]
+    assert pass_.buffers.lanes == 66
     assert keys == [4096] * 66 + [1024] * 4 * 14 + [0] * 16
-    assert len(keys) <= work.max_items
-    assert len(records(work.buffers.merges)) == 14 <= work.max_merges
+    assert len(keys) <= pass_.max_work_tiles
+    assert len(records(pass_.buffers.merges)) == 14 <= pass_.max_merges
 
 
 def test_a_short_chunk_on_a_long_context_fills_the_device(h100):
-    (work,) = plan_for([(64, 100_000)]).passes
-    assert len(records(work.buffers.items)) * SHAPE.kv_heads >= 0.9 * 132
+    (pass_,) = plan_for([(64, 100_000)]).passes
+    assert len(records(pass_.buffers.work_tiles)) * SHAPE.kv_heads >= 0.9 * 132
 
 
 def test_a_prompt_starts_with_its_longest_tile(h100):
-    (work,) = plan_for([(2048, 2048)]).passes
-    ends = [item[7] for item in records(work.buffers.items)]
+    (pass_,) = plan_for([(2048, 2048)]).passes
+    ends = [tile[7] for tile in records(pass_.buffers.work_tiles)]
     assert ends == sorted(ends, reverse=True)
 
 
@@ -78,35 +78,39 @@ REQUESTS = st.tuples(
 @pytest.mark.parametrize(("heads", "window"), [(32, None), (40, 4096), (568, None)])
 @settings(max_examples=15)
 @given(st.lists(REQUESTS, min_size=1, max_size=8), st.integers(0, 40))
-def test_items_fit_the_grid_and_cover_each_tile_once(h100, heads, window, requests, padding):
+def test_work_tiles_fit_the_grid_and_cover_each_query_tile_once(
+    h100, heads, window, requests, padding
+):
     shape = replace(SHAPE, heads=heads, window=window)
     covered_rows = 0
-    for work in plan_for(requests, shape, padding).passes:
-        buffers = work.buffers
-        assert buffers.items[0, 0] <= work.max_items < len(buffers.items)
-        assert buffers.merges[0, 0] <= work.max_merges
-        items = records(buffers.items)
-        slots = [item[3] for item in items if item[3] >= 0]
-        assert slots == list(range(len(slots)))
-        assert len(slots) <= buffers.lanes
+    for pass_ in plan_for(requests, shape, padding).passes:
+        buffers = pass_.buffers
+        assert buffers.work_tiles[0, 0] <= pass_.max_work_tiles < len(buffers.work_tiles)
+        assert buffers.merges[0, 0] <= pass_.max_merges
+        work_tiles = records(buffers.work_tiles)
+        partials = [tile[3] for tile in work_tiles if tile[3] >= 0]
+        assert partials == list(range(len(partials)))
+        assert len(partials) <= buffers.lanes
 
-        tiles = defaultdict(list)
-        for _, query_len, first_row, _, request, context, start, end in items:
-            tiles[request, query_len, first_row, context] += [(start, end)] if start < end else []
-        for (_, query_len, first_row, context), parts in tiles.items():
+        query_tiles = defaultdict(list)
+        for _, query_len, first_row, _, request, context, start, end in work_tiles:
+            query_tiles[request, query_len, first_row, context] += (
+                [(start, end)] if start < end else []
+            )
+        for (_, query_len, first_row, context), splits in query_tiles.items():
             rows = min(buffers.tile.rows, query_len * shape.group - first_row)
             covered_rows += rows
             first = context + first_row // shape.group
             last = context + (first_row + rows - 1) // shape.group
-            edges = [max(0, first - window + 1) if window else 0, *(end for _, end in parts)]
-            assert [start for start, _ in parts] == edges[:-1]
-            assert edges[-1] == max(0, last + 1)
+            bounds = [max(0, first - window + 1) if window else 0, *(end for _, end in splits)]
+            assert [start for start, _ in splits] == bounds[:-1]
+            assert bounds[-1] == max(0, last + 1)
     assert covered_rows == (sum(q for q, _ in requests) + padding) * shape.group
 
 
 def test_more_requests_than_the_plan_kernel_reads_at_once(h100):
-    (work,) = plan_for([(1, 1 + n) for n in range(260)]).passes
-    assert [item[7] for item in records(work.buffers.items)] == list(range(1, 261))
+    (pass_,) = plan_for([(1, 1 + n) for n in range(260)]).passes
+    assert [tile[7] for tile in records(pass_.buffers.work_tiles)] == list(range(1, 261))
 
 
 def test_a_workspace_refuses_what_it_has_no_room_for():
@@ -149,13 +153,13 @@ def test_a_plan_is_refused_for_another_tensor_or_one_that_was_written(splitting,
         check_attention(batch, plan=plan)
 
 
-def test_a_plan_that_shares_no_prefixes_serves_any_block_table():
+def test_a_plan_without_cascade_attention_serves_any_block_table():
     batch = batch_of([(1, 32), (1, 32)])
     check_attention(replace(batch, block_table=batch.block_table.flip(0)), plan=batch.plan())
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_follows_each_new_plan():
+def test_a_cuda_graph_follows_each_new_plan():
     batch = batch_of([(1, 20_480)] * 4, heads=32, kv_heads=8, head_size=128)
     workspace = ops.AttentionWorkspace(SHAPE, DEVICE, max_tokens=4, max_requests=4)
 

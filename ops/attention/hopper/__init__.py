@@ -1,5 +1,6 @@
-"""Attention for Hopper in Gluon, where arithmetic is the limit. The portable kernel defines it.
+"""Warp-specialised attention for Hopper in Gluon, for the compute-bound cases.
 
-One program stays on each multiprocessor and takes units, each an item of the plan for one KV head,
-until none is left. Its first four warps only load; two more groups of four compute.
+The portable kernel defines its results. The kernel is persistent: one program stays on each SM and
+takes work tiles, each for one KV head, until none is left. Its first warp group (four warps) is the
+producer, which only loads; two consumer warp groups compute.
 """

@@ -1,4 +1,4 @@
-"""When the Gluon kernel can stand in for the portable one, and its launch."""
+"""The Gluon kernel's launcher, and the conditions under which it replaces the portable kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +10,23 @@ from vllm_plugin.ops.attention.kernel import Constants
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
 from vllm_plugin.ops.runtime import Runtime
 
-# Sizes of a key's two parts and of a value, each with the most keys in a turn that fit.
-_HEADS = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}
-_LATENTS = {(512, 64, 512): 64}
+# For each (nope, rope, value) size, the largest BLOCK_N that fits.
+_MAX_BLOCK_N = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}
+_MLA_BLOCK_N = {(512, 64, 512): 64}
 
 
-def _has_form_for(constants: Constants) -> bool:
-    sizes = constants.head_size, constants.rest_size, constants.value_size
-    if constants.latent:
-        return constants.rows <= 64 and constants.keys == _LATENTS.get(sizes)
-    return constants.rows == 128 and 64 <= constants.keys <= _HEADS.get(sizes, 0)
+def _supports_tile(constants: Constants) -> bool:
+    sizes = constants.head_size, constants.rope_size, constants.value_size
+    if constants.absorbed:
+        return constants.block_m <= 64 and constants.block_n == _MLA_BLOCK_N.get(sizes)
+    return constants.block_m == 128 and 64 <= constants.block_n <= _MAX_BLOCK_N.get(sizes, 0)
 
 
-def _can_copy(tensors: Sequence[torch.Tensor]) -> bool:
-    """It copies 16-bit numbers, 16 bytes at a time. Triton notes only multiples of 16."""
+def _can_copy_async(tensors: Sequence[torch.Tensor]) -> bool:
+    """Return whether the tensors are 16-bit and aligned for cp.async of 16 bytes.
+
+    Triton specialises pointers and strides only on being multiples of 16.
+    """
     bits = 0
     for tensor in tensors:
         if tensor.element_size() != 2:
@@ -36,19 +39,19 @@ def _can_copy(tensors: Sequence[torch.Tensor]) -> bool:
 
 def try_launch(
     runtime: Runtime,
-    units: int,
+    num_tiles: int,
     arguments: Sequence[Any],
     constants: Constants,
     copied: Sequence[torch.Tensor],
 ) -> bool:
-    """False leaves the work to the portable kernel."""
+    """Launch the Gluon kernel if it supports the call. False leaves it to the portable kernel."""
     if runtime.limits.arch != "sm_90" or interpreter.is_on():
         return False
-    if not (_has_form_for(constants) and _can_copy(copied) and triton_is_supported()):
+    if not (_supports_tile(constants) and _can_copy_async(copied) and triton_is_supported()):
         return False
     from vllm_plugin.ops.attention.hopper.kernel import OPTIONS, hopper_attention_kernel
 
-    hopper_attention_kernel[(min(units, runtime.limits.multiprocessors),)](
+    hopper_attention_kernel[(min(num_tiles, runtime.limits.multiprocessors),)](
         *arguments, constants, **OPTIONS, **runtime.launch_options
     )
     return True

@@ -1,6 +1,7 @@
-"""A latent's 512 channels of results are too many for one group's registers, so each takes half.
+"""The consumer warp groups of absorbed MLA.
 
-The first group also computes the weights, and hands them to the second.
+An accumulator of 512 channels is too large for one warp group's registers, so each takes half. The
+first also computes QK and the softmax, and passes the probabilities to the second.
 """
 
 from typing import Any, NamedTuple
@@ -14,94 +15,99 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from vllm_plugin.ops.attention.hopper import pipeline, work_tiles
-from vllm_plugin.ops.attention.hopper.pipeline import GROUP_ROWS
-from vllm_plugin.ops.attention.hopper.prefill import start_scores
+from vllm_plugin.ops.attention.hopper.pipeline import WGMMA_M
+from vllm_plugin.ops.attention.hopper.prefill import issue_qk
 from vllm_plugin.ops.attention.hopper.softmax import (
-    as_left_operand,
-    by_row_of,
-    product_layout,
-    start_rows,
-    weigh,
+    acc_layout,
+    as_a_operand,
+    init_softmax,
+    softmax_step,
+    to_row_layout,
     zeros,
 )
 
 
-class Handover(NamedTuple):
-    ring: Any
-    weights: Any
-    by_row: Any  # the decay, the maximum and the sum
+class SoftmaxExchange(NamedTuple):
+    """The shared memory in which the first consumer passes a step's softmax to the second."""
+
+    pipe: Any
+    probs: Any
+    row_stats: Any  # each row's rescale factor, maximum and sum
 
 
 @gluon.jit
-def make_handover(dtype: gl.constexpr, C: gl.constexpr):
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    by_row = gl.allocate_shared_memory(gl.float32, [3, GROUP_ROWS], PLAIN)
-    weights = pipeline.make_tiles(dtype, 1, GROUP_ROWS, C.keys).index(0)
-    return Handover(pipeline.make_ring(2, 1, 1, 1), weights, by_row)
+def make_exchange(dtype: gl.constexpr, C: gl.constexpr):
+    UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    row_stats = gl.allocate_shared_memory(gl.float32, [3, WGMMA_M], UNSWIZZLED)
+    probs = pipeline.allocate_tiles(dtype, 1, WGMMA_M, C.block_n).index(0)
+    return SoftmaxExchange(pipeline.make_pipeline(2, 1, 1, 1), probs, row_stats)
 
 
 @gluon.jit
-def _add_values(weights, total, decay, keys, use, HALF: gl.constexpr):
-    total *= by_row_of(decay, total)[:, None]
-    v = keys.parts[HALF].tiles.index(pipeline.slot_of(keys.ring, use))
-    summing = warpgroup_mma(weights, v, total, is_async=True)
-    total = warpgroup_mma_wait(0, deps=[summing, weights])[0]
-    pipeline.free(keys.ring, use)
-    return total
+def _accumulate_pv(probs, acc, rescale, keys, step, HALF: gl.constexpr):
+    """Rescale `acc`, add P times one half of the latent's channels, and release the stage."""
+    acc *= to_row_layout(rescale, acc)[:, None]
+    v = keys.parts[HALF].smem.index(pipeline.stage_of(keys.pipe, step))
+    pv = warpgroup_mma(probs, v, acc, is_async=True)
+    acc = warpgroup_mma_wait(0, deps=[pv, probs])[0]
+    pipeline.consumer_release(keys.pipe, step)
+    return acc
 
 
 @gluon.jit
-def attend_first_half(work, queries, keys, handover, logits, results, C: gl.constexpr):
-    unit, taken, use = work_tiles.first_unit(work, C), 0, 0
-    while unit.number < work.units:
-        base, turns = work_tiles.turns_of(unit, C)
-        total = zeros(C.value_size // 2)
-        row_max, sums = start_rows(C)
-        pipeline.wait_until_filled(queries.ring, taken)
-        for _ in range(turns):
-            pipeline.wait_until_filled(keys.ring, use)
-            scores = warpgroup_mma_wait(0, deps=[start_scores(queries, keys, use, 0, C)])
-            scores, decay, row_max, sums = weigh(
-                scores, row_max, sums, logits, unit, unit.first_row, base, C
+def consume_first_half(scheduler, queries, keys, exchange, scaling, outputs, C: gl.constexpr):
+    """Compute QK, the softmax and the first half of the output channels of each work tile."""
+    tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
+    while tile.id < scheduler.num_tiles:
+        start_n, steps = work_tiles.kv_steps(tile, C)
+        acc = zeros(C.value_size // 2)
+        row_max, sums = init_softmax(C)
+        pipeline.consumer_wait(queries.pipe, q_step)
+        for _ in range(steps):
+            pipeline.consumer_wait(keys.pipe, step)
+            scores = warpgroup_mma_wait(0, deps=[issue_qk(queries, keys, step, 0, C)])
+            scores, rescale, row_max, sums = softmax_step(
+                scores, row_max, sums, scaling, tile, tile.first_row, start_n, C
             )
-            weights = scores.to(handover.weights.dtype)
-            pipeline.wait_until_free(handover.ring, use)
-            handover.weights.store(weights)
-            handover.by_row.index(0).store(decay)
-            handover.by_row.index(1).store(row_max)
-            handover.by_row.index(2).store(gl.sum(sums, 1))
+            probs = scores.to(exchange.probs.dtype)
+            pipeline.producer_acquire(exchange.pipe, step)
+            exchange.probs.store(probs)
+            exchange.row_stats.index(0).store(rescale)
+            exchange.row_stats.index(1).store(row_max)
+            exchange.row_stats.index(2).store(gl.sum(sums, 1))
             fence_async_shared()
-            pipeline.fill(handover.ring, use)
-            weights = as_left_operand(weights, total)
-            total = _add_values(weights, total, decay, keys, use, 0)
-            base, use = base + C.keys, use + 1
+            pipeline.producer_commit(exchange.pipe, step)
+            probs = as_a_operand(probs, acc)
+            acc = _accumulate_pv(probs, acc, rescale, keys, step, 0)
+            start_n, step = start_n + C.block_n, step + 1
 
-        following = work_tiles.read_next(work, C)
-        pipeline.free(queries.ring, taken)
-        work_tiles.store_results(total, row_max, gl.sum(sums, 1), results, unit, 0, 0, C)
-        unit, taken = following, taken + 1
+        next_tile = work_tiles.receive_tile(scheduler, C)
+        pipeline.consumer_release(queries.pipe, q_step)
+        work_tiles.store_output(acc, row_max, gl.sum(sums, 1), outputs, tile, 0, 0, C)
+        tile, q_step = next_tile, q_step + 1
 
 
 @gluon.jit
-def attend_second_half(work, queries, keys, handover, results, C: gl.constexpr):
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(C.value_size // 2))
-    unit, taken, use = work_tiles.first_unit(work, C), 0, 0
-    while unit.number < work.units:
-        total = zeros(C.value_size // 2)
-        row_max = gl.full([GROUP_ROWS], 0.0, gl.float32, BY_ROW)
-        row_sum = gl.full([GROUP_ROWS], 0.0, gl.float32, BY_ROW)
-        for _ in range(work_tiles.turns_of(unit, C)[1]):
-            pipeline.wait_until_filled(keys.ring, use)
-            pipeline.wait_until_filled(handover.ring, use)
-            decay = handover.by_row.index(0).load(BY_ROW)
-            row_max = handover.by_row.index(1).load(BY_ROW)
-            row_sum = handover.by_row.index(2).load(BY_ROW)
-            total = _add_values(handover.weights, total, decay, keys, use, 1)
-            pipeline.free(handover.ring, use)
-            use += 1
+def consume_second_half(scheduler, queries, keys, exchange, outputs, C: gl.constexpr):
+    """Compute the second half of the output channels from the first consumer's probabilities."""
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, acc_layout(C.value_size // 2))
+    tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
+    while tile.id < scheduler.num_tiles:
+        acc = zeros(C.value_size // 2)
+        row_max = gl.full([WGMMA_M], 0.0, gl.float32, ROW_LAYOUT)
+        row_sum = gl.full([WGMMA_M], 0.0, gl.float32, ROW_LAYOUT)
+        for _ in range(work_tiles.kv_steps(tile, C)[1]):
+            pipeline.consumer_wait(keys.pipe, step)
+            pipeline.consumer_wait(exchange.pipe, step)
+            rescale = exchange.row_stats.index(0).load(ROW_LAYOUT)
+            row_max = exchange.row_stats.index(1).load(ROW_LAYOUT)
+            row_sum = exchange.row_stats.index(2).load(ROW_LAYOUT)
+            acc = _accumulate_pv(exchange.probs, acc, rescale, keys, step, 1)
+            pipeline.consumer_release(exchange.pipe, step)
+            step += 1
 
-        pipeline.wait_until_filled(queries.ring, taken)
-        following = work_tiles.read_next(work, C)
-        pipeline.free(queries.ring, taken)
-        work_tiles.store_results(total, row_max, row_sum, results, unit, 0, C.value_size // 2, C)
-        unit, taken = following, taken + 1
+        pipeline.consumer_wait(queries.pipe, q_step)
+        next_tile = work_tiles.receive_tile(scheduler, C)
+        pipeline.consumer_release(queries.pipe, q_step)
+        work_tiles.store_output(acc, row_max, row_sum, outputs, tile, 0, C.value_size // 2, C)
+        tile, q_step = next_tile, q_step + 1

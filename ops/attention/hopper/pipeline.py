@@ -1,7 +1,8 @@
-"""Shared-memory slots that one group of warps fills and others read.
+"""Multi-stage pipelines in shared memory, from a producer warp group to its consumers.
 
-Both sides count their uses from 0. Use n takes slot n % slots. Slots are freed through the chip's
-numbered barriers, which count warps, so that a group need not meet first.
+Both sides count their steps from 0, and step n uses stage n % stages. A stage's full barrier is an
+mbarrier. Its empty barrier is a named barrier, which counts warps, so that a warp group need not
+synchronise before it releases the stage.
 """
 
 from typing import Any, NamedTuple
@@ -11,70 +12,82 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-GROUP_THREADS = gl.constexpr(128)
-GROUP_ROWS = gl.constexpr(64)  # the matrix unit's
+WARP_GROUP_THREADS = gl.constexpr(128)
+WGMMA_M = gl.constexpr(64)  # the rows of a warp group's tensor-core matmul
 _FIRST_BARRIER = gl.constexpr(8)  # of 16; Triton's own are the lowest
 
 
-class Ring(NamedTuple):
-    filled: Any  # a barrier for each slot
-    first_freed: Any  # the numbered barrier of slot 0
-    threads: Any  # of the filling group and the reading ones
+class Pipeline(NamedTuple):
+    """The full and empty barriers of a pipeline's stages."""
+
+    full: Any  # an mbarrier for each stage
+    first_empty: Any  # the named barrier of stage 0
+    threads: Any  # of the producer and the consumers together
 
 
 @gluon.jit
-def make_ring(
-    NUMBER: gl.constexpr, SLOTS: gl.constexpr, FILLERS: gl.constexpr, READERS: gl.constexpr
+def make_pipeline(
+    ID: gl.constexpr, STAGES: gl.constexpr, ARRIVALS: gl.constexpr, CONSUMERS: gl.constexpr
 ):  # fmt: skip
-    """Up to four rings of one or two slots. A group counts as one filler, but as GROUP_THREADS for
-    its copies."""
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), FILLERS)
-    return Ring(filled, _FIRST_BARRIER + 2 * NUMBER, (1 + READERS) * GROUP_THREADS)
+    """Initialise pipeline ID, of at most four, with one or two stages.
+
+    ARRIVALS fill a stage: `producer_commit` counts as one, and `producer_commit_async` as
+    WARP_GROUP_THREADS.
+    """
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), ARRIVALS)
+    return Pipeline(full, _FIRST_BARRIER + 2 * ID, (1 + CONSUMERS) * WARP_GROUP_THREADS)
 
 
 @gluon.jit
-def make_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr):
-    """In the layout that the matrix unit reads."""
+def allocate_tiles(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr
+):
+    """Allocate COUNT tiles of shared memory, in the swizzled layout that the tensor cores read."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
     return gl.allocate_shared_memory(dtype, [COUNT, ROWS, SIZE], LAYOUT)
 
 
 @gluon.jit
-def slot_of(ring, use):
-    return use & (ring.filled.shape[0] - 1)
+def stage_of(pipe, step):
+    return step & (pipe.full.shape[0] - 1)
 
 
 @gluon.jit
-def _at_freed(ring, use, PTX: gl.constexpr):
-    arguments = [ring.first_freed + slot_of(ring, use), ring.threads]
+def _empty_barrier_op(pipe, step, PTX: gl.constexpr):
+    arguments = [pipe.first_empty + stage_of(pipe, step), pipe.threads]
     gl.inline_asm_elementwise(PTX, "=r,r,r", arguments, gl.int32, False, 1)
 
 
 @gluon.jit
-def free(ring, use):
-    _at_freed(ring, use, "bar.arrive $1, $2;")
+def consumer_release(pipe, step):
+    """Mark the step's stage as empty, for this consumer."""
+    _empty_barrier_op(pipe, step, "bar.arrive $1, $2;")
 
 
 @gluon.jit
-def wait_until_free(ring, use):
-    if use >= ring.filled.shape[0]:
-        _at_freed(ring, use, "bar.sync $1, $2;")
+def producer_acquire(pipe, step):
+    """Wait until every consumer has released the step's stage."""
+    if step >= pipe.full.shape[0]:
+        _empty_barrier_op(pipe, step, "bar.sync $1, $2;")
 
 
 @gluon.jit
-def fill(ring, use):
-    tl.debug_barrier()  # One thread arrives for its group.
-    mbarrier.arrive(ring.filled.index(slot_of(ring, use)))
+def producer_commit(pipe, step):
+    """Arrive at the stage's full barrier, once for the warp group."""
+    tl.debug_barrier()  # One thread arrives for its warp group.
+    mbarrier.arrive(pipe.full.index(stage_of(pipe, step)))
 
 
 @gluon.jit
-def fill_once_copied(ring, use):
-    async_copy.mbarrier_arrive(ring.filled.index(slot_of(ring, use)), increment_count=False)
+def producer_commit_async(pipe, step):
+    """Make each thread arrive at the stage's full barrier when its cp.async copies complete."""
+    async_copy.mbarrier_arrive(pipe.full.index(stage_of(pipe, step)), increment_count=False)
 
 
 @gluon.jit
-def wait_until_filled(ring, use):
-    lap = ((use & ring.filled.shape[0]) != 0).to(gl.int32)
-    mbarrier.wait(ring.filled.index(slot_of(ring, use)), lap)
+def consumer_wait(pipe, step):
+    """Wait until the step's stage is full."""
+    phase = ((step & pipe.full.shape[0]) != 0).to(gl.int32)
+    mbarrier.wait(pipe.full.index(stage_of(pipe, step)), phase)

@@ -1,7 +1,7 @@
-"""Two groups of warps each take 64 rows of a tile.
+"""The consumer warp groups of prefill, each of which takes 64 rows of a query tile.
 
-While a group takes one turn's softmax, the matrix unit works on its previous turn's values and on
-the other group's products.
+While a consumer computes one K/V step's softmax, the tensor cores run its previous step's PV matmul
+and the other consumer's matmuls.
 """
 
 from triton.experimental import gluon
@@ -9,79 +9,86 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from vllm_plugin.ops.attention.hopper import pipeline, work_tiles
-from vllm_plugin.ops.attention.hopper.pipeline import GROUP_ROWS
+from vllm_plugin.ops.attention.hopper.pipeline import WGMMA_M
 from vllm_plugin.ops.attention.hopper.softmax import (
-    as_left_operand,
-    by_row_of,
+    as_a_operand,
+    init_softmax,
     pack,
-    start_rows,
+    softmax_step,
+    to_row_layout,
     unpack,
-    weigh,
     zeros,
 )
 
 
 @gluon.jit
-def start_scores(queries, keys, use, group, C: gl.constexpr):
+def issue_qk(queries, keys, step, consumer, C: gl.constexpr):
+    """Start the asynchronous QK matmul of one K/V step, over all parts of the channels."""
     # LLVM would otherwise keep an address for every 16 channels of the queries, and spill them.
-    group = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [group], gl.int32, False, 1)
-    scores = zeros(C.keys)
+    consumer = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [consumer], gl.int32, False, 1)
+    scores = zeros(C.block_n)
     for index in gl.static_range(len(keys.parts)):
-        q = queries.parts[index].tiles.index(group)
-        k = keys.parts[index].tiles.index(pipeline.slot_of(keys.ring, use))
+        q = queries.parts[index].smem.index(consumer)
+        k = keys.parts[index].smem.index(pipeline.stage_of(keys.pipe, step))
         scores = warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=index > 0, is_async=True)
     return scores
 
 
 @gluon.jit
-def _start_values(words, total, decay, values, use):
-    """Also returns the weights, whose registers are in use until the product ends."""
-    total *= by_row_of(decay, total)[:, None]
-    pipeline.wait_until_filled(values.ring, use)
-    v = values.parts[0].tiles.index(pipeline.slot_of(values.ring, use))
-    weights = as_left_operand(unpack(words, v.dtype), total)
-    return warpgroup_mma(weights, v, total, is_async=True), weights
+def _issue_pv(packed, acc, rescale, values, step):
+    """Rescale `acc` and start the asynchronous PV matmul of one K/V step.
+
+    Also returns the probabilities, whose registers are in use until the matmul completes.
+    """
+    acc *= to_row_layout(rescale, acc)[:, None]
+    pipeline.consumer_wait(values.pipe, step)
+    v = values.parts[0].smem.index(pipeline.stage_of(values.pipe, step))
+    probs = as_a_operand(unpack(packed, v.dtype), acc)
+    return warpgroup_mma(probs, v, acc, is_async=True), probs
 
 
 @gluon.jit
-def attend_rows(work, queries, keys, values, logits, results, GROUP: gl.constexpr, C: gl.constexpr):
-    DTYPE: gl.constexpr = keys.parts[0].tiles.dtype
-    SKIPPED: gl.constexpr = GROUP * GROUP_ROWS
-    unit, taken, use = work_tiles.first_unit(work, C), 0, 0
-    while unit.number < work.units:
-        first_row = unit.first_row + SKIPPED
-        base, turns = work_tiles.turns_of(unit, C)
-        total = zeros(C.value_size)
-        row_max, sums = start_rows(C)
+def consume(
+    scheduler, queries, keys, values, scaling, outputs, CONSUMER: gl.constexpr, C: gl.constexpr
+):
+    """Compute one consumer's rows of each work tile."""
+    DTYPE: gl.constexpr = keys.parts[0].smem.dtype
+    ROW_OFFSET: gl.constexpr = CONSUMER * WGMMA_M
+    tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
+    while tile.id < scheduler.num_tiles:
+        first_row = tile.first_row + ROW_OFFSET
+        start_n, steps = work_tiles.kv_steps(tile, C)
+        acc = zeros(C.value_size)
+        row_max, sums = init_softmax(C)
 
-        pipeline.wait_until_filled(queries.ring, taken)
-        pipeline.wait_until_filled(keys.ring, use)
-        scores = warpgroup_mma_wait(0, deps=[start_scores(queries, keys, use, GROUP, C)])
-        pipeline.free(keys.ring, use)
-        scores, decay, row_max, sums = weigh(
-            scores, row_max, sums, logits, unit, first_row, base, C
+        pipeline.consumer_wait(queries.pipe, q_step)
+        pipeline.consumer_wait(keys.pipe, step)
+        scores = warpgroup_mma_wait(0, deps=[issue_qk(queries, keys, step, CONSUMER, C)])
+        pipeline.consumer_release(keys.pipe, step)
+        scores, rescale, row_max, sums = softmax_step(
+            scores, row_max, sums, scaling, tile, first_row, start_n, C
         )
-        words = pack(scores, DTYPE)
-        for _ in range(1, turns):
-            base += C.keys
-            pipeline.wait_until_filled(keys.ring, use + 1)
-            scoring = start_scores(queries, keys, use + 1, GROUP, C)
-            summing, weights = _start_values(words, total, decay, values, use)
-            scores = warpgroup_mma_wait(1, deps=[scoring])
-            pipeline.free(keys.ring, use + 1)
-            scores, decay, row_max, sums = weigh(
-                scores, row_max, sums, logits, unit, first_row, base, C
+        packed = pack(scores, DTYPE)
+        for _ in range(1, steps):
+            start_n += C.block_n
+            pipeline.consumer_wait(keys.pipe, step + 1)
+            qk = issue_qk(queries, keys, step + 1, CONSUMER, C)
+            pv, probs = _issue_pv(packed, acc, rescale, values, step)
+            scores = warpgroup_mma_wait(1, deps=[qk])
+            pipeline.consumer_release(keys.pipe, step + 1)
+            scores, rescale, row_max, sums = softmax_step(
+                scores, row_max, sums, scaling, tile, first_row, start_n, C
             )
             # This passes at once. Its branch keeps ptxas from moving the wait before the softmax.
-            pipeline.wait_until_filled(values.ring, use)
-            total, weights, scores = warpgroup_mma_wait(0, deps=[summing, weights, scores])
-            pipeline.free(values.ring, use)
-            words, use = pack(scores, DTYPE), use + 1
+            pipeline.consumer_wait(values.pipe, step)
+            acc, probs, scores = warpgroup_mma_wait(0, deps=[pv, probs, scores])
+            pipeline.consumer_release(values.pipe, step)
+            packed, step = pack(scores, DTYPE), step + 1
 
-        following = work_tiles.read_next(work, C)
-        pipeline.free(queries.ring, taken)
-        summing, weights = _start_values(words, total, decay, values, use)
-        total, weights = warpgroup_mma_wait(0, deps=[summing, weights])
-        pipeline.free(values.ring, use)
-        work_tiles.store_results(total, row_max, gl.sum(sums, 1), results, unit, SKIPPED, 0, C)
-        unit, taken, use = following, taken + 1, use + 1
+        next_tile = work_tiles.receive_tile(scheduler, C)
+        pipeline.consumer_release(queries.pipe, q_step)
+        pv, probs = _issue_pv(packed, acc, rescale, values, step)
+        acc, probs = warpgroup_mma_wait(0, deps=[pv, probs])
+        pipeline.consumer_release(values.pipe, step)
+        work_tiles.store_output(acc, row_max, gl.sum(sums, 1), outputs, tile, ROW_OFFSET, 0, C)
+        tile, q_step, step = next_tile, q_step + 1, step + 1

@@ -12,28 +12,28 @@ from tests.ops.test_chaining import assert_rounded_to_fp8
 from tests.ops.test_quantised import OWN, needs_fp8
 from tests.support import DEVICE
 from vllm_plugin.attention.mla import layer
+from vllm_plugin.attention.mla.chunks import divide_into_chunks
 from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
-from vllm_plugin.attention.mla.rounds import divide_into_rounds
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
-HEADS, RANK, PLAIN, ROTATED, VALUE = 3, 64, 32, 16, 48
+HEADS, RANK, NOPE, ROPE, VALUE = 3, 64, 32, 16, 48
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 20))
-def test_rounds_fit_and_hold_each_block_once(blocks, capacity):
+def test_chunks_fit_and_hold_each_block_once(blocks, capacity):
     held = []
-    for pieces, causal in divide_into_rounds(2, blocks, capacity):
-        assert sum(piece.blocks for piece in pieces) <= capacity
-        assert [p.request - pieces[0].request for p in pieces] == list(range(len(pieces)))
-        for request, first, count in pieces:
+    for ranges, causal in divide_into_chunks(2, blocks, capacity):
+        assert sum(each.blocks for each in ranges) <= capacity
+        assert [p.request - ranges[0].request for p in ranges] == list(range(len(ranges)))
+        for request, first, count in ranges:
             assert causal == (first + count == blocks[request - 2])
             held += [(request, block) for block in range(first, first + count)]
     assert sorted(held) == [(r, b) for r, count in enumerate(blocks, 2) for b in range(count)]
 
 
 def make_layer(value=VALUE, dtype=torch.float32):
-    """Its buffer holds 11 blocks."""
+    """Make an MLA layer whose buffer for expanded latents holds 11 blocks."""
     config = SimpleNamespace(
         model_config=SimpleNamespace(dtype=dtype),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=512, max_num_seqs=8),
@@ -42,20 +42,20 @@ def make_layer(value=VALUE, dtype=torch.float32):
     )
     with (
         mock.patch.object(layer, "get_current_vllm_config", return_value=config),
-        mock.patch.object(layer, "MLACommonMetadataBuilder") as host,
+        mock.patch.object(layer, "MLACommonMetadataBuilder") as vllm_builder,
     ):
-        host.determine_chunked_prefill_workspace_size.return_value = 0
+        vllm_builder.determine_chunked_prefill_workspace_size.return_value = 0
         impl = layer.LatentAttentionImpl(
-            HEADS, RANK + ROTATED, 0.15, kv_cache_dtype="auto", kv_lora_rank=RANK,
-            qk_nope_head_dim=PLAIN, qk_rope_head_dim=ROTATED, v_head_dim=value,
+            HEADS, RANK + ROPE, 0.15, kv_cache_dtype="auto", kv_lora_rank=RANK,
+            qk_nope_head_dim=NOPE, qk_rope_head_dim=ROPE, v_head_dim=value,
         )  # fmt: skip
-    impl.most_expanded_tokens = 11 * 16
-    weight = torch.randn(HEADS, PLAIN + value, RANK, dtype=dtype, device=DEVICE) * RANK**-0.5
+    impl.max_expanded_tokens = 11 * 16
+    weight = torch.randn(HEADS, NOPE + value, RANK, dtype=dtype, device=DEVICE) * RANK**-0.5
     module = SimpleNamespace(
         impl=impl,
         kv_b_proj=lambda x: x @ weight.flatten(0, 1).T,
-        W_UK_T=weight[:, :PLAIN],
-        W_UV=weight[:, PLAIN:].mT,
+        W_UK_T=weight[:, :NOPE],
+        W_UV=weight[:, NOPE:].mT,
         **SCALES,
     )
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": module})
@@ -63,17 +63,17 @@ def make_layer(value=VALUE, dtype=torch.float32):
     return module, weight, LatentMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
 
 
-def test_warming_up_expands_each_doubling_of_keys_as_a_round_lays_them_out():
+def test_warm_up_projects_each_power_of_two_bucket_with_a_chunks_strides():
     module, _, _ = make_layer()
     module.kv_b_proj = mock.Mock()
     module.impl.warm_up(module)
     inputs = [call.args[0] for call in module.kv_b_proj.call_args_list]
     assert [len(x) for x in inputs] == [16, 32, 64, 128, 11 * 16]
-    assert {(x.shape[1], x.stride(0)) for x in inputs} == {(RANK, RANK + ROTATED)}
+    assert {(x.shape[1], x.stride(0)) for x in inputs} == {(RANK, RANK + ROPE)}
 
 
-every_way = pytest.mark.parametrize(
-    ("requests", "rounds"),
+every_path = pytest.mark.parametrize(
+    ("requests", "chunks"),
     [
         pytest.param([(1, 40), (3, 300), (20, 20)], 0, id="absorbed"),
         pytest.param([(1, 500), (2, 9), (70, 70), (66, 90)], 1, id="both"),
@@ -83,20 +83,20 @@ every_way = pytest.mark.parametrize(
 )
 
 
-def make_step(builder, requests, rounds, dtype=torch.float32):
-    sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROTATED, "dtype": dtype}
+def make_step(builder, requests, chunks, dtype=torch.float32):
+    sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROPE, "dtype": dtype}
     batch = make_paged_batch(requests, device=DEVICE, padding_tokens=3, **sizes)
     metadata = builder.build(0, host_metadata(batch, DEVICE))
-    assert len(metadata.expansions) == rounds
-    return batch, batch.q[..., : PLAIN + ROTATED], batch.k_cache[:, :, 0], metadata
+    assert len(metadata.expansions) == chunks
+    return batch, batch.q[..., : NOPE + ROPE], batch.k_cache[:, :, 0], metadata
 
 
 @needs_fp8
-@every_way
-def test_every_way_rounds_its_result(requests, rounds):
+@every_path
+def test_every_path_quantises_its_output(requests, chunks):
     torch.manual_seed(0)
     module, _, builder = make_layer(128, torch.bfloat16)
-    _, q, cache, metadata = make_step(builder, requests, rounds, torch.bfloat16)
+    _, q, cache, metadata = make_step(builder, requests, chunks, torch.bfloat16)
     out = torch.full((len(q), HEADS, 128), torch.nan, dtype=q.dtype, device=DEVICE)
     codes, scales = out.to(torch.float8_e4m3fn), out[..., 0].float()
     module.impl.attend_over(cache, metadata, module, q, out)
@@ -105,12 +105,12 @@ def test_every_way_rounds_its_result(requests, rounds):
     assert_rounded_to_fp8(codes.flatten(1), scales, out.flatten(1), slack=2**-8)
 
 
-@every_way
+@every_path
 @pytest.mark.parametrize("fp8", [False, True])
-def test_every_way_equals_attention_over_expanded_keys(requests, rounds, fp8):
+def test_every_path_equals_attention_over_expanded_keys(requests, chunks, fp8):
     torch.manual_seed(0)
     module, weight, builder = make_layer()
-    batch, q, cache, metadata = make_step(builder, requests, rounds)
+    batch, q, cache, metadata = make_step(builder, requests, chunks)
     out = torch.full((len(q), HEADS, VALUE), torch.nan, device=DEVICE)
     stored = cache
     if fp8:
@@ -119,6 +119,6 @@ def test_every_way_equals_attention_over_expanded_keys(requests, rounds, fp8):
     module.impl.attend_over(stored, metadata, module, q, out)
 
     expanded = torch.einsum("btr,hdr->bthd", cache[..., :RANK].double(), weight.double())
-    rotated = cache[:, :, None, RANK:].expand(-1, -1, HEADS, -1)
-    k, v = torch.cat([expanded[..., :PLAIN], rotated], 3), expanded[..., PLAIN:]
+    k_rope = cache[:, :, None, RANK:].expand(-1, -1, HEADS, -1)
+    k, v = torch.cat([expanded[..., :NOPE], k_rope], 3), expanded[..., NOPE:]
     assert_attention_close(out, reference.paged_attention(q, k, v, *batch.tensors[3:], scale=0.15))

@@ -1,4 +1,4 @@
-"""Shared prefixes: the answers, and that common keys are read once."""
+"""Cascade attention: its results, and that shared prefixes are read once."""
 
 from dataclasses import replace
 
@@ -14,13 +14,13 @@ from vllm_plugin.ops.attention.samples import assert_attention_close, share_bloc
 
 
 def keys_read(plan):
-    """By each pass, for one KV head."""
-    items = [work.items[1 : 1 + work.items[0, 0]] for work in plan.passes]
-    return [int((each[:, 7] - each[:, 6]).sum()) for each in items]
+    """Count the keys that each pass reads, for one KV head."""
+    tables = [pass_.items[1 : 1 + pass_.items[0, 0]] for pass_ in plan.passes]
+    return [int((each[:, 7] - each[:, 6]).sum()) for each in tables]
 
 
 def two_groups(**layer):
-    """Their members are mixed with each other, and with requests that share nothing."""
+    """Make two groups, interleaved with each other and with requests that share nothing."""
     batch = batch_of([(1, length) for length in (400, 300, 90, 390, 257, 385, 500)], **layer)
     share_blocks(batch, [0, 3, 5], 384)
     share_blocks(batch, [1, 4], 256)
@@ -50,7 +50,7 @@ def test_other_layers_with_every_feature(splitting, layer):
     assert keys_read(plan)[0] >= 384 + 256
 
 
-def test_groups_take_the_depth_that_spares_the_most():
+def test_groups_take_the_depth_that_saves_the_most_reads():
     batch = batch_of([(1, 1100)] * 6)
     share_blocks(batch, range(6), 128)
     share_blocks(batch, [1, 2, 4], 1024)
@@ -58,7 +58,7 @@ def test_groups_take_the_depth_that_spares_the_most():
     assert keys_read(plan)[0] == 128 + 1024
 
 
-def test_a_common_block_behind_different_ones_is_no_prefix():
+def test_a_common_block_after_different_ones_is_no_prefix():
     batch = batch_of([(1, 300)] * 3)
     batch.block_table[:, 1:16] = batch.block_table[0, 1:16]
     check_attention(batch, plan=(plan := batch.sharing_plan()))
@@ -92,7 +92,7 @@ def test_a_plan_refuses_a_cache_of_other_blocks():
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_follows_groups_as_they_form():
+def test_a_cuda_graph_follows_groups_as_they_form():
     batch = batch_of([(1, 8192 + 3 * n) for n in range(64)], heads=16, kv_heads=4, head_size=128)
 
     def attend():

@@ -1,0 +1,114 @@
+"""The producer warp group, which copies Q, K and V into shared memory ahead of their use.
+
+It uses cp.async, 16 bytes a thread, and not TMA: slots outside a request may hold NaN, and a masked
+copy writes zeros.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from vllm_plugin.ops.attention.hopper import pipeline, work_tiles
+from vllm_plugin.ops.attention.hopper.pipeline import WGMMA_M
+from vllm_plugin.ops.attention.rows import head_pointers, unpack_rows
+from vllm_plugin.ops.gluon_copies import async_load
+
+# Eight threads take 128 bytes of a row, so a thread has few block ids to look up.
+_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+class QueryPart(NamedTuple):
+    """One part of the queries' channels, with a shared-memory tile for each WGMMA_M rows."""
+
+    smem: Any
+    ptr: Any
+    strides: Any
+
+
+class CachePart(NamedTuple):
+    """One part of the keys' or values' channels, with a shared-memory tile for each stage."""
+
+    smem: Any
+    ptr: Any
+    head_stride: Any
+    block_stride: Any
+    token_stride: Any
+
+
+class Operand(NamedTuple):
+    """Q, K or V: the parts of its channels, and the pipeline that guards them."""
+
+    pipe: Any
+    parts: Any
+
+
+@gluon.jit
+def _load_queries(parts, tile, C: gl.constexpr):
+    """Start the asynchronous copy of a work tile's queries."""
+    for consumer in gl.static_range(1 if C.absorbed else 2):
+        row = consumer * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(1, _LAYOUT))
+        query, head, valid = unpack_rows(
+            tile.first_row + row, tile.kv_head, tile.query_len, C.group
+        )
+        for index in gl.static_range(len(parts)):
+            part = parts[index]
+            column = gl.arange(0, part.smem.shape[2], gl.SliceLayout(0, _LAYOUT))
+            pointers, mask = head_pointers(
+                part.ptr, part.strides, tile.first_token + query, head, valid & (row < C.block_m),
+                column, part.smem.shape[2],
+            )  # fmt: skip
+            async_load(part.smem.index(consumer), pointers, mask)
+
+
+@gluon.jit
+def _load_kv_step(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
+    """Start the copy of block_n keys or values from `start_n` on, once their stage is empty."""
+    offs_n = gl.arange(0, C.block_n, gl.SliceLayout(1, _LAYOUT))
+    key = start_n + offs_n
+    in_range = key < tile.end
+    if C.window is not None:
+        in_range &= key >= tile.start
+    if C.block_n % C.block_size == 0:
+        entry, offset = start_n // C.block_size + offs_n // C.block_size, offs_n % C.block_size
+    else:
+        entry, offset = key // C.block_size, key % C.block_size
+    block = gl.load(table_ptr + entry, in_range, other=0).to(gl.int64)
+
+    pipeline.producer_acquire(operand.pipe, step)
+    for index in gl.static_range(len(operand.parts)):
+        part = operand.parts[index]
+        column = gl.arange(0, part.smem.shape[2], gl.SliceLayout(0, _LAYOUT))
+        rows = part.ptr + tile.kv_head.to(gl.int64) * part.head_stride
+        rows += block * part.block_stride + offset.to(gl.int64) * part.token_stride
+        smem = part.smem.index(pipeline.stage_of(operand.pipe, step))
+        async_load(smem, rows[:, None] + column[None, :], in_range[:, None], cache_modifier=".cg")
+    pipeline.producer_commit_async(operand.pipe, step)
+
+
+@gluon.jit
+def produce(scheduler, queries, keys, values, table, C: gl.constexpr):
+    """Load each work tile's operands, and claim the next tile for the consumers.
+
+    V is loaded one step behind K, in the order of use. Absorbed MLA has no V.
+    """
+    tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
+    while tile.id < scheduler.num_tiles:
+        table_ptr = table[0] + tile.request.to(gl.int64) * table[1]
+        start_n, steps = work_tiles.kv_steps(tile, C)
+        _load_kv_step(keys, step, table_ptr, tile, start_n, C)
+
+        next_id = work_tiles.claim_next_tile(scheduler)
+        pipeline.producer_acquire(queries.pipe, q_step)
+        _load_queries(queries.parts, tile, C)
+        pipeline.producer_commit_async(queries.pipe, q_step)
+        work_tiles.publish_tile(scheduler, next_id)
+        pipeline.producer_commit(queries.pipe, q_step)
+
+        for n in range(1, steps + 1):
+            if n < steps:
+                _load_kv_step(keys, step + 1, table_ptr, tile, start_n + C.block_n, C)
+            if values is not None:
+                _load_kv_step(values, step, table_ptr, tile, start_n, C)
+            start_n, step = start_n + C.block_n, step + 1
+        tile, q_step = work_tiles.load_tile(scheduler, next_id, C), q_step + 1
