@@ -117,11 +117,11 @@ def test_what_is_not_vllm_is_named(run, tmp_path, index, plugin, options):
 
 
 def test_a_plugin_that_is_absent_empty_or_not_python_is_named(run, tmp_path, index, options):
-    host = options[-1]
-    assert_refused(run(host, "--plugin", tmp_path / "absent"), "absent", "does not exist")
-    assert_refused(run(host, "--plugin", index), index, "no Python source")
+    vllm = options[-1]
+    assert_refused(run(vllm, "--plugin", tmp_path / "absent"), "absent", "does not exist")
+    assert_refused(run(vllm, "--plugin", index), index, "no Python source")
     broken = write_tree(tmp_path / "broken", {"bad.py": "def ("})
-    assert_refused(run(host, "--plugin", broken), "bad.py", "line 1")
+    assert_refused(run(vllm, "--plugin", broken), "bad.py", "line 1")
 
 
 def test_a_plugin_that_does_not_use_vllm_is_bad_input(run, tmp_path, options):

@@ -5,7 +5,7 @@ import pytest
 from tests.upstream.trees import outline, vllm_files, write_tree
 from vllm_plugin.upstream import sources
 
-HOST = """
+VLLM = """
     class Root:
         def __init__(self): ...
         def run(self, a): ...
@@ -36,13 +36,13 @@ def check(tmp_path, findings):
     """Against the installed vLLM as the baseline, which knows nothing of this one."""
 
     def check(plugin, *options):
-        host = write_tree(tmp_path / "host", vllm_files({"core.py": HOST, "envs.py": ""}))
+        vllm = write_tree(tmp_path / "checkout", vllm_files({"core.py": VLLM, "envs.py": ""}))
         ours = write_tree(tmp_path / "plugin", {"p.py": IMPORT + plugin})
-        return findings(host, "--plugin", ours, *options)
+        return findings(vllm, "--plugin", ours, *options)
 
     empty = write_tree(tmp_path / "installed", vllm_files("")) / "vllm"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "installed", lambda: sources.Host(empty, None))
+        patch.setattr(sources, "installed", lambda: sources.VllmSource(empty, None))
         yield check
 
 
@@ -112,22 +112,22 @@ def test_a_value_may_be_of_a_narrower_class_than_its_annotation(check, use):
 
 def test_a_member_that_only_a_subclass_had_is_still_missed(upgrade):
     plugin = "from vllm.core import Spec\ndef f(spec: Spec): spec.heads"
-    found = upgrade(plugin, HOST, HOST.replace("heads", "head_count"))
+    found = upgrade(plugin, VLLM, VLLM.replace("heads", "head_count"))
     assert outline(found) == [("break", "removed", 2)]
 
 
 def test_a_member_that_moves_down_to_a_subclass_is_a_break(upgrade):
     plugin = "from vllm.core import Spec\ndef f(spec: Spec): spec.size"
-    after = HOST.replace("size: int", "pass").replace("heads: int", "size: int")
-    assert outline(upgrade(plugin, HOST, after)) == [("break", "removed", 2)]
+    after = VLLM.replace("size: int", "pass").replace("heads: int", "size: int")
+    assert outline(upgrade(plugin, VLLM, after)) == [("break", "removed", 2)]
 
 
 def test_a_call_that_bound_in_the_baseline_must_still_bind(upgrade):
     plugin = "from vllm.core import Spec\ndef f(spec: Spec): spec.pages()"
-    found = upgrade(plugin, HOST, HOST.replace("pages(self)", "pages(self, config)"))
+    found = upgrade(plugin, VLLM, VLLM.replace("pages(self)", "pages(self, config)"))
     assert outline(found) == [("break", "signature", 2)]
 
 
 def test_a_wrong_annotation_is_no_break_if_the_plugin_works_with_it(check, tmp_path):
-    [finding] = check("def f(spec: Spec): spec.name", "--baseline", tmp_path / "host")
+    [finding] = check("def f(spec: Spec): spec.name", "--baseline", tmp_path / "checkout")
     assert (finding["severity"], finding["is_new"]) == ("warning", False)

@@ -200,8 +200,8 @@ def test_a_patch_that_wraps_the_original_is_no_finding(upgrade):
     ],
 )
 def test_only_a_body_that_does_something_is_news(upgrade, before, after, is_news):
-    host = "class Tables:\n    def append(self, ids): "
-    assert len(upgrade(REPLACES, host + before, host + after)) == is_news
+    vllm = "class Tables:\n    def append(self, ids): "
+    assert len(upgrade(REPLACES, vllm + before, vllm + after)) == is_news
 
 
 DECLARES = """

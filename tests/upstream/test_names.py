@@ -129,8 +129,8 @@ def test_members_that_vllm_never_declared_are_no_finding(upgrade):
                 if isinstance(config, Special):
                     return config.special, self.training
     """
-    host = "class Config: ...\nclass Layer(torch.nn.Module): ..."
-    assert upgrade(plugin, host, host + "\nX = 1") == []
+    vllm = "class Config: ...\nclass Layer(torch.nn.Module): ..."
+    assert upgrade(plugin, vllm, vllm + "\nX = 1") == []
 
 
 @pytest.mark.parametrize(
@@ -187,5 +187,5 @@ def test_a_newly_deprecated_member_is_a_warning_with_vllms_advice(upgrade, membe
 
 
 def test_a_deprecation_that_the_baseline_had_is_not_repeated(upgrade):
-    host = "@deprecated('no')\ndef old(): ..."
-    assert upgrade("from vllm.core import old", host, host + "\nX = 1") == []
+    vllm = "@deprecated('no')\ndef old(): ..."
+    assert upgrade("from vllm.core import old", vllm, vllm + "\nX = 1") == []

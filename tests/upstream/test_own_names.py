@@ -123,14 +123,16 @@ def test_the_record_has_every_member_of_vllms_that_the_source_reads(nodes, recor
 
 
 def test_each_renamed_member_is_a_break(tmp_path, monkeypatch):
-    host = sources.installed()
+    vllm = sources.installed()
     package, renamed = copy_vllm(tmp_path), set()
     for file, names in RENAMED.items():
         for name in names:
             if re.search(rf"\b{name}\b", (package / file).read_text()):  # Releases differ.
                 rewrite(package / file, rf"\b{name}\b", f"{name}_v2")
                 renamed.add(name)
-    monkeypatch.setattr(sources, "installed", lambda: sources.Host(package, f"{host.version}.1"))
+    monkeypatch.setattr(
+        sources, "installed", lambda: sources.VllmSource(package, f"{vllm.version}.1")
+    )
     broken = {finding.symbol.split(".")[-1] for finding in check_installed() if finding.is_break}
     assert len(renamed) > 25
     assert renamed - broken == set()

@@ -40,12 +40,12 @@ print([str(f) for f in check_installed() if f.is_break], {"vllm", "torch"} & set
 
 
 def test_the_recorded_baseline_is_current_for_the_installed_release():
-    host = sources.installed()
+    vllm = sources.installed()
     assert tuple(snapshot.load()) == SUPPORTED, STALE
-    release, facts = snapshot.baseline_for(host.version)
-    if not host.version.startswith(release):
-        pytest.skip(f"{host} is not a supported release")
-    survey = check.survey(plugins.own(), host)
+    release, facts = snapshot.baseline_for(vllm.version)
+    if not vllm.version.startswith(release):
+        pytest.skip(f"{vllm} is not a supported release")
+    survey = check.survey(plugins.own(), vllm)
     assert survey.facts == facts, STALE
     assert [str(finding) for finding in survey.findings(facts) if finding.optimisations] == []
 
@@ -105,7 +105,7 @@ def test_a_change_is_reported_without_its_diff_if_the_baseline_cannot_be_had(
     monkeypatch.setattr(snapshot, "load", lambda: {"1.0": {"body step step=000000"}})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    result = run(write_tree(tmp_path / "host", vllm_files("def step(): print()")))
+    result = run(write_tree(tmp_path / "checkout", vllm_files("def step(): print()")))
     assert result.status == 0
     assert "p.py:2: new warning [changed]" in result.out
     assert "no diffs" in result.err
@@ -114,8 +114,8 @@ def test_a_change_is_reported_without_its_diff_if_the_baseline_cannot_be_had(
 @pytest.mark.slow
 @pytest.mark.parametrize("release", SUPPORTED)
 def test_each_supported_release_shows_no_break_and_matches_its_record(release):
-    with sources.open_host(release) as host:
-        survey = check.survey(plugins.own(), host)
+    with sources.open_vllm(release) as vllm:
+        survey = check.survey(plugins.own(), vllm)
     assert survey.facts == snapshot.load()[release], STALE
     assert [str(f) for f in survey.findings(survey.facts) if f.is_break or f.optimisations] == []
 

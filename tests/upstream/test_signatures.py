@@ -107,8 +107,8 @@ def test_a_new_abstract_method_is_a_break_for_the_class_that_lacks_it(upgrade):
 
 def test_an_override_that_differed_in_a_named_baseline_is_a_warning(tmp_path, findings):
     plugin = write_tree(tmp_path / "plugin", {"p.py": subclass("def run(self): ...")})
-    host = write_tree(tmp_path / "host", vllm_files(base("a=None")))
-    assert outline(findings(host, "--plugin", plugin, "--baseline", host)) == [
+    vllm = write_tree(tmp_path / "checkout", vllm_files(base("a=None")))
+    assert outline(findings(vllm, "--plugin", plugin, "--baseline", vllm)) == [
         ("warning", "signature", 3)
     ]
-    assert outline(findings(host, "--plugin", plugin)) == [("break", "signature", 3)]
+    assert outline(findings(vllm, "--plugin", plugin)) == [("break", "signature", 3)]

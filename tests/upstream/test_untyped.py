@@ -2,7 +2,7 @@
 
 import pytest
 
-HOST = """
+VLLM = """
     class State:
         def __init__(self):
             self.last_tokens, self.rope_state = [], None
@@ -41,7 +41,7 @@ READS = [
 @pytest.mark.parametrize(("read", "name"), READS)
 def test_a_lost_name_is_a_break_for_this_plugin(upgrade, read, name):
     found = upgrade(
-        {**OURS, "vllm_plugin/a.py": IMPORT + read}, HOST, HOST.replace(name, "renamed")
+        {**OURS, "vllm_plugin/a.py": IMPORT + read}, VLLM, VLLM.replace(name, "renamed")
     )
     assert found
     assert all(f["severity"] == "break" and name in f["message"] for f in found)
@@ -49,7 +49,7 @@ def test_a_lost_name_is_a_break_for_this_plugin(upgrade, read, name):
 
 @pytest.mark.parametrize(("read", "name"), READS)
 def test_another_plugin_is_warned_of_it(upgrade, read, name):
-    [finding] = upgrade(IMPORT + read, HOST, HOST.replace(name, "renamed"))
+    [finding] = upgrade(IMPORT + read, VLLM, VLLM.replace(name, "renamed"))
     assert (finding["severity"], name in finding["message"]) == ("warning", True)
 
 
@@ -62,25 +62,25 @@ def test_another_plugin_is_warned_of_it(upgrade, read, name):
 )
 def test_a_name_is_lost_though_another_class_keeps_one_like_it(upgrade, read):
     plugin = {**OURS, "vllm_plugin/a.py": IMPORT + read}
-    [finding] = upgrade(plugin, HOST, HOST.replace("self.rope_state", "self.rope"))
+    [finding] = upgrade(plugin, VLLM, VLLM.replace("self.rope_state", "self.rope"))
     assert (finding["severity"], finding["symbol"]) == ("break", "vllm.core.State.rope_state")
 
 
 @pytest.mark.parametrize(
     ("read", "after"),
     [
-        ("def f(x): x.rope_state", HOST.replace("class Other", "class Another")),
+        ("def f(x): x.rope_state", VLLM.replace("class Other", "class Another")),
         (
             "def f(x): x.rope_state",
-            HOST.replace("Other:\n        rope_state: int", "Other(State): ..."),
+            VLLM.replace("Other:\n        rope_state: int", "Other(State): ..."),
         ),
-        ("import torch\ndef f(x: torch.Tensor): x[0].T.last_tokens", HOST.replace("last_", "")),
-        ("def f(hf_config): hf_config.last_tokens", HOST.replace("last_", "")),
+        ("import torch\ndef f(x: torch.Tensor): x[0].T.last_tokens", VLLM.replace("last_", "")),
+        ("def f(hf_config): hf_config.last_tokens", VLLM.replace("last_", "")),
     ],
     ids=["class renamed", "moved to a base", "a tensor's", "a key of Transformers'"],
 )
 def test_a_name_that_stays_or_was_never_vllms_is_no_finding(upgrade, read, after):
-    assert upgrade({**OURS, "vllm_plugin/a.py": IMPORT + read}, HOST, after) == []
+    assert upgrade({**OURS, "vllm_plugin/a.py": IMPORT + read}, VLLM, after) == []
 
 
 @pytest.mark.parametrize(

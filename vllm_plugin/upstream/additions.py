@@ -12,7 +12,7 @@ _NAMESPACES = {"__dict__", "vars", "modules", "environment_variables"}  # the la
 
 
 def added_names(contract: Contract, inference: Inference) -> set[str]:
-    """Attributes, and the paths of modules that it puts in `sys.modules`."""
+    """Collect the attributes that the plugin sets, and the modules it puts in `sys.modules`."""
     names = set()
     for node, site in contract.uses:
         keys: list[ast.expr | None] = []

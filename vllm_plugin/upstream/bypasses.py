@@ -1,4 +1,4 @@
-"""The code of vLLM's that a plugin runs something else in place of."""
+"""The vLLM code that a plugin overrides, patches or replaces, and so bypasses."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from vllm_plugin.upstream.infer import Inference
 from vllm_plugin.upstream.lineage import Lineage
 from vllm_plugin.upstream.records import is_function
 from vllm_plugin.upstream.scopes import Scope
-from vllm_plugin.upstream.tree import FunctionNode, is_host, syntax
+from vllm_plugin.upstream.tree import FunctionNode, in_vllm, syntax
 from vllm_plugin.upstream.uses import Contract, Site
 
 
@@ -92,26 +92,28 @@ def overridden(inference: Inference, contract: Contract) -> Iterator[Bypass]:
     seen = set()
     for leaf in contract.classes:
         lineage = inference.lineages.of(leaf)
-        host = Lineage(tuple(lineage.host_classes), lineage.foreign)
+        vllm_bases = Lineage(tuple(lineage.vllm_classes), lineage.foreign)
         for cls in (cls for cls in lineage.classes if cls in contract.classes):  # mixins too
             for method in syntax(cls).body:
                 if not isinstance(method, FunctionNode):
                     continue
                 base = lineage.after(cls).definition(method.name)
-                if not (base and is_function(base) and is_host(base.path)) or (cls, base) in seen:
+                if not (base and is_function(base) and in_vllm(base.path)) or (cls, base) in seen:
                     continue
                 seen.add((cls, base))
                 if _skips(method, base, Scope(cls.module, leaf, method), inference):
-                    is_mixin = not inference.lineages.of(cls).host_classes
+                    is_mixin = not inference.lineages.of(cls).vllm_classes
                     name = f"{leaf.name if is_mixin else cls.name}.{method.name}"
-                    subject = f"`{name}` can run in place of `{host.classes[0].name}.{base.name}`"
+                    subject = (
+                        f"`{name}` can run in place of `{vllm_bases.classes[0].name}.{base.name}`"
+                    )
                     site = replace(contract.classes[cls], line=method.lineno)
                     shared = frozenset(_used_members(method))
-                    yield Bypass(name, subject, site, base.path, base, host, shared)
+                    yield Bypass(name, subject, site, base.path, base, vllm_bases, shared)
 
 
 def _at(path: str, verb: str, site: Site, inference: Inference) -> Bypass:
-    """The function, class or module at a path. A method may be inherited."""
+    """Describe a bypass of the function, class or module at `path`. A method may be inherited."""
     owner_path, _, last = path.rpartition(".")
     owner, target = inference.tree.lookup(owner_path), inference.tree.lookup(path)
     lineage, name = None, last
@@ -127,9 +129,9 @@ def _at(path: str, verb: str, site: Site, inference: Inference) -> Bypass:
 def patched(
     inference: Inference, patches: dict[str, Site], reached: set[griffe.Object]
 ) -> Iterator[Bypass]:
-    """A plugin that also reads the function that it patches is taken to wrap it."""
+    """Yield the vLLM functions that the plugin patches. One that it also reads is only wrapped."""
     for path, site in patches.items():
-        if is_host(path) and not site.is_dormant:
+        if in_vllm(path) and not site.is_dormant:
             bypass = _at(path, "The plugin patches", site, inference)
             if is_function(bypass.target) and bypass.target not in reached:
                 yield bypass

@@ -1,4 +1,4 @@
-"""One plugin against one vLLM, through every check."""
+"""Running every check of one plugin against one vLLM."""
 
 import ast
 import gc
@@ -14,19 +14,19 @@ from vllm_plugin.upstream.lineage import Lineage
 from vllm_plugin.upstream.meaning import Meaning
 from vllm_plugin.upstream.plugins import Plugin
 from vllm_plugin.upstream.references import References
-from vllm_plugin.upstream.sources import Host
+from vllm_plugin.upstream.sources import VllmSource
 from vllm_plugin.upstream.tree import Tree, last_name, within_depth
 from vllm_plugin.upstream.uses import Contract, Site
 
 
-def survey(plugin: Plugin, host: Host) -> Survey:
+def survey(plugin: Plugin, vllm: VllmSource) -> Survey:
     # Syntax trees are millions of objects that all stay alive, and the collector would go over
     # them again and again.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with within_depth(f"{plugin.name} against {host}"):
-            return _survey(Inference(Tree(plugin, host)))
+        with within_depth(f"{plugin.name} against {vllm}"):
+            return _survey(Inference(Tree(plugin, vllm)))
     finally:
         scopes.forget()
         if was_collecting:
@@ -45,7 +45,7 @@ def _survey(inference: Inference) -> Survey:
     extended = {base for lineage in lineages.values() for base in lineage.classes[1:]}
     routes = [Route(callee, site, int(site.is_optional)) for callee, site in references.calls]
     for cls, site in contract.classes.items():
-        if not lineages[cls].host_classes:
+        if not lineages[cls].vllm_classes:
             continue
         overrides.check_overrides(lineages[cls], site, result, tree, is_built_by_us=cls in called)
         if cls not in extended:
@@ -67,7 +67,10 @@ def _survey(inference: Inference) -> Survey:
 
 
 def _inherited_methods(lineage: Lineage, site: Site) -> Iterator[Route]:
-    """vLLM may call any public one. A private one is only as certain as its callers."""
+    """Yield a route to each of a class's methods.
+
+    vLLM may call any public one. A private one is only as certain as its callers.
+    """
     for name in sorted(lineage.names()):
         method = lineage.definition(name)
         if isinstance(method, griffe.Function) and not BUILT_IN_FORWARDS.fullmatch(name):

@@ -35,30 +35,30 @@ def _check(args: argparse.Namespace) -> Report:
 
     with within_depth(args.plugin):
         plugin = plugins.at(args.plugin) if args.plugin else plugins.own()
-    with sources.open_host(args.target) as host:
-        survey = check.survey(plugin, host)
-        release, recorded = snapshot.baseline_for(host.version)
+    with sources.open_vllm(args.target) as vllm:
+        survey = check.survey(plugin, vllm)
+        release, recorded = snapshot.baseline_for(vllm.version)
         if args.baseline or args.plugin:
-            with sources.open_host(args.baseline or "installed") as earlier:
+            with sources.open_vllm(args.baseline or "installed") as earlier:
                 before = (
-                    survey if earlier.package == host.package else check.survey(plugin, earlier)
+                    survey if earlier.package == vllm.package else check.survey(plugin, earlier)
                 )
             baseline, facts = str(earlier), before.facts
         else:
             baseline, facts, before = f"vLLM {release} (recorded)", recorded, None
         # What a supported release lacks, the plugin is known to do without.
-        tested = recorded if (host.version or "").partition("+")[0] == release else None
+        tested = recorded if (vllm.version or "").partition("+")[0] == release else None
         # Only by naming a baseline does the user say that the plugin works with it.
         findings = survey.findings(facts, is_known_to_work=bool(args.baseline), tested=tested)
 
     if before is None and any(finding.excerpts for finding in findings):
         try:  # The record has only digests.
-            before = check.survey(plugin, sources.release(release, other_than=host))
+            before = check.survey(plugin, sources.release(release, other_than=vllm))
         except (InputError, OSError) as error:
             print(f"check-upstream: no diffs, for want of their source: {error}", file=sys.stderr)
     if before is not None:
         findings = [survey.with_diff(finding, before) for finding in findings]
-    return Report(plugin.name, str(host), baseline, survey.uses, findings)
+    return Report(plugin.name, str(vllm), baseline, survey.uses, findings)
 
 
 def run(args: argparse.Namespace) -> int:

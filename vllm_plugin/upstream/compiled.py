@@ -12,7 +12,7 @@ from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.guards import leaves
 from vllm_plugin.upstream.infer import Inference, Value
 from vllm_plugin.upstream.scopes import Scope
-from vllm_plugin.upstream.tree import FunctionNode, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import FunctionNode, in_vllm, last_name, syntax
 from vllm_plugin.upstream.uses import Site
 
 # Methods that vLLM's layers dispatch to on its built-in platforms alone.
@@ -25,7 +25,7 @@ _CALL_NOTHING = ast.Name, ast.Constant, ast.arguments, ast.expr_context, ast.ope
 
 @dataclass(frozen=True)
 class Route:
-    """How the plugin gets to a function of vLLM's."""
+    """A call chain from the plugin to a function of vLLM's."""
 
     callee: Value
     site: Site
@@ -38,7 +38,7 @@ class Route:
 
 
 def _refuses_other_platforms(node: ast.If) -> bool:
-    """`if is_cuda(): ... elif is_xpu(): ... else: raise` leaves a plugin no way round."""
+    """Recognise `if is_cuda(): ... elif is_xpu(): ... else: raise`, which no plugin can pass."""
     if not _PLATFORM_TEST.fullmatch(last_name(node.test)):
         return False
     match node.orelse:
@@ -125,7 +125,7 @@ class CompiledCalls:
         for callee in self._functions(route.callee):
             function, module = callee.obj, callee.obj.module
             key = (function, callee.receiver)
-            if key in self._seen or not is_host(function.path) or function.path in self._patched:
+            if key in self._seen or not in_vllm(function.path) or function.path in self._patched:
                 continue
             self._seen.add(key)
             through = (*route.through, function.path.removeprefix(f"{module.path}."))

@@ -21,7 +21,7 @@ _WHEELS_ONLY = [
 
 
 def _pip() -> list[str]:
-    """An environment made by uv has no pip, but its Python usually carries one for ensurepip."""
+    """Return a command that runs pip. A uv environment has none, but ensurepip usually has one."""
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-P", "-m", "pip"]  # -P: never a `pip.py` of the current folder
     for bundled in Path(sysconfig.get_path("stdlib")).glob("ensurepip/_bundled/pip-*.whl"):

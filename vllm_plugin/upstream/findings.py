@@ -11,7 +11,7 @@ Facts = Set[str]
 
 
 def group(facts: Facts) -> dict[str, set[str]]:
-    """The last words of the facts, by what comes before them."""
+    """Group the facts' last words by what comes before them."""
     groups = defaultdict(set)
     for fact in facts:
         subject, _, last = fact.rpartition(" ")
@@ -103,7 +103,7 @@ class Survey:
     def findings(
         self, baseline: Facts, *, is_known_to_work: bool = False, tested: Facts | None = None
     ) -> list[Finding]:
-        """`tested` is what the plugin is tested with, if that is not the baseline."""
+        """List the findings against a baseline. `tested` is the plugin's own, if it differs."""
         needed = (baseline if tested is None else tested) if self.is_strict else frozenset()
         found = {
             replace(finding, is_break=finding.is_break or fact in needed)

@@ -1,4 +1,4 @@
-"""Code that is prepared for vLLM to lack something."""
+"""Recognising plugin code that guards against a name missing from vLLM."""
 
 import ast
 import contextlib
@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_plugin.upstream.infer import Inference
 from vllm_plugin.upstream.scopes import Scope, local_names
-from vllm_plugin.upstream.tree import Tree, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import Tree, in_vllm, last_name, syntax
 
 _ABSENCE_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 _PROBES = re.compile(r"hasattr|find_spec|signature|(.*_)?version(_.*)?", re.IGNORECASE)
@@ -57,15 +57,15 @@ def is_feature_test(test: ast.expr, scope: Scope, inference: Inference) -> bool:
 
 
 def outcome(test: ast.expr, module: griffe.Module, tree: Tree) -> bool | None:
-    """What a condition on our `is_older_than` comes to on this vLLM. None for any other."""
+    """Evaluate a test of our `is_older_than` on this vLLM. Return None for any other test."""
     match test:
         case ast.Call(args=[ast.Constant(value=str(limit))]) if last_name(test) == "is_older_than":
             with contextlib.suppress(InvalidVersion):
-                return Version(Version(tree.host.version or "").base_version) < Version(limit)
+                return Version(Version(tree.vllm.version or "").base_version) < Version(limit)
             return False  # A checkout without a version is taken to be later than any release.
         case ast.Name(id=name) if name.isupper():
             flag = tree.member(module, name)
-            if isinstance(flag, griffe.Attribute) and not is_host(flag.path):
+            if isinstance(flag, griffe.Attribute) and not in_vllm(flag.path):
                 value = getattr(syntax(flag), "value", None)
                 return outcome(value, flag.module, tree) if value else None
         case ast.UnaryOp(op=ast.Not(), operand=inner):

@@ -1,4 +1,4 @@
-"""What an expression stands for, as far as imports, annotations and plain assignments tell.
+"""Type inference for expressions, from imports, annotations and plain assignments.
 
 None means unknown. What is read from such a value can only be checked by its name.
 """
@@ -11,7 +11,7 @@ import griffe
 
 from vllm_plugin.upstream.lineage import Lineage, Lineages
 from vllm_plugin.upstream.scopes import Binding, Scope, instance_attributes, local_names
-from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, in_vllm, last_name, syntax
 
 _WRAPPERS = {"Optional", "ClassVar", "Final", "Annotated", "SkipValidation", "InitVar"}
 _SEQUENCES = {"list", "List", "Sequence", "Iterable", "Iterator", "set"}
@@ -70,7 +70,7 @@ class Inference:
             case ast.Call(args=[ast.Constant(value=str(name))]) if (
                 last_name(node) == "import_module"
             ):
-                return self._value_of(self.tree.module(name)) if is_host(name) else None
+                return self._value_of(self.tree.module(name)) if in_vllm(name) else None
             case ast.Call(func=function) if callee := self.evaluate(function, scope):
                 if callee == DATA:
                     return DATA
@@ -87,7 +87,7 @@ class Inference:
         return None
 
     def _super(self, start: Value | None, instance: Value | None) -> Value | None:
-        """`super(Start, self)` looks past `Start`, which may be any of the instance's classes."""
+        """Evaluate `super(Start, self)`, where `Start` may be any of the instance's classes."""
         lineage = self.lineage(instance)
         if start is None or lineage is None or start.obj not in lineage.classes:
             return None
@@ -105,8 +105,8 @@ class Inference:
         member = lineage.definition(name)
         if member and _is_any(getattr(syntax(member), "annotation", None)):
             # A subclass may hide the type from its type checker. vLLM's classes still tell it.
-            hosts = (cls for cls in lineage.host_classes if cls is not member.parent)
-            lineage = Lineage(tuple(hosts), lineage.foreign)
+            vllm_bases = (cls for cls in lineage.vllm_classes if cls is not member.parent)
+            lineage = Lineage(tuple(vllm_bases), lineage.foreign)
             member = lineage.definition(name)
         if isinstance(member, griffe.Function):
             return Value(member, owner.is_instance, receiver)
@@ -136,7 +136,7 @@ class Inference:
         return self._follow(obj.name, binding, Scope(obj.module))
 
     def _agreed(self, name: str, bindings: list[tuple[Binding, Scope]]) -> Value | None:
-        """Order is ignored, so a name that is bound to two things is unknown."""
+        """Return the value that all of a name's bindings agree on, or None. Order is ignored."""
         values = {
             self._follow(name, binding, scope)
             for binding, scope in bindings
@@ -167,12 +167,12 @@ class Inference:
         return self.evaluate(binding.value, scope)
 
     def _inherited_parameter(self, name: str, scope: Scope) -> Value | None:
-        """An override without annotations receives what the host's method declares."""
+        """Infer an override's unannotated parameter from vLLM's base method."""
         if scope.cls is None or not isinstance(scope.function, FunctionNode):
             return None
         for cls in self.lineages.of(scope.cls).classes:
             base = cls.members.get(scope.function.name)
-            if isinstance(base, griffe.Function) and is_host(cls.path) and name in base.parameters:
+            if isinstance(base, griffe.Function) and in_vllm(cls.path) and name in base.parameters:
                 declared = local_names(syntax(base), cls.module).get(name, [Binding()])[0]
                 return self._annotated(declared.annotation, Scope(cls.module))
         return None

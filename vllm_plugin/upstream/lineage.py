@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import griffe
 
 from vllm_plugin.upstream.scopes import instance_attributes
-from vllm_plugin.upstream.tree import Tree, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import Tree, in_vllm, last_name, syntax
 
 # Bases outside both trees whose members are known. Any other, such as nn.Module, may have any.
 _KNOWN_BASES = {
@@ -24,8 +24,8 @@ class Lineage:
     foreign: frozenset[str]  # the last names of the bases that are in neither tree
 
     @property
-    def host_classes(self) -> list[griffe.Class]:
-        return [cls for cls in self.classes if is_host(cls.path)]
+    def vllm_classes(self) -> list[griffe.Class]:
+        return [cls for cls in self.classes if in_vllm(cls.path)]
 
     @property
     def is_open(self) -> bool:

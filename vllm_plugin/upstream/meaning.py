@@ -47,7 +47,7 @@ class Meaning:
         survey.comparisons.append(self._compare)
 
     def _report_absence(self, bypass: Bypass) -> None:
-        """It is never called, so nothing breaks. But its work has gone somewhere else."""
+        """Warn that bypassed code is gone: nothing breaks, but its work has moved elsewhere."""
         message = f"{bypass.subject}, and `{bypass.path}` does not exist"
         finding = bypass.site.finding("changed", bypass.path, message, None, is_break=False)
         self._survey.report(replace(finding, optimisations=tuple(sorted(bypass.optimisations))))

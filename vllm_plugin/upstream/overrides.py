@@ -9,7 +9,7 @@ from vllm_plugin.upstream import hints, signatures
 from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.lineage import Lineage
 from vllm_plugin.upstream.presence import report_deprecation
-from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, is_host, syntax
+from vllm_plugin.upstream.tree import FunctionNode, Tree, decorators, in_vllm, syntax
 from vllm_plugin.upstream.uses import Site
 
 
@@ -25,7 +25,7 @@ def check_overrides(
     lineage: Lineage, site: Site, survey: Survey, tree: Tree, *, is_built_by_us: bool
 ) -> None:
     cls = lineage.classes[0]
-    host = Lineage(tuple(lineage.host_classes), lineage.foreign)
+    vllm_bases = Lineage(tuple(lineage.vllm_classes), lineage.foreign)
     for name, ours in cls.members.items():
         # griffe also lists what `__init__` assigns, which overrides nothing.
         if not isinstance(ours, griffe.Object) or syntax(ours) not in syntax(cls).body:
@@ -34,18 +34,20 @@ def check_overrides(
             continue
         here = replace(site, line=syntax(ours).lineno)
         fact = f"overrides {cls.name} {name}"
-        if host.owner(name):
+        if vllm_bases.owner(name):
             survey.uses += 1
             if not name.startswith("__"):
                 survey.facts.add(fact)
-            if (base := host.definition(name)) and not (name == "__init__" and is_built_by_us):
+            if (base := vllm_bases.definition(name)) and not (
+                name == "__init__" and is_built_by_us
+            ):
                 report_deprecation(base, here, survey)
                 _compare(ours, base, here, survey)
         else:
-            base_class = host.classes[0]
+            base_class = vllm_bases.classes[0]
             message = f"`{cls.name}.{name}` no longer overrides anything in `{base_class.name}`"
             advice = hints.platform_hook(tree, name)
-            advice = advice or hints.similar(name, host.names() - cls.members.keys())
+            advice = advice or hints.similar(name, vllm_bases.names() - cls.members.keys())
             finding = here.finding("override", f"{base_class.path}.{name}", message, advice)
             survey.report(finding, When.LOST, fact)
 
@@ -74,11 +76,11 @@ def _compare(ours: griffe.Object, base: griffe.Object, site: Site, survey: Surve
 
 
 def check_abstract_methods(lineage: Lineage, site: Site, survey: Survey) -> None:
-    """For a class that no other of the plugin's extends, and so is meant to be complete."""
+    """Report the abstract methods left in a leaf class of the plugin's, which must be complete."""
     cls = lineage.classes[0]
     members = [lineage.definition(name) for name in sorted(lineage.names())]
     abstract = [member for member in members if member and _is_abstract(member)]
-    if not all(is_host(member.path) for member in abstract):
+    if not all(in_vllm(member.path) for member in abstract):
         return
     for member in abstract:
         message = f"`{cls.name}` does not implement the abstract `{member.name}`"

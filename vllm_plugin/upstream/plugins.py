@@ -28,7 +28,7 @@ class Plugin:
 
 
 def _is_vllm(folder: Path) -> bool:
-    """vLLM's own package or a checkout of it. A plugin's folder may have the same name."""
+    """Recognise vLLM's own package or checkout. A plugin's folder may have the same name."""
     marks = "envs.py", "sampling_params.py", "platforms/interface.py"
     packages = folder, folder / "vllm"
     return folder.name == "vllm" and any(
@@ -37,7 +37,7 @@ def _is_vllm(folder: Path) -> bool:
 
 
 def _folders(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
-    """`os.walk` through links too, which come last, so that a folder keeps its own name."""
+    """Walk like `os.walk`, following symlinks last, so that a folder keeps its own name."""
     seen, starts = set(root.resolve().parents), [str(root)]
     for start in starts:
         for folder, subfolders, files in os.walk(start):
@@ -98,7 +98,7 @@ def _package_folders(root: Path) -> dict[Path, str]:
 
 
 def at(path: Path) -> Plugin:
-    """Anyone's plugin: a checkout, a package's folder or one file."""
+    """Find any plugin at a path: a checkout, a package's folder or one file."""
     if not path.exists():
         raise InputError(f"the plugin {path} does not exist")
     found = path.resolve()

@@ -10,12 +10,12 @@ from vllm_plugin.upstream.additions import added_names
 from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.infer import Inference, Value
 from vllm_plugin.upstream.lineage import Lineage
-from vllm_plugin.upstream.tree import decorators, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import decorators, in_vllm, last_name, syntax
 from vllm_plugin.upstream.uses import Contract, Site
 
 
 def report_deprecation(obj: griffe.Object | None, site: Site, survey: Survey) -> None:
-    if obj and is_host(obj.path) and (notice := hints.deprecation(obj)) is not None:
+    if obj and in_vllm(obj.path) and (notice := hints.deprecation(obj)) is not None:
         name = obj.path.removeprefix(f"{obj.module.path}.")
         message = f"`{name}` is deprecated"
         finding = site.finding("deprecated", obj.path, message, notice or None, is_break=False)
@@ -39,7 +39,7 @@ class Presence:
             self._survey.facts.add(fact)
 
     def path(self, path: str, site: Site, *, is_patch: bool = False) -> None:
-        if not is_host(path):
+        if not in_vllm(path):
             return
         owner_path, _, name = path.rpartition(".")
         if not owner_path:
@@ -55,25 +55,25 @@ class Presence:
         self, owner: Value, node: ast.expr | None, name: str, site: Site, *, is_write: bool
     ) -> bool:
         """Returns whether the owner's type settles what the name is."""
-        if isinstance(owner.obj, griffe.Module) and is_host(owner.obj.path):
+        if isinstance(owner.obj, griffe.Module) and in_vllm(owner.obj.path):
             path = f"{owner.obj.path}.{name}"
             self._in_module(owner.obj, path, site, kind="patch" if is_write else None, new=is_write)
         elif lineage := self._inference.lineage(owner):
-            if lineage.host_classes:
+            if lineage.vllm_classes:
                 return self._in_class(owner, lineage, node, name, site, is_write)
             is_protocol = "Protocol" in lineage.foreign  # which may describe a class of vLLM's
             return lineage.owner(name) is not None and not is_protocol
         # A decorator may have made a function an object of any class.
-        return not (is_host(owner.obj.path) and decorators(owner.obj))
+        return not (in_vllm(owner.obj.path) and decorators(owner.obj))
 
     def starred(self, name: str, sources: list[str], site: Site) -> None:
-        """A name that only a star import of one of `sources` can have bound."""
+        """Check a name that only a star import of one of `sources` can have bound."""
         modules = {path: self._tree.module(path) for path in sources}
-        hosts = [path for path in sources if is_host(path)]
+        vllm_paths = [path for path in sources if in_vllm(path)]
         for path, module in modules.items():
             if module is None:
                 continue
-            if not is_host(path):
+            if not in_vllm(path):
                 if name in module.members or self._tree.binds_unseen(module, name):
                     return
             elif stars.exports(self._tree, module, name):
@@ -81,9 +81,9 @@ class Presence:
                 self._in_module(module, f"{path}.{name}", site, kind=None)
                 return
         self._absences.append(site)
-        path = f"{hosts[0]}.{name}"
-        kind, advice = self._advice(modules[hosts[0]], path)
-        message = f"`{name}` is not among the names of `from {' or '.join(hosts)} import *`"
+        path = f"{vllm_paths[0]}.{name}"
+        kind, advice = self._advice(modules[vllm_paths[0]], path)
+        message = f"`{name}` is not among the names of `from {' or '.join(vllm_paths)} import *`"
         is_sure = all(modules.values()) and not site.is_optional and name not in self.added
         when = When.UNPROVEN if is_sure else site.when_lost
         fact = f"{'lacks' if is_sure else 'has'} * {name}"
@@ -108,7 +108,7 @@ class Presence:
         kind: str | None,
         new: bool = False,
     ) -> None:
-        """`new` is for an assignment, which may be meant to add the name."""
+        """Check that a module has a name. `new` marks an assignment, which may mean to add it."""
         self._survey.uses += 1
         owner_path, _, name = path.rpartition(".")
         fact = f"has {owner_path} {name}"
@@ -141,13 +141,13 @@ class Presence:
         site: Site,
         is_write: bool,
     ) -> bool:
-        host = Lineage(tuple(lineage.host_classes), lineage.foreign)
+        vllm_bases = Lineage(tuple(lineage.vllm_classes), lineage.foreign)
         is_ours = _adds(lineage, name)
         if is_ours and _is_override(lineage.definition(name)):
             return True
-        host_class = host.classes[0]
-        fact = f"has {host_class.name} {name}"
-        if host.owner(name):
+        vllm_class = vllm_bases.classes[0]
+        fact = f"has {vllm_class.name} {name}"
+        if vllm_bases.owner(name):
             self._survey.uses += 1
             self._note(fact, site)
             report_deprecation(lineage.definition(name), site, self._survey)
@@ -156,10 +156,10 @@ class Presence:
             return True
 
         kind = "patch" if is_write and not owner.is_instance else "removed"
-        message = f"`{host_class.name}` has no `{name}`"
+        message = f"`{vllm_class.name}` has no `{name}`"
         message += ", so setting it has no effect" * is_write
-        advice = hints.platform_hook(self._tree, name) or hints.similar(name, host.names())
-        symbol = f"{host_class.path}.{name}"
+        advice = hints.platform_hook(self._tree, name) or hints.similar(name, vllm_bases.names())
+        symbol = f"{vllm_class.path}.{name}"
         finding = site.finding(kind, symbol, message, advice, is_break=not is_ours)
         self._survey.report(finding, site.when_lost, fact)
         if is_ours:  # It is there for the plugin, but vLLM no longer sets or reads it.
@@ -173,7 +173,7 @@ class Presence:
             return False
         # An annotation may be wrong, which a baseline that is known to work shows.
         when = When.UNPROVEN if _is_annotated(owner, node) else When.ALWAYS
-        self._survey.report(finding, when, f"lacks {host_class.name} {name}")
+        self._survey.report(finding, when, f"lacks {vllm_class.name} {name}")
         return True
 
     def may_be_subclass(self, owner: Value, node: ast.expr | None, name: str, site: Site) -> bool:
@@ -203,7 +203,7 @@ def _is_annotated(owner: Value, node: ast.expr | None) -> bool:
 
 def _is_override(member: griffe.Object | None) -> bool:
     """Whether a class's body defines it, so that the check of overrides covers it."""
-    if member is None or member.parent is None or is_host(member.path):
+    if member is None or member.parent is None or in_vllm(member.path):
         return False
     node = syntax(member)
     is_declared_only = isinstance(node, ast.AnnAssign) and node.value is None
@@ -212,10 +212,10 @@ def _is_override(member: griffe.Object | None) -> bool:
 
 def _adds(lineage: Lineage, name: str) -> bool:
     definer = lineage.owner(name)
-    return definer is not None and not is_host(definer.path)
+    return definer is not None and not in_vllm(definer.path)
 
 
 def _is_built(path: str) -> bool:
-    """Extension modules and the version file, which a checkout and the cache do not hold."""
+    """Recognise extensions and the version file, which a checkout and the cache do not hold."""
     module = path.split(".")[1]
     return module == "_version" or module.endswith("_C") or module.startswith("_C")

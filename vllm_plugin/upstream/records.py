@@ -17,7 +17,7 @@ from vllm_plugin.upstream.index import short_name
 from vllm_plugin.upstream.infer import Inference
 from vllm_plugin.upstream.lineage import Lineage
 from vllm_plugin.upstream.scopes import Scope
-from vllm_plugin.upstream.tree import FunctionNode, is_host, last_name, syntax
+from vllm_plugin.upstream.tree import FunctionNode, in_vllm, last_name, syntax
 
 # By name: `.helper` in the class, `helper` beside it, `@module.writer`, `@module.caller>writer`.
 Record = dict[str, Excerpt]
@@ -26,12 +26,12 @@ _FEW = 3  # classes with an attribute of one name. Up to here, the name alone sa
 
 
 def is_function(obj: griffe.Object | str | None) -> bool:
-    """Properties too, which griffe lists as attributes."""
+    """Return whether an object is a function or a property, which griffe lists as an attribute."""
     return isinstance(obj, griffe.Object) and isinstance(syntax(obj), FunctionNode)
 
 
 def describe(name: str, cls: str) -> str:
-    """A name in a record, as a finding gives it."""
+    """Format a name in a record for a finding's message."""
     if name.startswith("@"):
         function, _, writer = name[1:].partition(">")
         if writer:
@@ -41,7 +41,7 @@ def describe(name: str, cls: str) -> str:
 
 
 def _is_constant(obj: griffe.Object) -> bool:
-    """Assigned in the body of its module or class, and no logger or other object."""
+    """Recognise a constant: assigned in a module's or class's body, and not from a call."""
     node = syntax(obj)
     if not isinstance(node, ast.Assign | ast.AnnAssign) or isinstance(node.value, ast.Call | None):
         return False
@@ -129,7 +129,7 @@ class Records:
             if not is_near or (name[0].isupper() and not name.isupper()):  # a class
                 return None
         found = self._tree.member(module, name) if member is not None else None
-        return found if isinstance(found, griffe.Object) and is_host(found.path) else None
+        return found if isinstance(found, griffe.Object) and in_vllm(found.path) else None
 
     def _excerpt(self, module: griffe.Module, node: ast.stmt | ast.expr) -> Excerpt:
         if node not in self._excerpts:
@@ -198,7 +198,10 @@ class Records:
         return "\n".join(self._lines[module.path][first : (node.end_lineno or first) + 1])
 
     def _callers(self, writer: griffe.Object) -> Record:
-        """Who calls a writer decides when the attribute is set. A method's callers are unknown."""
+        """Record the callers of a function that sets an attribute, since they decide when.
+
+        A method's callers are unknown.
+        """
         record: Record = {}
         call, home = f"{writer.name}(", short_name(writer.module.path)
         spellings = writer.name, f"{home}.{writer.name}"

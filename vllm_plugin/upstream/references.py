@@ -12,7 +12,7 @@ from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.infer import DATA, Inference, Value, takes_receiver
 from vllm_plugin.upstream.presence import Presence
 from vllm_plugin.upstream.scopes import Scope, absolute
-from vllm_plugin.upstream.tree import is_host, last_name, syntax, within_depth
+from vllm_plugin.upstream.tree import in_vllm, last_name, syntax, within_depth
 from vllm_plugin.upstream.untyped import Untyped
 from vllm_plugin.upstream.uses import Contract, Site
 
@@ -40,8 +40,8 @@ def _subpackage(module: griffe.Module) -> str:
 
 def _imports_vllm(node: ast.AST) -> bool:
     if isinstance(node, ast.ImportFrom):
-        return not node.level and is_host(node.module or "")
-    return isinstance(node, ast.Import) and any(is_host(alias.name) for alias in node.names)
+        return not node.level and in_vllm(node.module or "")
+    return isinstance(node, ast.Import) and any(in_vllm(alias.name) for alias in node.names)
 
 
 class References:
@@ -75,7 +75,7 @@ class References:
                 self._string(node, site)
 
         lineages = self._inference.lineages
-        handled = {base.path for cls in self._handled for base in lineages.of(cls).host_classes}
+        handled = {base.path for cls in self._handled for base in lineages.of(cls).vllm_classes}
         own = (lineages.of(cls) for cls in self._contract.classes)
         ours = {name for each in own for name in replace(each, classes=each.classes[:1]).names()}
         self._untyped.record(handled, ours, self._of_data)
@@ -107,7 +107,7 @@ class References:
         for alias in node.names:
             here = replace(site, line=alias.lineno)
             self._presence.path(path if alias.name == "*" else f"{path}.{alias.name}", here)
-            ours = None if is_host(path) or alias.name == "*" else tree.module(path)
+            ours = None if in_vllm(path) or alias.name == "*" else tree.module(path)
             if ours and not tree.module(f"{path}.{alias.name}"):
                 self._starred(alias.name, Scope(ours), site, alias.lineno)
 
@@ -121,7 +121,7 @@ class References:
         if scope.module not in self._star_sources:
             self._star_sources[scope.module] = [*stars.sources(self._inference.tree, scope.module)]
         sources = self._star_sources[scope.module]
-        if any(map(is_host, sources)) and not stars.is_bound(self._inference.tree, name, scope):
+        if any(map(in_vllm, sources)) and not stars.is_bound(self._inference.tree, name, scope):
             self._presence.starred(name, sources, replace(site, line=line))
 
     def _note_class(self, value: Value | None) -> None:
@@ -144,13 +144,13 @@ class References:
             self._untyped.read(node, name, site)
 
     def _may_see_vllm(self, site: Site) -> bool:
-        """Not in a kernel, nor in a subpackage that never imports vLLM."""
+        """Return False inside a kernel, or a subpackage that never imports vLLM."""
         marks = getattr(site.scope.function, "decorator_list", ())
         is_kernel = any(last_name(mark) == "jit" for mark in marks)
         return not is_kernel and _subpackage(site.scope.module) in self._importers
 
     def _named(self, owner: ast.expr, key: ast.expr, site: Site, *, is_write: bool = False) -> None:
-        """An attribute whose name is a string."""
+        """Check an attribute whose name is given as a string."""
         self._checked_strings.add(key)
         names = strings.values(key, site.scope, self._inference)
         if not names and self._inference.evaluate(owner, site.scope) != DATA:
@@ -201,7 +201,7 @@ class References:
         return any(read.attr == name and ast.unparse(read.value) == text for read in reads)
 
     def _string(self, node: ast.expr, site: Site) -> None:
-        """Any other string may be a name too, if the baseline has one like it."""
+        """Check a string that may be a name of vLLM's, if the baseline has one like it."""
         site = replace(site, is_optional=True)
         for text in strings.values(node, site.scope, self._inference):
             if flag := _FLAG.fullmatch(text):
@@ -219,13 +219,13 @@ class References:
         self.calls.append((callee, site))
         self.reached.add(callee.obj)
         signature = None
-        if isinstance(callee.obj, griffe.Function) and is_host(callee.obj.path):
+        if isinstance(callee.obj, griffe.Function) and in_vllm(callee.obj.path):
             signature = signatures.of_function(callee.obj, bound=takes_receiver(callee))
             if callee.obj.name == "__init__":
                 signature = self._inherited_constructor(call, site) or signature
         elif not callee.is_instance and (lineage := self._inference.lineage(callee)):
             init = lineage.definition("__init__")
-            if lineage.host_classes and (init is None or is_host(init.path)):
+            if lineage.vllm_classes and (init is None or in_vllm(init.path)):
                 signature = signatures.of_constructor(lineage)
         if signature is None:
             return
@@ -256,7 +256,10 @@ class References:
         return self._presence.may_be_subclass(owner, method.value, method.attr, site)
 
     def _inherited_constructor(self, call: ast.Call, site: Site) -> signatures.Signature | None:
-        """For `super().__init__`: a dataclass before the written `__init__` has one of its own."""
+        """Return the signature that `super().__init__` calls.
+
+        A dataclass that precedes the written `__init__` has a generated one of its own.
+        """
         owner = self._inference.evaluate(getattr(call.func, "value", None), site.scope)
         lineage = self._inference.lineage(owner) if owner and owner.receiver else None
         return signatures.of_constructor(lineage) if lineage else None

@@ -115,7 +115,7 @@ def local_names(
 
 @functools.cache
 def instance_attributes(cls: griffe.Class) -> dict[str, list[tuple[FunctionNode, Binding]]]:
-    """Those that any method assigns; griffe looks in `__init__` alone."""
+    """Collect the attributes that any method assigns; griffe looks in `__init__` alone."""
     attributes = defaultdict(list)
     for method in syntax(cls).body:
         if isinstance(method, FunctionNode):

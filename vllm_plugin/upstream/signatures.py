@@ -108,7 +108,7 @@ def misplaced_arguments(call: ast.Call, signature: Signature) -> list[str]:
 
 
 def renamed_parameters(ours: Signature, base: Signature) -> dict[str, str]:
-    """Ours by the base's name. They work for as long as the host passes them by position."""
+    """Map the base's parameter names to ours where they differ; only positional calls work then."""
     pairs = zip(base.positional, ours.positional, strict=False)
     return {new: old for new, old in pairs if new not in ours.names and old not in base.names}
 

@@ -44,8 +44,8 @@ def baseline_for(version: str | None) -> tuple[str, set[str]]:
 def regenerate() -> None:
     facts = {}
     for release in SUPPORTED:
-        with sources.open_host(release) as host:
-            facts[release] = check.survey(plugins.own(), host).facts
+        with sources.open_vllm(release) as vllm:
+            facts[release] = check.survey(plugins.own(), vllm).facts
     common = set.intersection(*facts.values())
     releases = {release: _pack(own - common) for release, own in facts.items()}
     FILE.write_text(json.dumps({"all": _pack(common), "releases": releases}, indent=1) + "\n")

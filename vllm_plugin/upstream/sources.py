@@ -18,7 +18,7 @@ from vllm_plugin.upstream.findings import InputError
 
 
 @dataclass(frozen=True)
-class Host:
+class VllmSource:
     package: Path  # the folder that is imported as `vllm`
     version: str | None  # a checkout that was never built has none
     origin: str = ""
@@ -35,12 +35,12 @@ def _version_in(package: Path) -> str | None:
     return None
 
 
-def installed() -> Host:
+def installed() -> VllmSource:
     spec = importlib.util.find_spec("vllm")  # for a top-level name, this imports nothing
     if spec is None or spec.origin is None:
         raise InputError("vLLM is not installed. Name a version, a wheel or a checkout instead")
     package = Path(spec.origin).parent
-    return Host(package, _version_in(package), "installed")
+    return VllmSource(package, _version_in(package), "installed")
 
 
 def _unpack(wheel: Path, folder: Path) -> None:
@@ -58,7 +58,7 @@ def _unpack(wheel: Path, folder: Path) -> None:
         raise InputError(f"{wheel} is damaged, or is not a wheel: {error}") from error
 
 
-def _published(version: str) -> Host:
+def _published(version: str) -> VllmSource:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "vllm-plugin" / "upstream" / version
     if not folder.is_dir():
@@ -73,17 +73,17 @@ def _published(version: str) -> Host:
                     raise
     if not (folder / "vllm/__init__.py").is_file():
         raise InputError(f"the cached vLLM {version} is damaged. Delete {folder}")
-    return Host(folder / "vllm", _version_in(folder / "vllm") or version)
+    return VllmSource(folder / "vllm", _version_in(folder / "vllm") or version)
 
 
-def _folder(path: Path) -> Host:
+def _folder(path: Path) -> VllmSource:
     for package in (path / "vllm", path.resolve()):
         if package.name == "vllm" and (package / "__init__.py").is_file():
-            return Host(package, _version_in(package), str(path))
+            return VllmSource(package, _version_in(package), str(path))
     raise InputError(f"{path} is not vLLM: it has no vllm/__init__.py")
 
 
-def _named_release(name: str) -> Host:
+def _named_release(name: str) -> VllmSource:
     if name == "installed":
         return installed()
     try:
@@ -93,20 +93,20 @@ def _named_release(name: str) -> Host:
     return release(str(version))
 
 
-def release(version: str, other_than: Host | None = None) -> Host:
+def release(version: str, other_than: VllmSource | None = None) -> VllmSource:
     """The installed vLLM if it has this version, and otherwise the published one."""
     with contextlib.suppress(InputError, InvalidVersion):
-        host = installed()
+        vllm = installed()
         is_excluded = (
-            other_than is not None and host.package.resolve() == other_than.package.resolve()
+            other_than is not None and vllm.package.resolve() == other_than.package.resolve()
         )
-        if Version(host.version or "") == Version(version) and not is_excluded:
-            return host
+        if Version(vllm.version or "") == Version(version) and not is_excluded:
+            return vllm
     return _published(version)
 
 
 @contextlib.contextmanager
-def open_host(name: str) -> Iterator[Host]:
+def open_vllm(name: str) -> Iterator[VllmSource]:
     path = Path(name).expanduser()
     if name and path.is_dir():
         yield _folder(path)
@@ -114,6 +114,6 @@ def open_host(name: str) -> Iterator[Host]:
         with tempfile.TemporaryDirectory(prefix="vllm-wheel-") as folder:
             _unpack(path, Path(folder))
             package = Path(folder, "vllm")
-            yield Host(package, _version_in(package), path.name)
+            yield VllmSource(package, _version_in(package), path.name)
     else:
         yield _named_release(name)

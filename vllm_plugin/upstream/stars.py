@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import griffe
 
 from vllm_plugin.upstream.scopes import Scope, local_names
-from vllm_plugin.upstream.tree import Tree, is_host
+from vllm_plugin.upstream.tree import Tree, in_vllm
 
 
 def sources(tree: Tree, module: griffe.Module, seen: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -15,7 +15,7 @@ def sources(tree: Tree, module: griffe.Module, seen: frozenset[str] = frozenset(
         if isinstance(alias, griffe.Alias) and alias.name.endswith("/*"):
             path = alias.target_path
             yield path
-            if not is_host(path) and path not in seen and (ours := tree.module(path)):
+            if not in_vllm(path) and path not in seen and (ours := tree.module(path)):
                 yield from sources(tree, ours, seen | {path})
 
 

@@ -15,7 +15,7 @@ _MOST_STEPS = 12  # ends `name = name + "s"`
 
 
 def values(node: ast.expr, scope: Scope, inference: Inference) -> list[str]:
-    """Every string that `node` may be. None at all if that is unknown."""
+    """List every string that `node` may be, or nothing if that is unknown."""
     return sorted(set(_Folder(inference).strings(node, scope, _MOST_STEPS)))
 
 

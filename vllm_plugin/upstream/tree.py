@@ -14,13 +14,13 @@ import griffe
 from vllm_plugin.upstream.findings import InputError
 from vllm_plugin.upstream.index import Index
 from vllm_plugin.upstream.plugins import Plugin
-from vllm_plugin.upstream.sources import Host
+from vllm_plugin.upstream.sources import VllmSource
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _KeepSyntax(griffe.Extension):
-    """griffe describes what a module offers. What its code does is only in the syntax tree."""
+    """A griffe extension that keeps each object's syntax tree, since griffe drops the code."""
 
     def on_instance(self, *, node: Any, obj: griffe.Object, **kwargs: Any) -> None:
         obj.extra["upstream"]["node"] = node
@@ -30,7 +30,7 @@ def syntax(obj: griffe.Object) -> Any:
     return obj.extra["upstream"].get("node")
 
 
-def is_host(path: str) -> bool:
+def in_vllm(path: str) -> bool:
     return path.partition(".")[0] == "vllm"
 
 
@@ -50,7 +50,7 @@ def decorators(obj: griffe.Object) -> set[str]:
 
 @contextlib.contextmanager
 def within_depth(source: object) -> Iterator[None]:
-    """Python's parser, griffe and these checks all recurse over code."""
+    """Report too deep a nesting as an InputError: the parser, griffe and our checks all recurse."""
     try:
         yield
     except (RecursionError, MemoryError):  # The parser's own stack ends with the latter.
@@ -58,16 +58,16 @@ def within_depth(source: object) -> Iterator[None]:
 
 
 class Tree:
-    def __init__(self, plugin: Plugin, host: Host) -> None:
+    def __init__(self, plugin: Plugin, vllm: VllmSource) -> None:
         self.plugin = plugin
-        self.host = host
+        self.vllm = vllm
         self._modules: dict[str, griffe.Module | None] = {}
         self._following: set[tuple[str, str]] = set()
         self._extensions = griffe.Extensions(_KeepSyntax())
 
     @functools.cached_property
     def index(self) -> Index:
-        return Index(self.host.package)
+        return Index(self.vllm.package)
 
     def module(self, name: str) -> griffe.Module | None:
         if name not in self._modules:
@@ -75,10 +75,10 @@ class Tree:
         return self._modules[name]
 
     def _locate(self, name: str) -> Path | None:
-        if not is_host(name):
+        if not in_vllm(name):
             is_folder = any(module.startswith(f"{name}.") for module in self.plugin.modules)
             return self.plugin.modules.get(name, self.plugin.root if is_folder else None)
-        stem = self.host.package.joinpath(*name.split(".")[1:])
+        stem = self.vllm.package.joinpath(*name.split(".")[1:])
         files = (stem / "__init__.py", stem.with_suffix(".py"), stem.with_suffix(".pyi"))
         # A checkout keeps the folder of a deleted package for as long as its __pycache__.
         is_folder = stem.is_dir() and any(stem.rglob("*.py"))
@@ -166,5 +166,5 @@ class Tree:
         return False
 
     def file_of(self, obj: griffe.Object) -> str:
-        root = self.host.package.parent if is_host(obj.path) else self.plugin.root
+        root = self.vllm.package.parent if in_vllm(obj.path) else self.plugin.root
         return Path(str(obj.module.filepath)).relative_to(root).as_posix()

@@ -50,7 +50,7 @@ class Untyped:
             self._read[_Receiver(where, ast.unparse(owner), is_config)].add(name)
 
     def mention(self, name: str, site: Site) -> None:
-        """A string that may be a name of vLLM's, on its way to a `getattr` or a comparison."""
+        """Note a string that may be a name of vLLM's, bound for a `getattr` or a comparison."""
         if not site.is_dormant and not name.startswith("__"):
             self._sites[name].append(site)
             self._mentioned.add(name)
