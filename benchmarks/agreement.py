@@ -7,29 +7,34 @@ from typing import Any, NamedTuple
 
 
 class Limits(NamedTuple):
-    difference: float  # of the log-probabilities' spread. Unrelated engines differ by 1.4.
-    steps_alike: float  # greedy decode steps a request, on average. Unrelated engines have none.
+    difference: (
+        float  # RMS, over the logprobs' standard deviation. Unrelated engines differ by 1.4.
+    )
+    matching_steps: float  # greedy decode steps a request, on average. Unrelated engines have none.
 
 
 # bf16 rounding makes a difference of hundredths.
-BF16_LIMITS = Limits(difference=0.1, steps_alike=1)
-# Stock vLLM rounds queries and the inputs of small batches to FP8, and the plugin does not. On
+BF16_LIMITS = Limits(difference=0.1, matching_steps=1)
+# Stock vLLM quantises queries and small batches' activations to FP8; the plugin does not. On
 # Qwen3-8B that makes a difference of 0.21. A torch model of 36 seeded layers gives 0.2 too, with
-# 0.5 steps alike or more, and 0.6 with its attention left out.
-FP8_LIMITS = Limits(difference=0.35, steps_alike=0.15)
+# 0.5 matching steps or more, and 0.6 with its attention left out.
+FP8_LIMITS = Limits(difference=0.35, matching_steps=0.15)
 
 
 def while_alike(
     ours: list[Any], theirs: list[Any], limits: Limits = BF16_LIMITS
 ) -> tuple[list[float], list[float]]:
-    """Of each request's (token, log-probability) pairs, those of decode steps before the engines
-    part. With seeded weights the best tokens are close, so rounding soon picks another."""
+    """Return both engines' logprobs for the decode steps before their greedy tokens diverge.
+
+    Each request is a list of (token, logprob). With seeded weights the best tokens are close, so
+    rounding soon picks another.
+    """
     pairs = []
     for request in zip(ours, theirs, strict=True):
         alike = itertools.takewhile(lambda at: at[0][0] == at[1][0], zip(*request, strict=True))
         pairs += [(our[1], their[1]) for our, their in alike][1:]
-    print(f"{len(theirs)} greedy requests have {len(pairs)} decode steps alike.")
-    if len(pairs) < limits.steps_alike * len(theirs):
+    print(f"{len(theirs)} greedy requests have {len(pairs)} matching decode steps.")
+    if len(pairs) < limits.matching_steps * len(theirs):
         raise SystemExit("The engines disagree on their greedy tokens.")
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
@@ -37,8 +42,9 @@ def while_alike(
 def check_agreement(
     ours: list[float], theirs: list[float], spread: float, limits: Limits = BF16_LIMITS
 ) -> None:
+    """Exit if the RMS difference in logprobs, over their standard deviation, is too large."""
     difference = math.dist(ours, theirs) / math.sqrt(len(theirs)) / spread
-    print(f"The log-probabilities differ by {difference:.3f} of their spread.")
+    print(f"The logprobs differ by {difference:.3f} of their standard deviation.")
     if not difference <= limits.difference:
         raise SystemExit("The engines disagree.")
 

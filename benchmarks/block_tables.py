@@ -1,4 +1,4 @@
-"""Pinned block tables beside vLLM's staged differences: `python -m benchmarks.block_tables`."""
+"""Pinned block tables beside vLLM's staged writes: `python -m benchmarks.block_tables`."""
 
 import itertools
 import time
@@ -20,13 +20,13 @@ def _synchronise(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
-def play(
+def time_tables(
     tables: Any, prepare: Callable[..., object], requests: int, length: int, device: torch.device
 ) -> tuple[float, float]:
-    """Microseconds to admit the requests, and for a decode step; host and device together."""
+    """Return the microseconds to admit the requests and for a decode step, host plus device."""
     ids = itertools.count(1)
     # Their lengths are spread over a block, so new blocks come a few a step.
-    lengths = [length - STEPS - slot % BLOCK_SIZE for slot in range(requests)]
+    lengths = [length - STEPS - req_idx % BLOCK_SIZE for req_idx in range(requests)]
     admitted = [[next(ids) for _ in range(0, each, BLOCK_SIZE)] for each in lengths]
     steps = torch.tensor(lengths, device=device) + torch.arange(STEPS + 1, device=device)[:, None]
     inputs = list(zip(steps.int(), steps - 1, strict=True))  # sequence lengths, and positions
@@ -36,15 +36,15 @@ def play(
 
     _synchronise(device)
     start = time.perf_counter()
-    for slot, blocks in enumerate(admitted):
-        tables.append_block_ids(slot, (blocks,), overwrite=True)
+    for req_idx, blocks in enumerate(admitted):
+        tables.append_block_ids(req_idx, (blocks,), overwrite=True)
     tables.apply_staged_writes()
     prepare(*inputs[0])
     _synchronise(device)
     middle = time.perf_counter()
-    for slots, step in zip(growing, inputs[1:], strict=True):
-        for slot in slots:
-            tables.append_block_ids(slot, ([next(ids)],), overwrite=False)
+    for req_indices, step in zip(growing, inputs[1:], strict=True):
+        for req_idx in req_indices:
+            tables.append_block_ids(req_idx, ([next(ids)],), overwrite=False)
         tables.apply_staged_writes()
         prepare(*step)
         _synchronise(device)  # vLLM's buffers rotate among few steps
@@ -58,20 +58,20 @@ def measure(requests: int, length: int, device: torch.device) -> list[Row]:
 
     theirs = BlockTables([BLOCK_SIZE], requests, requests, [length // BLOCK_SIZE], device)
     ours = TritonBlockTables(theirs, steps_in_flight=2)
-    slots = torch.arange(requests, device=device)
+    req_indices = torch.arange(requests, device=device)
     starts = torch.arange(requests + 1, dtype=torch.int32, device=device)
 
     def our_step(seq_lens: torch.Tensor, _: torch.Tensor) -> None:
-        ours.pinned.gather(slots, starts, seq_lens, requests)
+        ours.pinned.gather(req_indices, starts, seq_lens, requests)
 
     def their_step(_: torch.Tensor, positions: torch.Tensor) -> None:
-        theirs.gather_block_tables(slots, requests)
-        theirs.compute_slot_mappings(slots, starts, positions, requests)
+        theirs.gather_block_tables(req_indices, requests)
+        theirs.compute_slot_mappings(req_indices, starts, positions, requests)
 
     times = []
     for tables, step in (ours, our_step), (theirs, their_step):
-        play(tables, step, requests, length, device)  # compiles
-        times.append(play(tables, step, requests, length, device))
+        time_tables(tables, step, requests, length, device)  # compiles
+        times.append(time_tables(tables, step, requests, length, device))
     results = [(each.input_block_tables[0], each.slot_mappings) for each in (ours, theirs)]
     if not all(map(torch.equal, *results)):
         raise SystemExit(f"{requests} x {length}: the tables differ.")

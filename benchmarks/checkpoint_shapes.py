@@ -22,7 +22,7 @@ _KEPT_IN_DRAFTER = (
 
 
 def read_config(model: str) -> Config:
-    """Of a folder, or of a name on the Hugging Face Hub."""
+    """Read the config of a folder, or of a name on the Hugging Face Hub."""
     local = Path(model, "config.json")
     path = local if local.exists() else Path(hf_hub_download(model, "config.json"))
     config: Config = json.loads(path.read_text())
@@ -36,7 +36,7 @@ def read_config(model: str) -> Config:
 
 
 def drafter_config(target: Config) -> Config:
-    """One of the target's layers, with a smaller vocabulary."""
+    """Make an EAGLE-3 drafter's config: one of the target's layers, with a smaller vocabulary."""
     return {name: target[name] for name in _KEPT_IN_DRAFTER} | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
@@ -47,7 +47,11 @@ def drafter_config(target: Config) -> Config:
 
 
 def _layer(config: Config, prefix: str, attention_inputs: int) -> Shapes:
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    hidden, intermediate, head = (
+        config["hidden_size"],
+        config["intermediate_size"],
+        config["head_dim"],
+    )
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     shapes: Shapes = {
         "input_layernorm": (hidden,),
@@ -56,9 +60,9 @@ def _layer(config: Config, prefix: str, attention_inputs: int) -> Shapes:
         "self_attn.v_proj": (keys, attention_inputs),
         "self_attn.o_proj": (hidden, queries),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
     }
     if config["model_type"] == "qwen3":
         shapes |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
@@ -66,7 +70,7 @@ def _layer(config: Config, prefix: str, attention_inputs: int) -> Shapes:
 
 
 def module_shapes(config: Config) -> Shapes:
-    """The shape of each module's weight."""
+    """Return the shape of each module's weight."""
     hidden = config["hidden_size"]
     if "draft_vocab_size" in config:  # It shares the target's embedding.
         return _layer(config, "midlayer", 2 * hidden) | {

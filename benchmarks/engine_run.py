@@ -28,13 +28,13 @@ TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
 
 
 class WorkerCalls:
-    """Mixed into vLLM's worker."""
+    """A worker extension: the methods that the benchmarks call by `collective_rpc`."""
 
     model_runner: Any
     model_config: Any
 
     def seed_weights(self) -> None:
-        """vLLM's dummy weights are so small that every engine would agree on them."""
+        """Reseed the weights: vLLM's dummy ones are so small that every engine would agree."""
         generator, kind = torch.Generator("cuda"), self.model_config.hf_config.model_type
         for name, weight in self.model_runner.get_model().named_parameters():
             if ".W_U" in name:  # MLA's views of kv_b_proj, which each engine names differently
@@ -45,7 +45,10 @@ class WorkerCalls:
         torch.cuda.synchronize()
 
     def card_and_weight_bytes(self) -> tuple[str, int]:
-        """The bytes are those that loading left allocated, which vLLM takes from the cache."""
+        """Return the card's name and the bytes that loading left allocated.
+
+        vLLM takes those bytes from the KV cache.
+        """
         return str(torch.cuda.get_device_name()), int(self.model_runner.model_memory_usage)
 
     def count_steps(self) -> None:
@@ -55,7 +58,7 @@ class WorkerCalls:
         return self.step_counter.take()
 
     def start_recording(self) -> bool:
-        """Only the plugin's decoder is profiled."""
+        """Start timing steps if the model is the plugin's decoder, and return whether it is."""
         ours = type(self.model_runner.get_model()).__name__ == "TritonDecoderForCausalLM"
         if ours:
             self.recorder = Recorder(self.model_runner)
@@ -77,7 +80,7 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         llm.collective_rpc("count_steps")
     ((card, weight_bytes),) = llm.collective_rpc("card_and_weight_bytes")
     measure, cache = Measurements(llm, adapter, repeats), config.cache_config
-    ways: dict[str, Callable[[], float]] = {
+    measurements: dict[str, Callable[[], float]] = {
         **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
         **{f"verify-{batch}": partial(measure.verify_ms, batch) for batch in BATCH_SIZES},
@@ -89,7 +92,7 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         "weights": lambda: weight_bytes / 2**30,
     }
     results = {"card": card, "forced": measure.forced_tokens(), "greedy": measure.greedy_tokens()}
-    results |= {case: ways[case]() for case in cases}
+    results |= {case: measurements[case]() for case in cases}
     results["profile"] = measure.profile() if is_plain and "step-1" in cases else None
     return results
 
@@ -97,7 +100,11 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
 def prepare(
     model: str, cases: list[str] | None, engine: dict[str, Any], adapter: str | None, repeats: int
 ) -> Callable[[], dict[str, Any]]:
-    """Without `cases`, it only starts. Making a config imports the model in another process."""
+    """Do the untimed set-up, and return the function that measures the engine.
+
+    Without `cases`, only the start is measured. The config is made here, because making one
+    imports the model in another process.
+    """
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
     EngineArgs(model, **ENGINE | engine).create_engine_config()

@@ -37,7 +37,10 @@ PREPARE = "benchmarks.engine_run:prepare"
 
 
 def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
-    """A seeded drafter is hardly ever right, so what it yields in tokens says nothing."""
+    """List the cases that these flags can measure.
+
+    A seeded drafter is hardly ever right, so its throughput in tokens says nothing.
+    """
     cases = [*VERIFY_STEPS, "prompt", "capacity", "weights"]
     if not variant.drafts:
         cases = [case for case in MEASURES if case not in VERIFY_STEPS]
@@ -48,7 +51,7 @@ def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
 def run_engines(
     model: str, cases: list[str], kv_gib: float | None, variant: Variant, repeats: int
 ) -> list[dict[str, Any]]:
-    """The plugin's results, then stock vLLM's."""
+    """Run both engines, and return the plugin's results, then stock vLLM's."""
     timed_starts, others = set(cases) & set(STARTS), [case for case in cases if case not in STARTS]
     with tempfile.TemporaryDirectory() as folder:
         engine, adapter = variant.set_up(model, Path(folder))

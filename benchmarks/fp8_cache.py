@@ -22,7 +22,7 @@ CASES = [
 
 
 def in_bf16(layer: PagedBatch) -> PagedBatch:
-    """The same numbers, in the same layout."""
+    """Upcast a layer's KV cache to bf16, keeping its layout."""
     cache = torch.cat([layer.k_cache.bfloat16(), layer.v_cache.bfloat16()], dim=3)
     k_cache, v_cache = cache.chunk(2, 3)
     return replace(layer, k_cache=k_cache, v_cache=v_cache)
@@ -30,8 +30,11 @@ def in_bf16(layer: PagedBatch) -> PagedBatch:
 
 def measure(case: Case) -> Row:
     layers = [(layer, in_bf16(layer)) for layer in make_layers(case, FP8)]
-    narrow, wide = map(plugin, layers[0])
-    contenders = [lambda pair, out: narrow(pair[0], out), lambda pair, out: wide(pair[1], out)]
+    attend_fp8, attend_bf16 = map(plugin, layers[0])
+    contenders = [
+        lambda pair, out: attend_fp8(pair[0], out),
+        lambda pair, out: attend_bf16(pair[1], out),
+    ]
     fp8, bf16 = race(case.name, contenders, layers, layers[0][0].q)
     return Row(case.name.split()[0], case.name, "us", fp8, bf16)
 

@@ -11,12 +11,12 @@ from benchmarks.report import Report, parse_arguments
 
 BATCHES = (1, 2, 4, 8, 16, 32, 48, 64, 80, 128, 160, 256, 512)
 CONTEXTS = (128, 512, 2048, 8192, 32_768, 131_072)
-MOST_KEYS = 1 << 21  # 8 GiB a layer. No card holds a model's layers of more.
-POINTS = [each for each in itertools.product(BATCHES, CONTEXTS) if each[0] * each[1] <= MOST_KEYS]
+MAX_KEYS = 1 << 21  # 8 GiB a layer. No card holds a model's layers of more.
+POINTS = [each for each in itertools.product(BATCHES, CONTEXTS) if each[0] * each[1] <= MAX_KEYS]
 
 
 class HeatMap(Report):
-    """It has a row for each of POINTS."""
+    """A report with a row for each of POINTS, plotted by batch and context."""
 
     def plot(self, path: Path) -> None:
         from matplotlib.colors import TwoSlopeNorm

@@ -42,17 +42,17 @@ CASES = [
 ]
 
 
-def make_layers(case: Case, stored: torch.dtype = torch.bfloat16) -> list[PagedBatch]:
+def make_layers(case: Case, cache_dtype: torch.dtype = torch.bfloat16) -> list[PagedBatch]:
     first = make_paged_batch(
         case.requests, device="cuda", heads=case.heads, kv_heads=8, head_size=case.head_size
     )
-    cache = torch.cat([first.k_cache, first.v_cache], dim=3).nan_to_num_().to(stored)
+    cache = torch.cat([first.k_cache, first.v_cache], dim=3).nan_to_num_().to(cache_dtype)
     copies = (cache.clone().chunk(2, 3) for _ in range(count_layers(cache.nbytes)))
     return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
 
-def plugin(batch: PagedBatch, sharing: bool = False) -> Attend:
-    plan = batch.sharing_plan() if sharing else batch.plan()
+def plugin(batch: PagedBatch, cascade: bool = False) -> Attend:
+    plan = batch.sharing_plan() if cascade else batch.plan()
     return lambda layer, out: ops.paged_attention(
         *layer.tensors, **layer.bounds, scale=layer.scale, plan=plan, out=out
     )

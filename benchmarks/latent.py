@@ -1,4 +1,4 @@
-"""Latent attention beside FlashAttention-3, on a Hopper GPU: `python -m benchmarks.latent`."""
+"""MLA beside FlashAttention-3, on a Hopper GPU: `python -m benchmarks.latent`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +16,8 @@ DECODES = [(1, 8192, 16), (64, 4096, 16), (64, 4096, 128)]  # requests, length, 
 PREFILLS = [(8192, 8192), (128, 32_768)]  # query length, length
 
 
-def _planned(batch: PagedBatch, shape: ops.AttentionShape) -> Callable[..., torch.Tensor]:
-    """`paged_attention` of the batch, less its queries and caches."""
+def _bind_plan(batch: PagedBatch, shape: ops.AttentionShape) -> Callable[..., torch.Tensor]:
+    """Plan the batch, and return `paged_attention` with all bound but its queries and caches."""
     lengths = {"query_start_loc": batch.query_start_loc, "seq_lens": batch.seq_lens, **batch.bounds}
     plan = ops.plan_attention(shape=shape, num_tokens=len(batch.q), **lengths)
     options: dict[str, Any] = {"block_table": batch.block_table, "scale": SCALE, "plan": plan}
@@ -31,11 +31,13 @@ def decode(requests: int, length: int, heads: int) -> Row:
     batch = make_paged_batch([(1, length)] * requests, device="cuda", **sizes)
     cache = batch.k_cache.nan_to_num().contiguous()
     layers = [cache.clone().split([512, 64], 3) for _ in range(count_layers(cache.nbytes))]
-    q, q_rest = (part.contiguous() for part in batch.q.split([512, 64], 2))
-    attend = _planned(batch, ops.AttentionShape(heads, 1, 512, 512, q.dtype, None, 64, latent=True))
+    q, q_rope = (part.contiguous() for part in batch.q.split([512, 64], 2))
+    attend = _bind_plan(
+        batch, ops.AttentionShape(heads, 1, 512, 512, q.dtype, None, 64, latent=True)
+    )
 
     def ours(layer: Any, out: torch.Tensor) -> torch.Tensor:
-        return attend(q, layer[0], None, q_rest=q_rest, k_rest=layer[1], out=out)
+        return attend(q, layer[0], None, q_rest=q_rope, k_rest=layer[1], out=out)
 
     def peer(splits: int) -> Callable[[Any, torch.Tensor], Any]:
         common: dict[str, Any] = {"cu_seqlens_q": batch.query_start_loc, "num_splits": splits}
@@ -45,7 +47,7 @@ def decode(requests: int, length: int, heads: int) -> Row:
             cache_seqlens=batch.seq_lens, page_size=cache.shape[1], **common,
         )  # fmt: skip
         return lambda layer, out: flash_attn_varlen_func(
-            q_rest, layer[1], layer[0], q_v=q, seqused_k=batch.seq_lens, out=out, fa_version=3,
+            q_rope, layer[1], layer[0], q_v=q, seqused_k=batch.seq_lens, out=out, fa_version=3,
             block_table=batch.block_table, softmax_scale=SCALE, scheduler_metadata=schedule,
             **common,
         )  # fmt: skip
@@ -56,7 +58,7 @@ def decode(requests: int, length: int, heads: int) -> Row:
 
 
 def expanded(query_len: int, length: int) -> tuple[PagedBatch, list[tuple[torch.Tensor, ...]]]:
-    """One request of 16 heads whose blocks are in order, as after expansion; and layers of them."""
+    """Make a request of 16 heads with its blocks in order, as in MLA prefill, and its layers."""
     sizes: dict[str, Any] = {"heads": 16, "kv_heads": 16, "head_size": 192, "value_size": 128}
     batch = make_paged_batch([(query_len, length)], device="cuda", **sizes)
     batch.block_table[0] = torch.arange(batch.block_table.shape[1])
@@ -65,7 +67,7 @@ def expanded(query_len: int, length: int) -> tuple[PagedBatch, list[tuple[torch.
 
 
 def plugin_prefill(batch: PagedBatch) -> Callable[[Any, torch.Tensor], torch.Tensor]:
-    attend = _planned(batch, batch.shape())
+    attend = _bind_plan(batch, batch.shape())
     return lambda layer, out: attend(batch.q, *layer, out=out)
 
 

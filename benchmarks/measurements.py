@@ -1,4 +1,4 @@
-"""The loads that an engine is timed on, and the answers by which two engines are compared."""
+"""The workloads that an engine is timed on, and the outputs by which two engines are compared."""
 
 import itertools
 import random
@@ -14,9 +14,9 @@ from vllm.sampling_params import RequestOutputKind
 
 from benchmarks.verify_steps import Run, verify_step_ms
 
-STEPS, SETTLING_STEPS = 128, 8
+STEPS, WARMUP_STEPS = 128, 8
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
-STREAM_ANSWERS = [16 + 37 * request % 97 for request in range(192)]  # so that few end together
+STREAM_OUTPUT_LENS = [16 + 37 * request % 97 for request in range(192)]  # so that few end together
 
 
 class Measurements:
@@ -50,9 +50,9 @@ class Measurements:
         return statistics.median_low(run() for _ in range(self.repeats))
 
     def step_ms(self, batch: int, **settings: Any) -> float:
-        """By the arrivals of the steps that answer every request, so no prompt's time is in it."""
+        """Time a decode step, over the steps that advance every request, so prefill is left out."""
         engine, each_step = self.llm.llm_engine, RequestOutputKind.DELTA
-        settings = GREEDY | settings | {"max_tokens": SETTLING_STEPS + STEPS}
+        settings = GREEDY | settings | {"max_tokens": WARMUP_STEPS + STEPS}
 
         def run() -> float:
             for prompt in self.prompts(batch, 512):
@@ -62,7 +62,7 @@ class Measurements:
             while engine.has_unfinished_requests():
                 if len(engine.step()) == batch:
                     arrivals.append(time.perf_counter())
-            steady = arrivals[SETTLING_STEPS:]
+            steady = arrivals[WARMUP_STEPS:]
             if len(steady) < STEPS // 2:
                 raise SystemExit(f"Only {len(arrivals)} steps held all {batch} requests.")
             return 1000 * (steady[-1] - steady[0]) / (len(steady) - 1)
@@ -70,11 +70,13 @@ class Measurements:
         return self.median(run)
 
     def stream_tokens_per_second(self, tokens_in: int) -> float:
-        """Of 64 requests at once, each followed by another, so most steps hold a prompt."""
+        """Measure throughput with 64 requests always in flight, so most steps hold a prefill."""
         engine, at_the_end = self.llm.llm_engine, RequestOutputKind.FINAL_ONLY
 
         def run() -> float:
-            waiting = zip(self.prompts(len(STREAM_ANSWERS), tokens_in), STREAM_ANSWERS, strict=True)
+            waiting = zip(
+                self.prompts(len(STREAM_OUTPUT_LENS), tokens_in), STREAM_OUTPUT_LENS, strict=True
+            )
             room, start = 64, time.perf_counter()
             while True:
                 for prompt, length in itertools.islice(waiting, room):
@@ -84,15 +86,15 @@ class Measurements:
                     return time.perf_counter() - start
                 room = len(engine.step())
 
-        return sum(STREAM_ANSWERS) / self.median(run)
+        return sum(STREAM_OUTPUT_LENS) / self.median(run)
 
     def verify_ms(self, batch: int) -> float:
-        """The target's pass over the drafts, and the drafter's passes for the next."""
+        """Time a speculative step: verifying the drafts, and drafting the next ones."""
         call = partial(self.llm.collective_rpc, "take_step_counts")
         call()
         long, short = (
             [Run(seconds, *call()[0]) for seconds in self.timed_runs(batch, 512, new)]
-            for new in (SETTLING_STEPS + STEPS, SETTLING_STEPS)
+            for new in (WARMUP_STEPS + STEPS, WARMUP_STEPS)
         )
         drafts = self.llm.llm_engine.vllm_config.speculative_config.num_speculative_tokens
         return verify_step_ms(long, short, batch * drafts)
@@ -107,21 +109,24 @@ class Measurements:
         return result
 
     def greedy_tokens(self) -> list[list[tuple[int, float]]]:
-        """At batches that take each product kernel. Forced tokens do not take the fast step."""
+        """Return greedy (token, logprob) pairs, at batch sizes that reach each matmul kernel.
+
+        These cover the fast step, which forced tokens do not take.
+        """
         params = SamplingParams(**GREEDY, max_tokens=8, logprobs=0)
         batches = [self.prompts(size, 40) for size in (1, 1, 1, 8, 16, 32, 64)]
         results = [r for batch in batches for r in self.generate(batch, params)]
         return [
             [
-                (token, score.logprob)
+                (token, entry.logprob)
                 for step in r.outputs[0].logprobs
-                for token, score in step.items()
+                for token, entry in step.items()
             ]
             for r in results
         ]
 
     def forced_tokens(self) -> list[float]:
-        """Their log-probabilities. Both engines prefill and decode the same sequences."""
+        """Return the logprobs of forced tokens, so that both engines run the same sequences."""
         prompts = [*self.prompts(14, 40), *self.prompts(2, 3000)]
         params = [
             SamplingParams(

@@ -1,4 +1,4 @@
-"""Decode over shared prefixes beside FlashAttention-3: `python -m benchmarks.prefixes`."""
+"""Cascade attention's decode beside FlashAttention-3: `python -m benchmarks.prefixes`."""
 
 from benchmarks.kernels import Case, flash_attention_3, make_layers, plugin
 from benchmarks.racing import FA3_SPLITS, race, start_on_hopper
@@ -17,7 +17,7 @@ def measure(requests: int, groups: int, shared: int, own: int) -> list[Row]:
     for group in range(groups):
         share_blocks(first, range(group, requests, groups), shared)
     peers = [flash_attention_3(first, splits) for splits in FA3_SPLITS]
-    contenders = [plugin(first, sharing=True), plugin(first), *peers]
+    contenders = [plugin(first, cascade=True), plugin(first), *peers]
     ours, without, *theirs = race(name, contenders, layers, first.q)
     return [
         Row("", name, "us", ours, min(theirs)),

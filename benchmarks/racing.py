@@ -1,4 +1,4 @@
-"""Timing kernels side by side, by graph replays."""
+"""Timing kernels side by side, by CUDA graph replays."""
 
 import os
 import statistics
@@ -11,14 +11,14 @@ from benchmarks.report import describe_setup
 from benchmarks.turns import CARD
 from vllm_plugin.ops.shapes import ceil_div
 
-# Layers take turns over this much memory, several times any L2, as a model's layers do.
+# Launches cycle through layers of this much memory, several times any L2, as a model's do.
 WORKING_SET = 512 << 20
 # vLLM passes 32 inside CUDA graphs and 0 (FA3's own choice) outside. The faster one counts.
 FA3_SPLITS = (0, 32)
 
 
 def start_on_hopper() -> str:
-    """Returns the set-up in words. What is imported from vLLM afterwards is stock."""
+    """Lock the GPU and describe the set-up. What is imported from vLLM afterwards is stock."""
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
         raise SystemExit("This benchmark needs a Hopper GPU (H100 or H200)")
     os.environ["VLLM_TRITON_TARGET"] = "off"
@@ -32,7 +32,7 @@ def count_layers(layer_bytes: int) -> int:
 
 
 def disagreement(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The largest difference of a row, by its norm."""
+    """Return the largest relative L2 error of any row."""
     return float(((a.float() - b.float()).norm(dim=-1) / b.float().norm(dim=-1)).max())
 
 
@@ -44,10 +44,10 @@ def race(
     rounds: int = 15,
     rounded_to: torch.dtype | None = None,
 ) -> list[float]:
-    """Each contender's median microseconds a layer. It stops unless their results agree.
+    """Return each contender's median microseconds a layer. Exit unless their results agree.
 
     A contender is given a layer and a tensor `like` the result, and returns its result.
-    `rounded_to` is a coarser type that their numbers pass through.
+    `rounded_to` is a coarser dtype that their numbers are quantised to on the way.
     """
     graphs, results = [], []
     for run in contenders:
@@ -69,7 +69,7 @@ def race(
             end.record()
             end.synchronize()
             samples.append(1000 * start.elapsed_time(end) / len(layers))
-    # Each may be off by one step of the result, or by half a step of the coarser type.
+    # Each may be off by one ulp of the result, or by half an ulp of the coarser dtype.
     limit = torch.finfo(rounded_to).eps if rounded_to else 2 * torch.finfo(like.dtype).eps
     for other in results[1:]:
         difference = disagreement(results[0], other)

@@ -31,7 +31,7 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        """Above 1 where the plugin is better."""
+        """Return the plugin's advantage over the peer: above 1 is better."""
         is_cost = self.unit in ("us", "ms", "s", "GiB")
         return self.peer / self.plugin if is_cost else self.plugin / self.peer
 
@@ -49,7 +49,7 @@ class Report:
         return cls(**{**fields, "rows": [Row(**row) for row in fields["rows"]]})
 
     def means(self) -> dict[str, float]:
-        """The geometric mean of the ratios in each named group."""
+        """Return the geometric mean of the ratios in each named group."""
         groups = dict.fromkeys(row.group for row in self.rows if row.group)
         return {
             group: statistics.geometric_mean(r.ratio for r in self.rows if r.group == group)
@@ -119,7 +119,7 @@ def describe_setup(card: str, formats: str = "bf16") -> str:
 
 
 def with_published_tables(page: str) -> str:
-    """`page` with the table of each `<!-- results: NAME -->` block made from NAME.json."""
+    """Rebuild the table of each `<!-- results: NAME -->` block in `page` from NAME.json."""
 
     def block(match: re.Match[str]) -> str:
         kind = StepProfile if match[1].endswith("-profile") else Report

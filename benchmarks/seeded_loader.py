@@ -1,6 +1,6 @@
-"""A vLLM loader that draws a checkpoint's tensors from their names, on the device.
+"""A vLLM loader that generates a checkpoint's tensors on the device, seeded by their names.
 
-Each engine then rounds and repacks the same values by its own code. Importing this registers it.
+Each engine then quantises and repacks the same values by its own code. Importing this registers it.
 """
 
 import zlib
@@ -14,13 +14,13 @@ from vllm.platforms import current_platform
 from benchmarks.checkpoint_shapes import Config, module_shapes, read_config
 from benchmarks.variants import INT4_GROUP, INT4_METHOD, SEEDED_FORMAT
 
-_GAIN = 1.28  # of a product: a deviation of 0.02 at 4,096 inputs
-# About two layers' outputs. On a stream that starts near 0, the first layers magnify FP8's
-# rounding until correct engines differ by 0.5 of the spread.
-_EMBEDDING_DEVIATION = 4.0
+_LINEAR_SCALE = 1.28  # a weight's standard deviation is 0.02 at K = 4,096
+# About two layers' outputs. On a residual that starts near 0, the first layers magnify FP8's
+# rounding until correct engines differ by 0.5 of the logprobs' standard deviation.
+_EMBEDDING_STD = 4.0
 
 
-def _draw(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torch.Tensor:
+def _random_weight(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(module.encode()))
     values = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device)
     if len(shape) == 1:
@@ -28,11 +28,11 @@ def _draw(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torc
     # All matrices get the same largest value, so fused ones have the same FP8 codes whether each
     # part has a scale, as in the plugin, or they share one, as in stock vLLM.
     values.clamp_(-3, 3)
-    return values.mul_(_EMBEDDING_DEVIATION if "embed" in module else _GAIN * hidden**-0.5)
+    return values.mul_(_EMBEDDING_STD if "embed" in module else _LINEAR_SCALE * hidden**-0.5)
 
 
 def pack_int4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    """In compressed-tensors' symmetric layout, by each tensor's suffix."""
+    """Quantise to compressed-tensors' symmetric INT4 layout, and return its tensors by suffix."""
     groups = weight.unflatten(1, (-1, INT4_GROUP))
     scales = groups.abs().amax(2, keepdim=True) / 7
     codes = (groups / scales).round_().add_(8).to(torch.uint8).flatten(1)
@@ -45,7 +45,7 @@ def pack_int4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def seeded_tensors(config: Config, int4: bool, device: str) -> Iterator[tuple[str, torch.Tensor]]:
     for module, shape in module_shapes(config).items():
-        weight = _draw(module, shape, config["hidden_size"], device)
+        weight = _random_weight(module, shape, config["hidden_size"], device)
         stored = pack_int4(weight) if int4 and module.endswith("_proj") else {"weight": weight}
         yield from ((f"{module}.{suffix}", tensor) for suffix, tensor in stored.items())
 
@@ -53,7 +53,7 @@ def seeded_tensors(config: Config, int4: bool, device: str) -> Iterator[tuple[st
 @register_model_loader(SEEDED_FORMAT)
 class SeededLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
-        """Only config.json is read."""
+        """Download nothing: only config.json is read."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         config, int4 = read_config(model_config.model), model_config.quantization == INT4_METHOD

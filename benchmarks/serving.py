@@ -38,7 +38,7 @@ def _flags(settings: dict[str, Any]) -> list[str]:
 
 @contextlib.contextmanager
 def _serving(model: str, target: str) -> Iterator[dict[str, Any]]:
-    """Yields the arguments of `prepare`."""
+    """Run `vllm serve` for a target, and yield the arguments of `prepare`."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]

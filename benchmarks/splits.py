@@ -31,13 +31,16 @@ class _OneTile(TilePolicy):
 
 
 def _choices(shape: AttentionShape, query_len: int, limits: DeviceLimits) -> list[AttentionTile]:
-    """Three sizes of tile, each unsplit and split three ways. The smallest is for few queries."""
+    """List three tile sizes, each unsplit and with three split-KV settings.
+
+    The smallest size is only tried for few queries.
+    """
     small, large = TilePolicy().decode(shape, 1, limits), TilePolicy().prefill(shape, limits)
     medium = replace(large, rows=64, warps=4, hopper_keys=0)
     return [
-        replace(tile, min_split=least, programs=factor * tile.programs)
+        replace(tile, min_split=min_split, programs=factor * tile.programs)
         for tile in ((small, medium, large) if query_len <= 128 else (medium, large))
-        for least, factor in ((1 << 29, 1), (128, 1), (512, 1), (tile.min_split, 2))
+        for min_split, factor in ((1 << 29, 1), (128, 1), (512, 1), (tile.min_split, 2))
     ]
 
 

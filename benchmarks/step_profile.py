@@ -47,7 +47,10 @@ class StepProfile:
 
 
 def time_by_kernel(ends: list[tuple[float, str]]) -> list[tuple[str, float, float]]:
-    """From each kernel's (end, name). Kernels overlap, so each gets the time since the last end."""
+    """Total each kernel's launches and time a step, from (end time, name) pairs.
+
+    Kernels overlap under PDL, so each is charged the time since the previous one's end.
+    """
     ends = sorted(ends)
     starts = [index for index, (_, name) in enumerate(ends) if name == FIRST_KERNEL]
     times = collections.defaultdict(list)
@@ -59,7 +62,7 @@ def time_by_kernel(ends: list[tuple[float, str]]) -> list[tuple[str, float, floa
 
 
 class Recorder:
-    """For a worker. Host time is taken first, since the profiler slows launches."""
+    """A step profiler inside a worker. Host time comes first, since tracing slows launches."""
 
     def __init__(self, runner: Any) -> None:
         self.runner = runner

@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
 
 def run_in_turn(jobs: Sequence[Job]) -> list[Any]:
-    """What each job measured. None starts before all are prepared."""
+    """Prepare all jobs in parallel, then run them one at a time, and return their results."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         started = []
         for index, job in enumerate(jobs):

@@ -1,4 +1,4 @@
-"""What looking for shared prefixes costs without any: `python -m benchmarks.unshared`."""
+"""Cascade attention's cost when no prefix is shared: `python -m benchmarks.unshared`."""
 
 import os
 import statistics
@@ -20,12 +20,12 @@ SETTINGS = {
     "enable_prefix_caching": True,
     "kv_cache_memory_bytes": 6 << 30,
     "gpu_memory_utilization": 0.05,
-    "worker_extension_cls": "benchmarks.unshared.SharingSwitch",
+    "worker_extension_cls": "benchmarks.unshared.CascadeSwitch",
 }
 
 
-class SharingSwitch(WorkerCalls):
-    def set_sharing(self, is_on: bool) -> None:
+class CascadeSwitch(WorkerCalls):
+    def set_cascade(self, is_on: bool) -> None:
         runner = self.model_runner
         built = vars(self).setdefault("built_prefixes", runner.prefixes)
         if not built.can_be_shared:
@@ -35,11 +35,14 @@ class SharingSwitch(WorkerCalls):
 
 
 def on_and_off(llm: LLM, case: Callable[[], float]) -> list[float]:
-    """The medians of rounds that change their order. Every run has prompts of its own."""
+    """Return the medians with cascade attention on and off, over rounds that alternate the order.
+
+    Every run has prompts of its own.
+    """
     values: dict[Any, list[float]] = {True: [], False: []}
-    for turn in range(ROUNDS):
-        for is_on in turn % 2 == 0, turn % 2 == 1:
-            llm.collective_rpc("set_sharing", args=(is_on,))
+    for index in range(ROUNDS):
+        for is_on in index % 2 == 0, index % 2 == 1:
+            llm.collective_rpc("set_cascade", args=(is_on,))
             values[is_on].append(case())
     return [round(statistics.median(each), 3) for each in values.values()]
 

@@ -50,8 +50,8 @@ class Variant(NamedTuple):
 
     @property
     def limits(self) -> Limits:
-        rounds = "fp8" in (self.quantization or "") or self.kv_cache_dtype == "fp8"
-        return FP8_LIMITS if rounds else BF16_LIMITS
+        uses_fp8 = "fp8" in (self.quantization or "") or self.kv_cache_dtype == "fp8"
+        return FP8_LIMITS if uses_fp8 else BF16_LIMITS
 
     def describe(self) -> str:
         parts = (
@@ -63,7 +63,7 @@ class Variant(NamedTuple):
         return ", ".join(part for part in parts if part)
 
     def set_up(self, model: str, folder: Path) -> tuple[dict[str, Any], str | None]:
-        """`LLM`'s arguments and the adapter's path. The files that they name go in `folder`."""
+        """Return `LLM`'s arguments and the adapter's path, and write their files to `folder`."""
         if self.is_plain:
             return {}, None
         config = read_config(model)

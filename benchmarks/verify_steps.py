@@ -1,11 +1,11 @@
-"""The time of a step with speculation, by the steps that a worker really ran."""
+"""The time of a speculative decoding step, from the steps that a worker really ran."""
 
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # Requests may start a step or two apart, and one that has a draft accepted ends sooner.
-_LEAST_FULL = 0.95
+_MIN_FILL = 0.95
 
 
 class Run(NamedTuple):
@@ -15,7 +15,7 @@ class Run(NamedTuple):
 
 
 class StepCounter:
-    """For a worker."""
+    """A counter, inside a worker, of the steps run and the draft tokens verified."""
 
     def __init__(self, runner: Any) -> None:
         self._steps = self._drafts = 0
@@ -27,15 +27,15 @@ class StepCounter:
         return self._execute(step, *args, **kwargs)
 
     def take(self) -> tuple[int, int]:
-        """Steps and drafts since the last call."""
+        """Return the steps and drafts since the last call."""
         counts, self._steps, self._drafts = (self._steps, self._drafts), 0, 0
         return counts
 
 
 def verify_step_ms(long: Sequence[Run], short: Sequence[Run], drafts_a_step: int) -> float:
-    """The difference between the median runs is verify steps alone."""
+    """Time a verify step from the median long and short runs, which differ only in those steps."""
     more, fewer = (statistics.median_low(runs) for runs in (long, short))
     steps, drafts = more.steps - fewer.steps, more.drafts - fewer.drafts
-    if steps <= 0 or not _LEAST_FULL <= drafts / (steps * drafts_a_step) <= 1 / _LEAST_FULL:
+    if steps <= 0 or not _MIN_FILL <= drafts / (steps * drafts_a_step) <= 1 / _MIN_FILL:
         raise SystemExit(f"{steps} steps verified {drafts} drafts, not {drafts_a_step} each.")
     return 1000 * (more.seconds - fewer.seconds) / steps
