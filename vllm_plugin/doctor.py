@@ -34,6 +34,8 @@ def _driver() -> str:
 
 
 def _for_gpus(find: Callable[[], object]) -> Callable[[], str]:
+    """Wrap a toolchain check so that it cannot fail on the interpreter target."""
+
     def check() -> str:
         try:
             return str(find())
@@ -91,7 +93,7 @@ def _kernel() -> str:
     return f"rms_norm is right on {device}"
 
 
-# Each with the fix for a failure that does not bring its own.
+# Each check, with the fix to print when its error names none.
 _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
     "versions": (_versions, _REINSTALL),
     "target": (_target, "Reinstall the plugin."),
@@ -113,7 +115,7 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
 
 
 def examine() -> bool:
-    """Print one entry a check, and return whether all passed."""
+    """Run and print every check, and return whether all passed."""
     healthy = True
     for name, (check, fix) in _CHECKS.items():
         try:

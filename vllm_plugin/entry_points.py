@@ -1,4 +1,4 @@
-"""What vLLM calls, in each of its processes.
+"""The entry points that vLLM calls, in each of its processes.
 
 vLLM logs an exception from `platform` and carries on without the plugin, so this module imports
 nothing that could fail, and `platform` turns every failure into a platform that refuses to start.
@@ -16,7 +16,7 @@ def requested_target() -> str:
 
 
 def platform() -> str | None:
-    """The platform class for this machine, or None to leave vLLM as it is."""
+    """Return the platform class's path for this machine, or None to leave vLLM as it is."""
     global failure
     if requested_target() == "off":
         return None

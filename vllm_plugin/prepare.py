@@ -35,7 +35,7 @@ def _engine_config(arguments: "EngineArgs") -> "VllmConfig":
 
 
 def warm(model: str, flags: Sequence[str]) -> int:
-    """Start an engine as `vllm serve` would, but on made-up weights, so that none are fetched."""
+    """Start an engine as `vllm serve` would, but on dummy weights, so that none are fetched."""
     target = require_target()
     arguments = _engine_arguments(model, flags)
     arguments.load_format = "dummy"
@@ -53,6 +53,7 @@ def warm(model: str, flags: Sequence[str]) -> int:
 
 
 def _cases(config: "VllmConfig", only: str | None) -> dict["Case", str]:
+    """List the model's shapes and cases to tune, each with a label to print."""
     from vllm_plugin.models.dimensions import attention_shapes, product_shapes
     from vllm_plugin.ops.shapes import ROW_CLASSES
 
@@ -78,7 +79,7 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
 
     cases = _cases(_engine_config(_engine_arguments(model, flags)), only)
     if not cases:
-        raise UnsupportedError(f"{model}'s products are torch's. Drop `--only products`.")
+        raise UnsupportedError(f"{model}'s matmuls are torch's. Drop `--only products`.")
     runtime, card = runtime_for("device", torch.empty(0, device=device)), target.card(device)
     if runtime.invariant:
         raise UnsupportedError("VLLM_BATCH_INVARIANT=1 fixes the tiles. Unset it to tune.")

@@ -18,7 +18,7 @@ def _refuse() -> NoReturn:
 
 
 class RefusedPlatform(Platform):
-    """Lets `vllm --help` and vLLM's clients work, and stops any engine with the cause."""
+    """A platform that lets `vllm --help` and clients work, and stops any engine with the cause."""
 
     _enum = PlatformEnum.OOT
     device_name = "cpu"

@@ -28,8 +28,8 @@ def _describe(nvml: Any, index: int) -> Device:
 
 
 @contextlib.contextmanager
-def _driver() -> Iterator[Any]:
-    """NVML, which does not initialise CUDA, or None where there is no driver at all."""
+def _nvml() -> Iterator[Any]:
+    """Yield NVML, which does not initialise CUDA, or None where there is no driver at all."""
     nvml = import_pynvml()
     try:
         nvml.nvmlInit()
@@ -47,7 +47,7 @@ def _driver() -> Iterator[Any]:
 
 
 def driver_version() -> str | None:
-    with _driver() as nvml:
+    with _nvml() as nvml:
         return None if nvml is None else str(nvml.nvmlSystemGetDriverVersion())
 
 
@@ -61,7 +61,7 @@ def _first_visible(devices: tuple[Device, ...]) -> Device:
 
 @hookimpl
 def target_detect() -> Hardware | None:
-    with _driver() as nvml:
+    with _nvml() as nvml:
         if nvml is None:
             return None
         devices = tuple(_describe(nvml, index) for index in range(nvml.nvmlDeviceGetCount()))

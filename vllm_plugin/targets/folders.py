@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def write_problem(variable: str, folder: str) -> str | None:
-    """What is wrong and the way out, for the folder that this environment variable names."""
+    """Return why `folder`, which `variable` names, cannot be written and the fix; else None."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:

@@ -39,7 +39,7 @@ class Hardware:
 
 @hookspec(firstresult=True)
 def target_base() -> str | None:
-    """The name of a target, or "auto", that answers the hooks which this one leaves open."""
+    """Name the target, or "auto", that answers the hooks which this one leaves open."""
 
 
 @hookspec(firstresult=True)
@@ -53,14 +53,14 @@ def target_detect(requested: bool) -> Hardware | None:
 
 @hookspec(firstresult=True)
 def target_limits(device: "torch.device") -> "DeviceLimits | None":
-    """The limits of the device that this worker has initialised."""
+    """Return the limits of the device that this worker has initialised."""
 
 
 @hookspec(firstresult=True)
 def target_tiles(limits: "DeviceLimits") -> "TilePolicy | None":
-    """The tile policy for a device of these limits."""
+    """Return the tile policy for a device of these limits."""
 
 
 @hookspec
 def target_kernels() -> Mapping[str, Callable[..., Any]] | None:
-    """Replacements for ops of `vllm_plugin.ops`, by name. Each takes the op's arguments."""
+    """Return replacements for ops of `vllm_plugin.ops`, by name. Each takes the op's arguments."""

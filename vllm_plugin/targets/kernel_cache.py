@@ -17,7 +17,7 @@ from triton.runtime.cache import FileCacheManager
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
 
-_WAY_OUT = "Make room or grant access, or point TRITON_CACHE_DIR at another folder."
+_FIX = "Make room or grant access, or point TRITON_CACHE_DIR at another folder."
 
 
 def _checksum(data: bytes) -> bytes:
@@ -25,7 +25,10 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _is_intact(path: str) -> bool:
-    """A file that was written without the plugin has no checksum, and is compiled once more."""
+    """Check a cached file against its checksum.
+
+    A file that was written without the plugin has none, and is compiled once more.
+    """
     try:
         if Path(f"{path}.crc").read_bytes() == _checksum(Path(path).read_bytes()):
             return True
@@ -36,7 +39,7 @@ def _is_intact(path: str) -> bool:
 
 
 def _write(path: Path, data: bytes) -> str:
-    """Other processes see all of a file or none of it."""
+    """Write a file and its checksum, each atomically, and return the file's path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for name, content in (path.name, data), (f"{path.name}.crc", _checksum(data)):
         partial = path.with_name(f"tmp.{os.urandom(8).hex()}")
@@ -56,7 +59,10 @@ def _spare_folder() -> str:
 
 
 class GuardedCache(FileCacheManager):
-    """Triton loads what it finds unchecked: a damaged binary is a crash, or a wrong kernel."""
+    """A cache manager that checksums its files, and falls back to a temporary folder.
+
+    Triton loads what it finds unchecked: a damaged binary is a crash, or a wrong kernel.
+    """
 
     def __init__(self, key: str, **kind: bool) -> None:
         self._overrides = kind.get("override", False)  # These are files that a user has edited.
@@ -68,7 +74,7 @@ class GuardedCache(FileCacheManager):
         return os.path.exists(path) and (self._overrides or _is_intact(path))
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        """Finds all of a kernel's files, or none. Triton 3.6 would return those that are left.
+        """Find all of a kernel's files, or none. Triton 3.6 would return those that are left.
 
         They are looked for beside the list, whose own paths go stale when a cache is moved.
         """
@@ -79,7 +85,7 @@ class GuardedCache(FileCacheManager):
         return group if all(map(_is_intact, group.values())) else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
-        """Lists a kernel's files, unless one is in the spare folder, which ends with the process.
+        """List a kernel's files, unless one is in the fallback folder, which is temporary.
 
         Programs without the plugin share the cache, and would trust the list.
         """
@@ -96,15 +102,15 @@ class GuardedCache(FileCacheManager):
             path = _write(Path(_spare_folder(), self.key, filename), content)
         except OSError as error:
             raise UnsupportedError(
-                f"The kernel cache {problem}. Nor can a temporary folder. {_WAY_OUT}"
+                f"The kernel cache {problem}. Nor can a temporary folder. {_FIX}"
             ) from error
         logger.warning_once(
-            "The kernel cache %s. Every start will compile again. %s", problem, _WAY_OUT
+            "The kernel cache %s. Every start will compile again. %s", problem, _FIX
         )
         return path
 
 
 def guard_kernel_cache() -> None:
-    """A manager that the user names in TRITON_CACHE_MANAGER stays."""
+    """Install `GuardedCache`, unless the user names a manager in TRITON_CACHE_MANAGER."""
     if triton.knobs.cache.manager_class is None:
         triton.knobs.cache.manager_class = GuardedCache

@@ -7,6 +7,7 @@ from vllm import envs
 
 
 def claims_machine(detect: Callable[[], str | None]) -> bool:
+    """Return whether a platform plugin's detector finds its devices here."""
     try:
         return detect() is not None
     except Exception:
@@ -14,12 +15,12 @@ def claims_machine(detect: Callable[[], str | None]) -> bool:
 
 
 def is_allowed(name: str) -> bool:
-    """Whether VLLM_PLUGINS lets vLLM load the plugin of this name."""
+    """Return whether VLLM_PLUGINS lets vLLM load the plugin of this name."""
     return envs.VLLM_PLUGINS is None or name in envs.VLLM_PLUGINS
 
 
 def rival_platforms() -> list[str]:
-    """The names of the other platform plugins that are active. vLLM allows one at a time."""
+    """List the other platform plugins that are active. vLLM allows one at a time."""
 
     def is_rival(point: EntryPoint) -> bool:
         ours = point.module == "vllm_plugin.entry_points"

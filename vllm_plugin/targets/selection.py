@@ -31,7 +31,7 @@ class Target:
     plugins: tuple[object, ...]  # its bases first
 
     def card(self, device: "torch.device") -> str:
-        """The name of a device that is in use."""
+        """Return the name of a device that is in use."""
         import torch
 
         is_gpu = device.type == "cuda"
@@ -47,7 +47,7 @@ class Target:
         from vllm_plugin.ops.tuning.policy import TunedTiles
         from vllm_plugin.targets.tables import read_table, table_path
 
-        with _blaming(self.name):
+        with _attribute_errors_to(self.name):
             hook = _hook_relay(*self.plugins)
             limits = runtime.make_runtime(device, hook.target_limits(device=device)).limits
             kernels: dict[str, Callable[..., Any]] = {}
@@ -64,7 +64,8 @@ class Target:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _attribute_errors_to(name: str) -> Iterator[None]:
+    """Turn any exception into an UnsupportedError that names the target."""
     try:
         yield
     except UnsupportedError:
@@ -77,7 +78,7 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _hook_relay(*plugins: object) -> pluggy.HookRelay:
-    """Calls the last of `plugins` first."""
+    """Register `plugins` with pluggy, and return hooks that call the last of them first."""
     manager = pluggy.PluginManager(hooks.PROJECT)
     manager.add_hookspecs(hooks)
     for plugin in plugins:
@@ -87,13 +88,14 @@ def _hook_relay(*plugins: object) -> pluggy.HookRelay:
 
 
 def installed_targets() -> dict[str, EntryPoint]:
+    """Return the installed targets' entry points, in the order in which `auto` tries them."""
     found = {point.name: point for point in entry_points(group=hooks.ENTRY_POINT_GROUP)}
     order = sorted(found, key=lambda name: (_LAST.index(name) if name in _LAST else -1, name))
     return {name: found[name] for name in order}
 
 
-def _detect(name: str, requested: bool, asking: tuple[str, ...]) -> Target | None:
-    with _blaming(name):
+def _detect(name: str, requested: bool, dependants: tuple[str, ...]) -> Target | None:
+    with _attribute_errors_to(name):
         plugin = installed_targets()[name].load()
         hook = _hook_relay(plugin)
         hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
@@ -102,29 +104,29 @@ def _detect(name: str, requested: bool, asking: tuple[str, ...]) -> Target | Non
     detects = bool(hook.target_detect.get_hookimpls())
     if hardware is None and (detects or not requested):
         return None
-    base = select_target(base_name, (*asking, name)) if base_name else None
+    base = select_target(base_name, (*dependants, name)) if base_name else None
     if base is None:
         return None if hardware is None else Target(name, hardware, (plugin,))
     return Target(name, hardware or base.hardware, (*base.plugins, plugin))
 
 
-def select_target(request: str, asking: tuple[str, ...] = ()) -> Target | None:
-    """None means that `auto` leaves the machine to another platform.
+def select_target(request: str, dependants: tuple[str, ...] = ()) -> Target | None:
+    """Detect the requested target. None means that `auto` leaves the machine to another platform.
 
-    `asking` are the targets that want this one as their base.
+    `dependants` are the targets that want this one as their base.
     """
-    names = [name for name in installed_targets() if name not in asking]
-    if not set(_LAST) <= {*names, *asking}:
+    names = [name for name in installed_targets() if name not in dependants]
+    if not set(_LAST) <= {*names, *dependants}:
         raise RuntimeError(f"the entry points in {hooks.ENTRY_POINT_GROUP} are missing")
     if request == "auto":
-        return next(filter(None, (_detect(name, False, asking) for name in names)), None)
+        return next(filter(None, (_detect(name, False, dependants) for name in names)), None)
     if request not in names:
-        asker = f"The base of the target {asking[-1]!r}" if asking else TARGET_VARIABLE
+        source = f"The base of the target {dependants[-1]!r}" if dependants else TARGET_VARIABLE
         raise UnsupportedError(
-            f"{asker} is {request!r}, which names no installed target. "
+            f"{source} is {request!r}, which names no installed target. "
             f"Use one of: {', '.join(['auto', *names, 'off'])}."
         )
-    target = _detect(request, True, asking)
+    target = _detect(request, True, dependants)
     if target is None:
         raise UnsupportedError(
             f"The target {request!r} found none of its devices on this machine. "
@@ -135,7 +137,7 @@ def select_target(request: str, asking: tuple[str, ...] = ()) -> Target | None:
 
 @functools.cache
 def active_target() -> Target | None:
-    """The target of this process, with its environment applied and its kernel cache guarded."""
+    """Select this process's target once, apply its environment and guard its kernel cache."""
     target = select_target(requested_target())
     if target is not None:
         os.environ.update(target.hardware.environment)
@@ -147,7 +149,7 @@ def active_target() -> Target | None:
 
 
 def require_target() -> Target:
-    """For commands that run kernels outside vLLM."""
+    """Return the active target or raise, for commands that run kernels outside vLLM."""
     if requested_target() == "off":
         raise UnsupportedError(f"The plugin is switched off. Unset {TARGET_VARIABLE}.")
     target = active_target()

@@ -1,4 +1,4 @@
-"""Where `vllm-plugin tune` keeps a card's table, reading it at start-up, and adding to it."""
+"""A card's tile table on disk: its path, reading it at start-up, and adding to it."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def table_path(target: str, card: str) -> Path:
 
 
 def read_table(path: Path, limits: DeviceLimits) -> Table | None:
-    """Reads a table and reports what it ignores. None where there is none that can be trusted."""
+    """Read a table and log what it ignores. Return None if it is missing or damaged."""
     if not os.path.exists(path):  # also where it cannot be looked for
         return None
     try:
@@ -40,10 +40,10 @@ def read_table(path: Path, limits: DeviceLimits) -> Table | None:
 
 def report_ignored(path: Path, table: Table) -> None:
     for each in table.ignored:
-        way_out = "Run" if each.key else "Move the table away, and run"
+        fix = "Run" if each.key else "Move the table away, and run"
         logger.warning(
             "Ignoring an entry of the tile table %s: %s. %s `vllm-plugin tune` again. It reads %s",
-            *(path, each.reason, way_out, each.entry),
+            *(path, each.reason, fix, each.entry),
         )
     if fields := sorted(table.unknown_fields):
         logger.warning("Ignoring the unknown fields %s of the tile table %s.", fields, path)
@@ -52,7 +52,7 @@ def report_ignored(path: Path, table: Table) -> None:
 def add_to_table(
     path: Path, card: str, limits: DeviceLimits, choices: Mapping[tuple[Any, Any], Choice]
 ) -> Table:
-    """Adds `choices` to the table as it is now, which another run may be adding to as well."""
+    """Add `choices` to the table on disk, under a lock, since another run may be adding too."""
     file = Path(os.path.realpath(path))  # All links to one table share its lock.
     try:
         _table_to_add_to(path, card, limits)  # A refusal leaves not even a lock behind.

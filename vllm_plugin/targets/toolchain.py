@@ -9,7 +9,10 @@ from vllm_plugin.errors import UnsupportedError
 
 
 def check_toolchain() -> None:
-    """Triton builds its launchers from C at run time, and would fail deep inside a worker."""
+    """Check that Triton can compile for a GPU here.
+
+    It builds its launchers from C at run time, and would otherwise fail deep inside a worker.
+    """
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         raise UnsupportedError(
             "TRITON_INTERPRET is set, but the target is a GPU. Unset it, or set "
