@@ -14,7 +14,10 @@ def check_tensor(
     dtypes: tuple[torch.dtype, ...],
     device: torch.device,
 ) -> None:
-    """None in `shape` stands for any size, and in place of it for any shape but a scalar's."""
+    """Check a tensor's shape, dtype and device, and that its last dimension is contiguous.
+
+    None in `shape` matches any size. `shape=None` matches any shape but a scalar's.
+    """
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
     actual = tensor.shape
@@ -37,7 +40,7 @@ def _matches(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
 
 
 def checked_eps(eps: float) -> float:
-    """Returns a norm's eps for a kernel: never 0, so that a row of zeros stays zeros."""
+    """Validate a norm's eps, and raise it above 0 so that a row of zeros stays zeros."""
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
     return max(float(eps), LEAST_NORMAL)
@@ -52,7 +55,11 @@ def check_logits(logits: torch.Tensor) -> None:
 def check_caches(
     k_cache: torch.Tensor, v_cache: torch.Tensor, like: torch.Tensor, kv_heads: int | None = None
 ) -> None:
-    """`like` is a [tokens, heads, d] tensor with the caches' device, key size and dtype or FP8."""
+    """Check the shapes, dtypes and block size of a paged KV cache.
+
+    `like` is a [tokens, heads, d] tensor with the caches' device and key size, and with their dtype
+    unless they are FP8.
+    """
     dtypes = (like.dtype, FP8)
     check_tensor("k_cache", k_cache, (None, None, kv_heads, like.shape[2]), dtypes, like.device)
     check_tensor("v_cache", v_cache, (*k_cache.shape[:3], None), (k_cache.dtype,), like.device)

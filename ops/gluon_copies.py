@@ -6,10 +6,10 @@ from typing import Any
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 
-def _load_of(module: ModuleType) -> Any:
-    """Finds the copy: Triton 3.6 has only its long name, and in 3.9 that one raises."""
+def _find_async_load(module: ModuleType) -> Any:
+    """Return a module's async load: Triton 3.6 has only the long name, which raises in 3.9."""
     return getattr(module, "async_load", None) or module.async_copy_global_to_shared
 
 
-async_load = _load_of(async_copy)
-tma_load = _load_of(tma)
+async_load = _find_async_load(async_copy)
+tma_load = _find_async_load(tma)

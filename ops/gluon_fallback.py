@@ -14,7 +14,7 @@ SUPPORTED_TRITONS = ("3.6", "3.8", "3.9")
 
 @functools.cache
 def triton_is_supported() -> bool:
-    """Says whether the Gluon kernels are written for this Triton, and warns once if not."""
+    """Return whether the Gluon kernels support this Triton, and warn once if not."""
     if ".".join(triton.__version__.split(".")[:2]) in SUPPORTED_TRITONS:
         return True
     warnings.warn(

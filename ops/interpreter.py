@@ -1,6 +1,6 @@
 """Repairs to Triton's interpreter, which runs kernels on the CPU through NumPy.
 
-tests/ops/test_interpreter.py fails once Triton no longer needs one of those that any CPU needs.
+tests/ops/test_interpreter.py fails once Triton no longer needs a repair, CPU-specific ones aside.
 """
 
 import ast
@@ -20,12 +20,14 @@ from vllm_plugin.ops.policies import invariance_is_asked_for
 
 
 def is_on() -> bool:
+    """Return whether Triton runs kernels in its interpreter."""
     return bool(triton.knobs.runtime.interpret)
 
 
 @functools.cache
 def repair() -> None:
-    _sum_all_rows_alike()
+    """Patch the interpreter, once a process."""
+    _make_dot_batch_invariant()
     _make_comparisons_boolean()
     _compute_in_bfloat16()
     _make_loop_variables_tensors()
@@ -36,27 +38,32 @@ def repair() -> None:
     _size_grids_from_the_real_arguments()
 
 
-def _sum_all_rows_alike() -> None:
-    """On some CPUs, BLAS adds up a row in an order that depends on its place in the tile. Batch
-    invariance takes NumPy's own loop, which is slower."""
+def _make_dot_batch_invariant() -> None:
+    """Under batch invariance, run `tl.dot` on NumPy's own loop, which is slower than BLAS.
+
+    On some CPUs, BLAS accumulates a row in an order that depends on its place in the tile.
+    """
     through_blas = InterpreterBuilder.create_dot
 
-    def create_dot(self: Any, a: TensorHandle, b: TensorHandle, total: Any, *options: Any) -> Any:
+    def create_dot(self: Any, a: TensorHandle, b: TensorHandle, acc: Any, *options: Any) -> Any:
         if not invariance_is_asked_for():
-            return through_blas(self, a, b, total, *options)
+            return through_blas(self, a, b, acc, *options)
         if a.dtype.scalar.is_fp8():
             a, b = (self.create_fp_to_fp(each, tl.float16, None) for each in (a, b))
-        rows = np.ascontiguousarray(a.data, total.data.dtype)
-        columns = np.ascontiguousarray(b.data.swapaxes(-1, -2), total.data.dtype)
-        product = np.einsum("...ik,...jk->...ij", rows, columns)
-        return TensorHandle(product + total.data, total.dtype.scalar)
+        rows = np.ascontiguousarray(a.data, acc.data.dtype)
+        columns = np.ascontiguousarray(b.data.swapaxes(-1, -2), acc.data.dtype)
+        result = np.einsum("...ik,...jk->...ij", rows, columns)
+        return TensorHandle(result + acc.data, acc.dtype.scalar)
 
     InterpreterBuilder.create_dot = create_dot
 
 
 def _make_comparisons_boolean() -> None:
-    """A comparison's result is labelled with its operands' type, so broadcasting a scalar one makes
-    numbers of it. Triton 3.9 refuses those as a mask, and no release can `&` floats."""
+    """Give a comparison's result the type int1.
+
+    Triton labels it with its operands' type, so broadcasting a scalar one makes numbers of it.
+    Triton 3.9 refuses those as a mask, and no release can `&` floats.
+    """
     compute = InterpreterBuilder.binary_op
 
     def binary_op(self: Any, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
@@ -66,14 +73,14 @@ def _make_comparisons_boolean() -> None:
     InterpreterBuilder.binary_op = binary_op
 
 
-def _widen(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if not isinstance(value, TensorHandle) or value.dtype.scalar != tl.bfloat16:
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
 def _round_to_bfloat16(values: np.ndarray) -> TensorHandle:
-    """To nearest, ties to even."""
+    """Round to the nearest bf16, ties to even."""
     values = values.astype(np.float32)
     bits = values.view(np.uint32)
     rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
@@ -81,24 +88,27 @@ def _round_to_bfloat16(values: np.ndarray) -> TensorHandle:
 
 
 def _compute_in_bfloat16() -> None:
-    """NumPy has no bfloat16. Triton holds its bits as uint16, and then computes on the integers."""
+    """Run bf16 arithmetic through fp32.
+
+    NumPy has no bfloat16. Triton holds its bits as uint16, and then computes on the integers.
+    """
     cast = InterpreterBuilder.cast_impl
 
     def cast_impl(self: Any, source: TensorHandle, target: tl.dtype) -> TensorHandle:
         if target.scalar == tl.bfloat16:
-            return _round_to_bfloat16(_widen(source).data)
-        return cast(self, _widen(source), target)
+            return _round_to_bfloat16(_upcast(source).data)
+        return cast(self, _upcast(source), target)
 
     def through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
-        def widened(self: Any, first: TensorHandle, *others: Any) -> TensorHandle:
+        def upcast_operation(self: Any, first: TensorHandle, *others: Any) -> TensorHandle:
             if first.dtype.scalar != tl.bfloat16:
                 return operation(self, first, *others)
-            result = operation(self, _widen(first), *map(_widen, others))
+            result = operation(self, _upcast(first), *map(_upcast, others))
             if result.data.dtype == np.bool_ or operation.__name__ == "create_dot":
                 return result
             return _round_to_bfloat16(result.data)
 
-        return widened
+        return upcast_operation
 
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.get_bf16 = lambda self, value: _round_to_bfloat16(np.array([value]))
@@ -107,7 +117,7 @@ def _compute_in_bfloat16() -> None:
 
 
 def _make_loop_variables_tensors() -> None:
-    """A compiled `for i in range(...)` makes i a tensor; the interpreter leaves it an int."""
+    """Make the i of `for i in range(...)` a tensor, as the compiler does, instead of an int."""
 
     def visit_for(self: ast.NodeTransformer, loop: ast.For) -> ast.AST:
         iterates_over = ast.unparse(loop.iter)
@@ -122,28 +132,34 @@ def _make_loop_variables_tensors() -> None:
 
 
 def _interpret_functions_defined_earlier() -> None:
-    """Triton, and the ops too, may be imported before the plugin can ask for the interpreter. By
-    then `tl.sum` and our kernels have been defined as functions to compile."""
+    """Interpret the `triton.jit` functions that were defined before the interpreter was on.
+
+    Triton, and the ops too, may be imported before the plugin can ask for the interpreter. By then
+    `tl.sum` and our kernels have been defined as functions to compile.
+    """
     interpreted = functools.cache(InterpretedFunction)
     triton.JITFunction.__call__ = lambda self, *a, **kw: interpreted(self.fn)(*a, **kw)
     triton.JITFunction.run = lambda self, *a, **kw: interpreted(self.fn).run(*a, **kw)
 
 
 def _skip_repeated_work() -> None:
-    """Triton rewires its whole language for every call, and redoes each integer sum in 64 bits for
-    an overflow check that is only reported in debug mode."""
-    rewire = triton_interpreter._patch_lang
+    """Patch `triton.language` only once, and drop the overflow check and NumPy's warnings.
+
+    Triton patches its whole language for every call, and redoes each integer sum in 64 bits for an
+    overflow check that is only reported in debug mode.
+    """
+    patch_lang = triton_interpreter._patch_lang
 
     @functools.cache
-    def rewire_for_good() -> None:
-        rewire(is_on)  # a function whose module holds triton.language
-        rewire(tl.sum.fn)  # and one whose module holds triton.language.core
+    def patch_permanently() -> None:
+        patch_lang(is_on)  # a function whose module holds triton.language
+        patch_lang(tl.sum.fn)  # and one whose module holds triton.language.core
 
-    def rewire_once(function: Callable[..., Any]) -> Any:
-        rewire_for_good()
+    def patch_once(function: Callable[..., Any]) -> Any:
+        patch_permanently()
         return triton_interpreter._LangPatchScope()
 
-    triton_interpreter._patch_lang = rewire_once
+    triton_interpreter._patch_lang = patch_once
     builder = triton_interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -153,8 +169,8 @@ def _skip_repeated_work() -> None:
 
 
 def _follow_aliases() -> None:
-    """After a module's `exp = tl.exp`, its kernels call the compiler's function, not NumPy's."""
-    rewire = triton_interpreter._patch_lang
+    """Rebind a module's aliases, such as `exp = tl.exp`, from the compiler's builtin to NumPy's."""
+    patch_lang = triton_interpreter._patch_lang
 
     @functools.cache
     def rebind(function: Callable[..., Any]) -> None:
@@ -163,12 +179,12 @@ def _follow_aliases() -> None:
             aliases = {name: value for name, value in names.items() if _is_builtin(value)}
             names.update({name: getattr(tl, value.__name__) for name, value in aliases.items()})
 
-    def rewire_with_aliases(function: Callable[..., Any]) -> Any:
-        scope = rewire(function)
+    def patch_with_aliases(function: Callable[..., Any]) -> Any:
+        scope = patch_lang(function)
         rebind(function)
         return scope
 
-    triton_interpreter._patch_lang = rewire_with_aliases
+    triton_interpreter._patch_lang = patch_with_aliases
 
 
 def _is_builtin(value: Any) -> bool:
@@ -176,12 +192,15 @@ def _is_builtin(value: Any) -> bool:
 
 
 def _skip_autotuning() -> None:
-    """The autotuner asks a GPU's driver for a timer. With equal times, it takes the first tile."""
+    """Make the autotuner take its first config, by equal times: its timer needs a GPU's driver."""
     triton.runtime.Autotuner._bench = lambda self, *args, **options: [0.0]
 
 
 def _size_grids_from_the_real_arguments() -> None:
-    """A grid function is handed the kernel's own pointers, and may put torch's tensors there."""
+    """Call a grid function with the launch's own arguments.
+
+    Triton hands it the kernel's own pointers, among which it may put torch's tensors.
+    """
     executor = triton_interpreter.GridExecutor
     launch = executor.__call__
 

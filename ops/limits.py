@@ -1,4 +1,4 @@
-"""What a device offers a kernel."""
+"""A device's resources and features, as far as kernels depend on them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,14 @@ import torch
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """The facts that tiles are chosen from."""
+    """The device properties that tiles are chosen from."""
 
     arch: str  # "sm_90", "gfx942", "interpreter"
     shared_memory: int  # bytes that one program may use
-    multiprocessors: int
-    fp8: bool = False
+    multiprocessors: int  # SMs, or AMD's compute units
+    fp8: bool = False  # FP8 tensor cores
     tma: bool = False
-    dependent_launch: bool = False
+    dependent_launch: bool = False  # PDL
     device_type: str = "cuda"  # where torch keeps the tensors
 
 
@@ -23,7 +23,7 @@ INTERPRETER_LIMITS = DeviceLimits("interpreter", 1 << 30, multiprocessors=1, dev
 
 
 def nvidia_limits(capability: int, shared_memory: int, multiprocessors: int) -> DeviceLimits:
-    """The limits of an NVIDIA chip; `capability` is 90 for sm_90."""
+    """Return the limits of an NVIDIA chip; `capability` is 90 for sm_90."""
     return DeviceLimits(
         f"sm_{capability}",
         shared_memory,
@@ -35,7 +35,7 @@ def nvidia_limits(capability: int, shared_memory: int, multiprocessors: int) -> 
 
 
 def read_gpu_limits(device: torch.device) -> DeviceLimits:
-    """Ask torch. This initialises the GPU."""
+    """Read a GPU's limits from torch. This initialises the GPU."""
     gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a kernel is set up while the one before it still runs."""
+"""Programmatic dependent launch (PDL): a kernel is set up while the one before it still runs."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def follow_previous_kernel(DEPENDENT: tl.constexpr) -> None:
-    """Wait for the previous kernel's writes, then let the next kernel be set up.
+    """Wait for the previous kernel's writes, then trigger the next kernel's launch.
 
     Every program calls this before it touches what the previous kernel may have read or written.
     It waits first, so what was written two kernels ago may be read before the call.
@@ -19,18 +19,24 @@ def follow_previous_kernel(DEPENDENT: tl.constexpr) -> None:
 
 @triton.jit
 def follow_if_needed(has_work, DEPENDENT: tl.constexpr) -> None:
-    """A program without work leaves at once, but for one: this kernel must not end before the
-    previous one, or the next would not wait for that."""
+    """Wait and trigger in the programs that have work, and in program 0.
+
+    The others may exit at once. One must wait, because if this kernel ended before the previous
+    one, the next would not wait for that.
+    """
     if has_work | (tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0):
         follow_previous_kernel(DEPENDENT)
 
 
 @triton.jit
-def follow_or_run_alongside(has_work, alongside, DEPENDENT: tl.constexpr) -> None:
-    """With `alongside`, the previous kernel is ours and touches nothing that this one writes or
-    reads. Only the last program then waits, so that this kernel does not end first."""
+def follow_or_run_alongside(has_work, overlap, DEPENDENT: tl.constexpr) -> None:
+    """Wait as `follow_if_needed` does or, with `overlap`, run beside the previous kernel.
+
+    `overlap` says that the previous kernel is ours and touches nothing that this one writes or
+    reads. Only the last program then waits, so that this kernel does not end first.
+    """
     if DEPENDENT:
-        if alongside == 0:
+        if overlap == 0:
             follow_if_needed(has_work, DEPENDENT)
         elif tl.program_id(0) == tl.num_programs(0) - 1:
             follow_previous_kernel(DEPENDENT)
@@ -40,7 +46,7 @@ def follow_or_run_alongside(has_work, alongside, DEPENDENT: tl.constexpr) -> Non
 
 @triton.jit
 def prefetch_to_l2(ptrs, sizes) -> None:
-    """Start reading `sizes` bytes at each pointer, both multiples of 16; give each thread one.
+    """Prefetch `sizes` bytes at each pointer into L2, both multiples of 16; one pointer a thread.
 
     It is safe before `follow_previous_kernel`, since all writes pass through L2.
     """
@@ -57,4 +63,4 @@ def prefetch_to_l2(ptrs, sizes) -> None:
 
 @triton.jit
 def spacer_kernel() -> None:
-    """Launched behind a kernel, it makes that kernel's writes two kernels old for the next."""
+    """Do nothing, so that the next kernel may read the previous one's output before its wait."""

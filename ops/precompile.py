@@ -1,4 +1,4 @@
-"""Compiling kernels on every core, before anything launches them."""
+"""Precompiling kernels on every core, before anything launches them."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 @contextlib.contextmanager
 def noting_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
-    """While this is open, ops take meta tensors, and their launches are listed instead of run."""
+    """Record kernel launches instead of running them. Meanwhile, the ops take meta tensors."""
     launches: list[_Launch] = []
     run = triton.JITFunction.run
     triton.JITFunction.run = lambda kernel, *args, **kwargs: launches.append((kernel, args, kwargs))
@@ -29,8 +29,8 @@ def noting_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
         triton.JITFunction.run = run
 
 
-def _variant(launch: _Launch) -> str:
-    """Launches that agree in this compile to the same kernel."""
+def _specialisation_key(launch: _Launch) -> str:
+    """Return a key that is equal for launches which compile to the same kernel."""
     kernel, args, kwargs = launch
 
     def describe(value: Any, name: str) -> Any:
@@ -51,7 +51,10 @@ def _threads() -> ThreadPoolExecutor:
 
 
 class Precompilation:
-    """Starts at once, on threads: Triton's compiler and ptxas run outside the interpreter lock."""
+    """A background compilation of recorded launches.
+
+    It starts at once, on threads: Triton's compiler and ptxas run outside the GIL.
+    """
 
     def __init__(self, launches: list[_Launch], device: torch.device) -> None:
         self._device = device
@@ -63,7 +66,7 @@ class Precompilation:
                 # In Triton 3.6 this depends on which helpers were hashed before, so a race between
                 # threads would make the next start miss the cache.
                 _ = kernel.cache_key
-        variants = {_variant(launch): launch for launch in launches}
+        variants = {_specialisation_key(launch): launch for launch in launches}
         pool = _threads()
         self._jobs: dict[Future[Any], Any] = {
             pool.submit(self._compile, *launch): launch[0] for launch in variants.values()
@@ -76,8 +79,11 @@ class Precompilation:
             return kernel.run(*args, **{**kwargs, "warmup": True})
 
     def _fill_launcher_cache(self) -> None:
-        """Each takes a C compiler's time. Triton 3.6 loads all of them into one module, where
-        threads get each other's, so these are thrown away and nothing else may launch meanwhile."""
+        """Build each kernel's C launcher on threads, so that Triton's cache holds it.
+
+        Each takes a C compiler's time. Triton 3.6 loads all of them into one module, where threads
+        get each other's, so these are thrown away and nothing else may launch meanwhile.
+        """
         with _threads() as pool:
             for job in self._jobs:
                 if job.exception() is None:
@@ -88,7 +94,7 @@ class Precompilation:
         return len(self._jobs)
 
     def __iter__(self) -> Iterator[Any]:
-        """Yields each kernel once it is ready, or its error, which its launch would meet again.
+        """Yield each kernel once it is ready, or its error, which its launch would meet again.
 
         A Gluon kernel's error is raised here: no tile is to blame, and its first launch may come
         only with a request.

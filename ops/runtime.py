@@ -25,6 +25,8 @@ class _OnDevice(Protocol):
 
 @dataclass(frozen=True)
 class Runtime:
+    """What an op launches with: device limits, tile policy, replaced ops, batch invariance."""
+
     limits: DeviceLimits
     tiles: TilePolicy
     kernels: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Runtime:
 
     @functools.cached_property
     def launch_options(self) -> dict[str, bool]:
-        """Arguments for a kernel that begins with `follow_previous_kernel`."""
+        """Return the PDL arguments for a kernel that calls `follow_previous_kernel`."""
         if self.limits.dependent_launch:
             return {"DEPENDENT": True, "launch_pdl": True}
         return {"DEPENDENT": False}
@@ -52,7 +54,7 @@ def make_runtime(
     tiles: TilePolicy | None = None,
     kernels: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Runtime:
-    """What is not given comes from the device."""
+    """Build a runtime, with the device's defaults for whatever is not given."""
     if unknown := sorted((kernels or {}).keys() - _replaceable):
         raise ValueError(f"kernels names {unknown}; the ops are {sorted(_replaceable)}")
     if interpreter.is_on():
@@ -63,13 +65,14 @@ def make_runtime(
 
 
 def configure(runtime: Runtime | None) -> None:
-    """Use a target's choices from now on. None goes back to asking the device."""
+    """Set this process's runtime. With None, each device gets its default one."""
     global _configured
     _configured = runtime
 
 
 @contextlib.contextmanager
 def using(runtime: Runtime) -> Iterator[None]:
+    """Use `runtime` inside the block, and restore the previous one afterwards."""
     previous = _configured
     configure(runtime)
     try:
@@ -79,7 +82,7 @@ def using(runtime: Runtime) -> Iterator[None]:
 
 
 def runtime_for(name: str, tensor: _OnDevice) -> Runtime:
-    """The runtime for an op whose argument `name` is `tensor`."""
+    """Return the runtime for `tensor`'s device, or raise an error that calls it `name`."""
     device = tensor.device
     runtime = _configured
     if runtime is None and (device.type == "cuda" or interpreter.is_on()):
@@ -98,7 +101,7 @@ def _default_runtime(device: torch.device) -> Runtime:
 
 
 def replaceable(op: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Marks a public op that a target may replace. `op.__wrapped__` stays the portable one."""
+    """Mark a public op that a target may replace. `op.__wrapped__` stays the portable one."""
     name = op.__name__
     _replaceable.add(name)
 

@@ -1,4 +1,4 @@
-"""What is fixed about a layer, and so may decide its tiles and be compiled into its kernels."""
+"""Layer shapes: the static sizes that may decide tiles and be compiled into kernels."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,10 +9,10 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 LEAST_NORMAL = 2.0**-126  # of fp32; a GPU may take a smaller number for 0
 MAX_HEAD_SIZE = 512
-MAX_REST_SIZE = 128
+MAX_REST_SIZE = 128  # of `AttentionShape.rest_size`
 MAX_WINDOW = 1 << 30  # It holds any sequence, and sums with it stay within int32.
 BLOCK_SIZE_MULTIPLE = 16
-# A product has one tile, and so one kernel, for all batches up to each of these many rows.
+# Upper bounds on M. All batches in a bucket share one matmul tile, and so one kernel.
 ROW_CLASSES = (1, 8, 16, 32, 64)
 
 
@@ -25,26 +25,26 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def doublings(least: int, most: int) -> list[int]:
-    """The powers of two from the first that holds `least` to the first that holds `most`."""
-    return [1 << power for power in range((least - 1).bit_length(), (most - 1).bit_length() + 1)]
+def doublings(low: int, high: int) -> list[int]:
+    """List the power-of-two buckets from the one that holds `low` to the one that holds `high`."""
+    return [1 << power for power in range((low - 1).bit_length(), (high - 1).bit_length() + 1)]
 
 
 def padded_head_size(size: int) -> int:
-    """The width of a tile that holds one head: a power of two that tl.dot accepts."""
+    """Pad a head size to a tile's width: a power of two that tl.dot accepts."""
     return max(16, next_power_of_2(size))
 
 
 def row_class(rows: int) -> int | None:
-    """None for a batch that is empty, or large enough for arithmetic to be its limit."""
-    return next((most for most in ROW_CLASSES if 0 < rows <= most), None)
+    """Return the M bucket that holds `rows`, or None if the batch is empty or compute-bound."""
+    return next((bucket for bucket in ROW_CLASSES if 0 < rows <= bucket), None)
 
 
 class ProductShape(NamedTuple):
-    """A weight of [columns, depth], with a norm before it or a gated activation after it."""
+    """A matmul's shape: a weight of [N, K], with a norm before it or a gated activation after."""
 
-    columns: int
-    depth: int
+    columns: int  # N, gate and up together if `gated`
+    depth: int  # K
     dtype: torch.dtype
     norm: bool = False
     gated: bool = False
@@ -52,7 +52,7 @@ class ProductShape(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """An attention layer. Layers of equal shape can share one plan."""
+    """An attention layer's shape. Layers of equal shape can share one plan."""
 
     heads: int
     kv_heads: int
@@ -60,8 +60,8 @@ class AttentionShape:
     value_size: int
     dtype: torch.dtype
     window: int | None = None
-    rest_size: int = 0  # more channels of each query and key, in tensors of their own
-    latent: bool = False  # the keys, without that rest, are also the values
+    rest_size: int = 0  # more query and key channels in tensors of their own: MLA's rope part
+    latent: bool = False  # absorbed MLA: the keys, without that part, are also the values
     fp8_cache: bool = False  # plans are then faster on an FP8 cache, and as right on any
 
     def __post_init__(self) -> None:
@@ -83,12 +83,12 @@ class AttentionShape:
 
     @property
     def group(self) -> int:
-        """Query heads that share one KV head."""
+        """Return the GQA group size: the query heads that share one KV head."""
         return self.heads // self.kv_heads
 
     @property
     def key_parts(self) -> tuple[int, int]:
-        """The sizes of the two tiles that hold a key. A head of 192 is 128 and 64, not 256."""
+        """Split the key's channels between two tiles. A head of 192 is 128 and 64, not 256."""
         main = next_power_of_2(self.head_size) // 2
         if self.rest_size or self.latent or main < 128 or self.head_size > main + main // 2:
             return self.head_size, self.rest_size
@@ -96,19 +96,21 @@ class AttentionShape:
 
     @property
     def tile_columns(self) -> tuple[int, ...]:
-        """The widths of the tiles of a key's two parts, and of a value.
+        """Return the padded widths of the tiles of a key's two parts, and of a value.
 
         Below 64, a tile's layout in shared memory depends on its width. ptxas 12.8 miscompiles two
-        products that read different layouts at one address, so all tiles get the same.
+        matmuls that read different layouts at one address, so all tiles get the same.
         """
         sizes = *self.key_parts, self.value_size
-        least = min(max(sizes), 64)
-        return tuple(padded_head_size(size and max(size, least)) for size in sizes)
+        min_width = min(max(sizes), 64)
+        return tuple(padded_head_size(size and max(size, min_width)) for size in sizes)
 
 
 class ExpertsShape(NamedTuple):
+    """An MoE layer's shape."""
+
     experts: int
-    hidden: int
-    inner: int
+    hidden: int  # hidden size
+    inner: int  # intermediate size of one expert
     top_k: int
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""Activations. A gated one is activation(first half of a row) * second half."""
+"""Activation kernels. A gated one is activation(gate) * up, on rows of [gate | up]."""
 
 import torch
 import triton
@@ -14,13 +14,14 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 @triton.jit
 def sigmoid(x):
-    """Exponentiates nothing positive, so it cannot overflow."""
+    """Compute the sigmoid without overflow: only non-positive values are exponentiated."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x >= 0, 1.0, small) / (1.0 + small)
 
 
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
+    """Apply one of ACTIVATIONS to fp32 values."""
     if ACTIVATION == "silu":
         gate = sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
@@ -31,22 +32,23 @@ def activate(x, ACTIVATION: tl.constexpr):
     return x * gate
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["M"])
 def _activation_kernel(
-    x_ptr, out_ptr, num_rows, x_stride,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    x_ptr, out_ptr, M, x_stride,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    TILES_PER_ROW: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // TILES_PER_ROW).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % TILES_PER_ROW * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = (row < num_rows) & (column < WIDTH)
+    """Write activation(x), or activation(gate) * up if GATED, as [M, N]."""
+    N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    row = (tl.program_id(0) // N_TILES).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(0) % N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    mask = (row < M) & (column < N)
     follow_previous_kernel(DEPENDENT)
 
-    gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [ROWS, COLUMNS]
+    gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [BLOCK_M, BLOCK_N]
     gate = tl.maximum(gate, -1e30, propagate_nan=tl.PropagateNan.ALL)  # -inf gives 0, not NaN
-    up = tl.load(x_ptr + row * x_stride + WIDTH + column, mask).to(tl.float32) if GATED else 1.0
-    tl.store(out_ptr + row * WIDTH + column, activate(gate, ACTIVATION) * up, mask)
+    up = tl.load(x_ptr + row * x_stride + N + column, mask).to(tl.float32) if GATED else 1.0
+    tl.store(out_ptr + row * N + column, activate(gate, ACTIVATION) * up, mask)
 
 
 def _activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.Tensor:
@@ -58,16 +60,16 @@ def _activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.T
     out = x.new_empty((*x.shape[:-1], width))
     if out.numel():
         rows = x.reshape(-1, x.shape[-1])
-        count = rows.shape[0]
-        tile = runtime.tiles.rows(width, count, runtime.limits, whole=False)
-        _activation_kernel[(ceil_div(count, tile.rows) * ceil_div(width, tile.columns),)](
-            rows, out, count, rows.stride(0), WIDTH=width, ACTIVATION=activation, GATED=gated,
-            ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
+        num_rows = rows.shape[0]
+        tile = runtime.tiles.rows(width, num_rows, runtime.limits, whole=False)
+        _activation_kernel[(ceil_div(num_rows, tile.rows) * ceil_div(width, tile.columns),)](
+            rows, out, num_rows, rows.stride(0), N=width, ACTIVATION=activation, GATED=gated,
+            BLOCK_M=tile.rows, BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
         )  # fmt: skip
     return out
 
 
-def _gelu_kind(approximate: str) -> str:
+def _gelu_name(approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
     return "gelu_tanh" if approximate == "tanh" else "gelu"
@@ -75,24 +77,27 @@ def _gelu_kind(approximate: str) -> str:
 
 @replaceable
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
-    """silu(x[..., :d]) * x[..., d:] for x of [..., 2d]."""
+    """Compute silu(x[..., :d]) * x[..., d:] for x of [..., 2d]."""
     return _activation(x, "silu")
 
 
 @replaceable
 def gelu_and_mul(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
-    """gelu(x[..., :d]) * x[..., d:] for x of [..., 2d]. `approximate` is "none" or "tanh"."""
-    return _activation(x, _gelu_kind(approximate))
+    """Compute gelu(x[..., :d]) * x[..., d:] for x of [..., 2d].
+
+    `approximate` is "none" or "tanh".
+    """
+    return _activation(x, _gelu_name(approximate))
 
 
 @replaceable
 def gelu(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
-    """Without a gate."""
-    return _activation(x, _gelu_kind(approximate), gated=False)
+    """Compute GELU elementwise, without a gate."""
+    return _activation(x, _gelu_name(approximate), gated=False)
 
 
 def activate_and_mul(x: torch.Tensor, activation: str) -> torch.Tensor:
-    """The public op for one of ACTIVATIONS."""
+    """Call the public gated op for `activation`, one of ACTIVATIONS."""
     if activation == "silu":
         return silu_and_mul(x)
     return gelu_and_mul(x, approximate="tanh" if activation == "gelu_tanh" else "none")

@@ -1,4 +1,4 @@
-"""RMSNorm, plain or with a residual sum before or after it, and LayerNorm."""
+"""RMSNorm, plain or fused with a residual add before or after it, and LayerNorm."""
 
 import torch
 import triton
@@ -10,47 +10,51 @@ from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_inner"])
+@triton.jit(do_not_specialize=["M", "num_heads"])
 def _norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, sum_ptr, num_rows, num_inner, eps,
-    x_outer_stride, x_inner_stride, residual_outer_stride, residual_inner_stride,
-    WIDTH: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, CENTRED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, residual_out_ptr, M, num_heads, eps,
+    x_token_stride, x_head_stride, residual_token_stride, residual_head_stride,
+    N: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The residual is added before the norm if there is a `sum_ptr`, and otherwise takes it in."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    outer, inner = row, 0
-    if num_inner is not None:
-        outer, inner = row // num_inner, row % num_inner
-    mask = (row < num_rows) & (column < WIDTH)
+    """Normalise M rows of N: RMSNorm, or LayerNorm with SUBTRACT_MEAN.
+
+    With `residual_out_ptr`, the residual is added before the norm and the sum is stored there.
+    Without `out_ptr`, the normalised row is added to the residual in place.
+    """
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_N)[None, :]
+    token, head = row, 0
+    if num_heads is not None:
+        token, head = row // num_heads, row % num_heads
+    mask = (row < M) & (column < N)
     follow_previous_kernel(DEPENDENT)
 
-    x_ptr += outer * x_outer_stride + inner * x_inner_stride
-    x = tl.load(x_ptr + column, mask, other=0.0).to(tl.float32)  # [ROWS, COLUMNS]
+    x_ptr += token * x_token_stride + head * x_head_stride
+    x = tl.load(x_ptr + column, mask, other=0.0).to(tl.float32)  # [BLOCK_M, BLOCK_N]
     if weight_ptr is not None:
-        weight = tl.load(weight_ptr + column, column < WIDTH).to(tl.float32) + WEIGHT_OFFSET
+        weight = tl.load(weight_ptr + column, column < N).to(tl.float32) + WEIGHT_OFFSET
     if residual_ptr is not None:
-        residual_ptr += outer * residual_outer_stride + inner * residual_inner_stride
+        residual_ptr += token * residual_token_stride + head * residual_head_stride
         residual = tl.load(residual_ptr + column, mask, other=0.0).to(tl.float32)
-    if sum_ptr is not None:
+    if residual_out_ptr is not None:
         x += residual
-        tl.store(sum_ptr + row * WIDTH + column, x, mask)
-    if CENTRED:
-        x = tl.where(mask, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)
+        tl.store(residual_out_ptr + row * N + column, x, mask)
+    if SUBTRACT_MEAN:
+        x = tl.where(mask, x - tl.sum(x, axis=1, keep_dims=True) / N, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / N + eps)
     if weight_ptr is not None:
         x *= weight
     if bias_ptr is not None:
-        x += tl.load(bias_ptr + column, column < WIDTH).to(tl.float32)
+        x += tl.load(bias_ptr + column, column < N).to(tl.float32)
     if out_ptr is None:
         tl.store(residual_ptr + column, residual + x, mask)
     else:
-        tl.store(out_ptr + row * WIDTH + column, x, mask)
+        tl.store(out_ptr + row * N + column, x, mask)
 
 
-def _as_rows(x: torch.Tensor) -> torch.Tensor:
-    """[outer, inner, width]. Heads cut from a wider projection need both strides."""
+def _as_3d(x: torch.Tensor) -> torch.Tensor:
+    """Reshape to [tokens, heads, width]. Heads sliced from a wider projection need both strides."""
     return x if x.ndim == 3 else x.reshape(-1, 1, x.shape[-1])
 
 
@@ -62,22 +66,23 @@ def _launch(
     eps: float,
     weight_offset: float,
     out: torch.Tensor | None,
-    total: torch.Tensor | None = None,
+    residual_out: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
-    centred: bool = False,
+    subtract_mean: bool = False,
 ) -> None:
     if not x.numel():
         return
-    nested = x.ndim == 3
-    x = _as_rows(x)
-    residual = None if residual is None else _as_rows(residual)
-    outer, inner, width = x.shape
-    tile = runtime.tiles.rows(width, outer * inner, runtime.limits, whole=True)
-    _norm_kernel[(ceil_div(outer * inner, tile.rows),)](
-        x, residual, weight, bias, out, total, outer * inner, inner if nested else None, eps,
+    per_head = x.ndim == 3
+    x = _as_3d(x)
+    residual = None if residual is None else _as_3d(residual)
+    tokens, heads, width = x.shape
+    tile = runtime.tiles.rows(width, tokens * heads, runtime.limits, whole=True)
+    _norm_kernel[(ceil_div(tokens * heads, tile.rows),)](
+        x, residual, weight, bias, out, residual_out,
+        tokens * heads, heads if per_head else None, eps,
         *x.stride()[:2], *(x if residual is None else residual).stride()[:2],
-        WIDTH=width, WEIGHT_OFFSET=float(weight_offset), CENTRED=centred,
-        ROWS=tile.rows, COLUMNS=tile.columns, num_warps=tile.warps, **runtime.launch_options,
+        N=width, WEIGHT_OFFSET=float(weight_offset), SUBTRACT_MEAN=subtract_mean,
+        BLOCK_M=tile.rows, BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
 
 
@@ -93,7 +98,7 @@ def _check(x: torch.Tensor, weight: torch.Tensor | None) -> Runtime:
 def rms_norm(
     x: torch.Tensor, weight: torch.Tensor | None, eps: float, *, weight_offset: float = 0.0
 ) -> torch.Tensor:
-    """x / sqrt(mean(x²) + eps) * (weight + weight_offset) over the last dimension."""
+    """Compute x / sqrt(mean(x²) + eps) * (weight + weight_offset) over the last dimension."""
     runtime = _check(x, weight)
     out = x.new_empty(x.shape)
     _launch(runtime, x, None, weight, checked_eps(eps), weight_offset, out)
@@ -109,7 +114,7 @@ def rms_norm_into(
     *,
     weight_offset: float = 0.0,
 ) -> None:
-    """stream += rms_norm(x, ...), both of [rows, width]."""
+    """Add `rms_norm(x, ...)` in place to `stream`, the residual. Both are [rows, width]."""
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = _check(x, weight)
     check_tensor("stream", stream, tuple(x.shape), FLOAT_DTYPES, x.device)
@@ -120,12 +125,12 @@ def rms_norm_into(
 def layer_norm(
     x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
-    """(x - mean) / sqrt(variance + eps) * weight + bias over the last dimension."""
+    """Compute (x - mean) / sqrt(variance + eps) * weight + bias over the last dimension."""
     runtime = _check(x, weight)
     if bias is not None:
         check_tensor("bias", bias, (x.shape[-1],), FLOAT_DTYPES, x.device)
     out = x.new_empty(x.shape)
-    _launch(runtime, x, None, weight, checked_eps(eps), 0.0, out, bias=bias, centred=True)
+    _launch(runtime, x, None, weight, checked_eps(eps), 0.0, out, bias=bias, subtract_mean=True)
     return out
 
 
@@ -138,9 +143,9 @@ def add_rms_norm(
     *,
     weight_offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`rms_norm(x + residual, ...)`, and that sum, in x's dtype. Neither input is changed."""
+    """Return `rms_norm(x + residual, ...)` and that sum, in x's dtype. Neither input is changed."""
     runtime = _check(x, weight)
     check_tensor("residual", residual, tuple(x.shape), FLOAT_DTYPES, x.device)
-    out, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    _launch(runtime, x, residual, weight, checked_eps(eps), weight_offset, out, total)
-    return out, total
+    out, residual_out = x.new_empty(x.shape), x.new_empty(x.shape)
+    _launch(runtime, x, residual, weight, checked_eps(eps), weight_offset, out, residual_out)
+    return out, residual_out

@@ -21,57 +21,58 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 
 @triton.jit
-def find_angles(positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions):
-    """Returns where each token's row of the table begins, and whether the table has that row."""
-    position = tl.load(positions_ptr + token, exists, other=-1).to(tl.int64)
+def locate_cos_sin(positions_ptr, token, mask, cos_sin_ptr, cos_sin_stride, num_positions):
+    """Return a pointer to each token's row of the cos/sin table, and whether that row exists."""
+    position = tl.load(positions_ptr + token, mask, other=-1).to(tl.int64)
     return cos_sin_ptr + position * cos_sin_stride, (position >= 0) & (position < num_positions)
 
 
 @triton.jit
 def norm_and_rotate(
-    heads_ptr, exists, angles, weight_ptr, norm, copy_ptr, copied, copy_scale,
+    heads_ptr, mask, cos_sin, weight_ptr, norm, cache_ptr, cache_mask, cache_scale,
     HEAD_SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr,
-    PAIR_COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_NOPE: tl.constexpr,
 ):  # fmt: skip
-    """Change [ROWS, 1] heads in place, and also store the `copied` ones at `copy_ptr`.
+    """Apply RMSNorm, if there is a weight, and rotary embedding in place to [BLOCK_M, 1] heads.
 
-    A head is the first and second members of its rotated pairs, then a rest that is not rotated.
+    Heads in `cache_mask` are also stored at `cache_ptr`. A head is PAIRS rope pairs (x1, x2),
+    followed by nope channels, which are not rotated.
     """
-    pair = tl.arange(0, PAIR_COLUMNS)[None, :]
-    first_at = pair if NEOX else 2 * pair
-    second_at = pair + PAIRS if NEOX else 2 * pair + 1
-    rest_at = 2 * PAIRS + tl.arange(0, REST_COLUMNS)[None, :]
-    is_pair, is_rest = pair < PAIRS, rest_at < HEAD_SIZE
-    HAS_REST: tl.constexpr = 2 * PAIRS < HEAD_SIZE
+    pair = tl.arange(0, BLOCK_PAIRS)[None, :]
+    x1_dim = pair if NEOX else 2 * pair
+    x2_dim = pair + PAIRS if NEOX else 2 * pair + 1
+    nope_dim = 2 * PAIRS + tl.arange(0, BLOCK_NOPE)[None, :]
+    is_pair, is_nope = pair < PAIRS, nope_dim < HEAD_SIZE
+    HAS_NOPE: tl.constexpr = 2 * PAIRS < HEAD_SIZE
 
-    first = tl.load(heads_ptr + first_at, exists & is_pair, other=0.0).to(tl.float32)
-    second = tl.load(heads_ptr + second_at, exists & is_pair, other=0.0).to(tl.float32)
-    angles_ptr, in_table = angles
-    cos = tl.load(angles_ptr + pair, in_table & is_pair, other=float("nan")).to(tl.float32)
-    sin = tl.load(angles_ptr + PAIRS + pair, in_table & is_pair).to(tl.float32)
-    if HAS_REST:
-        rest = tl.load(heads_ptr + rest_at, exists & is_rest, other=0.0).to(tl.float32)
+    x1 = tl.load(heads_ptr + x1_dim, mask & is_pair, other=0.0).to(tl.float32)
+    x2 = tl.load(heads_ptr + x2_dim, mask & is_pair, other=0.0).to(tl.float32)
+    cos_ptr, in_table = cos_sin
+    cos = tl.load(cos_ptr + pair, in_table & is_pair, other=float("nan")).to(tl.float32)
+    sin = tl.load(cos_ptr + PAIRS + pair, in_table & is_pair).to(tl.float32)
+    if HAS_NOPE:
+        nope = tl.load(heads_ptr + nope_dim, mask & is_nope, other=0.0).to(tl.float32)
 
     if weight_ptr is not None:
         eps, offset = norm
-        squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
-        if HAS_REST:
-            squares += tl.sum(rest * rest, axis=1, keep_dims=True)
+        squares = tl.sum(x1 * x1 + x2 * x2, axis=1, keep_dims=True)
+        if HAS_NOPE:
+            squares += tl.sum(nope * nope, axis=1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / HEAD_SIZE + eps)
-        first *= inverse_rms * (tl.load(weight_ptr + first_at, is_pair).to(tl.float32) + offset)
-        second *= inverse_rms * (tl.load(weight_ptr + second_at, is_pair).to(tl.float32) + offset)
-        if HAS_REST:
-            rest *= inverse_rms * (tl.load(weight_ptr + rest_at, is_rest).to(tl.float32) + offset)
-            tl.store(heads_ptr + rest_at, rest, exists & is_rest)
+        x1 *= inverse_rms * (tl.load(weight_ptr + x1_dim, is_pair).to(tl.float32) + offset)
+        x2 *= inverse_rms * (tl.load(weight_ptr + x2_dim, is_pair).to(tl.float32) + offset)
+        if HAS_NOPE:
+            nope *= inverse_rms * (tl.load(weight_ptr + nope_dim, is_nope).to(tl.float32) + offset)
+            tl.store(heads_ptr + nope_dim, nope, mask & is_nope)
 
-    first, second = first * cos - second * sin, second * cos + first * sin
-    tl.store(heads_ptr + first_at, first, exists & is_pair)
-    tl.store(heads_ptr + second_at, second, exists & is_pair)
-    if copy_ptr is not None:
-        store_cached(copy_ptr + first_at, first, copied & is_pair, copy_scale)
-        store_cached(copy_ptr + second_at, second, copied & is_pair, copy_scale)
-        if HAS_REST:
-            store_cached(copy_ptr + rest_at, rest, copied & is_rest, copy_scale)
+    x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
+    tl.store(heads_ptr + x1_dim, x1, mask & is_pair)
+    tl.store(heads_ptr + x2_dim, x2, mask & is_pair)
+    if cache_ptr is not None:
+        store_cached(cache_ptr + x1_dim, x1, cache_mask & is_pair, cache_scale)
+        store_cached(cache_ptr + x2_dim, x2, cache_mask & is_pair, cache_scale)
+        if HAS_NOPE:
+            store_cached(cache_ptr + nope_dim, nope, cache_mask & is_nope, cache_scale)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_positions", "num_blocks"])
@@ -80,51 +81,54 @@ def _rotary_kernel(
     cos_sin_stride, num_positions, q_strides, k_strides,
     v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, v_strides, k_cache_strides, v_cache_strides,
     k_scale, v_scale, num_blocks,
-    BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, V_COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_DV: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, NEOX: tl.constexpr, ROWS: tl.constexpr,
-    PAIR_COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    PAIRS: tl.constexpr, NEOX: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_NOPE: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The first programs take the query heads, the others the KV heads."""
+    """Normalise and rotate q and k and, with `slots_ptr`, write k and v to the KV cache.
+
+    The first programs take the query heads, the others the KV heads.
+    """
     program = tl.program_id(0)
-    query_programs = tl.cdiv(num_tokens * HEADS, ROWS)
+    query_programs = tl.cdiv(num_tokens * HEADS, BLOCK_M)
     follow_previous_kernel(DEPENDENT)
 
     if program < query_programs:
-        token, head, exists = head_rows(program, num_tokens, HEADS, ROWS)
-        angles = find_angles(
-            positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions
+        token, head, mask = head_rows(program, num_tokens, HEADS, BLOCK_M)
+        cos_sin = locate_cos_sin(
+            positions_ptr, token, mask, cos_sin_ptr, cos_sin_stride, num_positions
         )
         norm_and_rotate(
-            q_ptr + token * q_strides[0] + head * q_strides[1], exists,
-            angles, q_weight_ptr, norm, None, None, None,
-            HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
+            q_ptr + token * q_strides[0] + head * q_strides[1], mask,
+            cos_sin, q_weight_ptr, norm, None, None, None,
+            HEAD_SIZE, PAIRS, NEOX, BLOCK_PAIRS, BLOCK_NOPE,
         )  # fmt: skip
     elif k_ptr is not None:
-        token, head, exists = head_rows(program - query_programs, num_tokens, KV_HEADS, ROWS)
-        angles = find_angles(
-            positions_ptr, token, exists, cos_sin_ptr, cos_sin_stride, num_positions
+        token, head, mask = head_rows(program - query_programs, num_tokens, KV_HEADS, BLOCK_M)
+        cos_sin = locate_cos_sin(
+            positions_ptr, token, mask, cos_sin_ptr, cos_sin_stride, num_positions
         )
         keys = k_ptr + token * k_strides[0] + head * k_strides[1]
         if slots_ptr is None:
             norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, norm, None, None, None,
-                HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
+                keys, mask, cos_sin, k_weight_ptr, norm, None, None, None,
+                HEAD_SIZE, PAIRS, NEOX, BLOCK_PAIRS, BLOCK_NOPE,
             )  # fmt: skip
         else:
-            slot = load_slots(slots_ptr, token, exists, num_blocks, BLOCK_SIZE)
+            slot = load_slots(slots_ptr, token, mask, num_blocks, BLOCK_SIZE)
             values = v_ptr + token * v_strides[0] + head * v_strides[1]
             cached_keys = cache_rows(k_cache_ptr, k_cache_strides, slot, head, BLOCK_SIZE)
             cached_values = cache_rows(v_cache_ptr, v_cache_strides, slot, head, BLOCK_SIZE)
             norm_and_rotate(
-                keys, exists, angles, k_weight_ptr, norm, cached_keys, slot >= 0, k_scale,
-                HEAD_SIZE, PAIRS, NEOX, PAIR_COLUMNS, REST_COLUMNS,
+                keys, mask, cos_sin, k_weight_ptr, norm, cached_keys, slot >= 0, k_scale,
+                HEAD_SIZE, PAIRS, NEOX, BLOCK_PAIRS, BLOCK_NOPE,
             )  # fmt: skip
-            copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, V_COLUMNS)
+            copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, BLOCK_DV)
 
 
 class _CacheWrite(NamedTuple):
-    """The kernel's arguments for the cache write, in its order. The defaults write nothing."""
+    """The kernel's KV-cache write arguments, in its order. The defaults write nothing."""
 
     v: torch.Tensor | None = None
     k_cache: torch.Tensor | None = None
@@ -148,7 +152,7 @@ def _launch(
     cos_sin_cache: torch.Tensor,
     neox: bool,
     norm_weights: tuple[torch.Tensor | None, torch.Tensor | None],
-    norm: tuple[float, float],  # eps, and the offset of the weights
+    norm: tuple[float, float],  # eps, and the norm weights' offset
     write: _CacheWrite,
 ) -> None:
     tokens, heads, head_size = q.shape
@@ -163,17 +167,18 @@ def _launch(
         positions, cos_sin_cache, q, k, *norm_weights, tokens, norm,
         cos_sin_cache.stride(0), num_positions, q.stride()[:2],
         None if k is None else k.stride()[:2],
-        *write, V_COLUMNS=next_power_of_2(write.value_size),
+        *write, BLOCK_DV=next_power_of_2(write.value_size),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, PAIRS=rotary_dim // 2, NEOX=bool(neox),
-        ROWS=tile.rows, PAIR_COLUMNS=next_power_of_2(rotary_dim // 2),
-        REST_COLUMNS=next_power_of_2(head_size - rotary_dim),
+        BLOCK_M=tile.rows, BLOCK_PAIRS=next_power_of_2(rotary_dim // 2),
+        BLOCK_NOPE=next_power_of_2(head_size - rotary_dim),
         num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
 
 
-def check_rotation(
+def check_rotary_args(
     positions: torch.Tensor, q: torch.Tensor, k: torch.Tensor | None, cos_sin_cache: torch.Tensor
 ) -> Runtime:
+    """Validate the arguments that all rotary ops share, and return the runtime for q's device."""
     check_tensor("q", q, (None, None, None), FLOAT_DTYPES, q.device)
     runtime = runtime_for("q", q)
     tokens, _, head_size = q.shape
@@ -204,7 +209,7 @@ def rotary_embedding(
     first rotary_dim channels are paired as (i, i + rotary_dim / 2) if `neox`, else (2i, 2i + 1).
     At a position outside the table, those channels become NaN.
     """
-    runtime = check_rotation(positions, q, k, cos_sin_cache)
+    runtime = check_rotary_args(positions, q, k, cos_sin_cache)
     _launch(runtime, positions, q, k, cos_sin_cache, neox, (None, None), (0.0, 0.0), _CacheWrite())
 
 
@@ -227,9 +232,11 @@ def norm_rotate_and_cache(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
-    """In one launch: `rms_norm` of each head that has a weight, `rotary_embedding`, and
-    `write_kv_cache`. q and k change in place."""
-    runtime = check_rotation(positions, q, k, cos_sin_cache)
+    """Fuse the Q/K `rms_norm`, `rotary_embedding` and `write_kv_cache` into one launch.
+
+    q and k change in place. Each is normalised head by head, and only if it has a weight.
+    """
+    runtime = check_rotary_args(positions, q, k, cos_sin_cache)
     check_cache_write(k, v, k_cache, v_cache, slot_mapping)
     for name, weight in ("q_weight", q_weight), ("k_weight", k_weight):
         if weight is not None:

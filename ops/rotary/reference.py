@@ -6,12 +6,12 @@ import torch
 def rotate(
     positions: torch.Tensor, x: torch.Tensor, cos_sin_cache: torch.Tensor, *, neox: bool = True
 ) -> torch.Tensor:
-    """Each pair of channels is a complex number, multiplied by cos + i sin."""
-    turn = torch.complex(*cos_sin_cache.double()[positions.long(), None].chunk(2, dim=-1))
-    pairs = turn.shape[-1]
+    """Apply rotary embedding: multiply each channel pair, as a complex number, by cos + i sin."""
+    rotation = torch.complex(*cos_sin_cache.double()[positions.long(), None].chunk(2, dim=-1))
+    pairs = rotation.shape[-1]
     first = slice(0, pairs) if neox else slice(0, 2 * pairs, 2)
     second = slice(pairs, 2 * pairs) if neox else slice(1, 2 * pairs, 2)
     out = x.to(torch.float64, copy=True)
-    turned = torch.complex(out[..., first], out[..., second]) * turn
-    out[..., first], out[..., second] = turned.real, turned.imag
+    rotated = torch.complex(out[..., first], out[..., second]) * rotation
+    out[..., first], out[..., second] = rotated.real, rotated.imag
     return out

@@ -1,1 +1,1 @@
-"""From logits to tokens, without sorting the vocabulary."""
+"""Sampling and logprobs, without sorting the vocabulary."""

@@ -1,9 +1,9 @@
-"""Gumbel-max sampling: the token is the allowed one whose logit / temperature + noise is highest.
+"""Gumbel-max sampling: take the allowed token whose score, logit / temperature + noise, is highest.
 
-The scan finds that winner in each chunk of the vocabulary, as if all were allowed. One program a
-row then takes the best of them, and checks it. If a filter rules it out, only its chunk is drawn
-again, from the tokens ranked before it. So no top-p threshold is ever computed, and the result is
-still that of a draw from the filtered distribution.
+`scan_kernel` finds that winner in each chunk of the vocabulary, as if all tokens were allowed.
+`choose_kernel`, one program a row, takes the best of them and checks it against top-k, top-p and
+min-p. If it is rejected, only its chunk is resampled, from the tokens ranked before it. So no top-p
+threshold is ever computed, and the result is still a sample of the filtered distribution.
 
 Tokens are ranked by logit, and equal logits by lowest id, as in vLLM's Triton filter.
 """
@@ -14,8 +14,8 @@ import triton.language as tl
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.sampling.noise import gumbel_noise, noise_key
 from vllm_plugin.ops.sampling.passes import (
-    LARGEST,
-    NEVER,
+    FP32_MAX,
+    NEG_INF,
     count_ties,
     is_outside_top_p,
     kth_largest,
@@ -29,137 +29,145 @@ GROUP_SIZE = 64
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)
 
 # Between these, a temperature and its reciprocal are both normal fp32 numbers.
-_COLDEST, _HOTTEST = tl.constexpr(LEAST_NORMAL), tl.constexpr(1 / LEAST_NORMAL)
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = tl.constexpr(LEAST_NORMAL), tl.constexpr(1 / LEAST_NORMAL)
 
-_PER_ROW = ["slots_ptr", "positions_ptr", "temperature_ptr", "top_k_ptr", "seeds_ptr"]
-
-
-@triton.jit
-def _load_settings(row, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr):
-    """Loads a row's settings. A greedy row, such as one without a slot, gets temperature 0."""
-    slot = row if slots_ptr is None else tl.load(slots_ptr + row)
-    known = (slot >= 0) & (slot < num_slots)
-    temperature = tl.load(temperature_ptr + slot, known, other=0.0).to(tl.float32)
-    top_k = tl.load(top_k_ptr + slot, known, other=0)
-    is_random = (temperature >= _COLDEST) & (top_k != 1)
-    temperature = tl.where(is_random, tl.minimum(temperature, _HOTTEST), 0.0)
-    key = noise_key(tl.load(seeds_ptr + slot, known, other=0), tl.load(positions_ptr + row))
-    return slot, temperature, top_k, key
+_PER_ROW = ["req_idx_ptr", "positions_ptr", "temperature_ptr", "top_k_ptr", "seeds_ptr"]
 
 
 @triton.jit
-def _scale(logits, peak, temperature):
-    """Returns (logits - peak) / temperature, which cannot overflow upwards."""
-    return (logits - tl.maximum(peak, -LARGEST)) * (1.0 / temperature)
+def _load_params(row, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr):
+    """Load a row's sampling parameters. A greedy row, such as padding, gets temperature 0."""
+    req_idx = row if req_idx_ptr is None else tl.load(req_idx_ptr + row)
+    mask = (req_idx >= 0) & (req_idx < num_reqs)
+    temperature = tl.load(temperature_ptr + req_idx, mask, other=0.0).to(tl.float32)
+    top_k = tl.load(top_k_ptr + req_idx, mask, other=0)
+    is_random = (temperature >= _MIN_TEMPERATURE) & (top_k != 1)
+    temperature = tl.where(is_random, tl.minimum(temperature, _MAX_TEMPERATURE), 0.0)
+    key = noise_key(tl.load(seeds_ptr + req_idx, mask, other=0), tl.load(positions_ptr + row))
+    return req_idx, temperature, top_k, key
 
 
 @triton.jit
-def _best(scores, token):
-    """Returns the highest score, and the first token that has it."""
+def _scale(logits, max_logit, temperature):
+    """Return (logits - max_logit) / temperature, which cannot overflow upwards."""
+    return (logits - tl.maximum(max_logit, -FP32_MAX)) * (1.0 / temperature)
+
+
+@triton.jit
+def _argmax(scores, token):
+    """Return the highest score, and the lowest token id that has it."""
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, token, 2147483647))
 
 
 @triton.jit
-def _ranks_before(logit, token, edge_logit, edge_token):
-    return (logit > edge_logit) | ((logit == edge_logit) & (token < edge_token))
+def _ranks_before(logit, token, cutoff_logit, cutoff_token):
+    return (logit > cutoff_logit) | ((logit == cutoff_logit) & (token < cutoff_token))
 
 
-@triton.jit(do_not_specialize=["num_slots"], do_not_specialize_on_alignment=_PER_ROW)
+@triton.jit(do_not_specialize=["num_reqs"], do_not_specialize_on_alignment=_PER_ROW)
 def scan_kernel(
-    logits_ptr, logits_stride, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr,
-    seeds_ptr, peaks_ptr, scores_ptr, winners_ptr, groups_ptr,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
+    logits_ptr, logits_stride, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr,
+    seeds_ptr, chunk_max_ptr, scores_ptr, winners_ptr, group_max_ptr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """Draws from each chunk, with scores relative to its peak. The grid is (row, chunk)."""
-    CHUNKS: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    """Sample one token from each chunk, unfiltered, with scores relative to the chunk's maximum.
+
+    The grid is (row, chunk).
+    """
+    CHUNKS: tl.constexpr = (VOCAB_SIZE + CHUNK - 1) // CHUNK
     GROUPS: tl.constexpr = CHUNK // _GROUP_SIZE
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     follow_previous_kernel(DEPENDENT)
 
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    logits = load_logits(logits_ptr + row * logits_stride, token, VOCABULARY)
-    _, temperature, top_k, key = _load_settings(
-        row, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr
+    logits = load_logits(logits_ptr + row * logits_stride, token, VOCAB_SIZE)
+    _, temperature, top_k, key = _load_params(
+        row, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr
     )
-    at, scores = row * CHUNKS + chunk, logits
+    index, scores = row * CHUNKS + chunk, logits
     if temperature > 0:
-        peak = tl.max(logits)
-        tl.store(peaks_ptr + at, peak)
-        if (top_k > 0) & (top_k < VOCABULARY):
+        max_logit = tl.max(logits)
+        tl.store(chunk_max_ptr + index, max_logit)
+        if (top_k > 0) & (top_k < VOCAB_SIZE):
             # Neighbouring tokens are often likely together, so they go to different groups.
-            groups = tl.max(tl.reshape(logits, [_GROUP_SIZE, GROUPS]), axis=0)
-            tl.store(groups_ptr + at * GROUPS + tl.arange(0, GROUPS), groups)
-        scores = _scale(logits, peak, temperature) + gumbel_noise(key, token)
-    score, winner = _best(scores, token)
-    tl.store(scores_ptr + at, score)
-    tl.store(winners_ptr + at, winner)
+            group_max = tl.max(tl.reshape(logits, [_GROUP_SIZE, GROUPS]), axis=0)
+            tl.store(group_max_ptr + index * GROUPS + tl.arange(0, GROUPS), group_max)
+        scores = _scale(logits, max_logit, temperature) + gumbel_noise(key, token)
+    score, winner = _argmax(scores, token)
+    tl.store(scores_ptr + index, score)
+    tl.store(winners_ptr + index, winner)
 
 
 @triton.jit(
-    do_not_specialize=["num_slots"],
+    do_not_specialize=["num_reqs"],
     do_not_specialize_on_alignment=[*_PER_ROW, "top_p_ptr", "min_p_ptr"],
 )
 def choose_kernel(
-    logits_ptr, logits_stride, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr,
-    seeds_ptr, peaks_ptr, scores_ptr, winners_ptr, groups_ptr, top_p_ptr, min_p_ptr, out_ptr,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNK_COLUMNS: tl.constexpr,
+    logits_ptr, logits_stride, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr,
+    seeds_ptr, chunk_max_ptr, scores_ptr, winners_ptr, group_max_ptr, top_p_ptr, min_p_ptr, out_ptr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    CHUNKS: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    """Reduce a row's chunk winners to one token, resampling while a filter rejects it."""
+    CHUNKS: tl.constexpr = (VOCAB_SIZE + CHUNK - 1) // CHUNK
     GROUPS: tl.constexpr = CHUNKS * CHUNK // _GROUP_SIZE
-    row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK_COLUMNS)
+    row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHUNKS)
     row_ptr = logits_ptr + row * logits_stride
     follow_previous_kernel(DEPENDENT)
 
-    scores = tl.load(scores_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=NEVER)
-    winners = tl.load(winners_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=VOCABULARY)
-    slot, temperature, top_k, key = _load_settings(
-        row, slots_ptr, num_slots, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr
+    scores = tl.load(scores_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=NEG_INF)
+    winners = tl.load(winners_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=VOCAB_SIZE)
+    req_idx, temperature, top_k, key = _load_params(
+        row, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr, seeds_ptr
     )
     if temperature > 0:
-        peaks = tl.load(peaks_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=NEVER)
-        peak, top_p = tl.max(peaks), tl.load(top_p_ptr + slot).to(tl.float32)
+        chunk_max = tl.load(chunk_max_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=NEG_INF)
+        max_logit, top_p = tl.max(chunk_max), tl.load(top_p_ptr + req_idx).to(tl.float32)
 
-        floor = tl.full([], NEVER, tl.float32)  # the least logit that top-k and min-p allow
-        kept_at_floor = 0  # how many tokens with that logit top-k has room for; 0 is no limit
-        if (top_k > 0) & (top_k < VOCABULARY):
+        threshold = tl.full([], NEG_INF, tl.float32)  # the least logit that top-k and min-p allow
+        kept_ties = 0  # how many tokens with that logit top-k has room for; 0 is no limit
+        if (top_k > 0) & (top_k < VOCAB_SIZE):
             k = top_k.to(tl.int32)
-            floor, higher = kth_largest(groups_ptr + row * GROUPS, k, floor, peak, GROUPS, 1, CHUNK)
-            floor, higher = kth_largest(row_ptr, k, floor, peak, VOCABULARY, 4, CHUNK)
-            kept_at_floor = k - higher
+            threshold, higher = kth_largest(
+                group_max_ptr + row * GROUPS, k, threshold, max_logit, GROUPS, 1, CHUNK
+            )
+            threshold, higher = kth_largest(row_ptr, k, threshold, max_logit, VOCAB_SIZE, 4, CHUNK)
+            kept_ties = k - higher
         if min_p_ptr is not None:
-            min_p = tl.load(min_p_ptr + slot).to(tl.float32)
+            min_p = tl.load(min_p_ptr + req_idx).to(tl.float32)
             if min_p > 0:
-                least = peak + temperature * tl.minimum(tl.log(min_p), 0.0)
-                kept_at_floor = tl.where(least > floor, 0, kept_at_floor)
-                floor = tl.maximum(floor, least)
-        scores = tl.where(peaks >= floor, scores + _scale(peaks, peak, temperature), NEVER)
+                min_p_logit = max_logit + temperature * tl.minimum(tl.log(min_p), 0.0)
+                kept_ties = tl.where(min_p_logit > threshold, 0, kept_ties)
+                threshold = tl.maximum(threshold, min_p_logit)
+        scores = tl.where(
+            chunk_max >= threshold, scores + _scale(chunk_max, max_logit, temperature), NEG_INF
+        )
 
         # The best-ranked token that is known to be ruled out.
-        edge_logit, edge_token = floor, tl.full([], VOCABULARY, tl.int32)
-        rejected = peak > NEVER
+        cutoff_logit, cutoff_token = threshold, tl.full([], VOCAB_SIZE, tl.int32)
+        rejected = max_logit > NEG_INF
         while rejected:
-            winner = _best(scores, winners)[1]
-            logit = load_logits(row_ptr, winner, VOCABULARY)
-            if _ranks_before(logit, winner, edge_logit, edge_token):
-                at_top_k_edge, ties = (kept_at_floor > 0) & (logit == floor), 0
-                if at_top_k_edge | ((top_p < 1) & (logit == peak)):
-                    first_chunk = tl.min(tl.where(peaks >= logit, chunk, CHUNKS))
-                    ties = count_ties(row_ptr, logit, first_chunk, winner, VOCABULARY, CHUNK)
-                rejected = at_top_k_edge & (ties >= kept_at_floor)
-                if (top_p < 1) & ((logit < peak) | (ties > 0)) & ~rejected:
+            winner = _argmax(scores, winners)[1]
+            logit = load_logits(row_ptr, winner, VOCAB_SIZE)
+            if _ranks_before(logit, winner, cutoff_logit, cutoff_token):
+                at_top_k_cutoff, ties = (kept_ties > 0) & (logit == threshold), 0
+                if at_top_k_cutoff | ((top_p < 1) & (logit == max_logit)):
+                    first_chunk = tl.min(tl.where(chunk_max >= logit, chunk, CHUNKS))
+                    ties = count_ties(row_ptr, logit, first_chunk, winner, VOCAB_SIZE, CHUNK)
+                rejected = at_top_k_cutoff & (ties >= kept_ties)
+                if (top_p < 1) & ((logit < max_logit) | (ties > 0)) & ~rejected:
                     rejected = is_outside_top_p(
-                        row_ptr, winner, logit, floor, kept_at_floor, peak, temperature, top_p,
-                        VOCABULARY, CHUNK,
+                        row_ptr, winner, logit, threshold, kept_ties, max_logit, temperature, top_p,
+                        VOCAB_SIZE, CHUNK,
                     )  # fmt: skip
-                edge_logit, edge_token = logit, winner  # read only if it was rejected
+                cutoff_logit, cutoff_token = logit, winner  # read only if it was rejected
             if rejected:
                 token = winner // CHUNK * CHUNK + tl.arange(0, CHUNK)
-                logits = load_logits(row_ptr, token, VOCABULARY)
-                allowed = _ranks_before(logits, token, edge_logit, edge_token)
-                noisy = _scale(logits, peak, temperature) + gumbel_noise(key, token)
-                score, drawn = _best(tl.where(allowed, noisy, NEVER), token)
+                logits = load_logits(row_ptr, token, VOCAB_SIZE)
+                allowed = _ranks_before(logits, token, cutoff_logit, cutoff_token)
+                noisy = _scale(logits, max_logit, temperature) + gumbel_noise(key, token)
+                score, resampled = _argmax(tl.where(allowed, noisy, NEG_INF), token)
                 scores = tl.where(chunk == winner // CHUNK, score, scores)
-                winners = tl.where(chunk == winner // CHUNK, drawn, winners)
-    tl.store(out_ptr + row, _best(scores, winners)[1])
+                winners = tl.where(chunk == winner // CHUNK, resampled, winners)
+    tl.store(out_ptr + row, _argmax(scores, winners)[1])

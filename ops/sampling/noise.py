@@ -9,7 +9,8 @@ import triton.language as tl
 
 
 @triton.jit
-def _absorb(state, word):
+def _murmur_mix(state, word):
+    """Mix one 32-bit word into a MurmurHash3 state."""
     word = word.to(tl.uint32) * 0xCC9E2D51
     state ^= ((word << 15) | (word >> 17)) * 0x1B873593
     return ((state << 13) | (state >> 19)) * 5 + 0xE6546B64
@@ -17,14 +18,17 @@ def _absorb(state, word):
 
 @triton.jit
 def noise_key(seed, position):
-    """The hash's state before the token."""
+    """Hash the seed and the position, to the state from which `gumbel_noise` continues."""
     seed = seed.to(tl.int64)
-    return _absorb(_absorb(_absorb(tl.full([], 0, tl.uint32), seed), seed >> 32), position)
+    return _murmur_mix(
+        _murmur_mix(_murmur_mix(tl.full([], 0, tl.uint32), seed), seed >> 32), position
+    )
 
 
 @triton.jit
 def gumbel_noise(key, token):
-    bits = _absorb(key, token) ^ 16  # the key's length in bytes
+    """Return standard Gumbel noise for each token id, given a `noise_key`."""
+    bits = _murmur_mix(key, token) ^ 16  # the key's length in bytes
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     u = ((bits ^ (bits >> 16)).to(tl.float32) + 0.5) * 2.3283064365386963e-10  # 2**-32

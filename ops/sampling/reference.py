@@ -7,14 +7,14 @@ import torch
 def filtered_probabilities(
     logits: torch.Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
 ) -> torch.Tensor:
-    """The distribution that one row is sampled from, by sorting it."""
+    """Return one row's distribution after temperature, top-k, min-p and top-p, by sorting it."""
     ranked, order = (
         logits.double()
         .nan_to_num(-torch.inf, torch.inf, -torch.inf)
         .sort(descending=True, stable=True)
     )
-    gaps = torch.where(ranked == ranked[0], 0, ranked - ranked[0])
-    weights = torch.where(gaps == -torch.inf, 0, (gaps / temperature).exp())
+    shifted = torch.where(ranked == ranked[0], 0, ranked - ranked[0])
+    weights = torch.where(shifted == -torch.inf, 0, (shifted / temperature).exp())
     weights[weights < min(min_p, 1)] = 0
     if top_k > 0:
         weights[top_k:] = 0
@@ -25,7 +25,7 @@ def filtered_probabilities(
 
 
 def gumbel_noise(seeds: torch.Tensor, positions: torch.Tensor, vocabulary: int) -> torch.Tensor:
-    """[rows, vocabulary], from MurmurHash3 of each (seed, position, token)."""
+    """Return [rows, vocabulary] Gumbel noise, from MurmurHash3 of each (seed, position, token)."""
     seed, position = (t.cpu().long().numpy()[:, None] for t in (seeds, positions))
     state = np.zeros(1, np.uint32)
     for part in seed, seed >> 32, position, np.arange(vocabulary):
@@ -50,8 +50,8 @@ def sample(
 ) -> torch.Tensor:
     scores = logits.double().nan_to_num(-torch.inf, torch.inf, -torch.inf)
     noise = gumbel_noise(seeds, positions, logits.shape[1])
-    settings = temperature, top_k, top_p, torch.zeros_like(top_p) if min_p is None else min_p
-    for row, setting in enumerate(zip(*(values.tolist() for values in settings), strict=True)):
-        if setting[0] >= torch.finfo(torch.float32).tiny:
-            scores[row] = filtered_probabilities(logits[row], *setting).log() + noise[row]
+    params = temperature, top_k, top_p, torch.zeros_like(top_p) if min_p is None else min_p
+    for row, row_params in enumerate(zip(*(values.tolist() for values in params), strict=True)):
+        if row_params[0] >= torch.finfo(torch.float32).tiny:
+            scores[row] = filtered_probabilities(logits[row], *row_params).log() + noise[row]
     return scores.argmax(1)

@@ -1,4 +1,4 @@
-"""`sample`: its argument checks and its launches."""
+"""The public `sample` op: its argument checks and its two launches."""
 
 import torch
 
@@ -20,7 +20,9 @@ def sample(
     min_p: torch.Tensor | None = None,
     slots: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """One int64 token for each row of [rows, vocabulary] logits. The rest have one entry a row.
+    """Sample one int64 token for each row of [rows, vocabulary] logits.
+
+    The other arguments have one entry a row.
 
     Temperature 0 is greedy, as is one below 2**-126; top_k 0, top_p 1 and min_p 0 are off. Tokens
     are ranked by logit, and equal logits by lowest id. Greedy takes the first, and top-k the first
@@ -28,17 +30,17 @@ def sample(
     its share of what the other two leave. NaN is never chosen over a number, and a row of nothing
     but NaN and minus infinity gives token 0. A row's token depends on that row alone.
 
-    With `slots`, row i takes entry slots[i] of each argument but `positions`. A row whose slot is
-    no entry, such as -1, is greedy.
+    `slots` holds request indices: row i then takes entry slots[i] of each argument but
+    `positions`. A row whose index is out of range, such as -1, is greedy.
     """
     check_logits(logits)
     runtime, device = runtime_for("logits", logits), logits.device
-    rows, vocabulary = logits.shape
+    rows, vocab_size = logits.shape
     check_tensor("positions", positions, (rows,), INDEX_DTYPES, device)
     if slots is not None:
         check_tensor("slots", slots, (rows,), INDEX_DTYPES, device)
-    entries = (rows if slots is None else None,)
-    check_tensor("temperature", temperature, entries, FLOAT_DTYPES, device)
+    params_shape = (rows if slots is None else None,)
+    check_tensor("temperature", temperature, params_shape, FLOAT_DTYPES, device)
     check_tensor("top_k", top_k, temperature.shape, INDEX_DTYPES, device)
     check_tensor("top_p", top_p, temperature.shape, FLOAT_DTYPES, device)
     check_tensor("seeds", seeds, temperature.shape, INDEX_DTYPES, device)
@@ -48,19 +50,19 @@ def sample(
     out = logits.new_empty(rows, dtype=torch.int64)
     if not rows:
         return out
-    tile = runtime.tiles.vocabulary(vocabulary, runtime.limits)
-    chunks = ceil_div(vocabulary, tile.columns)
-    peaks, scores = (logits.new_empty((rows, chunks), dtype=torch.float32) for _ in range(2))
+    tile = runtime.tiles.vocabulary(vocab_size, runtime.limits)
+    chunks = ceil_div(vocab_size, tile.columns)
+    chunk_max, scores = (logits.new_empty((rows, chunks), dtype=torch.float32) for _ in range(2))
     winners = logits.new_empty((rows, chunks), dtype=torch.int32)
-    groups = logits.new_empty((rows, chunks * tile.columns // GROUP_SIZE), dtype=torch.float32)
-    shared = (
+    group_max = logits.new_empty((rows, chunks * tile.columns // GROUP_SIZE), dtype=torch.float32)
+    common_args = (
         logits, logits.stride(0), slots, len(temperature), positions, temperature, top_k, seeds,
-        peaks, scores, winners, groups,
+        chunk_max, scores, winners, group_max,
     )  # fmt: skip
-    options = {"VOCABULARY": vocabulary, "CHUNK": tile.columns, "num_warps": tile.warps}
-    scan_kernel[(rows, chunks)](*shared, **options, **runtime.launch_options)
+    options = {"VOCAB_SIZE": vocab_size, "CHUNK": tile.columns, "num_warps": tile.warps}
+    scan_kernel[(rows, chunks)](*common_args, **options, **runtime.launch_options)
     choose_kernel[(rows,)](
-        *shared, top_p, min_p, out,
-        CHUNK_COLUMNS=next_power_of_2(chunks), **options, **runtime.launch_options,
+        *common_args, top_p, min_p, out,
+        BLOCK_CHUNKS=next_power_of_2(chunks), **options, **runtime.launch_options,
     )  # fmt: skip
     return out

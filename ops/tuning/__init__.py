@@ -1,1 +1,1 @@
-"""Measured tiles: the sweep that finds them, their tables, and the policy that reads those."""
+"""Offline tile tuning: the sweep, the tables that it saves, and the policy that reads them."""

@@ -1,4 +1,4 @@
-"""The tiles that a sweep tries."""
+"""The candidate tiles that a sweep tries."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,19 +9,19 @@ from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
-# (columns, depth, warps)
-_ONE_ROW = [
+# For M = 1: (BLOCK_N, BLOCK_K, warps)
+_GEMV = [
     (4, 256, 1), (2, 512, 2), (4, 512, 2), (8, 512, 2), (8, 512, 4), (16, 512, 4), (2, 1024, 4),
     (4, 1024, 2), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (2, 2048, 8), (4, 2048, 4),
     (8, 256, 1), (8, 1024, 8), (16, 256, 2), (4, 512, 4),
 ]  # fmt: skip
-# (columns, depth, warps, stages, lanes)
-_NARROW = [
+# For M up to 16, and above: (BLOCK_N, BLOCK_K, warps, stages, split of a K step among warps)
+_SMALL_M = [
     (16, 256, 4, 4, 4), (16, 512, 4, 4, 4), (16, 1024, 8, 3, 8), (32, 256, 4, 4, 4),
     (32, 512, 4, 4, 4), (32, 256, 4, 5, 1), (64, 128, 4, 4, 1), (64, 256, 4, 4, 1),
     (128, 64, 4, 5, 1), (128, 128, 8, 4, 1),
 ]  # fmt: skip
-_WIDE = [
+_LARGER_M = [
     (16, 256, 4, 4, 4), (32, 256, 4, 4, 4), (32, 256, 4, 4, 1), (64, 64, 4, 6, 1),
     (64, 128, 4, 4, 1), (64, 128, 4, 6, 1), (64, 256, 4, 3, 1), (128, 64, 4, 4, 1),
     (128, 128, 8, 4, 1),
@@ -29,28 +29,29 @@ _WIDE = [
 
 
 def product_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
+    """Yield the matmul tiles to try for M up to `rows`."""
     if limits.arch == "interpreter":
-        columns, depth = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
-        yield ProductTile(rows, columns, depth, warps=1)
+        block_n, block_k = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
+        yield ProductTile(rows, block_n, block_k, warps=1)
         return
     if rows == 1:
-        yield from (ProductTile(1, *sizes) for sizes in _ONE_ROW if sizes[1] < 2 * shape.depth)
+        yield from (ProductTile(1, *sizes) for sizes in _GEMV if sizes[1] < 2 * shape.depth)
         return
     prefetches = (0, 256, 1024) if limits.dependent_launch else (0,)
     norms = (True, False) if shape.norm else (False,)
     for sizes, fused, prefetch in itertools.product(
-        _WIDE if rows > 16 else _NARROW, norms, prefetches
+        _LARGER_M if rows > 16 else _SMALL_M, norms, prefetches
     ):
         tile = ProductTile(rows, *sizes, prefetch=prefetch, fused_norm=fused)
-        buffers = (tile.stages - 1) * (tile.columns + rows) * tile.depth * shape.dtype.itemsize
-        if buffers <= 0.75 * limits.shared_memory:  # the rest is for the compiler's own use
+        stage_bytes = (tile.stages - 1) * (tile.columns + rows) * tile.depth * shape.dtype.itemsize
+        if stage_bytes <= 0.75 * limits.shared_memory:  # the rest is for the compiler's own use
             yield tile
 
 
 def attention_tiles(
     built_in: AttentionTile, shape: AttentionShape, limits: DeviceLimits
 ) -> list[AttentionTile]:
-    """The built-in tile's neighbours."""
+    """List the built-in tile's neighbours, each shrunk to fit the device."""
     if limits.arch == "interpreter":
         return [replace(built_in, keys=2 * built_in.keys)]
     tile, unlimited = built_in, replace(built_in, max_registers=None)

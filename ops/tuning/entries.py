@@ -1,4 +1,4 @@
-"""One entry of a table, to and from its JSON."""
+"""Serialising and parsing one entry of a tile table."""
 
 import functools
 import typing
@@ -11,7 +11,7 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ROW_CLASSES, AttentionShape, Pr
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
-# Each list of a table, with the types of its shapes and tiles, and its cases.
+# Each section of a table: its shape type, its tile type and its cases. "products" are matmuls.
 SECTIONS: dict[str, tuple[type, type, tuple[Any, ...]]] = {
     "products": (ProductShape, ProductTile, ROW_CLASSES),
     "attention": (AttentionShape, AttentionTile, ("decode", "prefill")),
@@ -20,7 +20,9 @@ _types_of = functools.cache(typing.get_type_hints)
 
 
 class Choice(NamedTuple):
-    tile: Any  # None leaves the work to torch's product, or to the built-in attention tile
+    """The outcome of tuning one shape and case."""
+
+    tile: Any  # None leaves the work to torch's matmul, or to the built-in attention tile
     speedup: float  # over that, when it was measured
 
 
@@ -36,7 +38,7 @@ def to_json(key: tuple[Any, Any], choice: Choice) -> dict[str, Any]:
 
 
 def parse_key(section: str, entry: Any) -> tuple[Any, Any]:
-    """Returns an entry's shape and case, or raises a ValueError that says what is wrong."""
+    """Return an entry's shape and case, or raise a ValueError that says what is wrong."""
     shape_type, _, cases = SECTIONS[section]
     if not isinstance(entry, dict) or not entry.keys() >= {"shape", "case"}:
         raise ValueError("it is no object with a shape and a case")
@@ -46,9 +48,9 @@ def parse_key(section: str, entry: Any) -> tuple[Any, Any]:
 
 
 def parse_choice(section: str, entry: dict[str, Any]) -> Choice:
-    """Returns an entry's choice, or raises a ValueError that says what is wrong."""
-    if odd := entry.keys() ^ {"shape", "case", "tile", "speedup"}:
-        raise ValueError(f"the fields {sorted(odd)} are missing or unknown")
+    """Return an entry's choice, or raise a ValueError that says what is wrong."""
+    if mismatched := entry.keys() ^ {"shape", "case", "tile", "speedup"}:
+        raise ValueError(f"the fields {sorted(mismatched)} are missing or unknown")
     if type(speedup := entry["speedup"]) not in (int, float):
         raise ValueError(f"its speedup is {speedup!r}, which is no number")
     tile = entry["tile"]
@@ -56,7 +58,7 @@ def parse_choice(section: str, entry: dict[str, Any]) -> Choice:
 
 
 def _build(part: str, kind: type, stored: Any) -> Any:
-    """Makes a shape or a tile of values that have exactly its fields' types: 8.0 is not 8."""
+    """Build a shape or a tile from JSON values of exactly its fields' types: 8.0 is not 8."""
     if not isinstance(stored, dict):
         raise ValueError(f"its {part} is {stored!r}, which is no object")
     types, values = _types_of(kind), {}

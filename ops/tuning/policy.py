@@ -14,7 +14,7 @@ from vllm_plugin.ops.tuning.table import Table
 
 
 class TunedTiles(WrappedTiles):
-    """The table's choice for the shapes that it has, and `base`'s for all else."""
+    """A policy that takes the table's tile for the shapes that it has, and `base`'s otherwise."""
 
     def __init__(self, base: TilePolicy, table: Table) -> None:
         super().__init__(base)
@@ -38,14 +38,14 @@ class TunedTiles(WrappedTiles):
         if choice is None or choice.tile is None:
             return None
         tile = fit_attention_tile(choice.tile, shape, limits)
-        if 16 * tile.warps > tile.rows:  # Warps share rows, and pass weights through shared memory.
-            weights = tile.rows * tile.keys * shape.dtype.itemsize
-            limits = replace(limits, shared_memory=limits.shared_memory - weights)
+        if 16 * tile.warps > tile.rows:  # Warps share rows, so P = softmax(S) is in shared memory.
+            p_bytes = tile.rows * tile.keys * shape.dtype.itemsize
+            limits = replace(limits, shared_memory=limits.shared_memory - p_bytes)
         return fit_attention_tile(tile, shape, limits)
 
 
 class _ShippedTiles(TunedTiles):
-    """A product that was not measured takes the choice for the nearest of its kind that was."""
+    """A shipped table's policy: an untuned matmul takes the nearest tuned one's of its kind."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(TilePolicy(), table)
@@ -62,13 +62,15 @@ class _ShippedTiles(TunedTiles):
             ratios = other.columns / shape.columns, other.depth / shape.depth
             return math.hypot(*map(math.log, ratios))
 
-        products = self.table.products
-        alike = [other for other, most in products if most == rows and kind(other) == kind(shape)]
-        return products[min(alike, key=distance), rows].tile if alike else None
+        matmuls = self.table.products
+        same_kind = [
+            other for other, bucket in matmuls if bucket == rows and kind(other) == kind(shape)
+        ]
+        return matmuls[min(same_kind, key=distance), rows].tile if same_kind else None
 
 
 @functools.cache
 def built_in_tiles(limits: DeviceLimits) -> TilePolicy:
-    """With the table that the plugin ships for this architecture, if there is one."""
+    """Return the default policy, with the table shipped for this architecture if there is one."""
     path = Path(__file__).with_name(f"{limits.arch}.json")
     return _ShippedTiles(Table.load(path)) if path.exists() else TilePolicy()

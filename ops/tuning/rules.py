@@ -1,4 +1,4 @@
-"""What the kernels ask of a tile. A table's tiles must meet this, and so must a sweep's."""
+"""The kernels' constraints on a tile, which stored tiles and a sweep's candidates must meet."""
 
 from collections.abc import Container, Iterator
 from typing import Any
@@ -10,28 +10,28 @@ from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
 _WARPS, _STAGES = doublings(1, 16), range(1, 9)
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536
-_OTHER_REGISTERS = 32  # that a thread needs beside its sums
+_OTHER_REGISTERS = 32  # that a thread needs beside its accumulators
 
 
 def tile_fault(shape: Any, case: Any, tile: Any, limits: DeviceLimits) -> str | None:
-    """Says why the tile cannot serve this shape and case on this device, or returns None."""
-    faults = _product_faults if isinstance(shape, ProductShape) else _attention_faults
+    """Return why the tile cannot serve this shape and case on this device, or None if it can."""
+    faults = _matmul_faults if isinstance(shape, ProductShape) else _attention_faults
     return next(faults(shape, case, tile, limits), None)
 
 
-def _outside(tile: Any, **allowed: Container[Any]) -> Iterator[str]:
+def _range_faults(tile: Any, **allowed: Container[Any]) -> Iterator[str]:
     for name, values in allowed.items():
         if (value := getattr(tile, name)) not in values:
             wanted = f"from {values[0]} to {values[-1]}" if isinstance(values, range) else values
             yield f"its tile has {name} {value}, and the kernel takes {wanted}"
 
 
-def _product_faults(
-    shape: ProductShape, most_rows: int, tile: ProductTile, limits: DeviceLimits
+def _matmul_faults(
+    shape: ProductShape, max_m: int, tile: ProductTile, limits: DeviceLimits
 ) -> Iterator[str]:
-    yield from _outside(
+    yield from _range_faults(
         tile,
-        rows=[rows for rows in ROW_CLASSES if rows >= most_rows],
+        rows=[rows for rows in ROW_CLASSES if rows >= max_m],
         columns=doublings(1 + shape.gated if tile.rows == 1 else 16, 1024),
         depth=doublings(16, 4096),
         warps=_WARPS,
@@ -39,26 +39,29 @@ def _product_faults(
         lanes=doublings(1, min(max(tile.depth // 16, 1), 16)),
         prefetch=range(1 << 20),
     )
-    # fp32 sums that a program holds. Triton has no larger tensor than 2**20.
-    sums = tile.columns * (tile.depth if tile.rows == 1 else tile.rows * tile.lanes)
+    # fp32 accumulators that a program holds. Triton has no larger tensor than 2**20.
+    accumulators = tile.columns * (tile.depth if tile.rows == 1 else tile.rows * tile.lanes)
     if limits.arch == "interpreter":
-        if max(sums, tile.columns * tile.depth) > 1 << 20:
+        if max(accumulators, tile.columns * tile.depth) > 1 << 20:
             yield "its tile is larger than Triton's largest tensor"
         return
-    if sums > 128 * 32 * tile.warps:
-        yield f"its tile's sums do not fit the registers of {tile.warps} warps"
-    # Shared memory holds the pipeline's stages, and then the sums on their way to another layout.
-    staged = tile.stages * (tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
-    if (needed := max(staged * (tile.rows > 1), 4 * sums)) > limits.shared_memory:
+    if accumulators > 128 * 32 * tile.warps:
+        yield f"its tile's accumulators do not fit the registers of {tile.warps} warps"
+    # Shared memory holds the pipeline's stages, then the accumulators' layout conversion.
+    stage_bytes = tile.stages * (tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
+    if (needed := max(stage_bytes * (tile.rows > 1), 4 * accumulators)) > limits.shared_memory:
         yield f"its tile may need {needed} bytes of shared memory, of {limits.shared_memory}"
 
 
 def _attention_faults(
     shape: AttentionShape, name: str, tile: AttentionTile, limits: DeviceLimits
 ) -> Iterator[str]:
-    """Leaves out the pipeline's shared memory, since `TunedTiles` shrinks a tile to fit that."""
+    """Yield an attention tile's violations.
+
+    The pipeline's shared memory is not checked, since `TunedTiles` shrinks a tile to fit that.
+    """
     on_nvidia = limits.arch.startswith("sm_")
-    yield from _outside(
+    yield from _range_faults(
         tile,
         rows=doublings(16, MAX_DECODE_ROWS if name == "decode" else 256),
         keys=doublings(16, 256),
@@ -70,13 +73,15 @@ def _attention_faults(
     )
     registers = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (32 * tile.warps))
     if tile.max_registers is not None:
-        yield from _outside(tile, max_registers=range(64, registers + 1) if on_nvidia else [None])
+        yield from _range_faults(
+            tile, max_registers=range(64, registers + 1) if on_nvidia else [None]
+        )
         registers = tile.max_registers
     columns = max(tile.keys, shape.tile_columns[2])
-    sums = tile.rows * columns // (32 * tile.warps)  # in each thread
-    if limits.arch == "sm_90" and tile.rows >= 64:  # One wgmma sums up to 64 by 256.
-        sums = max(sums, min(columns, 256) // 2)
-    if on_nvidia and sums + _OTHER_REGISTERS > registers:
-        yield f"its tile's sums do not fit {registers} registers"
+    accumulators = tile.rows * columns // (32 * tile.warps)  # in each thread
+    if limits.arch == "sm_90" and tile.rows >= 64:  # One wgmma accumulates up to 64 by 256.
+        accumulators = max(accumulators, min(columns, 256) // 2)
+    if on_nvidia and accumulators + _OTHER_REGISTERS > registers:
+        yield f"its tile's accumulators do not fit {registers} registers"
     if 4 * tile.rows * shape.tile_columns[2] > limits.shared_memory:
-        yield "its tile's results do not fit shared memory"
+        yield "its tile's outputs do not fit shared memory"

@@ -1,4 +1,4 @@
-"""Trying tiles on the device, and keeping the fastest that gives right answers."""
+"""The tuning sweep: time candidate tiles on the device, and keep the fastest correct one."""
 
 import statistics
 from dataclasses import dataclass, replace
@@ -16,12 +16,12 @@ from vllm_plugin.ops.tuning.policy import TunedTiles
 from vllm_plugin.ops.tuning.rules import tile_fault
 from vllm_plugin.ops.tuning.table import Choice, Table
 from vllm_plugin.ops.tuning.timing import seconds_for
-from vllm_plugin.ops.tuning.trials import AttentionTrial, ProductTrial
+from vllm_plugin.ops.tuning.trials import AttentionTrial, MatmulTrial
 
-# A shape, with the most rows of a product or the name of an attention pass.
+# A shape, with a matmul's M bucket or the name of an attention pass.
 Case = tuple[Any, Any]
 # A smaller gain than this is within the noise, and the default stays.
-_LEAST_SPEEDUP = 1.01
+_MIN_SPEEDUP = 1.01
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Outcome:
 
 
 class Sweep:
+    """The candidate tiles of each case, to precompile and then to time."""
+
     def __init__(self, runtime: Runtime, device: torch.device, cases: list[Case]) -> None:
         self.runtime, self.device = runtime, device
         self.tiles = {case: self._candidates(*case) for case in cases}
@@ -51,22 +53,26 @@ class Sweep:
         table = Table("", "", "", products=only, attention=only)
         return replace(self.runtime, tiles=TunedTiles(self.runtime.tiles, table))
 
-    def _trial(self, case: Case, device: torch.device) -> ProductTrial | AttentionTrial:
-        kind = ProductTrial if isinstance(case[0], ProductShape) else AttentionTrial
+    def _trial(self, case: Case, device: torch.device) -> MatmulTrial | AttentionTrial:
+        kind = MatmulTrial if isinstance(case[0], ProductShape) else AttentionTrial
         return kind(*case, device)
 
     def precompile(self) -> Precompilation:
+        """Start compiling every candidate's kernels, and the defaults'."""
         launches = []
         for case, tiles in () if interpreter.is_on() else self.tiles.items():
             trial = self._trial(case, torch.device("meta"))
             for tile in None, *tiles:
-                with noting_launches(self._with_tile(case, tile)) as noted:
+                with noting_launches(self._with_tile(case, tile)) as recorded:
                     trial.launch()
-                launches += noted
+                launches += recorded
         return Precompilation(launches, self.device)
 
     def run(self, case: Case) -> Outcome:
-        """On a GPU, call this on a stream other than the default, where graphs can be captured."""
+        """Check and time a case's candidates.
+
+        On a GPU, call this on a stream other than the default, where CUDA graphs can be captured.
+        """
         trial = self._trial(case, self.device)
 
         def seconds() -> float:
@@ -88,5 +94,5 @@ class Sweep:
             except AssertionError as error:
                 wrong[tile] = str(error)
         best = max(speedups, key=speedups.__getitem__, default=None)
-        wins = best is not None and speedups[best] >= _LEAST_SPEEDUP
+        wins = best is not None and speedups[best] >= _MIN_SPEEDUP
         return Outcome(Choice(best, speedups[best]) if wins else Choice(None, 1.0), speedups, wrong)

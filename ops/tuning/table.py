@@ -1,4 +1,4 @@
-"""A card's measured tiles, and their file. docs/tuning.md describes the format."""
+"""A card's tuned tiles, and their file. docs/tuning.md describes the format."""
 
 import contextlib
 import hashlib
@@ -31,34 +31,38 @@ class IgnoredEntry(NamedTuple):
 
 @dataclass
 class Table:
+    """The tuned matmul (`products`) and attention tiles of one card."""
+
     card: str
     arch: str
     triton: str
-    products: dict[tuple[ProductShape, int], Choice] = field(default_factory=dict)  # by most rows
+    products: dict[tuple[ProductShape, int], Choice] = field(default_factory=dict)  # by M bucket
     attention: dict[tuple[AttentionShape, str], Choice] = field(default_factory=dict)  # by pass
     # These are never used, and are saved as they were read.
     ignored: list[IgnoredEntry] = field(default_factory=list)
     unknown_fields: dict[str, Any] = field(default_factory=dict)
 
     def record(self, key: tuple[Any, Any], choice: Choice) -> None:
-        """Replaces whatever the table has for this shape and case."""
+        """Replace whatever the table has for this shape and case."""
         entries = self.products if isinstance(key[0], ProductShape) else self.attention
         entries[key] = choice
         self.ignored = [each for each in self.ignored if each.key != key]
 
     def save(self, path: Path) -> None:
-        """Writes the table. A reader, or a crash, finds the old file or the new, whole."""
+        """Write the table atomically: a reader, or a crash, finds the old file or the new."""
         content: dict[str, Any] = {"card": self.card, "arch": self.arch, "triton": self.triton}
         for section in SECTIONS:
             content[section] = [to_json(key, c) for key, c in getattr(self, section).items()]
             content[section] += [each.entry for each in self.ignored if each.section == section]
         content |= self.unknown_fields
         text = json.dumps({"version": VERSION, "sha256": _digest(content), **content})
-        _replace(Path(os.path.realpath(path)), text.replace('{"shape"', '\n{"shape"') + "\n")
+        _write_atomically(
+            Path(os.path.realpath(path)), text.replace('{"shape"', '\n{"shape"') + "\n"
+        )
 
     @classmethod
     def load(cls, path: Path, limits: DeviceLimits | None = None) -> "Table":
-        """Reads a table. With `limits`, it must also suit that device, and so must each tile."""
+        """Read a table. With `limits`, it must also suit that device, and so must each tile."""
         content = _read(path)
         table = cls(content.pop("card"), content.pop("arch"), content.pop("triton"))
         limits = limits or DeviceLimits(table.arch, shared_memory=1 << 30, multiprocessors=1)
@@ -66,11 +70,11 @@ class Table:
             raise DamagedTableError(f"it is for {table.arch}, and this device is {limits.arch}")
         for section in SECTIONS:
             for entry in content.pop(section):
-                table._take(section, entry, limits)
+                table._load_entry(section, entry, limits)
         table.unknown_fields = content
         return table
 
-    def _take(self, section: str, entry: Any, limits: DeviceLimits) -> None:
+    def _load_entry(self, section: str, entry: Any, limits: DeviceLimits) -> None:
         entries, key = getattr(self, section), None
         try:
             key = parse_key(section, entry)
@@ -89,7 +93,7 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Returns the fields that the checksum covers."""
+    """Read and verify a table's file, and return the fields that the checksum covers."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise DamagedTableError("it is not a file")
@@ -108,20 +112,20 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _replace(path: Path, text: str) -> None:
-    """Gives the file new content in one step, and keeps its mode and, where allowed, its owner."""
+def _write_atomically(path: Path, text: str) -> None:
+    """Replace the file's content atomically, keeping its mode and, where allowed, its owner."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
-        with draft.open("x") as file:
+        with temporary.open("x") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
             old = path.stat()
             with contextlib.suppress(OSError):
-                draft.chmod(stat.S_IMODE(old.st_mode))
-                os.chown(draft, old.st_uid, old.st_gid)
-        draft.replace(path)
+                temporary.chmod(stat.S_IMODE(old.st_mode))
+                os.chown(temporary, old.st_uid, old.st_gid)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -10,7 +10,10 @@ _ROUNDS = 5
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:
-    """The median of a few runs. On a GPU they are graph replays, so Python's time is left out."""
+    """Return the median time of a few runs.
+
+    On a GPU they are CUDA graph replays, so Python's time is left out.
+    """
     if device.type != "cuda":
         start = time.perf_counter()
         work()
@@ -22,9 +25,9 @@ def seconds_for(work: Callable[[], object], device: torch.device) -> float:
         work()
     finally:
         graph.capture_end()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
+    for event in events:
         graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1000
+        event.record()
+    events[-1].synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1000

@@ -1,4 +1,4 @@
-"""What a sweep runs for one shape: a check of the answer, and work that is timed."""
+"""What a sweep runs for one shape: a correctness check, and the workloads that are timed."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,48 +13,48 @@ from vllm_plugin.ops.attention.samples import PagedBatch, assert_attention_close
 from vllm_plugin.ops.samples import assert_product_close
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
 
-# Layers take turns over this much memory, several times any L2, as a model's layers do.
+# Launches cycle through layers of this much memory, several times any L2, as a model's do.
 _WORKING_SET = 192 << 20
-# In a shorter graph, its own launch would hide what dependent launch gains.
-_LEAST_CHAIN = 16
+# With fewer kernels, a CUDA graph's own launch would hide what PDL gains.
+_MIN_LAUNCHES = 16
 
 
-def _layers(size: int, device: torch.device) -> int:
+def _num_layers(size: int, device: torch.device) -> int:
     return min(max(ceil_div(_WORKING_SET, size), 2), 48) if device.type == "cuda" else 1
 
 
-class ProductTrial:
+class MatmulTrial:
     def __init__(self, shape: ProductShape, rows: int, device: torch.device) -> None:
         def randn(*size: int, std: float = 1.0) -> torch.Tensor:
             values = torch.empty(size, dtype=shape.dtype, device=device)
             return values if values.is_meta else values.normal_(0, std)
 
-        layers = _layers(shape.columns * shape.depth * shape.dtype.itemsize, device)
+        layers = _num_layers(shape.columns * shape.depth * shape.dtype.itemsize, device)
         self.weights = randn(layers, shape.columns, shape.depth, std=shape.depth**-0.5).unbind()
         self.x = randn(rows, shape.depth)
         self.options: dict[str, Any] = {
             "norm_weight": randn(shape.depth) if shape.norm else None,
             "activation": "silu" if shape.gated else None,
-            # In a decoder, that is where a product without either goes.
+            # In a decoder, a matmul with neither norm nor gate adds to the residual.
             "add_to": None if shape.norm or shape.gated else randn(rows, shape.columns),
         }
         self._expected: torch.Tensor | None = None
         add_to = self.options["add_to"]
-        self._addend = None if add_to is None else add_to.clone()
+        self._residual = None if add_to is None else add_to.clone()
 
     def launch(self, layer: int = 0) -> torch.Tensor:
         return ops.linear(self.x, self.weights[layer], settled_weight=True, **self.options)
 
     def check(self) -> None:
-        if self._addend is not None:
-            self.options["add_to"].copy_(self._addend)
+        if self._residual is not None:
+            self.options["add_to"].copy_(self._residual)
         if self._expected is None:
             self._expected = reference.linear(self.x, self.weights[0], **self.options)
         assert_product_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
 
     def workloads(self) -> list[Callable[[], object]]:
         layers = len(self.weights)
-        launches = layers * ceil_div(_LEAST_CHAIN, layers) if self.x.is_cuda else layers
+        launches = layers * ceil_div(_MIN_LAUNCHES, layers) if self.x.is_cuda else layers
         return [lambda: [self.launch(index % layers) for index in range(launches)]]
 
 
@@ -96,7 +96,9 @@ class AttentionTrial:
         first = self._batch(requests)
         cache = torch.cat([first.k_cache, first.v_cache], dim=3)
         sizes = [self.shape.head_size, self.shape.value_size]
-        copies = (cache.clone().split(sizes, 3) for _ in range(_layers(cache.nbytes, self.device)))
+        copies = (
+            cache.clone().split(sizes, 3) for _ in range(_num_layers(cache.nbytes, self.device))
+        )
         return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
     def workloads(self) -> list[Callable[[], object]]:

@@ -10,7 +10,7 @@ from vllm_plugin.ops.tiles import MergeTile, TilePolicy
 
 @pytest.fixture(autouse=True)
 def fresh_memory_is_poisoned(monkeypatch):
-    """An element that a kernel fails to write, or reads before it is written, shows as NaN."""
+    """Fill fresh memory with NaN, to expose what a kernel fails to write or reads too early."""
 
     def poisoning(allocate):
         def allocate_poisoned(*args, **kwargs):
@@ -27,19 +27,19 @@ def fresh_memory_is_poisoned(monkeypatch):
 
 
 class SplittingTiles(TilePolicy):
-    """Small enough that short sequences take several tiles, turns and parts."""
+    """Tiles so small that short sequences take several work tiles, K steps and KV splits."""
 
     def __init__(self, gluon):
         self.small = {"keys": 32, "min_split": 32, "programs": 1}
         self.small |= {} if gluon else {"hopper_keys": 0}
-        self.most_rows = 128 if gluon else 64
+        self.max_rows = 128 if gluon else 64
 
     def decode(self, shape, query_len, limits):
         return replace(super().decode(shape, query_len, limits), **self.small)
 
     def prefill(self, shape, limits):
         tile = super().prefill(shape, limits)
-        return replace(tile, rows=min(tile.rows, self.most_rows), **self.small)
+        return replace(tile, rows=min(tile.rows, self.max_rows), **self.small)
 
     def shared(self, shape, limits):
         tile = super().shared(shape, limits)
@@ -62,7 +62,10 @@ def splitting():
 
 @pytest.fixture(params=["chosen", "splitting", *["splitting in Gluon"] * ON_GPU])
 def either_tiles(request):
-    """On Hopper, the chosen tiles take the Gluon kernel where it has a form for the layer."""
+    """Run with the default tiles and with `SplittingTiles`.
+
+    On Hopper, the default tiles take the Gluon kernel where it supports the layer.
+    """
     if request.param == "chosen":
         yield
     else:

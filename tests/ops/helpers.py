@@ -17,7 +17,7 @@ def ints(values, dtype=torch.int32):
 
 
 def far_apart(rows, *shape, dtype=torch.bfloat16):
-    """Random rows, the last of which starts beyond 2**31 elements. The gaps are never touched."""
+    """Make random rows, the last starting beyond 2**31 elements. The gaps are never touched."""
     stride = 2**31 // (rows - 1) + 1024
     inner = torch.zeros(shape, device="meta")
     memory = torch.empty(stride * (rows - 1) + inner.numel(), dtype=dtype, device=DEVICE)
@@ -30,6 +30,7 @@ def batch_of(requests, **layer):
 
 
 def check_attention(batch, **options):
+    """Run `paged_attention`, compare it with the reference, and return its output."""
     out = ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, **options)
     options = {k: v for k, v in options.items() if k not in ("plan", "out", "k_scale", "v_scale")}
     expected = reference.paged_attention(*batch.tensors, scale=batch.scale, **options)

@@ -16,7 +16,7 @@ def add(x_ptr):
 
 
 @triton.jit
-def narrow(x_ptr, out_ptr):
+def downcast(x_ptr, out_ptr):
     tl.store(out_ptr, tl.load(x_ptr).to(tl.bfloat16))
 
 
@@ -65,7 +65,7 @@ if __name__ == "__main__":
     bf16 = torch.tensor([1.5, 2.0], dtype=torch.bfloat16)
     works = {
         "bf16_sum": gives(3.5, add, bf16.clone()),
-        "bf16_rounding": gives(1 + 2**-7, narrow, torch.tensor([1 + 0.75 * 2**-7]), bf16.clone()),
+        "bf16_rounding": gives(1 + 2**-7, downcast, torch.tensor([1 + 0.75 * 2**-7]), bf16.clone()),
         "scalar_mask": gives(2, under_a_scalar_mask, torch.ones(2)),
         "loop_variable": gives(2, count, torch.zeros(1)),
         "late_switch": gives(2, total, torch.ones(2)),

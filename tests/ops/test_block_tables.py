@@ -25,11 +25,13 @@ def make_tables(steps_in_flight=2):
 
 
 def gather(tables, batch, padding=0):
-    """`batch` is (slot, query length, sequence length) for each request."""
-    slots, query_lens, seq_lens = zip(*batch, strict=True)
+    """Gather a batch of (request index, query length, sequence length), and count its tokens."""
+    req_indices, query_lens, seq_lens = zip(*batch, strict=True)
     starts = [0, *itertools.accumulate(query_lens)]
     tables.slot_mappings.fill_(-7)
-    tables.gather(ints(slots, torch.int64), ints(starts), ints(seq_lens), starts[-1] + padding)
+    tables.gather(
+        ints(req_indices, torch.int64), ints(starts), ints(seq_lens), starts[-1] + padding
+    )
     return starts[-1] + padding
 
 
@@ -37,11 +39,11 @@ def check_step(tables, blocks, batch, padding=0):
     tokens = gather(tables, batch, padding)
     for group, size in enumerate(BLOCK_SIZES):
         expected = []
-        for row, (slot, query_len, seq_len) in enumerate(batch):
-            if slot < 0:
+        for row, (req_idx, query_len, seq_len) in enumerate(batch):
+            if req_idx < 0:
                 expected += [-1] * query_len
                 continue
-            ids, needed = blocks[slot][group], -(-seq_len // size)
+            ids, needed = blocks[req_idx][group], -(-seq_len // size)
             assert tables.batch_tables[group][row, :needed].tolist() == ids[:needed]
             positions = range(seq_len - query_len, seq_len)
             expected += [ids[at // size] * size + at % size for at in positions]
@@ -49,25 +51,25 @@ def check_step(tables, blocks, batch, padding=0):
         assert written == [*expected, *[-1] * padding, -7]
 
 
-def test_a_random_life_of_requests():
-    """Block ids are large enough for cache slots to pass 32 bits."""
+def test_random_admissions_and_appends_give_the_right_tables_and_slots():
+    """Block ids are large enough for KV-cache slots to pass 32 bits."""
     generator, tables = random.Random(0), make_tables()
     blocks, lengths = {}, {}
     for _ in range(25):
         batch = []
-        for slot in generator.sample(range(4), generator.randint(1, 3)):
-            if slot not in blocks or lengths[slot] > 21_000 or generator.random() < 0.2:
-                tables.assign(slot)
-                blocks[slot], lengths[slot] = [[], []], generator.choice([0, 48, 17_000])
+        for req_idx in generator.sample(range(4), generator.randint(1, 3)):
+            if req_idx not in blocks or lengths[req_idx] > 21_000 or generator.random() < 0.2:
+                tables.assign(req_idx)
+                blocks[req_idx], lengths[req_idx] = [[], []], generator.choice([0, 48, 17_000])
             query_len = generator.choice([1, 1, 1, 30, 1100])
-            lengths[slot] += query_len
+            lengths[req_idx] += query_len
             new = [
-                generator.sample(range(2**31), -(-lengths[slot] // size) - len(held))
-                for size, held in zip(BLOCK_SIZES, blocks[slot], strict=True)
+                generator.sample(range(2**31), -(-lengths[req_idx] // size) - len(held))
+                for size, held in zip(BLOCK_SIZES, blocks[req_idx], strict=True)
             ]
-            tables.append(slot, new)
-            blocks[slot] = [held + ids for held, ids in zip(blocks[slot], new, strict=True)]
-            batch.append((slot, query_len, lengths[slot]))
+            tables.append(req_idx, new)
+            blocks[req_idx] = [held + ids for held, ids in zip(blocks[req_idx], new, strict=True)]
+            batch.append((req_idx, query_len, lengths[req_idx]))
         tables.announce_owners()
         check_step(tables, blocks, [*batch, (-1, 1, 0)], padding=generator.choice([0, 5]))
 
@@ -78,7 +80,7 @@ def test_a_step_that_runs_late_still_reads_its_own_requests_blocks(steps_in_flig
     tables.assign(1)
     tables.append(1, [[11, 12], [13]])
     tables.announce_owners()
-    # The host goes on to later steps. Their announcements queue behind the step under test.
+    # The host goes on to later steps. Their generations are copied behind the step under test.
     for later in range(steps_in_flight - 1):
         tables.assign(1)
         tables.append(1, [[90 + later] * 2, [99]])
@@ -101,20 +103,20 @@ def test_a_row_cannot_overflow_into_the_next_group():
         make_tables().append(0, [[1] * 1501, []])
 
 
-def test_a_decode_steps_two_ends_advance_real_rows_alone():
+def test_begin_and_end_decode_advance_requests_and_skip_padding():
     results, on_device = shared_integers((2, 3), torch.device(DEVICE))
-    history = ints([[1, 2, 0], [3, 4, 5], [6, 0, 0]])
+    token_ids = ints([[1, 2, 0], [3, 4, 5], [6, 0, 0]])
     last, computed = ints([2, 5, 6], torch.int64), ints([1, 2, 0])
-    state = DecodeState(last, computed, ints([2, 3, 1]), history, ints([1]), on_device)
-    slots = ints([1, -1, 0], torch.int64)
-    tokens, positions, seq_lens = slots + 99, slots + 99, ints([99] * 3)
-    begin_decode(state, slots, tokens, positions, seq_lens)
+    state = DecodeState(last, computed, ints([2, 3, 1]), token_ids, ints([1]), on_device)
+    req_indices = ints([1, -1, 0], torch.int64)
+    tokens, positions, seq_lens = req_indices + 99, req_indices + 99, ints([99] * 3)
+    begin_decode(state, req_indices, tokens, positions, seq_lens)
     assert [tokens.tolist(), positions.tolist(), seq_lens.tolist()] == [
         [5, 0, 2],
         [2, 0, 1],
         [3, 0, 2],
     ]
-    end_decode(state, slots, ints([70, 80, 90], torch.int64))
-    assert history.tolist() == [[1, 2, 90], [3, 4, 5], [6, 0, 0]]  # the second row was full
+    end_decode(state, req_indices, ints([70, 80, 90], torch.int64))
+    assert token_ids.tolist() == [[1, 2, 90], [3, 4, 5], [6, 0, 0]]  # the second row was full
     assert [part.tolist() for part in state[:3]] == [[90, 70, 6], [2, 3, 0], [3, 4, 1]]
     assert results.tolist() == [[70, 0, 90], [0, 0, 0]]

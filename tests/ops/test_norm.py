@@ -25,8 +25,8 @@ def test_rms_norm_equals_the_reference(shape, dtype, offset):
 def test_add_rms_norm_gives_the_norm_and_the_sum(dtype, rows, width):
     x, residual = randn(rows, width, dtype=dtype), randn(rows, width, dtype=dtype)
     weight, exact_sum = randn(width, dtype=dtype), x.double() + residual.double()
-    out, total = ops.add_rms_norm(x, residual, weight, 1e-6)
-    assert_rounded(total, exact_sum)
+    out, residual_out = ops.add_rms_norm(x, residual, weight, 1e-6)
+    assert_rounded(residual_out, exact_sum)
     assert_rounded(out, reference.rms_norm(exact_sum, weight, 1e-6))
     assert torch.equal(x.double() + residual.double(), exact_sum)
 
@@ -46,7 +46,7 @@ def test_a_row_of_zeros_stays_zero():
     assert not ops.rms_norm(0 * randn(2, 64), randn(64), 1e-6).any()
 
 
-def test_heads_cut_from_one_projection():
+def test_heads_sliced_from_one_projection():
     q, residual, weight = randn(5, 12, 64)[:, 2:6], randn(5, 9, 80)[:, :4, :64], randn(64)
     assert_rounded(ops.rms_norm(q, weight, 1e-6), reference.rms_norm(q, weight, 1e-6))
     out, _ = ops.add_rms_norm(q, residual, weight, 1e-6)

@@ -25,7 +25,7 @@ def test_rotates_q_and_k_in_place_and_leaves_v(head_size, rotary_dim, neox, dtyp
     assert torch.equal(qkv[:, 7:], before[:, 7:])
 
 
-def test_a_quarter_turn_by_hand():
+def test_a_rotation_by_90_degrees():
     table = torch.tensor([[0.0, 0.0, 1.0, 1.0]], device=DEVICE)
     for neox, expected in (True, [-3, -4, 1, 2, 5]), (False, [-2, 1, -4, 3, 5]):
         q = torch.tensor([[[1.0, 2, 3, 4, 5]]], device=DEVICE)
@@ -47,7 +47,7 @@ def test_token_offsets_that_pass_32_bits():
 @pytest.mark.parametrize(("head_size", "rotary_dim"), SIZES)
 @settings(max_examples=4)
 @given(st.lists(st.integers(-6, 31), unique=True, min_size=1))
-def test_fused_equals_norm_then_rotation_then_write(
+def test_fused_equals_norm_then_rope_then_cache_write(
     head_size, rotary_dim, dtype, neox, normed, slots
 ):
     slots = ints(slots, torch.int64).clamp(min=-1)

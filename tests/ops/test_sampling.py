@@ -78,17 +78,17 @@ def chi_squared_p_value(tokens, probabilities):
 @pytest.mark.parametrize("setting", FILTERS)
 @pytest.mark.parametrize("varying", ["seeds", "positions"])
 def test_frequencies_follow_the_exact_distribution(setting, varying):
-    """The interpreter affords few draws, so there the reference, which equals it, gives more."""
+    """The interpreter affords few samples, so the reference, which equals it, gives more."""
     logits = torch.linspace(1.5, -1.5, 12, device=DEVICE)[torch.randperm(12)]
     exact = reference.filtered_probabilities(logits, *setting)
 
-    def draw(sample, count):
+    def take_samples(sample, count):
         given = arguments([setting] * count, torch.full((count,), 7, device=DEVICE))
         given[varying] = torch.arange(count, device=DEVICE)
         return sample(logits.expand(count, -1), **given)
 
-    many = draw(ops.sample, 200_000) if ON_GPU else draw(reference.sample, 5000)
-    few = draw(ops.sample, 150)
+    many = take_samples(ops.sample, 200_000) if ON_GPU else take_samples(reference.sample, 5000)
+    few = take_samples(ops.sample, 150)
     assert torch.equal(few, many[:150])
     assert chi_squared_p_value(few, exact) > 1e-3
     assert chi_squared_p_value(many, exact) > 1e-3
@@ -114,7 +114,7 @@ def test_frequencies_follow_the_exact_distribution(setting, varying):
     ],
 )
 @pytest.mark.parametrize("best", [1, 0, -3])
-def test_ties_at_an_edge_go_to_the_lowest_ids(small_chunks, setting, kept, best):
+def test_ties_at_a_cutoff_go_to_the_lowest_ids(small_chunks, setting, kept, best):
     logits = torch.full((24, 600), -900.0, device=DEVICE)
     logits[:, [5, 300, 301]], logits[:, [2, 270, 280, 599]] = best, best - 1
     logits[:, 5] *= -1 if best == 0 else 1  # minus zero ties with zero
@@ -139,7 +139,7 @@ def test_a_vanishing_temperature_gives_the_best_token(small_chunks, temperature)
 
 
 @pytest.mark.parametrize("temperature", [1e30, 3e38, torch.inf])
-def test_a_huge_temperature_draws_evenly_from_the_best_ranked(small_chunks, temperature):
+def test_a_huge_temperature_samples_uniformly_from_the_best_ranked(small_chunks, temperature):
     logits = randn(5, 600, dtype=torch.float32)
     logits[:, ::2] = -torch.inf
     filters = [(0, 1, 0), (7, 1, 0), (0, 0.105, 0), (0, 1, 0.5), (2**30, 1, 0)]
@@ -147,7 +147,7 @@ def test_a_huge_temperature_draws_evenly_from_the_best_ranked(small_chunks, temp
 
 
 @pytest.mark.parametrize("best", [3e38, torch.inf])
-def test_logits_that_overflow_share_the_draws(small_chunks, best):
+def test_logits_that_overflow_share_the_probability(small_chunks, best):
     logits = randn(16, 600, dtype=torch.float32)
     logits[:, [3, 590]], logits[:, 1], logits[:, 2] = best, 2e38, -3e38
     assert set(check(logits, [(0.5, 0, 1, 0), (0.5, 9, 0.9, 0.1)] * 8).tolist()) == {3, 590}
@@ -160,19 +160,21 @@ def test_a_row_gives_the_same_token_alone_and_in_any_batch():
     for order in [3], [5, 0, 2], [4, 4, 1]:
         part = {name: values[order] for name, values in given.items()}
         assert torch.equal(ops.sample(logits[order], **part), together[order])
-        by_slot = {**given, "positions": part["positions"], "slots": ints(order, torch.int64)}
-        assert torch.equal(ops.sample(logits[order], **by_slot), together[order])
+        by_index = {**given, "positions": part["positions"], "slots": ints(order, torch.int64)}
+        assert torch.equal(ops.sample(logits[order], **by_index), together[order])
 
 
-@pytest.mark.parametrize("slot", [-1, -2, 1, 2**40])
-def test_a_row_without_a_slot_is_greedy(slot):
+@pytest.mark.parametrize("req_idx", [-1, -2, 1, 2**40])
+def test_a_row_whose_request_index_is_out_of_range_is_greedy(req_idx):
     logits, given = randn(1, 500), arguments([(9, 0, 1, 0)] * 4)
     given = {name: values[2:3] for name, values in given.items()}
-    assert ops.sample(logits, **given, slots=ints([slot], torch.int64)) == logits.float().argmax()
+    assert (
+        ops.sample(logits, **given, slots=ints([req_idx], torch.int64)) == logits.float().argmax()
+    )
 
 
 @pytest.mark.parametrize("setting", [GREEDY, *FILTERS])
-def test_rows_of_bad_numbers_give_a_token_in_range(small_chunks, setting):
+def test_rows_of_nan_and_infinity_give_a_token_in_range(small_chunks, setting):
     logits = randn(6, 600, dtype=torch.float32)
     logits[0], logits[1], logits[2, 400] = torch.nan, -torch.inf, torch.inf
     logits[3], logits[4], logits[5] = torch.nan, -torch.inf, -3.3e38
@@ -191,7 +193,7 @@ def test_rows_that_are_views_beyond_32_bits():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("count", [1, 300])
-def test_log_probabilities_and_ranks(small_chunks, dtype, count):
+def test_logprobs_and_ranks(small_chunks, dtype, count):
     logits = 5 * randn(3, 1001, dtype=dtype) + 1000
     logits[1, :500] = -torch.inf
     tokens = torch.randint(1001, (3, count + 2), device=DEVICE)[:, 2:]
@@ -210,7 +212,7 @@ def test_a_token_outside_the_vocabulary_has_no_probability(token):
     assert ranks.item() == 50
 
 
-def test_log_probabilities_of_bad_numbers():
+def test_logprobs_of_nan_and_infinity():
     inf, nan = torch.inf, torch.nan
     logits = ints([[inf, 1, inf], [2, nan, 2], [-inf, nan, -inf]], torch.float32)
     values, ranks = ops.log_probabilities(logits, ints([[0, 1, 2]] * 3, torch.int64))

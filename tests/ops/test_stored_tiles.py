@@ -158,7 +158,7 @@ def test_the_shipped_table_and_the_first_version_lose_nothing():
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_the_built_in_tiles_and_the_products_that_tune_tries_are_allowed(chip):
+def test_the_built_in_tiles_and_the_matmul_candidates_are_allowed(chip):
     limits, policy, tiles = CHIPS[chip][1], TilePolicy(), []
     for dtype, gated, rows in itertools.product(FLOAT_DTYPES, (False, True), ROW_CLASSES):
         shape = ProductShape(4096, 4096, dtype, True, gated)
@@ -206,7 +206,7 @@ def using_stored(path, key, tile):
         (8, ProductTile(64, 16, 256, 8, lanes=16), True),
     ],
 )
-def test_a_product_is_right_whatever_tile_is_stored(tmp_path, rows, tile, used):
+def test_a_matmul_is_right_whatever_tile_is_stored(tmp_path, rows, tile, used):
     shape = ProductShape(40, 200, torch.float32, norm=True, gated=True)
     table, using = using_stored(tmp_path / "table.json", (shape, rows), tile)
     assert bool(table.products) == used
