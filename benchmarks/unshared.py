@@ -27,11 +27,11 @@ SETTINGS = {
 class CascadeSwitch(WorkerCalls):
     def set_cascade(self, is_on: bool) -> None:
         runner = self.model_runner
-        built = vars(self).setdefault("built_prefixes", runner.prefixes)
-        if not built.can_be_shared:
+        built = vars(self).setdefault("built_cascade", runner.cascade)
+        if not built.is_possible:
             raise RuntimeError("This model never shares prefixes, so there is nothing to compare.")
-        never = SimpleNamespace(pay_for=lambda slots: False, tell_builders=lambda batch: None)
-        runner.prefixes = built if is_on else never
+        never = SimpleNamespace(pays_for=lambda requests: False, tell_builders=lambda batch: None)
+        runner.cascade = built if is_on else never
 
 
 def on_and_off(llm: LLM, case: Callable[[], float]) -> list[float]:
