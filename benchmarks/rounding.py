@@ -9,12 +9,12 @@ from benchmarks.racing import count_layers, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
 from vllm_plugin.ops.attention.samples import PagedBatch
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import room_to_round_into
+from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import chaining
-from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import room_to_round_into
-from vllm_plugin.ops.quantised.latents import round_latent_values
-from vllm_plugin.ops.quantised.samples import make_weight
+from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
 
@@ -39,9 +39,9 @@ def measure_mlp(name: str, layers: list[Mlp], rows: int) -> Row:
     def fused(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
         # Also where the plugin would not choose it.
         with mock.patch.object(tiles, "rounding_tile", return_value=tiles.WIDE[rows > 64]):
-            inner = chaining.gate_and_round(x, mlp[0], None, "silu", InputNorm(gain))
+            inner = fused_quant.gate_and_round(x, mlp[0], None, "silu", InputNorm(gain))
         assert inner is not None
-        return chaining.project_rounded(inner, mlp[1])
+        return fused_quant.project_rounded(inner, mlp[1])
 
     def apart(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
         inner = ops.quantised_linear(x, mlp[0], norm_weight=gain, activation="silu")
@@ -55,14 +55,14 @@ def measure_attention(case: Case) -> Row:
     layers = [(batch, fp8_weight(FORMATS[0], OUTER, OUTER)) for batch in make_layers(case)]
     first = layers[0][0]
     options = {**first.bounds, "scale": first.scale, "plan": first.plan()}
-    group = chaining.group_of_heads(case.head_size, case.heads // first.shape().kv_heads)
+    group = fused_quant.group_of_heads(case.head_size, case.heads // first.shape().kv_heads)
     assert group is not None
 
     def fused(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = room_to_round_into(first.q, len(first.q), OUTER, group)
         codes = out.by_head(case.heads)
         ops.paged_attention(*layer[0].tensors, **options, out=codes, out_scales=out.scales)
-        return chaining.project_rounded(out, layer[1])
+        return fused_quant.project_rounded(out, layer[1])
 
     def apart(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = ops.paged_attention(*layer[0].tensors, **options)
@@ -84,7 +84,7 @@ def measure_latents(heads: int, rows: int) -> Row:
     def fused(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = room_to_round_into(latents, rows, depth)
         round_latent_values(latents, layer[0], out.codes, out.scales)
-        return chaining.project_rounded(out, layer[1])
+        return fused_quant.project_rounded(out, layer[1])
 
     def apart(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         values = latents.new_empty(rows, heads, CHUNK)

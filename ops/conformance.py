@@ -9,7 +9,7 @@ import torch
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch, share_blocks
-from vllm_plugin.ops.quantised import samples as quantised
+from vllm_plugin.ops.matmul import samples as quantised
 from vllm_plugin.ops.samples import (
     assert_experts_close,
     assert_product_close,

@@ -23,11 +23,12 @@ from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import room_to_round_into, round_inputs
+from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import chaining, weights
-from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
-from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
-from vllm_plugin.ops.quantised.latents import round_latent_values
+from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES, doublings
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
@@ -59,7 +60,9 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
 def _wants_blocks(config: VllmConfig, name: str, rows: int) -> bool:
     columns, depth, dtype, *_ = product_shapes(config)[name]
     weight = _weight(config, columns, depth)
-    return not torch.is_tensor(weight) and chaining.wants_blocks(weight, _meta(dtype, rows, depth))
+    return not torch.is_tensor(weight) and fused_quant.wants_blocks(
+        weight, _meta(dtype, rows, depth)
+    )
 
 
 def _attention_group(config: VllmConfig, family: Family, *rows: int) -> int | None:
@@ -69,7 +72,7 @@ def _attention_group(config: VllmConfig, family: Family, *rows: int) -> int | No
     if family.latent:
         return weights.CHUNK if family.latent.value_size == weights.CHUNK else None
     shape = attention_shapes(config)[0]
-    return chaining.group_of_heads(shape.head_size, shape.group)
+    return fused_quant.group_of_heads(shape.head_size, shape.group)
 
 
 def _long_and_short(tokens: int = 300) -> Batch:
@@ -159,14 +162,14 @@ def _products(config: VllmConfig, family: Family) -> None:
             add_to = _meta(dtype, rows, columns) if name in adds else None
             if activation and _wants_blocks(config, name.replace("gate_up", "down"), rows):
                 fused = InputNorm(gain, offset=offset)
-                if chaining.gate_and_round(x, weight, bias, activation, fused) is not None:
+                if fused_quant.gate_and_round(x, weight, bias, activation, fused) is not None:
                     groups[name.replace("gate_up", "down"), rows] = weights.CHUNK
                     continue
             if name == "o_proj":
                 groups[name, rows] = _attention_group(config, family, rows)
             if group := groups.get((name, rows)):
                 x_rounded = room_to_round_into(x, rows, depth, group)
-                chaining.project_rounded(x_rounded, weight, bias, add_to)
+                fused_quant.project_rounded(x_rounded, weight, bias, add_to)
             else:
                 options = {"norm_weight": gain, "norm_offset": offset, "activation": activation}
                 product(x, weight, bias, **options, add_to=add_to)

@@ -13,9 +13,9 @@ from vllm_plugin import ops
 from vllm_plugin.attention.mla.metadata import MLAMetadata
 from vllm_plugin.compat.batch import cache_scales, typed
 from vllm_plugin.compat.config import FP8_CACHES
-from vllm_plugin.ops.quantised.hopper.tiles import MOST_ROWS
-from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
-from vllm_plugin.ops.quantised.latents import round_latent_values
+from vllm_plugin.ops.matmul.activation_quant import RoundedRows, round_inputs
+from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
+from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, doublings
 
 _MAX_EXPANDED_BYTES = 1 << 29

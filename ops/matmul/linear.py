@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS, activate_and_mul
 from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.matmul.invariant import launch_invariant
-from vllm_plugin.ops.matmul.kernels import few_rows_kernel, one_row_kernel
+from vllm_plugin.ops.matmul.small_m import few_rows_kernel, one_row_kernel
 from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for

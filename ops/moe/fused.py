@@ -6,7 +6,7 @@ import torch
 
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
-from vllm_plugin.ops.moe import grouped, ungrouped
+from vllm_plugin.ops.moe import gemv, grouped
 from vllm_plugin.ops.moe.tiles import ExpertTile
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape, ceil_div, next_power_of_2
@@ -37,11 +37,11 @@ def _launch_ungrouped(
 ) -> None:
     tokens, top_k = call.weights.shape
     sizes = {**call.id_ranges, "TOP_K": top_k, "HIDDEN": shape.hidden, "INNER": shape.inner}
-    ungrouped.gate_pick_kernel[(ceil_div(shape.inner, up.columns), tokens * top_k)](
+    gemv.gate_pick_kernel[(ceil_div(shape.inner, up.columns), tokens * top_k)](
         call.x, call.w13, *call.choices, call.inner, call.x.stride(0), call.w13.stride()[:2],
         ACTIVATION=call.activation, **sizes, **_tile_options(up, runtime),
     )  # fmt: skip
-    ungrouped.project_and_sum_kernel[(ceil_div(shape.hidden, down.columns), tokens)](
+    gemv.project_and_sum_kernel[(ceil_div(shape.hidden, down.columns), tokens)](
         call.inner, call.w2, *call.choices, call.weights, call.out,
         call.out.stride(0), call.w2.stride()[:2],
         ADD=call.add, PICKS=next_power_of_2(top_k), **sizes, **_tile_options(down, runtime),

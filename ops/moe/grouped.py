@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import activate
-from vllm_plugin.ops.moe.ungrouped import load_experts
+from vllm_plugin.ops.moe.gemv import load_experts
 from vllm_plugin.ops.pdl import follow_previous_kernel
 
 

@@ -1,1 +1,1 @@
-"""Products with FP8, INT4 and MXFP4 weights, which are decoded inside the loop."""
+"""The constructors of quantised weights. Their kernels are in `matmul/` and `moe/`."""

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.attention.test_backend import SCALES, host_metadata
-from tests.ops.test_chaining import assert_rounded_to_fp8
+from tests.ops.test_fused_quant import assert_rounded_to_fp8
 from tests.ops.test_quantised import OWN, needs_fp8
 from tests.support import DEVICE
 from vllm_plugin.attention.mla import layer

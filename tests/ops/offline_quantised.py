@@ -11,11 +11,11 @@ import triton
 
 from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import room_to_round_into
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import chaining
-from vllm_plugin.ops.quantised.inputs import room_to_round_into
-from vllm_plugin.ops.quantised.samples import make_weight
-from vllm_plugin.ops.quantised.tiles import TILE_ROWS
+from vllm_plugin.ops.matmul.quantised.tiles import TILE_ROWS
+from vllm_plugin.ops.matmul.samples import make_weight
 
 BF16 = torch.bfloat16
 INT4 = "INT4 in groups of 128 with zero points"
@@ -36,9 +36,9 @@ def chained(name, rows, group=128):
     x = meta(rows, 4096, dtype=BF16)
     sizes = (24_576, 4096), (4096, 12_288)
     up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
-    if chaining.wants_blocks(down, x):
-        chaining.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
-        chaining.project_rounded(room_to_round_into(x, rows, down.depth, group), down, add_to=x)
+    if fused_quant.wants_blocks(down, x):
+        fused_quant.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
+        fused_quant.project_rounded(room_to_round_into(x, rows, down.depth, group), down, add_to=x)
 
 
 def experts(name, tokens):

@@ -10,7 +10,7 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close
-from vllm_plugin.ops.quantised.samples import make_weight
+from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.samples import (
     assert_experts_close,
     assert_rounded,

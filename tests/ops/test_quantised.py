@@ -11,11 +11,12 @@ from tests.ops.helpers import ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops.matmul.activation_quant import round_inputs
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import decoding, weights
-from vllm_plugin.ops.quantised.expansion import expand_weight
-from vllm_plugin.ops.quantised.inputs import round_inputs
-from vllm_plugin.ops.quantised.samples import FORMATS, make_weight
+from vllm_plugin.ops.matmul.quantised import unpack
+from vllm_plugin.ops.matmul.quantised.dequantise import expand_weight
+from vllm_plugin.ops.matmul.samples import FORMATS, make_weight
+from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import (
     assert_experts_close,
     assert_product_close,
@@ -207,11 +208,11 @@ def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
     for plane in range(4):
         for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (12, 0x8000, 0):
             shift -= 4 * plane
-            out = run_ptx(decoding.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
+            out = run_ptx(unpack.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
             expected = halves << 16 + shift >> 16 & mask | ones
             assert np.array_equal(out.astype(np.uint32).view(np.uint16), expected)
     for shift, mask in (4, 0x87F0), (7, 0xBF80):
-        out = run_ptx(decoding.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
+        out = run_ptx(unpack.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
         assert np.array_equal(out.astype(np.uint32).view(np.uint16), signed << shift & mask)
 
 

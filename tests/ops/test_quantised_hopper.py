@@ -8,11 +8,12 @@ from tests.ops.test_quantised import BF16, FP16, OWN, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
+from vllm_plugin.ops.matmul.activation_quant import round_inputs
+from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import products, weights
-from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import round_inputs
-from vllm_plugin.ops.quantised.samples import FORMATS, make_weight
+from vllm_plugin.ops.matmul.quantised import linear
+from vllm_plugin.ops.matmul.samples import FORMATS, make_weight
+from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import assert_product_close
 from vllm_plugin.ops.shapes import FP8
 
@@ -28,8 +29,8 @@ TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.delattr(products, "launch_product")
-    monkeypatch.delattr(products, "expand_weight")
+    monkeypatch.delattr(linear, "launch_product")
+    monkeypatch.delattr(linear, "expand_weight")
 
 
 def check(x, weight, values, norm_weight=None, **options):

@@ -28,8 +28,8 @@ from vllm_plugin.models.products import (
     takes_rounded,
 )
 from vllm_plugin.models.quantisation import experts_quantisation, is_router_quantised
-from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
-from vllm_plugin.ops.quantised.inputs import AnyRows, RoundedRows, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import AnyRows, RoundedRows, round_inputs
+from vllm_plugin.ops.moe.quantised import experts_take_rounded, multiply_experts
 
 
 class Mlp(nn.Module):

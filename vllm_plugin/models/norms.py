@@ -5,8 +5,8 @@ from torch import nn
 
 from vllm_plugin import ops
 from vllm_plugin.models.description import Family
+from vllm_plugin.ops.matmul.activation_quant import RoundedRows, round_inputs
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised.inputs import RoundedRows, round_inputs
 
 
 class Norm(nn.Module):

@@ -18,8 +18,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation.kernels import activate_and_mul
-from vllm_plugin.ops.quantised import chaining
-from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import NO_NORM, AnyRows, RoundedRows
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
@@ -36,7 +36,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _product(layer: Any, x: AnyRows, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
     if isinstance(x, RoundedRows):
-        return chaining.project_rounded(x, layer.quantised, bias, **fused)
+        return fused_quant.project_rounded(x, layer.quantised, bias, **fused)
     if type(layer.quant_method) is UnquantizedLinearMethod:
         return ops.linear(x, layer.weight, bias, settled_weight=True, **fused)
     return ops.quantised_linear(x, layer.quantised, bias, **fused)
@@ -48,12 +48,12 @@ def _quantised(layer: Any) -> bool:
 
 def takes_rounded(layer: Any, like: AnyRows, activation: str | None = None) -> bool:
     """Whether a kernel that sees whole rows should round them to FP8 for this layer."""
-    return _quantised(layer) and chaining.takes_rounded(layer.quantised, like, activation)
+    return _quantised(layer) and fused_quant.takes_rounded(layer.quantised, like, activation)
 
 
 def wants_blocks(layer: Any, like: AnyRows) -> bool:
     """The same for a kernel that sees only blocks of a row."""
-    return _quantised(layer) and chaining.wants_blocks(layer.quantised, like)
+    return _quantised(layer) and fused_quant.wants_blocks(layer.quantised, like)
 
 
 def norm_and_project(
@@ -81,7 +81,7 @@ def norm_and_gate(
     can_fuse = _quantised(layer) and (norm is None or norm.bias is None)
     if can_fuse and wants_blocks(following, x):
         fused = NO_NORM if norm is None else norm.fused()
-        rounded = chaining.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
+        rounded = fused_quant.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
         if rounded is not None:
             return rounded
     return norm_and_project(norm, layer, x, activation)

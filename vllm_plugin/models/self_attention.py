@@ -33,8 +33,8 @@ from vllm_plugin.models.products import (
     project_and_add,
     wants_blocks,
 )
-from vllm_plugin.ops.quantised.chaining import group_of_heads
-from vllm_plugin.ops.quantised.inputs import AnyRows, room_to_round_into
+from vllm_plugin.ops.matmul.activation_quant import AnyRows, room_to_round_into
+from vllm_plugin.ops.matmul.fused_quant import group_of_heads
 from vllm_plugin.ops.quantised.weights import CHUNK
 
 _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from vllm_plugin.ops.gluon_copies import tma_load
-from vllm_plugin.ops.quantised.hopper.units import place_of
+from vllm_plugin.ops.matmul.hopper.work_tiles import place_of
 
 
 class Ring(NamedTuple):

@@ -2,11 +2,11 @@
 
 import torch
 
+from vllm_plugin.ops.matmul.activation_quant import AnyRows, room_to_round_into
+from vllm_plugin.ops.matmul.fused_quant import can_chain, pays_in_portable_tiles
+from vllm_plugin.ops.matmul.quantised.launch import Rows, launch_product
+from vllm_plugin.ops.matmul.quantised.tiles import LEAST_FP8_TILE, TILE_ROWS, tile_rows
 from vllm_plugin.ops.moe.fused import group_picks, sum_picks
-from vllm_plugin.ops.quantised.chaining import can_chain, pays_in_portable_tiles
-from vllm_plugin.ops.quantised.inputs import AnyRows, room_to_round_into
-from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import LEAST_FP8_TILE, TILE_ROWS, tile_rows
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import runtime_for
 

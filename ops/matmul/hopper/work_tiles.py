@@ -7,8 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
-from vllm_plugin.ops.quantised.hopper.tiles import SPLIT_AREA
-from vllm_plugin.ops.quantised.steps import apply_gate, weight_rows
+from vllm_plugin.ops.matmul.hopper.tiles import SPLIT_AREA
+from vllm_plugin.ops.matmul.quantised.steps import apply_gate, weight_rows
 
 _SPLIT_AREA = gl.constexpr(SPLIT_AREA)
 _BAND = gl.constexpr(8)  # tiles of x that cross the weight together, so that both stay in L2

@@ -10,13 +10,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from vllm_plugin.ops.activation.kernels import activate
 from vllm_plugin.ops.gluon_copies import async_load
-from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
-from vllm_plugin.ops.quantised.hopper.operands import (
+from vllm_plugin.ops.matmul.hopper.dequantise import (
     biased_plane,
     biased_zero,
     fp8_half,
     load_groups,
 )
+from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 
 
 @gluon.jit

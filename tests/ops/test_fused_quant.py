@@ -11,13 +11,14 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import share_blocks
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import room_to_round_into, round_inputs
+from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised import chaining, weights
-from vllm_plugin.ops.quantised.experts import experts_take_rounded, multiply_experts
-from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import room_to_round_into, round_inputs
-from vllm_plugin.ops.quantised.latents import round_latent_values
-from vllm_plugin.ops.quantised.samples import make_weight
+from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.samples import make_weight
+from vllm_plugin.ops.moe.quantised import experts_take_rounded, multiply_experts
+from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import assert_product_close, assert_rounded
 from vllm_plugin.ops.shapes import FP8
 
@@ -29,7 +30,7 @@ pytestmark = needs_fp8
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.delattr(chaining, "launch_product")
+    monkeypatch.delattr(fused_quant, "launch_product")
 
 
 def assert_rounded_to_fp8(codes, scales, expected, slack):
@@ -47,7 +48,7 @@ def check_gate(name, rows, outputs, depth, dtype=BF16):
     weight, values = make_weight(name, (2 * outputs, depth), dtype, DEVICE)
     x, norm = randn(rows, depth, dtype=dtype), InputNorm(randn(depth, dtype=dtype), 0.1, 1.0)
     bias = randn(2 * outputs, dtype=dtype)
-    out = chaining.gate_and_round(x, weight, bias, "silu", norm)
+    out = fused_quant.gate_and_round(x, weight, bias, "silu", norm)
     x = values_of(round_inputs(x, weight.group, norm))
     expected = reference.linear(x, values, bias, activation="silu")
     assert_rounded_to_fp8(out.codes[:rows], out.scales, expected, slack=2**-7)
@@ -60,7 +61,9 @@ def check_projection(name, rows, outputs, depth, group=128):
     x.codes[:rows], x.scales[:] = weights.round_to_fp8(randn(rows, depth) * sizes, 1, group)
     bias, stream = randn(outputs), randn(rows, outputs)
     expected = reference.linear(values_of(x), values, bias, add_to=stream)
-    assert_product_close(chaining.project_rounded(x, weight, bias, stream), expected, gated=False)
+    assert_product_close(
+        fused_quant.project_rounded(x, weight, bias, stream), expected, gated=False
+    )
     assert not weight.arrivals.any()
 
 
@@ -111,8 +114,8 @@ def test_experts_round_between_their_products():
     up, down = (replace(w, codes=w.codes[1], scales=w.scales[1]) for w in (w13, w2))
     with chip(fp8=True):
         out = ops.quantised_experts(x, w13, w2, shares, torch.ones_like(shares, dtype=torch.int32))
-        inner = chaining.gate_and_round(x, up, None, "silu", InputNorm())
-        expected = chaining.project_rounded(inner, down).double() * shares
+        inner = fused_quant.gate_and_round(x, up, None, "silu", InputNorm())
+        expected = fused_quant.project_rounded(inner, down).double() * shares
     assert_product_close(out, expected, gated=False)
 
 
@@ -144,7 +147,7 @@ def test_rounding_ahead_changes_no_bit_of_a_gate_or_of_experts(name):
         rounded, options = round_inputs(x, w13.group), {"expert_map": None, "add_to": None}
         out = multiply_experts(rounded, w13, w2, shares, ids, activation="silu", **options)
         assert torch.equal(out, ops.quantised_experts(x, w13, w2, shares, ids))
-        out = chaining.project_rounded(rounded, gate, activation="silu")
+        out = fused_quant.project_rounded(rounded, gate, activation="silu")
         assert torch.equal(out, ops.quantised_linear(x, gate, activation="silu"))
 
 
@@ -164,20 +167,20 @@ def test_the_values_of_latents_are_rounded(rank, transposed):
     [(128, 7, 128), (256, 1, 256), (64, 4, 128), (64, 7, None), (96, 4, None), (32, 4, None)],
 )
 def test_attention_rounds_only_whole_blocks(size, group, expected):
-    assert chaining.group_of_heads(size, group) == expected
+    assert fused_quant.group_of_heads(size, group) == expected
 
 
 def test_only_a_product_that_would_round_asks_for_it():
     weight, x = make_weight(BLOCKS, (16, 256), BF16, DEVICE)[0], randn(65, 256)
     with chip(fp8=True):
-        assert chaining.wants_blocks(weight, x)
-        assert not chaining.wants_blocks(weight, x[:8])
-        assert not chaining.wants_blocks(make_weight(CHANNELS, (16, 256), BF16, DEVICE)[0], x)
-        assert not chaining.wants_blocks(replace(weight, fp8_inputs=False), x)
+        assert fused_quant.wants_blocks(weight, x)
+        assert not fused_quant.wants_blocks(weight, x[:8])
+        assert not fused_quant.wants_blocks(make_weight(CHANNELS, (16, 256), BF16, DEVICE)[0], x)
+        assert not fused_quant.wants_blocks(replace(weight, fp8_inputs=False), x)
         with runtime.using(replace(runtime.runtime_for("x", x), kernels={"quantised_linear": min})):
-            assert not chaining.wants_blocks(weight, x)
+            assert not fused_quant.wants_blocks(weight, x)
     with chip(fp8=False):
-        assert not chaining.wants_blocks(weight, x)
+        assert not fused_quant.wants_blocks(weight, x)
 
 
 @pytest.mark.usefixtures("either_tiles")

@@ -7,9 +7,7 @@ COLUMNS of its rows. Where that gives too few programs, the grid's second axis s
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
-from vllm_plugin.ops.quantised.decoding import decode_fp8, decode_nibbles
-from vllm_plugin.ops.quantised.steps import (
+from vllm_plugin.ops.matmul.quantised.steps import (
     apply_gate,
     find_rows,
     join_splits,
@@ -17,6 +15,8 @@ from vllm_plugin.ops.quantised.steps import (
     times_block_scale,
     weight_rows,
 )
+from vllm_plugin.ops.matmul.quantised.unpack import decode_fp8, decode_nibbles
+from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 
 
 @triton.jit(do_not_specialize=["num_rows", "band"])

@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vllm_plugin.ops.quantised.hopper.operands import biased_plane, biased_zero, load_groups
-from vllm_plugin.ops.quantised.hopper.ring import advance, free
-from vllm_plugin.ops.quantised.hopper.units import finish, place_of, round_and_finish, rows_of
+from vllm_plugin.ops.matmul.hopper.dequantise import biased_plane, biased_zero, load_groups
+from vllm_plugin.ops.matmul.hopper.pipeline import advance, free
+from vllm_plugin.ops.matmul.hopper.work_tiles import finish, place_of, round_and_finish, rows_of
 
 
 @gluon.jit

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.matmul.quantised.tiles import expansion_rows
+from vllm_plugin.ops.matmul.quantised.unpack import can_pair, decode_fp8, decode_nibbles
 from vllm_plugin.ops.pdl import follow_previous_kernel
-from vllm_plugin.ops.quantised.decoding import can_pair, decode_fp8, decode_nibbles
-from vllm_plugin.ops.quantised.tiles import expansion_rows
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div

@@ -7,10 +7,16 @@ import torch
 
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
+from vllm_plugin.ops.matmul.activation_quant import (
+    NO_NORM,
+    AnyRows,
+    RoundedRows,
+    as_written,
+    round_inputs,
+)
+from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.norm.kernels import rms_norm
-from vllm_plugin.ops.quantised.hopper import tiles
-from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
@@ -45,7 +51,7 @@ def _launch_few_rows(
     norm: InputNorm,
     out: torch.Tensor,
 ) -> None:
-    from vllm_plugin.ops.quantised.hopper.few_rows import quantised_few_rows_kernel
+    from vllm_plugin.ops.matmul.hopper.small_m import quantised_few_rows_kernel
 
     tile = tiles.few_rows_tile(weight.kind, len(x) == 1, weight.outputs, weight.depth)
     if not tile.staged:
@@ -76,7 +82,7 @@ def _launch_many_rows(
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    from vllm_plugin.ops.quantised.hopper.many_rows import quantised_many_rows_kernel
+    from vllm_plugin.ops.matmul.hopper.persistent import quantised_many_rows_kernel
 
     rows, depth, room = len(x), weight.depth, runtime.limits.multiprocessors
     out, out_scales = as_written(out)

@@ -3,10 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from vllm_plugin.ops.matmul.hopper.consumer import multiply
+from vllm_plugin.ops.matmul.hopper.pipeline import copy_weights, load_units, make_ring
+from vllm_plugin.ops.matmul.hopper.work_tiles import Results, Work, place_of, rows_of
 from vllm_plugin.ops.pdl import follow_previous_kernel
-from vllm_plugin.ops.quantised.hopper.multiply import multiply
-from vllm_plugin.ops.quantised.hopper.ring import copy_weights, load_units, make_ring
-from vllm_plugin.ops.quantised.hopper.units import Results, Work, place_of, rows_of
 
 
 @gluon.jit

@@ -4,13 +4,13 @@ import torch
 
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor, checked_eps
+from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.linear import InputNorm, check_fused, linear
+from vllm_plugin.ops.matmul.quantised.dequantise import expand_weight
+from vllm_plugin.ops.matmul.quantised.launch import Rows, launch_product
+from vllm_plugin.ops.matmul.quantised.tiles import EXPAND_FROM, tile_rows
 from vllm_plugin.ops.moe.fused import check_picks
-from vllm_plugin.ops.quantised.expansion import expand_weight
-from vllm_plugin.ops.quantised.experts import multiply_experts
-from vllm_plugin.ops.quantised.hopper import launch as hopper
-from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import EXPAND_FROM, tile_rows
+from vllm_plugin.ops.moe.quantised import multiply_experts
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div

@@ -6,12 +6,17 @@ attention or of a gated product does, so there each block of inputs gets a scale
 
 import torch
 
+from vllm_plugin.ops.matmul.activation_quant import (
+    NO_NORM,
+    AnyRows,
+    RoundedRows,
+    room_to_round_into,
+)
+from vllm_plugin.ops.matmul.hopper import launch as hopper
+from vllm_plugin.ops.matmul.hopper.tiles import FEW_ROWS
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.quantised.hopper import launch as hopper
-from vllm_plugin.ops.quantised.hopper.tiles import FEW_ROWS
-from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, room_to_round_into
-from vllm_plugin.ops.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.quantised.tiles import LEAST_FP8_TILE, tile_rows
+from vllm_plugin.ops.matmul.quantised.launch import Rows, launch_product
+from vllm_plugin.ops.matmul.quantised.tiles import LEAST_FP8_TILE, tile_rows
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import ceil_div

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import activate, sigmoid
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
-from vllm_plugin.ops.moe.ungrouped import load_experts
+from vllm_plugin.ops.moe.gemv import load_experts
 
 
 @triton.jit

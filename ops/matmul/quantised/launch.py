@@ -4,12 +4,18 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_plugin.ops.matmul.activation_quant import (
+    NO_NORM,
+    AnyRows,
+    RoundedRows,
+    as_written,
+    round_inputs,
+)
 from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.quantised.kernel import quantised_product_kernel
+from vllm_plugin.ops.matmul.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
+from vllm_plugin.ops.matmul.quantised.unpack import can_pair
 from vllm_plugin.ops.norm.kernels import rms_norm
-from vllm_plugin.ops.quantised.decoding import can_pair
-from vllm_plugin.ops.quantised.inputs import NO_NORM, AnyRows, RoundedRows, as_written, round_inputs
-from vllm_plugin.ops.quantised.kernel import quantised_product_kernel
-from vllm_plugin.ops.quantised.tiles import TILE_ROWS, choose_tile, count_band, count_splits
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div

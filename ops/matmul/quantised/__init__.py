@@ -1,0 +1,1 @@
+"""The portable matmul for quantised weights, which dequantises them inside its main loop."""
