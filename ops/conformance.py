@@ -24,7 +24,7 @@ _REQUESTS = [(1, 17), (1, 2500), (4, 300), (150, 150), (40, 1300), (0, 0)]
 
 
 class Checks:
-    """Each method raises AssertionError if its op is wrong."""
+    """The checks for one dtype. Each method raises AssertionError if its op is wrong."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -45,10 +45,10 @@ class Checks:
         assert_rounded(out, reference.rms_norm(x.double() + residual, weight, 1e-6))
 
     def rms_norm_into(self) -> None:
-        x, stream, weight = self.randn(7, 576), self.randn(7, 576), self.randn(576)
-        expected = stream + reference.rms_norm(x, weight, 1e-6, weight_offset=1.0)
-        ops.rms_norm_into(stream, x, weight, 1e-6, weight_offset=1.0)
-        assert_rounded(stream, expected)
+        x, residual, weight = self.randn(7, 576), self.randn(7, 576), self.randn(576)
+        expected = residual + reference.rms_norm(x, weight, 1e-6, weight_offset=1.0)
+        ops.rms_norm_into(residual, x, weight, 1e-6, weight_offset=1.0)
+        assert_rounded(residual, expected)
 
     def layer_norm(self) -> None:
         arguments = self.randn(7, 576) + 2, self.randn(576), self.randn(576), 1e-2
@@ -104,7 +104,7 @@ class Checks:
         assert_attention_close(out, reference.paged_attention(*batch.tensors, **options))
 
     def fp8_cache(self) -> None:
-        """Written by one kernel, and read by the other."""
+        """Write an FP8 cache with one kernel, and attend to it with another."""
         batch = make_paged_batch(_REQUESTS[:4], device=self.device, dtype=self.dtype, head_size=128)
         q, k, v, *lengths = batch.tensors
         stored = [torch.zeros_like(cache, dtype=FP8) for cache in (k, v)]
@@ -171,15 +171,15 @@ class Checks:
             assert_experts_close(ops.fused_experts(*inputs), reference.fused_experts(*inputs))
 
     def linear(self) -> None:
-        """At a real model's sizes, where a table has tiles; the interpreter's are torch's."""
-        depth = 2048 if self.device.type == "cuda" else 96
-        weight, norm_weight = self.randn(2 * depth, depth) * depth**-0.5, self.randn(depth)
+        """Check a real model's sizes, where a table has tiles. The interpreter uses torch."""
+        k = 2048 if self.device.type == "cuda" else 96
+        weight, norm_weight = self.randn(2 * k, k) * k**-0.5, self.randn(k)
         for rows in 1, 7, 16, 20, 64, 100:
-            x = self.randn(rows, depth)
+            x = self.randn(rows, k)
             variants: list[dict[str, Any]] = [
-                {"norm_weight": norm_weight, "bias": self.randn(2 * depth)},
+                {"norm_weight": norm_weight, "bias": self.randn(2 * k)},
                 {"norm_weight": norm_weight, "activation": "silu"},
-                {"add_to": self.randn(rows, 2 * depth)},
+                {"add_to": self.randn(rows, 2 * k)},
             ]
             for options in variants:
                 expected = reference.linear(x, weight, **options)
@@ -245,7 +245,7 @@ class Checks:
 
 
 def run_checks(device: torch.device) -> Iterator[tuple[str, Exception | None]]:
-    """Each check's name, and its failure if any."""
+    """Run every check, and yield its name and its failure if any."""
     for dtype in FLOAT_DTYPES:
         for name, check in Checks(device, dtype).by_name().items():
             failure = None

@@ -1,7 +1,7 @@
 """FP8 (e4m3) numbers. Kernels see them as bytes, so that chips without the type can use them too.
 
 A stored number times its scale is the value. Attention multiplies in fp16 even for a bf16
-model, since the chip widens two numbers to fp16 in one instruction, and to bf16 only slowly.
+model, since the chip upcasts two numbers to fp16 in one instruction, and to bf16 only slowly.
 """
 
 import torch
@@ -17,26 +17,27 @@ Scale = torch.Tensor | float | None
 _INTERPRETED = tl.constexpr(interpreter.is_on())
 
 # Of two pairs, it puts the first numbers in one half of a register and the second in the other.
-_WIDEN = (
+_UPCAST = (
     "{ .reg .b32 sorted; .reg .b16 first, second; prmt.b32 sorted, $1, 0, 0x3120; "
     "mov.b32 {first, second}, sorted; cvt.rn.f16x2.e4m3x2 $0, %s; }"
 )
-_WIDEN_FIRST, _WIDEN_SECOND = tl.constexpr(_WIDEN % "first"), tl.constexpr(_WIDEN % "second")
+_UPCAST_FIRST, _UPCAST_SECOND = tl.constexpr(_UPCAST % "first"), tl.constexpr(_UPCAST % "second")
 
 
 def as_stored(cache: torch.Tensor) -> torch.Tensor:
+    """View an FP8 tensor as bytes, and leave any other as it is."""
     return cache.view(torch.uint8) if cache.dtype == FP8 else cache
 
 
 def can_read_pairs(cache: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether `widen_half` can serve. Shared memory transposes 16-bit numbers, but not bytes."""
+    """Say whether `widen_half` can serve. Shared memory transposes 16-bit numbers, not bytes."""
     if cache.dtype != FP8 or dtype.itemsize != 2 or cache.shape[3] <= 16:
         return False
     return not any(each % 2 for each in (cache.data_ptr(), cache.shape[3], *cache.stride()[:3]))
 
 
 def scale_for(cache: torch.Tensor, name: str, scale: Scale) -> Scale:
-    """The kernel's argument: None for a cache that is not quantised."""
+    """Check a cache's scale and return it for a kernel, or None if the cache is not quantised."""
     if cache.dtype != FP8:
         return None
     if isinstance(scale, torch.Tensor):
@@ -54,7 +55,7 @@ def load_scale(scale):
 
 @triton.jit
 def _encode(x):
-    """To nearest, ties to even. What is too large becomes the largest number, 448."""
+    """Round to FP8's bits, to nearest with ties to even. It saturates at 448."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
@@ -65,6 +66,7 @@ def _encode(x):
 
 @triton.jit
 def store_cached(ptrs, values, mask, scale):
+    """Store values in a KV cache, quantised to FP8 if it has a scale."""
     if scale is None:
         tl.store(ptrs, values, mask)
     else:
@@ -73,12 +75,13 @@ def store_cached(ptrs, values, mask, scale):
 
 @triton.jit
 def scale_to_fit(largest):
+    """Return the scale that takes an absolute maximum to FP8's largest number."""
     return tl.maximum(largest, 1e-12) / 448.0
 
 
 @triton.jit
 def to_codes(values, scale):
-    """Only for a chip that has the type."""
+    """Quantise to FP8 bytes. The chip must have the type."""
     if _INTERPRETED:
         codes = _encode(values / scale)
     else:
@@ -88,7 +91,7 @@ def to_codes(values, scale):
 
 @triton.jit
 def widen(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
-    """A cache's numbers in `dtype`, without their scale. Every FP8 number is exact there."""
+    """Upcast a cache's numbers to `dtype`, without their scale. Every FP8 number is exact there."""
     if stored.dtype != tl.uint8:
         values = stored
     elif NATIVE:
@@ -102,10 +105,10 @@ def widen(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit
 def widen_half(pairs, HALF: tl.constexpr, NATIVE: tl.constexpr):
-    """The first or the second FP8 number of each 16 bits, in fp16."""
+    """Upcast the first or the second FP8 number of each 16 bits to fp16."""
     if NATIVE:
         values = tl.inline_asm_elementwise(
-            _WIDEN_SECOND if HALF else _WIDEN_FIRST, "=r,r", [pairs], tl.float16, True, pack=2
+            _UPCAST_SECOND if HALF else _UPCAST_FIRST, "=r,r", [pairs], tl.float16, True, pack=2
         )
     else:
         values = widen((pairs >> 8 * HALF).to(tl.uint8), tl.float16, False)
@@ -114,7 +117,7 @@ def widen_half(pairs, HALF: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit
 def fit_to_fp16(q):
-    """A tuple of bf16 tiles in fp16, and the power of two that each row was divided by."""
+    """Convert a tuple of bf16 tiles to fp16, and return the power of two that divided each row."""
     largest = tl.max(tl.abs(q[0].to(tl.float32)), axis=1)
     if len(q) > 1:
         largest = tl.maximum(largest, tl.max(tl.abs(q[1].to(tl.float32)), axis=1))

@@ -20,7 +20,7 @@ def invariance_is_asked_for() -> bool:
 
 
 class WrappedTiles(TilePolicy):
-    """Every choice is `base`'s."""
+    """A policy that forwards every choice to `base`."""
 
     def __init__(self, base: TilePolicy) -> None:
         self.base = base
@@ -63,8 +63,8 @@ class WrappedTiles(TilePolicy):
 class InvariantTiles(WrappedTiles):
     """One tile for all batches, so that one compiled kernel computes a token wherever it stands.
 
-    Attention takes keys in turns that start at whole multiples, and a turn that a query cannot see
-    changes none of its bits. So without splits, neither does the way a prompt was cut up.
+    Attention's tiles of keys start at whole multiples, and one that a query cannot see changes none
+    of its bits. So without split-KV, neither does the way a prompt was chunked.
     """
 
     def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
@@ -79,5 +79,5 @@ class InvariantTiles(WrappedTiles):
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
     ) -> tuple[ExpertTile, ExpertTile]:
-        """The tile for 64 tokens an expert still reads weights at full speed for fewer."""
+        """Take the tile for 64 tokens an expert, which reads weights at full speed for fewer."""
         return self.base.experts(shape, 64 * shape.experts // shape.top_k, limits)

@@ -9,16 +9,16 @@ from vllm_plugin.ops.shapes import ExpertsShape
 def make_experts(
     shape: ExpertsShape, tokens: int, device: torch.device | str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The positional arguments of `fused_experts`. Some experts are chosen more than others."""
+    """Make the positional arguments of `fused_experts`. Some experts are chosen more often."""
 
     def randn(*size: int, std: float = 1.0) -> Tensor:
         return torch.empty(size, dtype=shape.dtype, device=device).normal_(0, std)
 
-    experts, hidden, inner, top_k, _ = shape
+    experts, hidden, intermediate, top_k, _ = shape
     logits = torch.randn(tokens, experts, device=device) + torch.randn(experts, device=device) / 2
     best, ids = logits.topk(top_k)
-    w13 = randn(experts, 2 * inner, hidden, std=hidden**-0.5)
-    w2 = randn(experts, hidden, inner, std=inner**-0.5)
+    w13 = randn(experts, 2 * intermediate, hidden, std=hidden**-0.5)
+    w2 = randn(experts, hidden, intermediate, std=intermediate**-0.5)
     return randn(tokens, hidden), w13, w2, best.softmax(1), ids.int()
 
 
@@ -29,16 +29,16 @@ def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | s
 
 
 def assert_rounded(actual: Tensor, expected: Tensor) -> None:
-    """`actual` is the float64 `expected` after fp32 arithmetic and one rounding to its dtype."""
+    """Assert that `actual` is the float64 `expected` after fp32 arithmetic and one rounding."""
     half_ulp = torch.finfo(actual.dtype).eps / 2
     torch.testing.assert_close(actual.double(), expected, rtol=half_ulp + 2e-6, atol=4e-6)
 
 
 def assert_product_close(actual: Tensor, expected: Tensor, *, gated: bool) -> None:
-    """Each row is within its roundings, by its norm, and no element has many times its share.
+    """Assert that each row of a matmul is within its roundings, by its norm, without outliers.
 
-    The operand and the result are rounded. Each factor of a gate carries the operand's rounding,
-    and through torch one of its own.
+    The operand and the result are rounded. Gate and up each carry the operand's rounding, and
+    through torch one of their own.
     """
     _assert_rows_close(actual, expected, roundings=5 if gated else 2)
 
@@ -53,5 +53,5 @@ def _assert_rows_close(actual: Tensor, expected: Tensor, roundings: int) -> None
 
 
 def assert_experts_close(actual: Tensor, expected: Tensor) -> None:
-    """Three roundings: the inner activations, each expert's result, and the sum."""
+    """Assert at most three roundings: of the gated activation, each expert's result, and the sum."""
     _assert_rows_close(actual, expected, roundings=3)

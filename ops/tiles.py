@@ -34,7 +34,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class RowTile:
-    """For kernels that stream rows: norms, activations, rotary embedding, cache writes."""
+    """The tile of a row-wise kernel: a norm, an activation, rotary embedding or a cache write."""
 
     rows: int
     columns: int
@@ -42,33 +42,33 @@ class RowTile:
 
 
 class TilePolicy:
-    """Tiles for a GPU. A target subclasses this to change them."""
+    """The tiles for a GPU. A target subclasses this to change them."""
 
     def rows(self, width: int, count: int, limits: DeviceLimits, *, whole: bool) -> RowTile:
-        """A tile over `count` rows of `width`. `whole` keeps each row in one program.
+        """Choose a tile over `count` rows of `width`. `whole` keeps each row in one program.
 
         Only a target that compiles nothing may look at `count`.
         """
         return _row_tile(width, whole)
 
     def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
-        """The tile for requests of up to `query_len` tokens, whose time goes to reading keys."""
+        """Choose the tile for requests of up to `query_len` tokens, bound by reading keys."""
         return decode_tile(shape, query_len, limits)
 
     def prefill(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
-        """The tile for all longer requests."""
+        """Choose the tile for all longer requests."""
         return prefill_tile(shape, limits)
 
     def shared(self, shape: AttentionShape, limits: DeviceLimits) -> AttentionTile | None:
-        """The tile whose rows are the requests of one prefix. With None, each reads its own."""
+        """Choose cascade attention's tile. With None, each request reads its own prefix."""
         return cascade_tile(shape, limits)
 
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
-        """The tile that merges `tile`'s splits: few rows of many parts for decode."""
+        """Choose the tile that merges `tile`'s KV splits: few rows of many partials for decode."""
         return merge_tile(shape, tile)
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
-        """The tile for up to `rows` rows, or None for torch's product.
+        """Choose the matmul tile for an M of up to `rows`, or None for torch's matmul.
 
         Which is faster has to be measured, so tiles come from `vllm-plugin tune` alone.
         """
@@ -77,26 +77,29 @@ class TilePolicy:
     def invariant_product(
         self, shape: ProductShape, rows: int, limits: DeviceLimits
     ) -> ProductTile:
-        """The tile under batch invariance. Any `rows` takes that of the next power of two."""
+        """Choose the batch-invariant matmul's tile. Any M takes that of the next power of two."""
         return invariant_tile(shape, rows, limits)
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
     ) -> tuple[ExpertTile, ExpertTile]:
-        """The tiles of an expert's two products, with equal rows. A few serve every batch."""
+        """Choose the tiles of an expert's two matmuls, with equal BLOCK_M.
+
+        A few must serve every batch.
+        """
         return expert_tiles(shape, tokens, limits)
 
     def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
-        """The tokens and the warps of a program. Within one warp, reductions need no barrier."""
+        """Choose a program's tokens and warps. Within one warp, reductions need no barrier."""
         return 1, max(1, experts // 512)
 
     def vocabulary(self, size: int, limits: DeviceLimits) -> RowTile:
-        """The chunk of one row of logits that a program holds at once; at least 64."""
+        """Choose the chunk of one row of logits that a program holds at once; at least 64."""
         return RowTile(1, min(max(next_power_of_2(size), 256), 4096), warps=8)
 
 
 class InterpreterTiles(TilePolicy):
-    """The interpreter's time goes with the number of programs, so its tiles are few and large."""
+    """Few and large tiles, since the interpreter's time goes with the number of programs."""
 
     def rows(self, width: int, count: int, limits: DeviceLimits, *, whole: bool) -> RowTile:
         columns = next_power_of_2(width)
@@ -115,9 +118,9 @@ class InterpreterTiles(TilePolicy):
     def invariant_product(
         self, shape: ProductShape, rows: int, limits: DeviceLimits
     ) -> ProductTile:
-        """NumPy's order of summing depends on the tile, so there is one."""
-        columns, depth = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
-        return ProductTile(64, columns, depth, warps=1)
+        """Return one tile for every M, since NumPy's order of summing depends on the tile."""
+        block_n, block_k = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])
+        return ProductTile(64, block_n, block_k, warps=1)
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits

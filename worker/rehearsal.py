@@ -24,7 +24,7 @@ from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import room_to_round_into, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
 from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
@@ -57,22 +57,22 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     return weights.int4_weight(codes, _meta(dtype, *groups), zeros, scheme.group)
 
 
-def _wants_blocks(config: VllmConfig, name: str, rows: int) -> bool:
+def _prefers_block_scales(config: VllmConfig, name: str, rows: int) -> bool:
     columns, depth, dtype, *_ = product_shapes(config)[name]
     weight = _weight(config, columns, depth)
-    return not torch.is_tensor(weight) and fused_quant.wants_blocks(
+    return not torch.is_tensor(weight) and fused_quant.prefers_block_scales(
         weight, _meta(dtype, rows, depth)
     )
 
 
 def _attention_group(config: VllmConfig, family: Family, *rows: int) -> int | None:
     """The inputs of o_proj that share a scale, if attention rounds for any such batch."""
-    if not any(_wants_blocks(config, "o_proj", each) for each in rows):
+    if not any(_prefers_block_scales(config, "o_proj", each) for each in rows):
         return None
     if family.latent:
         return weights.CHUNK if family.latent.value_size == weights.CHUNK else None
     shape = attention_shapes(config)[0]
-    return fused_quant.group_of_heads(shape.head_size, shape.group)
+    return fused_quant.attention_scale_group(shape.head_size, shape.group)
 
 
 def _long_and_short(tokens: int = 300) -> Batch:
@@ -160,16 +160,16 @@ def _products(config: VllmConfig, family: Family) -> None:
         for rows in (*ROW_CLASSES, *larger):
             x = _meta(dtype, rows, depth)
             add_to = _meta(dtype, rows, columns) if name in adds else None
-            if activation and _wants_blocks(config, name.replace("gate_up", "down"), rows):
+            if activation and _prefers_block_scales(config, name.replace("gate_up", "down"), rows):
                 fused = InputNorm(gain, offset=offset)
-                if fused_quant.gate_and_round(x, weight, bias, activation, fused) is not None:
+                if fused_quant.gate_and_quantise(x, weight, bias, activation, fused) is not None:
                     groups[name.replace("gate_up", "down"), rows] = weights.CHUNK
                     continue
             if name == "o_proj":
                 groups[name, rows] = _attention_group(config, family, rows)
             if group := groups.get((name, rows)):
-                x_rounded = room_to_round_into(x, rows, depth, group)
-                fused_quant.project_rounded(x_rounded, weight, bias, add_to)
+                x_rounded = empty_quantised(x, rows, depth, group)
+                fused_quant.matmul_prequantised(x_rounded, weight, bias, add_to)
             else:
                 options = {"norm_weight": gain, "norm_offset": offset, "activation": activation}
                 product(x, weight, bias, **options, add_to=add_to)

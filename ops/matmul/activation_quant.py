@@ -1,4 +1,4 @@
-"""Rounding a product's input to FP8, together with the norm or the activation before it."""
+"""Activation quantisation: a matmul's input in FP8, fused with the norm or activation before it."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,15 @@ from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
 NO_NORM = InputNorm()
-_TALLEST_TILE = 256
+_MAX_BLOCK_M = 256
 
 
 @dataclass(frozen=True)
 class RoundedRows:
-    """A product's input, which the kernel before it has rounded already."""
+    """A matmul's input of [M, K], which an earlier kernel has quantised to FP8."""
 
-    codes: torch.Tensor  # FP8. TMA is slow to make up rows, so a last tile has unwritten ones.
-    scales: torch.Tensor  # fp32, for each `group` inputs of a row
+    codes: torch.Tensor  # FP8, padded with unwritten rows, since TMA is slow out of bounds
+    scales: torch.Tensor  # fp32, one for each `group` elements of a row
     group: int  # a multiple of 128, or 0 for the whole row
     dtype: torch.dtype  # the model's
 
@@ -35,65 +35,67 @@ class RoundedRows:
         return self.codes.device
 
     def by_head(self, heads: int) -> torch.Tensor:
+        """View the codes as [M, heads, head size]."""
         return self.codes[: len(self)].unflatten(1, (heads, -1))
 
-    def chunks_in_a_scale(self, weight: QuantisedWeight) -> int:
-        """0 where the product can leave both operands' scales until after its sum."""
+    def chunks_per_scale(self, weight: QuantisedWeight) -> int:
+        """Count the chunks of K that share a scale of x; 0 if all scales can wait for the epilogue."""
         if self.scales.shape[1] > 1:
             return self.group // CHUNK
-        return ceil_div(weight.depth, CHUNK) if weight.group else 0
+        return ceil_div(weight.k, CHUNK) if weight.group else 0
 
 
-AnyRows = torch.Tensor | RoundedRows
+Activations = torch.Tensor | RoundedRows
 
 
-def room_to_round_into(like: AnyRows, rows: int, depth: int, group: int = CHUNK) -> RoundedRows:
-    height = ceil_div(rows, _TALLEST_TILE) * _TALLEST_TILE
-    codes = torch.empty((height, depth), dtype=FP8, device=like.device)
-    scales = codes.new_empty((rows, count_groups(depth, group)), dtype=torch.float32)
+def empty_quantised(like: Activations, m: int, k: int, group: int = CHUNK) -> RoundedRows:
+    """Allocate quantised activations of [m, k], for a model of `like`'s dtype and device."""
+    padded_m = ceil_div(m, _MAX_BLOCK_M) * _MAX_BLOCK_M
+    codes = torch.empty((padded_m, k), dtype=FP8, device=like.device)
+    scales = codes.new_empty((m, count_groups(k, group)), dtype=torch.float32)
     return RoundedRows(codes, scales, group, like.dtype)
 
 
-def as_written(out: AnyRows) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Where a kernel stores its result, and the scales if it rounds."""
+def output_tensors(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Return the tensor that a kernel stores its result in, and the scales if it quantises."""
     if isinstance(out, RoundedRows):
         return out.codes.view(torch.uint8), out.scales
     return out, None
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _round_inputs_kernel(
-    x_ptr, norm_ptr, bias_ptr, unrounded_ptr, codes_ptr, scales_ptr, num_rows, x_stride, eps,
-    DEPTH: tl.constexpr, GROUPS: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
+@triton.jit(do_not_specialize=["M"])
+def _quantise_activations_kernel(
+    x_ptr, norm_ptr, bias_ptr, unquantised_ptr, codes_ptr, scales_ptr, M, x_stride, eps,
+    K: tl.constexpr, GROUPS: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    group = tl.arange(0, COLUMNS // GROUP)[None, :, None]
-    column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
-    mask = (row < num_rows) & (column < DEPTH)
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
+    group = tl.arange(0, BLOCK_K // GROUP)[None, :, None]
+    offs_k = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    mask = (offs_m < M) & (offs_k < K)
     follow_previous_kernel(DEPENDENT)
 
-    x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + offs_m * x_stride + offs_k, mask, other=0.0).to(tl.float32)
     if bias_ptr is not None:
-        x = tl.where(mask, x - _sum_of_row(x) / DEPTH, 0.0)
+        x = tl.where(mask, x - _row_sum(x) / K, 0.0)
     if norm_ptr is not None:
-        squares = _sum_of_row(x * x)
-        gain = tl.load(norm_ptr + column, column < DEPTH, other=0.0).to(tl.float32)
-        x *= tl.rsqrt(squares / DEPTH + eps) * (gain + NORM_OFFSET)
+        squares = _row_sum(x * x)
+        norm_weight = tl.load(norm_ptr + offs_k, offs_k < K, other=0.0).to(tl.float32)
+        x *= tl.rsqrt(squares / K + eps) * (norm_weight + NORM_OFFSET)
     if bias_ptr is not None:
-        x += tl.load(bias_ptr + column, column < DEPTH, other=0.0).to(tl.float32)
+        x += tl.load(bias_ptr + offs_k, offs_k < K, other=0.0).to(tl.float32)
     if ACTIVATION is not None:
         x = activate(x, ACTIVATION)
-    if unrounded_ptr is not None:
-        tl.store(unrounded_ptr + row * DEPTH + column, x, mask)
+    if unquantised_ptr is not None:
+        tl.store(unquantised_ptr + offs_m * K + offs_k, x, mask)
     scale = scale_to_fit(tl.max(tl.abs(x), axis=2, keep_dims=True))
-    tl.store(scales_ptr + row * GROUPS + group, scale, (row < num_rows) & (group < GROUPS))
-    tl.store(codes_ptr + row * DEPTH + column, to_codes(x, scale), mask)
+    tl.store(scales_ptr + offs_m * GROUPS + group, scale, (offs_m < M) & (group < GROUPS))
+    tl.store(codes_ptr + offs_m * K + offs_k, to_codes(x, scale), mask)
 
 
 @triton.jit
-def _sum_of_row(x):
+def _row_sum(x):
     return tl.sum(tl.sum(x, axis=2, keep_dims=True), axis=1, keep_dims=True)
 
 
@@ -104,19 +106,22 @@ def round_inputs(
     *,
     norm_bias: torch.Tensor | None = None,
     activation: str | None = None,
-    unrounded: torch.Tensor | None = None,
+    unquantised: torch.Tensor | None = None,
     out: RoundedRows | None = None,
 ) -> RoundedRows:
-    """A bias makes the norm a LayerNorm. `unrounded` also gets the result, in x's dtype."""
-    runtime, (rows, depth) = runtime_for("x", x), x.shape
+    """Apply the norm and the ungated activation, and quantise with a scale for each `group`.
+
+    `norm_bias` makes the norm a LayerNorm. `unquantised` also gets the result, in x's dtype.
+    """
+    runtime, (m, k) = runtime_for("x", x), x.shape
     if out is None:
-        out = room_to_round_into(x, rows, depth, group)
-    tile = runtime.tiles.rows(depth, rows, runtime.limits, whole=True)
+        out = empty_quantised(x, m, k, group)
+    tile = runtime.tiles.rows(k, m, runtime.limits, whole=True)
     warps = min(tile.warps, max(4, tile.columns // 1024))  # tuned on an H200
-    _round_inputs_kernel[(ceil_div(rows, tile.rows),)](
-        x, norm.weight, norm_bias, unrounded, *as_written(out), rows, x.stride(0), norm.eps,
-        DEPTH=depth, GROUPS=out.scales.shape[1], NORM_OFFSET=norm.offset, ACTIVATION=activation,
-        ROWS=tile.rows, COLUMNS=tile.columns, GROUP=group or tile.columns,
+    _quantise_activations_kernel[(ceil_div(m, tile.rows),)](
+        x, norm.weight, norm_bias, unquantised, *output_tensors(out), m, x.stride(0), norm.eps,
+        K=k, GROUPS=out.scales.shape[1], NORM_OFFSET=norm.offset, ACTIVATION=activation,
+        BLOCK_M=tile.rows, BLOCK_K=tile.columns, GROUP=group or tile.columns,
         num_warps=warps, **runtime.launch_options,
     )  # fmt: skip
     return out

@@ -1,114 +1,121 @@
-"""An FP8 product whose input is rounded by the kernel that makes it.
+"""Fused output quantisation: when the kernel before an FP8 matmul should quantise its input.
 
-A norm or a plain activation sees whole rows, and rounds as the product would. No program of
-attention or of a gated product does, so there each block of inputs gets a scale of its own.
+A norm or an ungated activation sees whole rows, and quantises as the matmul would. No program of
+attention or of a gated matmul does, so there each block of a row gets a scale of its own.
 """
 
 import torch
 
 from vllm_plugin.ops.matmul.activation_quant import (
     NO_NORM,
-    AnyRows,
+    Activations,
     RoundedRows,
-    room_to_round_into,
+    empty_quantised,
 )
 from vllm_plugin.ops.matmul.hopper import launch as hopper
-from vllm_plugin.ops.matmul.hopper.tiles import FEW_ROWS
+from vllm_plugin.ops.matmul.hopper.tiles import SMALL_M
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.matmul.quantised.launch import Rows, launch_product
-from vllm_plugin.ops.matmul.quantised.tiles import LEAST_FP8_TILE, tile_rows
+from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
+from vllm_plugin.ops.matmul.quantised.tiles import MIN_FP8_BLOCK_M, choose_block_m
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
-_MEMORY_BOUND_ROWS = 64
-# A target's own forms of these would be passed over.
-_CHAINED_OPS = {"quantised_linear", "quantised_experts", "paged_attention"}
+_MEMORY_BOUND_M = 64
+# Fused quantisation would bypass a target's own versions of these ops.
+_BYPASSED_OPS = {"quantised_linear", "quantised_experts", "paged_attention"}
 
 
-def _rounds(runtime: Runtime, weight: QuantisedWeight) -> bool:
+def _has_fp8_inputs(runtime: Runtime, weight: QuantisedWeight) -> bool:
     return weight.fp8_inputs and runtime.limits.fp8
 
 
-def can_chain(runtime: Runtime, weight: QuantisedWeight) -> bool:
-    return _rounds(runtime, weight) and not _CHAINED_OPS & runtime.kernels.keys()
+def can_prequantise(runtime: Runtime, weight: QuantisedWeight) -> bool:
+    """Say whether an earlier kernel may quantise the input of this weight's matmul."""
+    return _has_fp8_inputs(runtime, weight) and not _BYPASSED_OPS & runtime.kernels.keys()
 
 
-def pays_in_portable_tiles(runtime: Runtime, weight: QuantisedWeight, rows: float) -> bool:
-    """The tile that rounds is slower until the rows outgrow one. Only a weight in blocks takes x in
-    blocks at no cost."""
-    in_blocks = weight.group > 0 and weight.depth % CHUNK == 0
-    return _rounds(runtime, weight) and in_blocks and rows > LEAST_FP8_TILE
+def pays_in_portable_kernel(runtime: Runtime, weight: QuantisedWeight, m: float) -> bool:
+    """Say whether the portable kernel gains by fused quantisation of this weight's input.
 
-
-def group_of_heads(size: int, group: int) -> int | None:
-    """The results that share a scale where attention rounds, with `group` heads to a KV head.
-
-    None where a block would be cut among its programs.
+    The tile that quantises is slower until M outgrows one. Only a weight with block scales takes x
+    with block scales at no cost.
     """
-    if size % CHUNK == 0:
-        return size
-    return CHUNK if 2 * size == CHUNK and group % 2 == 0 else None
+    in_blocks = weight.group > 0 and weight.k % CHUNK == 0
+    return _has_fp8_inputs(runtime, weight) and in_blocks and m > MIN_FP8_BLOCK_M
 
 
-def takes_rounded(weight: QuantisedWeight, like: AnyRows, activation: str | None = None) -> bool:
-    """Whether its product would itself round as many rows as `like` has."""
+def attention_scale_group(head_size: int, group: int) -> int | None:
+    """Return how many of attention's outputs share a scale, with `group` heads to a KV head.
+
+    None means that it cannot quantise them, because a block would span several programs.
+    """
+    if head_size % CHUNK == 0:
+        return head_size
+    return CHUNK if 2 * head_size == CHUNK and group % 2 == 0 else None
+
+
+def takes_quantised(
+    weight: QuantisedWeight, like: Activations, activation: str | None = None
+) -> bool:
+    """Say whether this weight's matmul would itself quantise an input like `like`."""
     runtime = runtime_for("x", like)
-    if not can_chain(runtime, weight):
+    if not can_prequantise(runtime, weight):
         return False
-    if hopper.has_form_for(runtime, like, weight, activation):
-        return len(like) > FEW_ROWS
-    return tile_rows(len(like), like.dtype, runtime.limits) >= LEAST_FP8_TILE
+    if hopper.supports(runtime, like, weight, activation):
+        return len(like) > SMALL_M
+    return choose_block_m(len(like), like.dtype, runtime.limits) >= MIN_FP8_BLOCK_M
 
 
-def wants_blocks(weight: QuantisedWeight, like: AnyRows) -> bool:
-    """Whether it gains by taking them with a scale for each block."""
-    if weight.depth % CHUNK or not takes_rounded(weight, like):
+def prefers_block_scales(weight: QuantisedWeight, like: Activations) -> bool:
+    """Say whether this weight's matmul gains by an input that comes with a scale for each block."""
+    if weight.k % CHUNK or not takes_quantised(weight, like):
         return False
     runtime = runtime_for("x", like)
-    if hopper.has_form_for(runtime, like, weight, None):
-        # Once arithmetic bounds the product, scales in blocks cost more than a kernel that rounds.
-        return weight.group > 0 or len(like) <= _MEMORY_BOUND_ROWS
-    return pays_in_portable_tiles(runtime, weight, len(like))
+    if hopper.supports(runtime, like, weight, None):
+        # In a compute-bound matmul, block scales cost more than a separate quantisation kernel.
+        return weight.group > 0 or len(like) <= _MEMORY_BOUND_M
+    return pays_in_portable_kernel(runtime, weight, len(like))
 
 
-def gate_and_round(
-    x: AnyRows,
+def gate_and_quantise(
+    x: Activations,
     weight: QuantisedWeight,
     bias: torch.Tensor | None,
     activation: str,
     norm: InputNorm,
 ) -> RoundedRows | None:
-    """For a product that `wants_blocks`. None where a tile wide enough to round would be slow."""
-    runtime, count = runtime_for("x", x), len(x)
-    if not takes_rounded(weight, x, activation):
+    """Run a gated matmul that quantises its output, or return None where that would be slow."""
+    runtime, m = runtime_for("x", x), len(x)
+    if not takes_quantised(weight, x, activation):
         return None
-    in_gluon = hopper.has_form_for(runtime, x, weight, activation)
-    if in_gluon and hopper.rounding_tile(runtime, count, weight) is None:
+    on_hopper = hopper.supports(runtime, x, weight, activation)
+    if on_hopper and hopper.fused_quant_tile(runtime, m, weight) is None:
         return None
-    out = room_to_round_into(x, count, weight.outputs // 2)
+    out = empty_quantised(x, m, weight.n // 2)
     arguments = x, weight, bias, activation, out, False, norm
-    if in_gluon:
-        hopper.launch_product(runtime, *arguments)
+    if on_hopper:
+        hopper.launch_matmul(runtime, *arguments)
     else:
-        launch_product(runtime, Rows(LEAST_FP8_TILE, ceil_div(count, LEAST_FP8_TILE)), *arguments)
+        launch_matmul(runtime, RowTiling(MIN_FP8_BLOCK_M, ceil_div(m, MIN_FP8_BLOCK_M)), *arguments)
     return out
 
 
-def project_rounded(
+def matmul_prequantised(
     x: RoundedRows,
     weight: QuantisedWeight,
     bias: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
     activation: str | None = None,
 ) -> torch.Tensor:
-    runtime, count = runtime_for("x", x), len(x)
-    outputs = weight.outputs // (1 if activation is None else 2)
-    out = x.codes.new_empty((count, outputs), dtype=x.dtype) if add_to is None else add_to
+    """Run a matmul on quantised activations."""
+    runtime, m = runtime_for("x", x), len(x)
+    n = weight.n // (1 if activation is None else 2)
+    out = x.codes.new_empty((m, n), dtype=x.dtype) if add_to is None else add_to
     arguments = x, weight, bias, activation, out, add_to is not None, NO_NORM
-    if hopper.has_form_for(runtime, x, weight, activation):
-        hopper.launch_product(runtime, *arguments)
+    if hopper.supports(runtime, x, weight, activation):
+        hopper.launch_matmul(runtime, *arguments)
     else:
-        size = max(tile_rows(count, x.dtype, runtime.limits), LEAST_FP8_TILE)
-        launch_product(runtime, Rows(size, ceil_div(count, size)), *arguments)
+        block_m = max(choose_block_m(m, x.dtype, runtime.limits), MIN_FP8_BLOCK_M)
+        launch_matmul(runtime, RowTiling(block_m, ceil_div(m, block_m)), *arguments)
     return out

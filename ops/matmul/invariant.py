@@ -1,6 +1,6 @@
-"""The product for batch invariance: any number of rows, each summed in one order.
+"""The batch-invariant matmul, for any M.
 
-Every tile adds the depth front to back into one accumulator, so a row's bits do not depend on it.
+Every tile sums K front to back into one accumulator, so a row's bits do not depend on the tile.
 """
 
 import torch
@@ -13,74 +13,77 @@ from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ProductShape, ceil_div
 
-# Programs take this many tiles of the weight through all of x, so that those stay in L2.
-_BAND = 8
+# Grouped launch order: this many tiles of the weight meet all of x together, and so stay in L2.
+_GROUP_N = 8
 
 
 @triton.jit
 def _load_tile(
-    matrix, first_row, base, depth, ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr
+    matrix, first_row, k_start, K, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr
 ):
-    """[ROWS, DEPTH]. Rows past the end are zeros from a descriptor, or else repeat the last."""
+    """Load [ROWS, BLOCK_K]. Rows past the end are zeros with TMA, and otherwise repeat the last."""
     source, stride, num_rows = matrix
     if isinstance(source, tl.tensor):
         row = tl.minimum(first_row + tl.arange(0, ROWS)[:, None], num_rows - 1).to(tl.int64)
-        k = base + tl.arange(0, DEPTH)[None, :]
-        ptrs = source + row * stride + k
-        tile = tl.load(ptrs) if EVEN else tl.load(ptrs, k < depth, other=0.0)
+        offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
+        ptrs = source + row * stride + offs_k
+        tile = tl.load(ptrs) if EVEN_K else tl.load(ptrs, offs_k < K, other=0.0)
     else:
-        tile = source.load([first_row, base])
+        tile = source.load([first_row, k_start])
     return tile
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def any_rows_kernel(
-    x_source, weight_source, bias_ptr, out_ptr, num_rows, num_outputs, depth,
+@triton.jit(do_not_specialize=["M"])
+def invariant_matmul_kernel(
+    x_source, weight_source, bias_ptr, out_ptr, M, N, K,
     x_stride, weight_stride, out_stride,
-    ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DEPENDENT: tl.constexpr,
+    ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tile of a band, rows, band). A source is a pointer or a tensor descriptor."""
-    first_output = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * COLUMNS
+    """Compute one tile of the result. The grid is (N tile within a group, M tile, group).
+
+    A source is a pointer or a TMA descriptor.
+    """
+    n_start = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_N
     follow_previous_kernel(DEPENDENT)
-    if first_output >= num_outputs:
+    if n_start >= N:
         return
 
-    first_row = tl.program_id(1) * ROWS
-    inputs = x_source, x_stride, num_rows
-    weight = weight_source, weight_stride, num_outputs * (1 if ACTIVATION is None else 2)
-    total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
-    for base in range(0, depth, DEPTH):
-        x = _load_tile(inputs, first_row, base, depth, ROWS, DEPTH, EVEN)
-        weights = _load_tile(weight, first_output, base, depth, COLUMNS, DEPTH, EVEN)
+    m_start = tl.program_id(1) * BLOCK_M
+    inputs = x_source, x_stride, M
+    weight = weight_source, weight_stride, N * (1 if ACTIVATION is None else 2)
+    acc, up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32), tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for k_start in range(0, K, BLOCK_K):
+        x = _load_tile(inputs, m_start, k_start, K, BLOCK_M, BLOCK_K, EVEN_K)
+        weights = _load_tile(weight, n_start, k_start, K, BLOCK_N, BLOCK_K, EVEN_K)
         if ACTIVATION is not None:
-            ups = _load_tile(weight, num_outputs + first_output, base, depth, COLUMNS, DEPTH, EVEN)
-        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+            up_weights = _load_tile(weight, N + n_start, k_start, K, BLOCK_N, BLOCK_K, EVEN_K)
+        acc = tl.dot(weights, tl.trans(x), acc, input_precision="ieee")
         if ACTIVATION is not None:
-            up = tl.dot(ups, tl.trans(x), up, input_precision="ieee")
+            up = tl.dot(up_weights, tl.trans(x), up, input_precision="ieee")
 
-    output = first_output + tl.arange(0, COLUMNS)[:, None]
-    row = (first_row + tl.arange(0, ROWS)[None, :]).to(tl.int64)
-    weight_row = tl.minimum(output, num_outputs - 1)
+    offs_n = n_start + tl.arange(0, BLOCK_N)[:, None]
+    offs_m = (m_start + tl.arange(0, BLOCK_M)[None, :]).to(tl.int64)
+    weight_row = tl.minimum(offs_n, N - 1)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + weight_row).to(tl.float32)
+        acc += tl.load(bias_ptr + weight_row).to(tl.float32)
     if ACTIVATION is not None:
         if bias_ptr is not None:
-            up += tl.load(bias_ptr + num_outputs + weight_row).to(tl.float32)
-        total = activate(total, ACTIVATION) * up
-    out_ptrs = out_ptr + row * out_stride + output
-    exists = (output < num_outputs) & (row < num_rows)
+            up += tl.load(bias_ptr + N + weight_row).to(tl.float32)
+        acc = activate(acc, ACTIVATION) * up
+    out_ptrs = out_ptr + offs_m * out_stride + offs_n
+    mask = (offs_n < N) & (offs_m < M)
     if ADD:
-        total += tl.load(out_ptrs, exists).to(tl.float32)
-    tl.store(out_ptrs, total, exists)
+        acc += tl.load(out_ptrs, mask).to(tl.float32)
+    tl.store(out_ptrs, acc, mask)
 
 
-def _source(matrix: torch.Tensor, rows: int, depth: int) -> torch.Tensor | TensorDescriptor:
-    """A descriptor for the tensor copy engine, unless the matrix is not aligned for it."""
+def _source(matrix: torch.Tensor, block_rows: int, block_k: int) -> torch.Tensor | TensorDescriptor:
+    """Make a TMA descriptor, or return the matrix itself if it is not aligned for TMA."""
     stride = matrix.stride(0) * matrix.element_size()
     if (matrix.data_ptr() | stride) % 16 or not (stride and matrix.numel()):
         return matrix
-    return TensorDescriptor.from_tensor(matrix, [rows, depth])
+    return TensorDescriptor.from_tensor(matrix, [block_rows, block_k])
 
 
 def launch_invariant(
@@ -92,32 +95,33 @@ def launch_invariant(
     add: bool,
     out: torch.Tensor,
 ) -> None:
-    (rows, outputs), depth = out.shape, x.shape[1]
+    """Launch the batch-invariant matmul, which writes `out` or, with `add`, adds to it."""
+    (m, n), k = out.shape, x.shape[1]
     if not out.numel():
         return
-    shape = ProductShape(weight.shape[0], depth, x.dtype, gated=activation is not None)
-    tile = runtime.tiles.invariant_product(shape, rows, runtime.limits)
+    shape = ProductShape(weight.shape[0], k, x.dtype, gated=activation is not None)
+    tile = runtime.tiles.invariant_product(shape, m, runtime.limits)
     sources = x, weight
     if tile.descriptors and runtime.limits.arch == "sm_90":
         sources = _source(x, tile.rows, tile.depth), _source(weight, tile.columns, tile.depth)
-    across = ceil_div(outputs, tile.columns)
-    any_rows_kernel[(min(across, _BAND), ceil_div(rows, tile.rows), ceil_div(across, _BAND))](
-        *sources, bias, out, rows, outputs, depth, x.stride(0), weight.stride(0), out.stride(0),
-        ACTIVATION=activation, ADD=add, EVEN=depth % tile.depth == 0,
-        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+    n_tiles = ceil_div(n, tile.columns)
+    invariant_matmul_kernel[(min(n_tiles, _GROUP_N), ceil_div(m, tile.rows), ceil_div(n_tiles, _GROUP_N))](
+        *sources, bias, out, m, n, k, x.stride(0), weight.stride(0), out.stride(0),
+        ACTIVATION=activation, ADD=add, EVEN_K=k % tile.depth == 0,
+        BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **runtime.launch_options,
     )  # fmt: skip
 
 
 def tiles_agree(runtime: Runtime, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether this chip's matrix unit gives a row the same bits in every tile. It waits for it."""
+    """Check that this chip's tensor cores give a row the same bits in every tile. It syncs."""
     generator = torch.Generator(device).manual_seed(0)
-    outputs = 32 * runtime.limits.multiprocessors  # At this width, these rows take every tile.
-    both = torch.randn(1024 + outputs, 512, generator=generator, device=device).to(dtype)
-    x, weight = both.split([1024, outputs])
+    n = 32 * runtime.limits.multiprocessors  # At this N, the Ms below take every tile.
+    both = torch.randn(1024 + n, 512, generator=generator, device=device).to(dtype)
+    x, weight = both.split([1024, n])
     firsts = []
-    for rows in 16, 128, 256, 512, 1024:
-        out = x.new_empty((rows, outputs), dtype=torch.float32)
-        launch_invariant(runtime, x[:rows], weight, None, None, False, out)
+    for m in 16, 128, 256, 512, 1024:
+        out = x.new_empty((m, n), dtype=torch.float32)
+        launch_invariant(runtime, x[:m], weight, None, None, False, out)
         firsts.append(out[:16])
     return all(torch.equal(firsts[0], other) for other in firsts[1:])

@@ -1,4 +1,4 @@
-"""`linear`: its argument checks, and the choice between our kernels and torch's product."""
+"""`linear`: its argument checks, and the choice between our kernels and torch's matmul."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS, activate_and_mul
 from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.matmul.invariant import launch_invariant
-from vllm_plugin.ops.matmul.small_m import few_rows_kernel, one_row_kernel
+from vllm_plugin.ops.matmul.small_m import gemv_kernel, small_m_kernel
 from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
@@ -16,6 +16,8 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ProductShape, ceil_div, row_cla
 
 
 class InputNorm(NamedTuple):
+    """An RMS norm of x before a matmul. It multiplies by `weight + offset`."""
+
     weight: torch.Tensor | None = None
     eps: float = 0.0
     offset: float = 0.0
@@ -29,20 +31,20 @@ def check_fused(
     activation: str | None,
     add_to: torch.Tensor | None,
 ) -> int:
-    """Checks what is fused into a product, and returns the width of its result."""
-    (rows, depth), device, dtypes = x.shape, x.device, (x.dtype,)
+    """Check the norm and the epilogue of a matmul, and return the width of its result."""
+    (m, k), device, dtypes = x.shape, x.device, (x.dtype,)
     if bias is not None:
         check_tensor("bias", bias, (weight_rows,), dtypes, device)
     if norm_weight is not None:
-        check_tensor("norm_weight", norm_weight, (depth,), FLOAT_DTYPES, device)
+        check_tensor("norm_weight", norm_weight, (k,), FLOAT_DTYPES, device)
     if activation not in (None, *ACTIVATIONS):
         raise ValueError(f"activation must be one of {ACTIVATIONS} or None, not {activation!r}")
-    outputs, odd = divmod(weight_rows, 1 if activation is None else 2)
+    n, odd = divmod(weight_rows, 1 if activation is None else 2)
     if odd:
         raise ValueError(f"weight must have an even number of rows to gate, not {weight_rows}")
     if add_to is not None:
-        check_tensor("add_to", add_to, (rows, outputs), dtypes, device)
-    return outputs
+        check_tensor("add_to", add_to, (m, n), dtypes, device)
+    return n
 
 
 def _through_torch(
@@ -72,22 +74,22 @@ def _launch(
     settled: bool,
     out: torch.Tensor,
 ) -> None:
-    depth, size = x.shape[1], x.element_size()
+    k, size = x.shape[1], x.element_size()
     grid = (ceil_div(weight.shape[0], tile.columns),)
-    shared = (x, weight, bias, norm.weight, out, out.shape[1], depth, weight.stride(0), norm.eps)
+    shared = (x, weight, bias, norm.weight, out, out.shape[1], k, weight.stride(0), norm.eps)
     options = {
         "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
-        "EVEN": depth % tile.depth == 0, "COLUMNS": tile.columns, "DEPTH": tile.depth,
+        "EVEN_K": k % tile.depth == 0, "BLOCK_N": tile.columns, "BLOCK_K": tile.depth,
         "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
     }  # fmt: skip
     if tile.rows == 1:
-        one_row_kernel[grid](*shared, SETTLED=settled, **options)
+        gemv_kernel[grid](*shared, SETTLED=settled, **options)
         return
     aligned = not (weight.data_ptr() | weight.stride(0) * size) % 16
-    prefetch_bytes = min(tile.prefetch, depth) * size // 16 * 16 if aligned else 0
-    few_rows_kernel[grid](
+    prefetch_bytes = min(tile.prefetch, k) * size // 16 * 16 if aligned else 0
+    small_m_kernel[grid](
         *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
-        ROWS=tile.rows, LANES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns), **options,
+        BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns), **options,
     )  # fmt: skip
 
 
@@ -105,29 +107,29 @@ def linear(
     settled_weight: bool = False,
     unrounded: bool = False,
 ) -> torch.Tensor:
-    """x @ weight.T + bias, for x of [rows, depth] and weight of [outputs, depth].
+    """Compute x @ weight.T + bias, for x of [M, K] and weight of [N, K].
 
     With `norm_weight`, x first goes through `rms_norm`. `activation` is "silu", "gelu" or
     "gelu_tanh", and gates: the result is activation(first half) * second half. With `add_to`, which
     must not overlap x, the result is added to that tensor in place, and it is returned.
 
-    Up to 64 rows, all this is one kernel wherever the tile policy has one; otherwise the product is
+    Up to 64 rows, all this is one kernel wherever the tile policy has one; otherwise the matmul is
     torch's. `settled_weight` promises that the two kernels before this call do not write `weight`.
     `unrounded` returns fp32, and takes no bias, activation or `add_to`.
     """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = runtime_for("x", x)
-    rows, depth = x.shape
-    check_tensor("weight", weight, (None, depth), (x.dtype,), x.device)
-    outputs = check_fused(x, weight.shape[0], bias, norm_weight, activation, add_to)
+    m, k = x.shape
+    check_tensor("weight", weight, (None, k), (x.dtype,), x.device)
+    n = check_fused(x, weight.shape[0], bias, norm_weight, activation, add_to)
     gated = activation is not None
     if unrounded and (gated or bias is not None or add_to is not None):
         raise ValueError("unrounded takes no bias, activation or add_to")
 
-    tile, most_rows = None, row_class(rows)
-    if most_rows and weight.numel() and not runtime.invariant:
-        shape = ProductShape(weight.shape[0], depth, x.dtype, norm_weight is not None, gated)
-        tile = runtime.tiles.product(shape, most_rows, runtime.limits)
+    tile, max_m = None, row_class(m)
+    if max_m and weight.numel() and not runtime.invariant:
+        shape = ProductShape(weight.shape[0], k, x.dtype, norm_weight is not None, gated)
+        tile = runtime.tiles.product(shape, max_m, runtime.limits)
     norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     fused = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
@@ -141,7 +143,7 @@ def linear(
     if in_torch:
         return _through_torch(x, weight, bias, activation, add_to)
     dtype = torch.float32 if unrounded else x.dtype
-    out = x.new_empty((rows, outputs), dtype=dtype) if add_to is None else add_to
+    out = x.new_empty((m, n), dtype=dtype) if add_to is None else add_to
     add = add_to is not None
     if tile is None:
         launch_invariant(runtime, x, weight, bias, activation, add, out)

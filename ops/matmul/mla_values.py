@@ -1,4 +1,4 @@
-"""The last product of absorbed MLA, from each head's latent to its value, rounded to FP8."""
+"""Absorbed MLA's last matmul, from each head's latent to its value, with FP8 output."""
 
 import torch
 import triton
@@ -10,38 +10,45 @@ from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
-_ROWS, _TURN = 64, 64  # Sized to fit each chip.
+_BLOCK_M, _BLOCK_K = 64, 64  # Sized to fit each chip.
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _latent_values_kernel(
     x_ptr, weight_ptr, codes_ptr, scales_ptr, num_tokens, weight_strides,
     HEADS: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, TURN: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    head, row, column = tl.program_id(1), tl.arange(0, ROWS), tl.arange(0, SIZE)[None, :]
-    token = tl.program_id(0) * ROWS + row
-    exists, place = token < num_tokens, (token.to(tl.int64) * HEADS + head)[:, None]
-    weight_ptr += head * weight_strides[0] + column * weight_strides[2]
+    head, row, offs_n = tl.program_id(1), tl.arange(0, BLOCK_M), tl.arange(0, SIZE)[None, :]
+    token = tl.program_id(0) * BLOCK_M + row
+    exists, offset = token < num_tokens, (token.to(tl.int64) * HEADS + head)[:, None]
+    weight_ptr += head * weight_strides[0] + offs_n * weight_strides[2]
     follow_previous_kernel(DEPENDENT)
 
-    total = tl.zeros([ROWS, SIZE], tl.float32)
-    for first in range(0, RANK, TURN):
-        k = first + tl.arange(0, TURN)
-        x = tl.load(x_ptr + place * RANK + k[None, :], exists[:, None] & (k < RANK), other=0.0)
-        weight = tl.load(weight_ptr + k[:, None] * weight_strides[1], k[:, None] < RANK, other=0.0)
-        total = tl.dot(x, weight, total, input_precision="ieee")
-    codes = round_rows(total, scales_ptr, row, token, head, exists, HEADS, False)
-    tl.store(codes_ptr + place * SIZE + column, codes, exists[:, None])
+    acc = tl.zeros([BLOCK_M, SIZE], tl.float32)
+    for k_start in range(0, RANK, BLOCK_K):
+        offs_k = k_start + tl.arange(0, BLOCK_K)
+        x = tl.load(
+            x_ptr + offset * RANK + offs_k[None, :], exists[:, None] & (offs_k < RANK), other=0.0
+        )
+        weight = tl.load(
+            weight_ptr + offs_k[:, None] * weight_strides[1], offs_k[:, None] < RANK, other=0.0
+        )
+        acc = tl.dot(x, weight, acc, input_precision="ieee")
+    codes = round_rows(acc, scales_ptr, row, token, head, exists, HEADS, False)
+    tl.store(codes_ptr + offset * SIZE + offs_n, codes, exists[:, None])
 
 
 def round_latent_values(
     latents: torch.Tensor, weight: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    """[tokens, heads, rank] times [heads, rank, 128]. All but the weight are contiguous."""
+    """Multiply [tokens, heads, rank] by [heads, rank, 128], and quantise each head to FP8.
+
+    All tensors but the weight are contiguous.
+    """
     runtime, (tokens, heads, rank) = runtime_for("latents", latents), latents.shape
-    _latent_values_kernel[(ceil_div(tokens, _ROWS), heads)](
+    _latent_values_kernel[(ceil_div(tokens, _BLOCK_M), heads)](
         latents, weight, as_stored(codes), scales, tokens, weight.stride(),
-        HEADS=heads, RANK=rank, SIZE=weight.shape[2], ROWS=_ROWS, TURN=_TURN,
+        HEADS=heads, RANK=rank, SIZE=weight.shape[2], BLOCK_M=_BLOCK_M, BLOCK_K=_BLOCK_K,
         num_warps=4, num_stages=4, **runtime.launch_options,
     )  # fmt: skip

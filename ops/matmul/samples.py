@@ -11,7 +11,7 @@ from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
 
-# Each one's kind, and the inputs that share a scale.
+# Each one's kind, and its group size.
 FORMATS = {
     "FP8 by channel": ("fp8", 0),
     "FP8 in blocks": ("fp8", 128),
@@ -28,16 +28,16 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 def make_weight(
     name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
 ) -> tuple[QuantisedWeight, torch.Tensor]:
-    """A weight in one of FORMATS, and its values in float64, whose rows have norms near 1."""
-    (kind, group), (*rows, depth) = FORMATS[name], shape
-    groups = (*rows, weights.count_groups(depth, group))
-    scales = (torch.rand(groups, device=device) + 0.5) * depth**-0.5
+    """Make a weight in one of FORMATS, and its values in float64, whose rows have norms near 1."""
+    (kind, group), (*rows, k) = FORMATS[name], shape
+    groups = (*rows, weights.count_groups(k, group))
+    scales = (torch.rand(groups, device=device) + 0.5) * k**-0.5
 
     def nibbles(size: tuple[int, ...]) -> torch.Tensor:
         return torch.randint(16, size, dtype=torch.uint8, device=device)
 
     def spread(by_group: torch.Tensor) -> torch.Tensor:
-        return by_group.double().repeat_interleave(group or depth, -1)[..., :depth]
+        return by_group.double().repeat_interleave(group or k, -1)[..., :k]
 
     if kind == "fp8":
         if group:
@@ -56,26 +56,26 @@ def make_weight(
 
 
 def _formats(dtype: torch.dtype) -> list[str]:
-    """One of each kind."""
+    """List one sample of each format that can multiply `dtype`."""
     names = ["FP8 in blocks", "INT4 in groups of 32 with zero points"]
     return names if dtype == torch.float16 else [*names, "MXFP4"]
 
 
 def check_linear(device: torch.device, dtype: torch.dtype) -> None:
-    """A GPU gets a depth that it splits, and rows for each tile."""
-    depth, batches = (2048, (1, 9, 20, 40, 200, 1100)) if device.type == "cuda" else (160, (9,))
-    gain = torch.randn(depth, device=device).to(dtype)
+    """Check `quantised_linear`. A GPU gets a K that it splits, and an M for each tile."""
+    k, batches = (2048, (1, 9, 20, 40, 200, 1100)) if device.type == "cuda" else (160, (9,))
+    norm_weight = torch.randn(k, device=device).to(dtype)
     for name in _formats(dtype):
-        weight, values = make_weight(name, (256, depth), dtype, device)
+        weight, values = make_weight(name, (256, k), dtype, device)
         for rows in batches:
-            x = torch.randn(rows, depth, device=device).to(dtype)
+            x = torch.randn(rows, k, device=device).to(dtype)
             exact_inputs = replace(weight, fp8_inputs=False)
-            out = ops.quantised_linear(x, exact_inputs, norm_weight=gain, activation="silu")
-            expected = reference.linear(x, values, norm_weight=gain, activation="silu")
+            out = ops.quantised_linear(x, exact_inputs, norm_weight=norm_weight, activation="silu")
+            expected = reference.linear(x, values, norm_weight=norm_weight, activation="silu")
             assert_product_close(out, expected, gated=True)
-    # Rounding to FP8 does not change these inputs.
-    weight, values = make_weight("FP8 in blocks", (256, depth), dtype, device)
-    x = (torch.randint(-1, 2, (100, depth), device=device) * 1.75).to(dtype)
+    # Quantising to FP8 does not change these inputs.
+    weight, values = make_weight("FP8 in blocks", (256, k), dtype, device)
+    x = (torch.randint(-1, 2, (100, k), device=device) * 1.75).to(dtype)
     assert_product_close(ops.quantised_linear(x, weight), reference.linear(x, values), gated=False)
 
 
@@ -85,6 +85,8 @@ def check_experts(device: torch.device, dtype: torch.dtype) -> None:
         down, down_values = make_weight(name, (4, 160, 96), dtype, device)
         up, down = replace(up, fp8_inputs=False), replace(down, fp8_inputs=False)
         for tokens in 1, 100:
-            x, _, _, shares, ids = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, device)
-            expected = reference.fused_experts(x, up_values, down_values, shares, ids)
-            assert_experts_close(ops.quantised_experts(x, up, down, shares, ids), expected)
+            x, _, _, topk_weights, ids = make_experts(
+                ExpertsShape(4, 160, 96, 2, dtype), tokens, device
+            )
+            expected = reference.fused_experts(x, up_values, down_values, topk_weights, ids)
+            assert_experts_close(ops.quantised_experts(x, up, down, topk_weights, ids), expected)

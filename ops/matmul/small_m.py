@@ -1,8 +1,8 @@
-"""Two kernels for activation(norm(x) @ weight.T + bias): one for a single row, one for a few.
+"""The GEMV and small-M kernels for activation(norm(x) @ weight.T + bias), on plain weights.
 
-A program takes COLUMNS rows of the weight over their whole depth, so no sum crosses programs. The
-norm's divisor is the same along a row of x, so it is applied to the product, and x is read once.
-Under a gated activation, a program's weight rows are gates and their partners in turn.
+A program takes BLOCK_N rows of the weight over all of K, so there is no split-K. The RMS norm's
+divisor is the same along a row of x, so it is applied to the accumulator, and x is read once. Under
+a gated activation, a program's weight rows alternate between gate and up.
 """
 
 import triton
@@ -13,132 +13,141 @@ from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 
 
 @triton.jit
-def _weight_rows(index, num_outputs, ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr):
-    """Past the last output they repeat it, which spares the loads a mask."""
-    row = tl.program_id(0) * COLUMNS + index
+def _weight_rows(index, N, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Map a tile's indices to weight rows. Past N the last repeats, so loads need no mask."""
+    row = tl.program_id(0) * BLOCK_N + index
     if ACTIVATION is None:
-        row = tl.minimum(row, num_outputs - 1)
+        row = tl.minimum(row, N - 1)
     else:
-        row = tl.minimum(row // 2, num_outputs - 1) + index % 2 * num_outputs
+        row = tl.minimum(row // 2, N - 1) + index % 2 * N
     return row.to(tl.int64)
 
 
 @triton.jit
-def _load_along_depth(ptrs, k, depth, EVEN: tl.constexpr, POLICY: tl.constexpr):
-    if EVEN:
-        values = tl.load(ptrs + k, eviction_policy=POLICY)
+def _load_along_k(ptrs, offs_k, K, EVEN_K: tl.constexpr, POLICY: tl.constexpr):
+    if EVEN_K:
+        values = tl.load(ptrs + offs_k, eviction_policy=POLICY)
     else:
-        values = tl.load(ptrs + k, k < depth, other=0.0, eviction_policy=POLICY)
+        values = tl.load(ptrs + offs_k, offs_k < K, other=0.0, eviction_policy=POLICY)
     return values
 
 
 @triton.jit
-def _output_pointers(out_ptr, out_stride, num_rows, num_outputs, ROWS, OUTPUTS: tl.constexpr):
-    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    row = tl.arange(0, ROWS)[None, :]
-    out_ptrs = out_ptr + row.to(tl.int64) * out_stride + output  # [OUTPUTS, ROWS]
-    return out_ptrs, (output < num_outputs) & (row < num_rows)
+def _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N: tl.constexpr):
+    offs_n = tl.program_id(0) * OUT_N + tl.arange(0, OUT_N)[:, None]
+    offs_m = tl.arange(0, BLOCK_M)[None, :]
+    out_ptrs = out_ptr + offs_m.to(tl.int64) * out_stride + offs_n  # [OUT_N, BLOCK_M]
+    return out_ptrs, (offs_n < N) & (offs_m < M)
 
 
 @triton.jit
-def _bias_and_gate(total, bias_ptr, weight_row, ACTIVATION: tl.constexpr):
+def _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION: tl.constexpr):
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + weight_row).to(tl.float32)
+        acc += tl.load(bias_ptr + weight_row).to(tl.float32)
     if ACTIVATION is not None:
-        pairs = tl.reshape(total, [total.shape[0] // 2, 2, total.shape[1]])
+        pairs = tl.reshape(acc, [acc.shape[0] // 2, 2, acc.shape[1]])
         gate, up = tl.split(tl.permute(pairs, [0, 2, 1]))
-        total = activate(gate, ACTIVATION) * up
-    return total
+        acc = activate(gate, ACTIVATION) * up
+    return acc
 
 
 @triton.jit
-def one_row_kernel(
-    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, num_outputs, depth, weight_stride, eps,
-    NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SETTLED: tl.constexpr, DEPENDENT: tl.constexpr,
+def gemv_kernel(
+    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps,
+    NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SETTLED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """Plain multiply-adds. Each turn loads the next turn's weights, and the first are loaded while
-    the previous kernel still runs, if they are SETTLED."""
-    weight_row = _weight_rows(tl.arange(0, COLUMNS)[:, None], num_outputs, ACTIVATION, COLUMNS)
-    weight_ptrs, k = weight_ptr + weight_row * weight_stride, tl.arange(0, DEPTH)[None, :]
+    """Multiply one row of x by plain multiply-adds, without tensor cores.
+
+    Each K step loads the next step's weights. If they are SETTLED, the first are loaded while the
+    previous kernel still runs.
+    """
+    weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
+    weight_ptrs, offs_k = weight_ptr + weight_row * weight_stride, tl.arange(0, BLOCK_K)[None, :]
     if not SETTLED:
         follow_previous_kernel(DEPENDENT)
-    weights = _load_along_depth(weight_ptrs, k, depth, EVEN, "evict_first")  # [COLUMNS, DEPTH]
+    weights = _load_along_k(weight_ptrs, offs_k, K, EVEN_K, "evict_first")  # [BLOCK_N, BLOCK_K]
     if SETTLED:
         follow_previous_kernel(DEPENDENT)
 
-    OUTPUTS: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
-    out_ptrs, exists = _output_pointers(out_ptr, 0, 1, num_outputs, 1, OUTPUTS)
+    OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
+    out_ptrs, mask = _output_pointers(out_ptr, 0, 1, N, 1, OUT_N)
     if ADD:
-        addend = tl.load(out_ptrs, exists)
-    sums, squares = tl.zeros([COLUMNS, DEPTH], tl.float32), tl.zeros([1, DEPTH], tl.float32)
-    for base in range(0, depth, DEPTH):
-        x = _load_along_depth(x_ptr, base + k, depth, EVEN, "").to(tl.float32)
+        residual = tl.load(out_ptrs, mask)
+    sums, squares = tl.zeros([BLOCK_N, BLOCK_K], tl.float32), tl.zeros([1, BLOCK_K], tl.float32)
+    for k_start in range(0, K, BLOCK_K):
+        x = _load_along_k(x_ptr, k_start + offs_k, K, EVEN_K, "").to(tl.float32)
         if norm_ptr is not None:
-            scale = _load_along_depth(norm_ptr, base + k, depth, EVEN, "").to(tl.float32)
-        following = _load_along_depth(weight_ptrs, base + DEPTH + k, depth, False, "evict_first")
+            norm_weight = _load_along_k(norm_ptr, k_start + offs_k, K, EVEN_K, "").to(tl.float32)
+        next_weights = _load_along_k(
+            weight_ptrs, k_start + BLOCK_K + offs_k, K, False, "evict_first"
+        )
         if norm_ptr is not None:
             squares += x * x
-            x *= scale + NORM_OFFSET
+            x *= norm_weight + NORM_OFFSET
         sums += weights.to(tl.float32) * x
-        weights = following
+        weights = next_weights
 
-    total = tl.sum(sums, axis=1, keep_dims=True)
+    acc = tl.sum(sums, axis=1, keep_dims=True)
     if norm_ptr is not None:
-        total *= tl.rsqrt(tl.sum(squares) / depth + eps)
-    total = _bias_and_gate(total, bias_ptr, weight_row, ACTIVATION)
+        acc *= tl.rsqrt(tl.sum(squares) / K + eps)
+    acc = _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION)
     if ADD:
-        total += addend.to(tl.float32)
-    tl.store(out_ptrs, total, exists)
+        acc += residual.to(tl.float32)
+    tl.store(out_ptrs, acc, mask)
 
 
-@triton.jit(do_not_specialize=["num_rows", "prefetch_bytes"])
-def few_rows_kernel(
-    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, num_outputs, depth, weight_stride, eps,
-    num_rows, x_stride, out_stride, prefetch_bytes,
-    NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+@triton.jit(do_not_specialize=["M", "prefetch_bytes"])
+def small_m_kernel(
+    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps,
+    M, x_stride, out_stride, prefetch_bytes,
+    NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, K_SLICES: tl.constexpr,
     THREADS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """The weight is the matrix unit's left operand, since its right one can be as narrow as 8.
+    """Multiply up to BLOCK_M rows of x on tensor cores.
 
-    A tile too small to give each warp a part is cut along its depth instead, into LANES.
+    The weight is the MMA's left operand, since the right one can be as narrow as 8. A tile too
+    small to give each warp a part is cut along K instead, into K_SLICES.
     """
     if DEPENDENT:
         thread = tl.arange(0, THREADS)
-        starts = weight_ptr + _weight_rows(thread, num_outputs, ACTIVATION, COLUMNS) * weight_stride
-        prefetch_to_l2(starts, tl.where(thread < COLUMNS, prefetch_bytes, 0))
+        starts = weight_ptr + _weight_rows(thread, N, ACTIVATION, BLOCK_N) * weight_stride
+        prefetch_to_l2(starts, tl.where(thread < BLOCK_N, prefetch_bytes, 0))
     follow_previous_kernel(DEPENDENT)
 
-    weight_row = _weight_rows(tl.arange(0, COLUMNS)[:, None], num_outputs, ACTIVATION, COLUMNS)
-    row = tl.arange(0, ROWS)[None, :]
-    weight_k, x_k = tl.arange(0, DEPTH // LANES)[None, :], tl.arange(0, DEPTH // LANES)[:, None]
-    total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    if LANES > 1:
-        lane = tl.arange(0, LANES)[:, None, None] * (DEPTH // LANES)
-        weight_k, x_k = lane + weight_k, lane + x_k
-        total = tl.zeros([LANES, COLUMNS, ROWS], tl.float32)
+    weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
+    offs_m = tl.arange(0, BLOCK_M)[None, :]
+    weight_k, x_k = (
+        tl.arange(0, BLOCK_K // K_SLICES)[None, :],
+        tl.arange(0, BLOCK_K // K_SLICES)[:, None],
+    )
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    if K_SLICES > 1:
+        slice_start = tl.arange(0, K_SLICES)[:, None, None] * (BLOCK_K // K_SLICES)
+        weight_k, x_k = slice_start + weight_k, slice_start + x_k
+        acc = tl.zeros([K_SLICES, BLOCK_N, BLOCK_M], tl.float32)
     weight_ptrs = weight_ptr + weight_row * weight_stride
-    x_ptrs = x_ptr + row.to(tl.int64) * x_stride
-    squares = (x_k + row).to(tl.float32) * 0.0
-    for base in range(0, depth, DEPTH):
-        weights = _load_along_depth(weight_ptrs, base + weight_k, depth, EVEN, "evict_first")
-        in_x = row < num_rows if EVEN else (row < num_rows) & (base + x_k < depth)
-        x = tl.load(x_ptrs + (base + x_k), in_x, other=0.0)  # [DEPTH, ROWS]
+    x_ptrs = x_ptr + offs_m.to(tl.int64) * x_stride
+    squares = (x_k + offs_m).to(tl.float32) * 0.0
+    for k_start in range(0, K, BLOCK_K):
+        weights = _load_along_k(weight_ptrs, k_start + weight_k, K, EVEN_K, "evict_first")
+        in_x = offs_m < M if EVEN_K else (offs_m < M) & (k_start + x_k < K)
+        x = tl.load(x_ptrs + (k_start + x_k), in_x, other=0.0)  # [BLOCK_K, BLOCK_M]
         if norm_ptr is not None:
             x = x.to(tl.float32)
             squares += x * x
-            scale = _load_along_depth(norm_ptr, base + x_k, depth, EVEN, "").to(tl.float32)
-            x = (x * (scale + NORM_OFFSET)).to(weights.dtype)
-        total = tl.dot(weights, x, total, input_precision="ieee")
+            norm_weight = _load_along_k(norm_ptr, k_start + x_k, K, EVEN_K, "").to(tl.float32)
+            x = (x * (norm_weight + NORM_OFFSET)).to(weights.dtype)
+        acc = tl.dot(weights, x, acc, input_precision="ieee")
 
-    if LANES > 1:
-        total, squares = tl.sum(total, axis=0), tl.sum(squares, axis=0)
+    if K_SLICES > 1:
+        acc, squares = tl.sum(acc, axis=0), tl.sum(squares, axis=0)
     if norm_ptr is not None:
-        total *= tl.rsqrt(tl.sum(squares, axis=0, keep_dims=True) / depth + eps)
-    total = _bias_and_gate(total, bias_ptr, weight_row, ACTIVATION)
-    OUTPUTS: tl.constexpr = COLUMNS if ACTIVATION is None else COLUMNS // 2
-    out_ptrs, exists = _output_pointers(out_ptr, out_stride, num_rows, num_outputs, ROWS, OUTPUTS)
+        acc *= tl.rsqrt(tl.sum(squares, axis=0, keep_dims=True) / K + eps)
+    acc = _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION)
+    OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
+    out_ptrs, mask = _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N)
     if ADD:
-        total += tl.load(out_ptrs, exists).to(tl.float32)
-    tl.store(out_ptrs, total, exists)
+        acc += tl.load(out_ptrs, mask).to(tl.float32)
+    tl.store(out_ptrs, acc, mask)

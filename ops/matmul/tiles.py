@@ -8,18 +8,22 @@ from vllm_plugin.ops.shapes import ProductShape, ceil_div, next_power_of_2
 
 @dataclass(frozen=True)
 class ProductTile:
-    rows: int  # of x: 1 picks the kernel without the matrix unit
-    columns: int  # rows of the weight in one program
-    depth: int  # in one turn of the loop
+    """The tile and launch options of a matmul on a plain weight."""
+
+    rows: int  # BLOCK_M; 1 picks the GEMV kernel, without tensor cores
+    columns: int  # BLOCK_N, in rows of the weight
+    depth: int  # BLOCK_K
     warps: int
     stages: int = 1
-    lanes: int = 1  # parts of a turn's depth, which warps take side by side
-    prefetch: int = 0  # depth that is asked into L2 while the previous kernel still runs
+    lanes: int = 1  # slices of BLOCK_K, which warps take side by side
+    prefetch: int = (
+        0  # elements along K that are prefetched to L2 while the previous kernel still runs
+    )
     fused_norm: bool = True  # otherwise the norm is a kernel of its own
-    descriptors: bool = False  # On Hopper, the invariant product loads by the tensor copy engine.
+    descriptors: bool = False  # On Hopper, the batch-invariant matmul loads by TMA.
 
 
-# For batch invariance, smallest first: plain products, then gated ones. Tuned on an H200 with the
+# For batch invariance, smallest first: plain matmuls, then gated ones. Tuned on an H200 with the
 # weights of Qwen3-8B.
 _INVARIANT = (
     ProductTile(16, 32, 256, warps=2, stages=4),
@@ -35,15 +39,17 @@ _INVARIANT_GATED = (
 )
 
 
-def invariant_tile(shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile:
-    """Choose the smallest tile whose programs all run at once, or the largest that `rows` fill."""
+def invariant_tile(shape: ProductShape, m: int, limits: DeviceLimits) -> ProductTile:
+    """Choose the smallest tile whose programs all run at once, or the largest that `m` rows fill."""
     if shape.dtype.itemsize == 4:
         return ProductTile(32, 32, 32, warps=4)
-    rows = 16 if rows <= 16 else max(64, next_power_of_2(rows))
+    m = 16 if m <= 16 else max(64, next_power_of_2(m))
     tiles = _INVARIANT_GATED if shape.gated else _INVARIANT
-    for tile in (each for each in tiles if each.rows <= rows):
-        across = ceil_div(shape.columns // (1 + shape.gated), tile.columns)
-        if across * (rows // tile.rows) <= limits.multiprocessors:
+    for tile in (each for each in tiles if each.rows <= m):
+        n_tiles = ceil_div(shape.columns // (1 + shape.gated), tile.columns)
+        if n_tiles * (m // tile.rows) <= limits.multiprocessors:
             break
-    turn = ((1 + shape.gated) * tile.columns + tile.rows) * tile.depth * 2
-    return replace(tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // turn)))
+    stage_bytes = ((1 + shape.gated) * tile.columns + tile.rows) * tile.depth * 2
+    return replace(
+        tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // stage_bytes))
+    )

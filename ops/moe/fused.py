@@ -11,16 +11,16 @@ from vllm_plugin.ops.moe.tiles import ExpertTile
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape, ceil_div, next_power_of_2
 
-_Choices = tuple[torch.Tensor, torch.Tensor | None]  # the ids, and their map
+_Routing = tuple[torch.Tensor, torch.Tensor | None]  # the top-k ids, and the expert map
 
 
 class _Call(NamedTuple):
     x: torch.Tensor
     w13: torch.Tensor
     w2: torch.Tensor
-    choices: _Choices
+    routing: _Routing
     weights: torch.Tensor
-    inner: torch.Tensor
+    intermediate: torch.Tensor
     out: torch.Tensor
     activation: str
     add: bool
@@ -28,77 +28,80 @@ class _Call(NamedTuple):
 
 
 def _tile_options(tile: ExpertTile, runtime: Runtime) -> dict[str, Any]:
-    sizes = {"COLUMNS": tile.columns, "DEPTH": tile.depth}
+    sizes = {"BLOCK_N": tile.columns, "BLOCK_K": tile.depth}
     return {**sizes, "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options}
 
 
-def _launch_ungrouped(
+def _launch_gemv(
     runtime: Runtime, shape: ExpertsShape, up: ExpertTile, down: ExpertTile, call: _Call
 ) -> None:
     tokens, top_k = call.weights.shape
-    sizes = {**call.id_ranges, "TOP_K": top_k, "HIDDEN": shape.hidden, "INNER": shape.inner}
-    gemv.gate_pick_kernel[(ceil_div(shape.inner, up.columns), tokens * top_k)](
-        call.x, call.w13, *call.choices, call.inner, call.x.stride(0), call.w13.stride()[:2],
+    sizes = {**call.id_ranges, "TOP_K": top_k, "HIDDEN": shape.hidden, "INTERMEDIATE": shape.inner}
+    gemv.gate_up_gemv_kernel[(ceil_div(shape.inner, up.columns), tokens * top_k)](
+        call.x, call.w13, *call.routing, call.intermediate, call.x.stride(0), call.w13.stride()[:2],
         ACTIVATION=call.activation, **sizes, **_tile_options(up, runtime),
     )  # fmt: skip
-    gemv.project_and_sum_kernel[(ceil_div(shape.hidden, down.columns), tokens)](
-        call.inner, call.w2, *call.choices, call.weights, call.out,
+    gemv.down_gemv_kernel[(ceil_div(shape.hidden, down.columns), tokens)](
+        call.intermediate, call.w2, *call.routing, call.weights, call.out,
         call.out.stride(0), call.w2.stride()[:2],
-        ADD=call.add, PICKS=next_power_of_2(top_k), **sizes, **_tile_options(down, runtime),
+        ADD=call.add, BLOCK_TOP_K=next_power_of_2(top_k), **sizes, **_tile_options(down, runtime),
     )  # fmt: skip
 
 
-def group_picks(
-    runtime: Runtime, choices: _Choices, id_ranges: dict[str, int], rows: int
+def sort_by_expert(
+    runtime: Runtime, routing: _Routing, id_ranges: dict[str, int], block_m: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The picks in the order of their experts, and the records of tiles of `rows`."""
-    ids, experts = choices[0], id_ranges["EXPERTS"]
-    records = grouped.most_tiles(ids.numel(), experts, rows)
+    """Return the top-k indices sorted by expert, and the records of M tiles of `block_m`."""
+    ids, experts = routing[0], id_ranges["EXPERTS"]
+    records = grouped.max_tiles(ids.numel(), experts, block_m)
     order, tiles = (ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), 3 * records))
-    chunk, warps = (2048, 8) if rows < 128 else (8192, 16)
-    grouped.group_picks_kernel[(experts,)](
-        *choices, order, tiles, ids.numel(), records, rows,
+    chunk, warps = (2048, 8) if block_m < 128 else (8192, 16)
+    grouped.sort_by_expert_kernel[(experts,)](
+        *routing, order, tiles, ids.numel(), records, block_m,
         **id_ranges, CHUNK=chunk, num_warps=warps, **runtime.launch_options,
     )  # fmt: skip
     return order, tiles
 
 
-def sum_picks(
+def combine_experts(
     runtime: Runtime,
     results: torch.Tensor,
-    choices: _Choices,
+    routing: _Routing,
     id_ranges: dict[str, int],
     weights: torch.Tensor,
     out: torch.Tensor,
     add: bool,
 ) -> None:
+    """Write each token's weighted sum of `results` to `out` or, with `add`, add it there."""
     tokens, hidden = out.shape
-    rows = runtime.tiles.rows(hidden, tokens, runtime.limits, whole=False)
-    grouped.sum_picks_kernel[(ceil_div(tokens, rows.rows), ceil_div(hidden, rows.columns))](
-        results, *choices, weights, out, tokens, out.stride(0),
+    tile = runtime.tiles.rows(hidden, tokens, runtime.limits, whole=False)
+    grouped.combine_experts_kernel[(ceil_div(tokens, tile.rows), ceil_div(hidden, tile.columns))](
+        results, *routing, weights, out, tokens, out.stride(0),
         **id_ranges, TOP_K=weights.shape[1], HIDDEN=hidden, ADD=add,
-        ROWS=rows.rows, COLUMNS=rows.columns, num_warps=rows.warps, **runtime.launch_options,
+        BLOCK_M=tile.rows, BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
 
 
 def _launch_grouped(
     runtime: Runtime, shape: ExpertsShape, up: ExpertTile, down: ExpertTile, call: _Call
 ) -> None:
-    order, tiles = group_picks(runtime, call.choices, call.id_ranges, up.rows)
+    order, tiles = sort_by_expert(runtime, call.routing, call.id_ranges, up.rows)
     records, results = len(tiles) // 3, call.x.new_empty((len(order), shape.hidden))
     for tile, source, weight, target, activation in (
-        (up, call.x, call.w13, call.inner, call.activation),
-        (down, call.inner, call.w2, results, None),
+        (up, call.x, call.w13, call.intermediate, call.activation),
+        (down, call.intermediate, call.w2, results, None),
     ):
-        grouped.expert_product_kernel[(records * ceil_div(target.shape[1], tile.columns),)](
+        grouped.grouped_matmul_kernel[(records * ceil_div(target.shape[1], tile.columns),)](
             source, weight, order, tiles, target, source.stride(0), weight.stride()[:2],
-            TOP_K=shape.top_k, OUTPUTS=target.shape[1], INPUTS=source.shape[1],
-            ACTIVATION=activation, ROWS=up.rows, **_tile_options(tile, runtime),
+            TOP_K=shape.top_k, N=target.shape[1], K=source.shape[1],
+            ACTIVATION=activation, BLOCK_M=up.rows, **_tile_options(tile, runtime),
         )  # fmt: skip
-    sum_picks(runtime, results, call.choices, call.id_ranges, call.weights, call.out, call.add)
+    combine_experts(
+        runtime, results, call.routing, call.id_ranges, call.weights, call.out, call.add
+    )
 
 
-def check_picks(
+def check_topk(
     x: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
@@ -107,7 +110,7 @@ def check_picks(
     expert_map: torch.Tensor | None,
     add_to: torch.Tensor | None,
 ) -> None:
-    """The arguments that do not depend on how the experts' weights are stored."""
+    """Check the arguments that do not depend on how the experts' weights are stored."""
     check_tensor("topk_ids", topk_ids, (x.shape[0], None), INDEX_DTYPES, x.device)
     check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, x.device)
     if activation not in activations:
@@ -130,30 +133,30 @@ def fused_experts(
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The weighted sum of each token's gated MLPs, for x of [tokens, hidden].
+    """Compute the weighted sum of each token's gated MLPs, for x of [tokens, hidden].
 
-    w13 is [experts, 2 * inner, hidden], gate first, and w2 [experts, hidden, inner]. `expert_map`
-    turns an id into a place in those. An id or a place out of range, such as -1, adds nothing.
-    With `add_to`, the result is added to that tensor in place, and it is returned.
+    w13 is [experts, 2 * intermediate, hidden], gate first, and w2 [experts, hidden, intermediate].
+    `expert_map` turns an id into an index into those. An id or an index out of range, such as -1,
+    adds nothing. With `add_to`, the result is added to that tensor in place, and it is returned.
     """
     device, dtypes = x.device, (x.dtype,)
     check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
     runtime = runtime_for("x", x)
     tokens, hidden = x.shape
     check_tensor("w2", w2, (None, hidden, None), dtypes, device)
-    experts, _, inner = w2.shape
-    check_tensor("w13", w13, (experts, 2 * inner, hidden), dtypes, device)
-    check_picks(x, topk_weights, topk_ids, activation, ACTIVATIONS, expert_map, add_to)
+    experts, _, intermediate = w2.shape
+    check_tensor("w13", w13, (experts, 2 * intermediate, hidden), dtypes, device)
+    check_topk(x, topk_weights, topk_ids, activation, ACTIVATIONS, expert_map, add_to)
     ids = experts if expert_map is None else expert_map.shape[0]
     if not (topk_ids.numel() and w2.numel() and ids):
         return x.new_zeros(x.shape) if add_to is None else add_to
 
     call = _Call(
         x, w13, w2, (topk_ids.contiguous(), expert_map), topk_weights.contiguous(),
-        x.new_empty((topk_ids.numel(), inner)), x.new_empty(x.shape) if add_to is None else add_to,
+        x.new_empty((topk_ids.numel(), intermediate)), x.new_empty(x.shape) if add_to is None else add_to,
         activation, add_to is not None, {"IDS": ids, "EXPERTS": experts},
     )  # fmt: skip
-    shape = ExpertsShape(experts, hidden, inner, topk_ids.shape[1], x.dtype)
+    shape = ExpertsShape(experts, hidden, intermediate, topk_ids.shape[1], x.dtype)
     up, down = runtime.tiles.experts(shape._replace(experts=ids), tokens, runtime.limits)
-    (_launch_ungrouped if up.rows == 1 else _launch_grouped)(runtime, shape, up, down, call)
+    (_launch_gemv if up.rows == 1 else _launch_grouped)(runtime, shape, up, down, call)
     return call.out

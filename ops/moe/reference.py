@@ -19,9 +19,9 @@ def route_experts(
     logits = router_logits.double()
     scores = logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
     ranks = (logits if bias is None else scores + bias).unflatten(1, (groups, -1))
-    merit = ranks.sort(2, descending=True).values[..., : 1 if bias is None else 2].sum(2)
-    places = merit.argsort(dim=1, descending=True, stable=True).argsort(1)
-    ranks = ranks.masked_fill(places[..., None] >= top_groups, -torch.inf).flatten(1)
+    group_scores = ranks.sort(2, descending=True).values[..., : 1 if bias is None else 2].sum(2)
+    group_ranks = group_scores.argsort(dim=1, descending=True, stable=True).argsort(1)
+    ranks = ranks.masked_fill(group_ranks[..., None] >= top_groups, -torch.inf).flatten(1)
     ids = ranks.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     weights = scores.gather(1, ids)
     return scale * weights / (weights.sum(1, keepdim=True) if renormalize else 1), ids
@@ -45,7 +45,7 @@ def fused_experts(
         if (expert := chosen if expert_map is None else int(expert_map[chosen])) >= 0:
             token, choice = (topk_ids == chosen).nonzero().unbind(1)
             up, down = (bias if bias is None else bias[expert] for bias in (w13_bias, w2_bias))
-            inner = linear(x[token], w13[expert], up, activation=activation)
-            result = linear(inner, w2[expert], down)
+            intermediate = linear(x[token], w13[expert], up, activation=activation)
+            result = linear(intermediate, w2[expert], down)
             out.index_add_(0, token, topk_weights[token, choice, None] * result)
     return out

@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts and their weights."""
+"""Routing: from a router's logits to each token's top-k ids and weights."""
 
 import torch
 import triton
@@ -16,22 +16,23 @@ _LEAST, _OUT = tl.constexpr(-1e38), tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def _first_best(values, index):
+def _argmax(values, index):
+    """Return the lowest index of the maximum along the last axis."""
     best = tl.max(values, axis=-1, keep_dims=True)
     return tl.min(tl.where(values == best, index, 1 << 30), axis=-1, keep_dims=True)
 
 
 @triton.jit
 def _in_best_groups(ranks, TOP_GROUPS: tl.constexpr, BY_BEST_TWO: tl.constexpr):
-    """[rows, groups] from [rows, groups, experts of a group]."""
+    """Mark the best groups: [tokens, groups] from [tokens, groups, experts of a group]."""
     group, member = tl.arange(0, ranks.shape[1])[None, :], tl.arange(0, ranks.shape[2])
-    merit = tl.max(ranks, axis=2)
+    group_score = tl.max(ranks, axis=2)
     if BY_BEST_TWO:
         member = member[None, None, :]
-        merit += tl.max(tl.where(member == _first_best(ranks, member), _OUT, ranks), axis=2)
-    kept = tl.zeros(merit.shape, tl.int1)
+        group_score += tl.max(tl.where(member == _argmax(ranks, member), _OUT, ranks), axis=2)
+    kept = tl.zeros(group_score.shape, tl.int1)
     for _ in tl.static_range(TOP_GROUPS):
-        kept |= group == _first_best(tl.where(kept, _OUT, merit), group)
+        kept |= group == _argmax(tl.where(kept, _OUT, group_score), group)
     return kept
 
 
@@ -40,13 +41,20 @@ def _route_kernel(
     logits_ptr, bias_ptr, weights_ptr, ids_ptr, num_tokens, logits_stride, scale,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, GROUP_COLUMNS: tl.constexpr, MEMBERS: tl.constexpr, PICKS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column, pick = tl.arange(0, GROUP_COLUMNS * MEMBERS)[None, :], tl.arange(0, PICKS)[None, :]
-    real = (column // MEMBERS < GROUPS) & (column % MEMBERS < GROUP_SIZE)
-    expert = column if GROUP_SIZE == MEMBERS else column // MEMBERS * GROUP_SIZE + column % MEMBERS
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column, offs_top_k = (
+        tl.arange(0, BLOCK_GROUPS * BLOCK_MEMBERS)[None, :],
+        tl.arange(0, BLOCK_TOP_K)[None, :],
+    )
+    real = (column // BLOCK_MEMBERS < GROUPS) & (column % BLOCK_MEMBERS < GROUP_SIZE)
+    expert = (
+        column
+        if GROUP_SIZE == BLOCK_MEMBERS
+        else column // BLOCK_MEMBERS * GROUP_SIZE + column % BLOCK_MEMBERS
+    )
     follow_previous_kernel(DEPENDENT)
 
     mask = real & (token < num_tokens)
@@ -63,22 +71,28 @@ def _route_kernel(
         ranks = tl.where(ranks > _LEAST, ranks, _LEAST)
     ranks = tl.where(real, ranks, _OUT)
     if TOP_GROUPS < GROUPS:
-        by_group = tl.reshape(ranks, [ROWS, GROUP_COLUMNS, MEMBERS])
+        by_group = tl.reshape(ranks, [BLOCK_M, BLOCK_GROUPS, BLOCK_MEMBERS])
         kept = _in_best_groups(by_group, TOP_GROUPS, bias_ptr is not None and GROUP_SIZE > 1)
         ranks = tl.reshape(tl.where(kept[:, :, None], by_group, _OUT), ranks.shape)
 
-    ids, weights = tl.zeros([ROWS, PICKS], tl.int32), tl.zeros([ROWS, PICKS], tl.float32)
-    for turn in tl.static_range(TOP_K):
-        best = _first_best(ranks, expert)
+    ids, weights = (
+        tl.zeros([BLOCK_M, BLOCK_TOP_K], tl.int32),
+        tl.zeros([BLOCK_M, BLOCK_TOP_K], tl.float32),
+    )
+    for choice in tl.static_range(TOP_K):
+        best = _argmax(ranks, expert)
         is_best = real & (expert == best)
         weight = tl.sum(tl.where(is_best, scores, 0.0), axis=1, keep_dims=True)
-        ids, weights = tl.where(pick == turn, best, ids), tl.where(pick == turn, weight, weights)
+        ids, weights = (
+            tl.where(offs_top_k == choice, best, ids),
+            tl.where(offs_top_k == choice, weight, weights),
+        )
         ranks = tl.where(is_best, _OUT, ranks)
     if RENORMALIZE:
         weights /= tl.sum(weights, axis=1, keep_dims=True) + 1e-20
-    stored = (token < num_tokens) & (pick < TOP_K)
-    tl.store(weights_ptr + token * TOP_K + pick, weights * scale, stored)
-    tl.store(ids_ptr + token * TOP_K + pick, ids, stored)
+    stored = (token < num_tokens) & (offs_top_k < TOP_K)
+    tl.store(weights_ptr + token * TOP_K + offs_top_k, weights * scale, stored)
+    tl.store(ids_ptr + token * TOP_K + offs_top_k, ids, stored)
 
 
 @replaceable
@@ -93,7 +107,9 @@ def route_experts(
     top_groups: int = 1,
     scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """fp32 weights and int32 ids, both [tokens, top_k], best first; a tie goes to the lower id.
+    """Choose each token's top-k experts, best first; a tie goes to the lower id.
+
+    It returns fp32 weights and int32 ids, both [tokens, top_k].
 
     A weight is the expert's "softmax" or "sigmoid" score, times `scale`. `bias` is added to the
     scores for the choice alone. With `groups`, only experts of the `top_groups` best can be chosen:
@@ -116,13 +132,13 @@ def route_experts(
     weights = router_logits.new_empty((tokens, top_k), dtype=torch.float32)
     ids = router_logits.new_empty((tokens, top_k), dtype=torch.int32)
     if tokens:
-        group_columns, members = next_power_of_2(groups), next_power_of_2(size)
-        rows, warps = runtime.tiles.routing(group_columns * members, tokens, runtime.limits)
-        _route_kernel[(ceil_div(tokens, rows),)](
+        block_groups, members = next_power_of_2(groups), next_power_of_2(size)
+        block_m, warps = runtime.tiles.routing(block_groups * members, tokens, runtime.limits)
+        _route_kernel[(ceil_div(tokens, block_m),)](
             router_logits, bias, weights, ids, tokens, router_logits.stride(0), float(scale),
             TOP_K=top_k, SOFTMAX=scoring == "softmax", RENORMALIZE=bool(renormalize),
             GROUPS=groups, TOP_GROUPS=top_groups, GROUP_SIZE=size,
-            ROWS=rows, GROUP_COLUMNS=group_columns, MEMBERS=members, PICKS=next_power_of_2(top_k),
+            BLOCK_M=block_m, BLOCK_GROUPS=block_groups, BLOCK_MEMBERS=members, BLOCK_TOP_K=next_power_of_2(top_k),
             num_warps=warps, **runtime.launch_options,
         )  # fmt: skip
     return weights, ids

@@ -9,16 +9,18 @@ from vllm_plugin.ops.shapes import ExpertsShape
 
 @dataclass(frozen=True)
 class ExpertTile:
-    rows: int  # tokens of one expert; 1 picks the kernels that group nothing
-    columns: int  # outputs in one program
-    depth: int  # in one turn of the loop
+    """The tile and launch options of one of an expert's two matmuls."""
+
+    rows: int  # BLOCK_M, in tokens of one expert; 1 picks the GEMV kernels
+    columns: int  # BLOCK_N
+    depth: int  # BLOCK_K
     warps: int
     stages: int = 1
 
 
-# By an expert's most tokens on average: the gated product's tile, then the other's. Tuned on an
-# H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
-_UNGROUPED = ExpertTile(1, 1, 1024, warps=2), ExpertTile(1, 2, 128, warps=2)
+# By the most tokens that an expert gets on average: the tile of gate and up, then that of down.
+# Tuned on an H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
+_GEMV = ExpertTile(1, 1, 1024, warps=2), ExpertTile(1, 2, 128, warps=2)
 _EXPERTS = {
     8: (ExpertTile(16, 64, 128, 4, 3), ExpertTile(16, 64, 128, 4, 3)),
     16: (ExpertTile(32, 64, 64, 4, 4), ExpertTile(32, 64, 128, 4, 3)),
@@ -30,10 +32,13 @@ _EXPERTS = {
 def expert_tiles(
     shape: ExpertsShape, tokens: int, limits: DeviceLimits
 ) -> tuple[ExpertTile, ExpertTile]:
-    load = tokens * shape.top_k / shape.experts
-    if tokens == 1 or (tokens == 2 and load <= 0.25):  # few tokens share an expert
-        return _UNGROUPED
-    up, down = next(tiles for most, tiles in _EXPERTS.items() if most is None or load <= most)
+    """Choose the tiles of the gated matmul and of the down projection."""
+    tokens_per_expert = tokens * shape.top_k / shape.experts
+    if tokens == 1 or (tokens == 2 and tokens_per_expert <= 0.25):  # few tokens share an expert
+        return _GEMV
+    up, down = next(
+        tiles for most, tiles in _EXPERTS.items() if most is None or tokens_per_expert <= most
+    )
     return _fit_expert_tile(up, 2, shape, limits), _fit_expert_tile(down, 1, shape, limits)
 
 
@@ -43,5 +48,7 @@ def _fit_expert_tile(
 ) -> ExpertTile:
     if shape.dtype.itemsize == 4:
         return replace(tile, rows=min(tile.rows, 32), columns=32, depth=32, warps=4, stages=1)
-    turn = (weights * tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
-    return replace(tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // turn)))
+    stage_bytes = (weights * tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
+    return replace(
+        tile, stages=max(1, min(tile.stages, (limits.shared_memory - 1024) // stage_bytes))
+    )

@@ -62,7 +62,7 @@ def test_a_checkpoint_on_the_decoder(tmp_path, model_type, name, arguments):
     assert_equal_in_fp32(model, completions)
     assert report["model"] == DECODER
     assert report["graphs"]["whole step"] > 0
-    assert "expert_product_kernel" not in report["launches"]
+    assert "grouped_matmul_kernel" not in report["launches"]
 
 
 @slow

@@ -45,11 +45,17 @@ ALONE, TOGETHER = PROMPTS[:3], PROMPTS[3:]
     ("model_type", "name", "sizes", "saved"),
     [
         pytest.param(
-            "llama", "fp8_per_block", {"head_dim": 64}, ["round_inputs"], id="heads of 64"
+            "llama", "fp8_per_block", {"head_dim": 64}, ["quantise_activations"], id="heads of 64"
         ),
-        pytest.param("gemma2", "fp8_per_block", {"head_dim": 256}, ["round_inputs"], id="of 256"),
         pytest.param(
-            "deepseek_v3", "fp8_per_block", EXPERTS | MLA, ["round_inputs", "norm"], id="MLA"
+            "gemma2", "fp8_per_block", {"head_dim": 256}, ["quantise_activations"], id="of 256"
+        ),
+        pytest.param(
+            "deepseek_v3",
+            "fp8_per_block",
+            EXPERTS | MLA,
+            ["quantise_activations", "norm"],
+            id="MLA",
         ),
         pytest.param("gpt_bigcode", "fp8_per_channel", {}, ["norm", "activation"], id="no gate"),
     ],

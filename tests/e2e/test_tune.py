@@ -43,8 +43,8 @@ def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, 
         launches = server.call("report")["launches"]
         assert f"Using the tuned tiles in {path}" in server.log
     if not ON_GPU:  # where graphs hide the launches
-        assert launches["one_row_kernel"] - before.get("one_row_kernel", 0) == 3 * (2 * 4 + 1)
-        assert launches["few_rows_kernel"] > 0
+        assert launches["gemv_kernel"] - before.get("gemv_kernel", 0) == 3 * (2 * 4 + 1)
+        assert launches["small_m_kernel"] > 0
         assert "activation_kernel" not in launches
 
 

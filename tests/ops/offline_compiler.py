@@ -88,9 +88,9 @@ def launch_shared_prefixes(layer, requests):
     launch_attention(layer, requests, requests, 1, plan=plan)
 
 
-def launch_invariant_products(rows):
+def launch_invariant_matmuls(rows):
     with runtime.using(replace(runtime.runtime_for("x", meta(1)), invariant=True)):
-        launch_products(rows)
+        launch_matmuls(rows)
 
 
 def launch_latent_attention(heads, dtype, requests=5, tokens=300, max_query_len=200):
@@ -110,9 +110,9 @@ def launch_experts(tokens, dtype=torch.bfloat16):
     """DeepSeek-V3's routing over DeepSeek-V2-Lite's experts."""
     logits, x = meta(tokens, 64, dtype=torch.float32), meta(tokens, 2048, dtype=dtype)
     routing = {"scoring": "sigmoid", "bias": logits[0], "groups": 8, "top_groups": 4}
-    picks = ops.route_experts(logits, 6, renormalize=True, **routing)
+    topk = ops.route_experts(logits, 6, renormalize=True, **routing)
     w13, w2 = meta(64, 2816, 2048, dtype=dtype), meta(64, 2048, 1408, dtype=dtype)
-    ops.fused_experts(x, w13, w2, *picks, expert_map=meta(64), add_to=x)
+    ops.fused_experts(x, w13, w2, *topk, expert_map=meta(64), add_to=x)
 
 
 def launch_quantised(rows):
@@ -132,12 +132,12 @@ def launch_quantised(rows):
         round_latent_values(latents, weight, out.codes, out.scales)
 
 
-def launch_rounding_kernels():
-    """The heads, norms and activations that round to FP8 for the next product."""
+def launch_quantising_kernels():
+    """The heads, norms and activations that quantise to FP8 for the next matmul."""
     for layer, scales in (QWEN3, 32), (GEMMA, 16), (LAYERS[0], 16):
         launch_attention(layer, 5, 300, 200, out_scales=meta(300, scales, dtype=torch.float32))
     x = meta(300, 6144, dtype=torch.bfloat16)
-    round_inputs(x, 128, InputNorm(x[0]), norm_bias=x[0], unrounded=x)
+    round_inputs(x, 128, InputNorm(x[0]), norm_bias=x[0], unquantised=x)
     round_inputs(meta(300, 24_576, dtype=x.dtype), 0, activation="gelu_tanh")
 
 
@@ -160,11 +160,11 @@ class LargestProducts(TilePolicy):
 
     def product(self, shape, rows, limits):
         tiles = product_tiles(shape, rows, limits)
-        sizes = {t: (t.columns + rows) * t.depth * max(t.stages - 1, 1) for t in tiles}
+        sizes = {t: (t.columns + rows) * t.k * max(t.stages - 1, 1) for t in tiles}
         return max(sizes, key=sizes.get, default=None)  # None of the widest fits 64 KiB.
 
 
-def launch_products(rows):
+def launch_matmuls(rows):
     x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 8192))
     ops.linear(x, weight, norm_weight=x[0], activation="silu", settled_weight=True)
     ops.linear(x, weight[:4096], x[0], add_to=x)
@@ -211,7 +211,7 @@ def launch_variants():
     launch_attention(QWEN3, 5, 40, 8)
     launch_shared_prefixes(GEMMA, 5)
     for rows in 64, 256, 512, 8192:
-        launch_invariant_products(rows)
+        launch_invariant_matmuls(rows)
     for layer in GEMMA, LAYERS[0]:
         launch_attention(layer, 5, 300, 280, FP8, v_scale=meta(1, dtype=torch.float32))
     per_head = meta(32, dtype=torch.float32)
@@ -220,10 +220,10 @@ def launch_variants():
     launch_latent_attention(128, torch.bfloat16, max_query_len=1)
     launch_layer_ops(300, torch.float32)
     if runtime.runtime_for("x", per_head).limits.fp8:
-        launch_rounding_kernels()
+        launch_quantising_kernels()
     for tokens, rows in (256, 12), (512, 20):
         launch_experts(tokens)
-        launch_products(rows)
+        launch_matmuls(rows)
 
 
 def report(chip, with_variants):
@@ -233,14 +233,14 @@ def report(chip, with_variants):
             launch_attention(layer, 5, 300, 200)
         launch_attention(QWEN3, 5, 300, 280, FP8)
         launch_shared_prefixes(QWEN3, 5)
-        launch_invariant_products(5)
+        launch_invariant_matmuls(5)
         launch_latent_attention(16, torch.bfloat16)
         launch_layer_ops(300, torch.bfloat16)
         launch_step_ops(300)
         launch_quantised(40)
         for tokens, rows in (1, 1), (64, 5), (8192, 64):
             launch_experts(tokens)
-            launch_products(rows)
+            launch_matmuls(rows)
         if with_variants:
             launch_variants()
         warm = {kernel.hash for kernel in kernels}
@@ -255,7 +255,7 @@ def report(chip, with_variants):
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
             if with_variants or size <= 8:
                 launch_experts(size**2)
-                launch_products(size)
+                launch_matmuls(size)
     return {
         "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
         "late": sorted(kernel.name for kernel in kernels if kernel.hash not in warm),

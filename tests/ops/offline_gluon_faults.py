@@ -27,8 +27,8 @@ FAULTS = [
 ]
 LAUNCHES = {
     "attention": lambda: launch_attention(QWEN3, 1, 300, 300),
-    "few rows": lambda: dense(INT4, 4, gated=False),
-    "many rows": lambda: dense(INT4, 16, gated=False),
+    "small M": lambda: dense(INT4, 4, gated=False),
+    "persistent": lambda: dense(INT4, 16, gated=False),
 }
 META = torch.device("meta")
 
@@ -85,5 +85,5 @@ if __name__ == "__main__":
         report = {version: on_version(version) for version in VERSIONS}
         report |= {type(fault).__name__: with_fault(fault) for fault in FAULTS}
         del language.warp_specialize
-        report["broken Gluon"] = [error_of(LAUNCHES[name]) for name in ("attention", "many rows")]
+        report["broken Gluon"] = [error_of(LAUNCHES[name]) for name in ("attention", "persistent")]
     print(json.dumps(report))

@@ -1,4 +1,4 @@
-"""Compile the quantised products at real sizes, for a GPU that is not there."""
+"""Compile the quantised matmuls at real sizes, for a GPU that is not there."""
 
 import json
 import re
@@ -12,9 +12,9 @@ import triton
 from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import room_to_round_into
+from vllm_plugin.ops.matmul.activation_quant import empty_quantised
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.matmul.quantised.tiles import TILE_ROWS
+from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS
 from vllm_plugin.ops.matmul.samples import make_weight
 
 BF16 = torch.bfloat16
@@ -23,30 +23,30 @@ INT4 = "INT4 in groups of 128 with zero points"
 
 def dense(name, rows, dtype=BF16, gated=True):
     """Qwen3-8B's MLP."""
-    x, inner = meta(rows, 4096, dtype=dtype), meta(rows, 12_288, dtype=dtype)
+    x, intermediate = meta(rows, 4096, dtype=dtype), meta(rows, 12_288, dtype=dtype)
     weight, _ = make_weight(name, (24_576, 4096) if gated else (4096, 12_288), dtype, "meta")
     if gated:
         ops.quantised_linear(x, weight, norm_weight=x[0], activation="silu")
     else:
-        ops.quantised_linear(inner, weight, add_to=x)
+        ops.quantised_linear(intermediate, weight, add_to=x)
 
 
-def chained(name, rows, group=128):
-    """The same MLP on rounded rows, which come from attention where a gate does not round."""
+def fused_quantisation(name, rows, group=128):
+    """The same MLP on quantised activations, from attention where the gate does not quantise."""
     x = meta(rows, 4096, dtype=BF16)
     sizes = (24_576, 4096), (4096, 12_288)
     up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
-    if fused_quant.wants_blocks(down, x):
-        fused_quant.gate_and_round(x, up, None, "silu", InputNorm(x[0]))
-        fused_quant.project_rounded(room_to_round_into(x, rows, down.depth, group), down, add_to=x)
+    if fused_quant.prefers_block_scales(down, x):
+        fused_quant.gate_and_quantise(x, up, None, "silu", InputNorm(x[0]))
+        fused_quant.matmul_prequantised(empty_quantised(x, rows, down.k, group), down, add_to=x)
 
 
 def experts(name, tokens):
-    """gpt-oss-20b's, whose depth is no multiple of 128."""
-    x, picks = meta(tokens, 2880, dtype=BF16), meta(tokens, 4)
+    """gpt-oss-20b's, whose K is no multiple of 128."""
+    x, topk = meta(tokens, 2880, dtype=BF16), meta(tokens, 4)
     w13, w2 = (make_weight(name, (32, rows, 2880), BF16, "meta")[0] for rows in (5760, 2880))
     biases = {"w13_bias": meta(32, 5760, dtype=BF16), "w2_bias": meta(32, 2880, dtype=BF16)}
-    ops.quantised_experts(x, w13, w2, picks.float(), picks, **biases, activation="swigluoai")
+    ops.quantised_experts(x, w13, w2, topk.float(), topk, **biases, activation="swigluoai")
 
 
 def spilled_bytes(kernel):
@@ -60,7 +60,7 @@ def spilled_bytes(kernel):
 
 
 def report(chip):
-    cases = [(dense, INT4, rows) for rows in (1, *TILE_ROWS, 256, 512, 1024, 8192)]
+    cases = [(dense, INT4, rows) for rows in (1, *BLOCK_MS, 256, 512, 1024, 8192)]
     cases += [(dense, "FP8 in blocks", 8192)]
     for rows in 8, 128:
         cases += [(dense, "FP8 in blocks", rows), (dense, "FP8 by channel", rows, BF16, False)]
@@ -68,8 +68,11 @@ def report(chip):
     cases += [(dense, "FP8 in blocks", 32, torch.float16), (dense, INT4, 8, torch.float32)]
     cases += [(experts, "MXFP4", 1), (experts, "MXFP4", 4096), (experts, "FP8 in blocks", 4096)]
     for rows in 64, 128, 512, 8192:
-        cases += [(chained, "FP8 in blocks", rows), (chained, "FP8 by channel", rows)]
-        cases += [(chained, "FP8 in blocks", rows, 256)]
+        cases += [
+            (fused_quantisation, "FP8 in blocks", rows),
+            (fused_quantisation, "FP8 by channel", rows),
+        ]
+        cases += [(fused_quantisation, "FP8 in blocks", rows, 256)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:
@@ -82,7 +85,7 @@ def report(chip):
                     "spilled": spilled_bytes(kernel),
                     "16 bits": torch.float32 not in arguments,
                     "wgmma": "wgmma" in kernel.asm.get("ptx", ""),
-                    "few rows": kernel.name == "quantised_few_rows_kernel",
+                    "small M": kernel.name == "quantised_small_m_kernel",
                 }
                 for kernel in kernels[start:]
                 if kernel.name.startswith("quantised_")

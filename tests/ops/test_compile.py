@@ -13,7 +13,7 @@ from vllm_plugin import ops
 SOURCES = [path.read_text() for path in Path(ops.__file__).parent.rglob("*.py")]
 KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are launched
 ON_HOPPER = {"hopper_attention_kernel", "_place_blocks_kernel", "_widen_blocks_kernel"}
-ON_HOPPER |= {"quantised_few_rows_kernel", "quantised_many_rows_kernel"}
+ON_HOPPER |= {"quantised_small_m_kernel", "quantised_persistent_kernel"}
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -23,7 +23,7 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     limits = CHIPS[chip][1]
     unused = set() if limits.dependent_launch else {"spacer_kernel"}
     unused |= set() if chip == "sm_90" else ON_HOPPER
-    unused |= set() if limits.fp8 else {"_round_inputs_kernel", "_latent_values_kernel"}
+    unused |= set() if limits.fp8 else {"_quantise_activations_kernel", "_latent_values_kernel"}
     assert {name for name, _ in report["shared"]} == KERNELS - unused
     limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []
@@ -32,11 +32,11 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", CHIPS)
-def test_quantised_products_fit_and_spill_nothing(chip):
+def test_quantised_matmuls_fit_and_spill_nothing(chip):
     report = json.loads(run_python("-m", "tests.ops.offline_quantised", chip).stdout)
     kernels = report["kernels"]
     assert [k for k in kernels if k["shared"] > CHIPS[chip][1].shared_memory] == []
     assert [k for k in kernels if k["spilled"]] == []
     assert report["late"] == 0
     if chip == "sm_90":
-        assert [k for k in kernels if k["16 bits"] and not (k["wgmma"] or k["few rows"])] == []
+        assert [k for k in kernels if k["16 bits"] and not (k["wgmma"] or k["small M"])] == []

@@ -51,10 +51,10 @@ def test_bad_numbers_choose_distinct_experts_with_finite_weights(scoring, biased
     assert weights.isfinite().all()
 
 
-@pytest.fixture(params=["ungrouped", "grouped"])
+@pytest.fixture(params=["GEMV", "grouped"])
 def either_path(request):
     """Tiles so small that these shapes take several, and fill none."""
-    rows = 1 if request.param == "ungrouped" else 16
+    rows = 1 if request.param == "GEMV" else 16
     chosen = runtime.make_runtime(torch.device(DEVICE))
 
     class Small(type(chosen.tiles) if DEVICE == "cpu" else TilePolicy):
@@ -90,7 +90,7 @@ def test_every_token_on_one_expert_and_twice(either_path):
     check(x, w13, w2, weights, torch.full_like(ids, 4))
 
 
-def test_picks_of_no_expert_add_nothing_and_unchosen_experts_are_not_read(either_path):
+def test_ids_of_no_expert_add_nothing_and_unchosen_experts_are_not_read(either_path):
     x, w13, w2, weights, _ = make_experts(SHAPE, 3, DEVICE)
     ids = ints([[-1, -1, -1], [2, -1, 5], [-1, 1, 2]], torch.int64)
     x[0] = weights[ids < 0] = w13[[0, 3, 4]] = w2[[0, 3, 4]] = torch.nan
@@ -98,19 +98,19 @@ def test_picks_of_no_expert_add_nothing_and_unchosen_experts_are_not_read(either
 
 
 def test_two_ranks_expert_maps_add_up_in_a_view(either_path):
-    x, w13, w2, *picks = make_experts(SHAPE, 7, DEVICE)
+    x, w13, w2, *topk = make_experts(SHAPE, 7, DEVICE)
     wide = torch.zeros(7, 112, dtype=x.dtype, device=DEVICE)
     for rank, places in enumerate(([0, -1, 1, -1, 2, -1], [-1, 0, -1, 1, -1, 2])):
-        check(x, w13[rank::2], w2[rank::2], *picks, expert_map=ints(places), add_to=wide[:, 16:96])
-    assert_experts_close(wide[:, 16:96], reference.fused_experts(x, w13, w2, *picks))
+        check(x, w13[rank::2], w2[rank::2], *topk, expert_map=ints(places), add_to=wide[:, 16:96])
+    assert_experts_close(wide[:, 16:96], reference.fused_experts(x, w13, w2, *topk))
     assert not wide[:, :16].any()
     assert not wide[:, 96:].any()
 
 
 def test_offsets_that_pass_32_bits(either_path):
     w13, w2 = far_apart(3, 96, 80).div_(9), far_apart(3, 80, 48).div_(7)
-    picks = torch.rand(3, 2, device=DEVICE), ints([[2, 0], [1, 2], [2, 1]])
-    check(far_apart(3, 80), w13, w2, *picks)
+    topk = torch.rand(3, 2, device=DEVICE), ints([[2, 0], [1, 2], [2, 1]])
+    check(far_apart(3, 80), w13, w2, *topk)
 
 
 def test_a_token_gets_the_same_bits_among_other_neighbours(either_path):

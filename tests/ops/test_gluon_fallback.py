@@ -18,15 +18,15 @@ def outcomes(tmp_path_factory):
 def test_a_supported_triton_takes_the_gluon_kernels_without_a_warning(outcomes, version):
     launched = [
         "hopper_attention_kernel",
-        "quantised_few_rows_kernel",
-        "quantised_many_rows_kernel",
+        "quantised_small_m_kernel",
+        "quantised_persistent_kernel",
     ]
     assert outcomes[version] == {"launched": launched, "warnings": []}
 
 
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "3.60.0", "4.0.0"])
 def test_another_triton_warns_once_and_takes_the_portable_kernels(outcomes, version):
-    launched = ["attention_kernel", "quantised_product_kernel", "quantised_product_kernel"]
+    launched = ["attention_kernel", "quantised_matmul_kernel", "quantised_matmul_kernel"]
     assert outcomes[version]["launched"] == launched
     (warning,) = outcomes[version]["warnings"]
     assert f"do not support Triton {version}" in warning
@@ -36,7 +36,7 @@ def test_another_triton_warns_once_and_takes_the_portable_kernels(outcomes, vers
     "fault", ["OutOfResources", "PTXASError", "RuntimeError", "OSError", "OutOfMemoryError"]
 )
 def test_a_failure_is_raised_by_every_launch_and_by_precompiling_and_tuning(outcomes, fault):
-    callers = ["attention", "few rows", "many rows", "precompile", "sweep"]
+    callers = ["attention", "small M", "persistent", "precompile", "sweep"]
     assert outcomes[fault] == {caller: [fault, fault] for caller in callers}
 
 

@@ -24,19 +24,19 @@ def invariant(monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_products(invariant, dtype, activation):
+def test_matmuls(invariant, dtype, activation):
     x, weight = randn(300, 200, dtype=dtype), randn(2 * 75, 200, dtype=dtype) / 14
     options = {"bias": weight[:, 0].contiguous(), "norm_weight": x[0], "activation": activation}
-    stream = randn(300, 75 if activation else 150, dtype=dtype)
-    whole = ops.linear(x, weight, **options, add_to=stream.clone())
-    expected = reference.linear(x, weight, **options, add_to=stream)
+    residual = randn(300, 75 if activation else 150, dtype=dtype)
+    whole = ops.linear(x, weight, **options, add_to=residual.clone())
+    expected = reference.linear(x, weight, **options, add_to=residual)
     assert_product_close(whole, expected, gated=bool(activation))
     for rows in slice(7, 8), slice(100, 113), slice(3, 90):
-        part = ops.linear(x[rows], weight, **options, add_to=stream[rows].clone())
+        part = ops.linear(x[rows], weight, **options, add_to=residual[rows].clone())
         assert torch.equal(part, whole[rows])
 
 
-def test_products_over_several_bands_with_offsets_that_pass_32_bits(invariant):
+def test_matmuls_over_several_launch_groups_with_offsets_that_pass_32_bits(invariant):
     x, weight = far_apart(3, 64), far_apart(700, 64)
     with runtime.using(replace(invariant, tiles=TilePolicy())):
         out = ops.linear(x, weight, unrounded=True)
@@ -62,7 +62,7 @@ def test_tiles_that_sum_in_different_orders_are_noticed(invariant):
             return ProductTile(64, 128, 128 if rows > 128 else 64, warps=4)
 
     assert tiles_agree(invariant, torch.bfloat16, torch.device(DEVICE))
-    if DEVICE == "cpu":  # A matrix unit adds in one order at any depth.
+    if DEVICE == "cpu":  # Tensor cores add in one order at any BLOCK_K.
         uneven = replace(invariant, tiles=Uneven())
         assert not tiles_agree(uneven, torch.bfloat16, torch.device(DEVICE))
 
@@ -94,9 +94,9 @@ def test_attention_differs_without_the_flag(splitting):
 
 
 def test_experts(invariant):
-    x, w13, w2, *picks = make_experts(ExpertsShape(6, 96, 80, 3, torch.bfloat16), 150, DEVICE)
-    whole = ops.fused_experts(x, w13, w2, *picks)
-    assert_experts_close(whole, reference.fused_experts(x, w13, w2, *picks))
+    x, w13, w2, *topk = make_experts(ExpertsShape(6, 96, 80, 3, torch.bfloat16), 150, DEVICE)
+    whole = ops.fused_experts(x, w13, w2, *topk)
+    assert_experts_close(whole, reference.fused_experts(x, w13, w2, *topk))
     for rows in slice(9, 10), slice(40, 57):
-        part = ops.fused_experts(x[rows], w13, w2, *(each[rows] for each in picks))
+        part = ops.fused_experts(x[rows], w13, w2, *(each[rows] for each in topk))
         assert torch.equal(part, whole[rows])

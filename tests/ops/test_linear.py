@@ -12,10 +12,10 @@ from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.samples import assert_product_close
 from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 
-ONE_ROW = ProductTile(1, 8, 128, warps=2)
-FEW_ROWS = ProductTile(8, 64, 64, warps=4, stages=3, prefetch=64)
-LANES = ProductTile(8, 16, 128, warps=4, stages=3, lanes=4, prefetch=1024)
-KERNELS = [(ONE_ROW, 1), (FEW_ROWS, 5), (FEW_ROWS, 64), (LANES, 13)]
+GEMV = ProductTile(1, 8, 128, warps=2)
+SMALL_M = ProductTile(8, 64, 64, warps=4, stages=3, prefetch=64)
+K_SLICES = ProductTile(8, 16, 128, warps=4, stages=3, lanes=4, prefetch=1024)
+KERNELS = [(GEMV, 1), (SMALL_M, 5), (SMALL_M, 64), (K_SLICES, 13)]
 each_kernel = pytest.mark.parametrize(("tile", "rows"), KERNELS)
 
 
@@ -27,8 +27,8 @@ def with_tile(tile):
     return runtime.using(replace(runtime.make_runtime(torch.device(DEVICE)), tiles=Fixed()))
 
 
-def weights(columns, depth, dtype=torch.bfloat16):
-    return randn(columns, depth, dtype=dtype) * depth**-0.5
+def weights(n, k, dtype=torch.bfloat16):
+    return randn(n, k, dtype=dtype) * k**-0.5
 
 
 def check(tile, x, weight, settled_weight=False, **options):
@@ -41,33 +41,33 @@ def check(tile, x, weight, settled_weight=False, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tile", "rows"), [*KERNELS, (None, 5), (FEW_ROWS, 65)])
-def test_a_decoder_layers_products(tile, rows, dtype):
+@pytest.mark.parametrize(("tile", "rows"), [*KERNELS, (None, 5), (SMALL_M, 65)])
+def test_a_decoder_layers_matmuls(tile, rows, dtype):
     x, weight = 3 * randn(rows, 256, dtype=dtype), weights(192, 256, dtype)
     norm = {"norm_weight": randn(256, dtype=dtype), "eps": 0.5}
     check(tile, x, weight, True, bias=randn(192, dtype=dtype), **norm)
     check(tile, x, weight, True, activation="silu", **norm)
-    stream = randn(rows, 192, dtype=dtype)
-    assert check(tile, x, weight, True, add_to=stream) is stream
+    residual = randn(rows, 192, dtype=dtype)
+    assert check(tile, x, weight, True, add_to=residual) is residual
 
 
 @settings(max_examples=16)
 @given(
-    st.sampled_from([*KERNELS, (replace(LANES, fused_norm=False), 3), (None, 2)]),
+    st.sampled_from([*KERNELS, (replace(K_SLICES, fused_norm=False), 3), (None, 2)]),
     st.sampled_from([(100, 72), (134, 333)]),
     st.sampled_from(["silu", "gelu", "gelu_tanh"]),
 )
 def test_sizes_that_fill_no_tile_with_everything_fused(kernel, sizes, activation):
-    (tile, rows), (outputs, depth) = kernel, sizes
+    (tile, rows), (n, k) = kernel, sizes
     check(
         tile,
-        randn(rows, depth),
-        weights(2 * outputs, depth),
-        bias=randn(2 * outputs),
-        norm_weight=randn(depth) / 4,
+        randn(rows, k),
+        weights(2 * n, k),
+        bias=randn(2 * n),
+        norm_weight=randn(k) / 4,
         norm_offset=1.0,
         activation=activation,
-        add_to=randn(rows, outputs),
+        add_to=randn(rows, n),
     )
 
 
@@ -78,9 +78,9 @@ def test_views_among_nan_whose_neighbours_stay_untouched(tile, rows):
         return whole, whole[1:-1, 8:-16].copy_(values)
 
     x, weight = among_nan(randn(rows, 200))[1], among_nan(weights(72, 200))[1]
-    whole, stream = among_nan(randn(rows, 72))
-    check(tile, x, weight, add_to=stream, norm_weight=among_nan(randn(1, 200))[1][0])
-    assert whole.isnan().sum() == whole.numel() - stream.numel()
+    whole, residual = among_nan(randn(rows, 72))
+    check(tile, x, weight, add_to=residual, norm_weight=among_nan(randn(1, 200))[1][0])
+    assert whole.isnan().sum() == whole.numel() - residual.numel()
 
 
 @each_kernel
@@ -89,14 +89,14 @@ def test_fp16_values_that_overflow_when_squared_or_scaled(tile, rows):
     check(tile, x, weights(64, 128, torch.float16), norm_weight=torch.full_like(x[0], 4))
 
 
-@pytest.mark.parametrize(("tile", "rows"), [(ONE_ROW, 1), (FEW_ROWS, 3)])
+@pytest.mark.parametrize(("tile", "rows"), [(GEMV, 1), (SMALL_M, 3)])
 def test_offsets_that_pass_32_bits(tile, rows):
     check(tile, randn(rows, 128), far_apart(32, 128))
     if rows > 1:
         check(tile, far_apart(rows, 128), weights(32, 128), add_to=far_apart(rows, 32))
 
 
-@pytest.mark.parametrize("tile", [FEW_ROWS, LANES])
+@pytest.mark.parametrize("tile", [SMALL_M, K_SLICES])
 def test_a_row_is_the_same_beside_nan_and_a_row_of_zeros_stays_zero(tile):
     x, weight, norm_weight = randn(6, 128), weights(64, 128), randn(128)
     with with_tile(tile):
@@ -110,17 +110,17 @@ def test_a_row_is_the_same_beside_nan_and_a_row_of_zeros_stays_zero(tile):
 @pytest.mark.gpu
 @each_kernel
 def test_a_captured_chain_waits_for_each_link(tile, rows):
-    """Each product reads what the one before it is still writing when it is launched."""
+    """Each matmul reads what the one before it is still writing when it is launched."""
     chain, start = [weights(2048, 2048) for _ in range(12)], randn(rows, 2048)
 
     def run(after_each):
-        x, stream = start, start.clone()
+        x, residual = start, start.clone()
         for weight in chain:
-            x = ops.linear(stream, weight, norm_weight=start[0], settled_weight=True)
+            x = ops.linear(residual, weight, norm_weight=start[0], settled_weight=True)
             after_each()
-            ops.linear(x, weight, add_to=stream, settled_weight=True)
+            ops.linear(x, weight, add_to=residual, settled_weight=True)
             after_each()
-        return stream
+        return residual
 
     with with_tile(tile):
         expected = run(torch.cuda.synchronize)

@@ -1,4 +1,4 @@
-"""Quantised products equal float64 products of the values that their codes stand for."""
+"""Quantised matmuls equal float64 matmuls of the values that their codes stand for."""
 
 import re
 from dataclasses import replace
@@ -14,7 +14,7 @@ from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.matmul.activation_quant import round_inputs
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.quantised import unpack
-from vllm_plugin.ops.matmul.quantised.dequantise import expand_weight
+from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.samples import FORMATS, make_weight
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import (
@@ -39,10 +39,10 @@ def chip(**changes):
     return runtime.using(replace(OWN, limits=replace(OWN.limits, **changes)))
 
 
-def values_of(rounded):
-    codes = rounded.codes[: len(rounded)].double()
-    depth = codes.shape[1]
-    return codes * rounded.scales.repeat_interleave(rounded.group or depth, 1)[:, :depth]
+def values_of(quantised_x):
+    codes = quantised_x.codes[: len(quantised_x)].double()
+    k = codes.shape[1]
+    return codes * quantised_x.scales.repeat_interleave(quantised_x.group or k, 1)[:, :k]
 
 
 def check_linear(x, weight, values, **options):
@@ -53,7 +53,7 @@ def check_linear(x, weight, values, **options):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_a_product_with_its_neighbours_fused_in(name, dtype):
+def test_a_matmul_with_its_norm_and_epilogue(name, dtype):
     weight, values = make_weight(name, (2 * 77, 288), dtype, DEVICE)
     norm = {"norm_weight": randn(288, dtype=dtype), "norm_offset": 1.0, "eps": 0.1}
     with chip(fp8=False):
@@ -73,35 +73,35 @@ def test_every_fp8_number_is_exact(dtype):
 
 
 @pytest.mark.parametrize("name", ["FP8 in blocks", "INT4 in groups of 32 with zero points"])
-def test_a_split_depth_gives_the_same_bits_each_time(name):
+def test_split_k_gives_the_same_bits_each_time(name):
     weight, values = make_weight(name, (80, 13 * 128 + 32), BF16, DEVICE)
-    x, norm_weight, stream = randn(5, weight.depth), randn(weight.depth), randn(5, 80)
+    x, norm_weight, residual = randn(5, weight.k), randn(weight.k), randn(5, 80)
     with chip(arch="sm_90", multiprocessors=132):
         first, second = (
-            check_linear(x, weight, values, norm_weight=norm_weight, add_to=stream.clone())
+            check_linear(x, weight, values, norm_weight=norm_weight, add_to=residual.clone())
             for _ in range(2)
         )
     assert torch.equal(first, second)
-    assert not weight.arrivals.any()
+    assert not weight.semaphores.any()
 
 
-def test_more_than_one_band_of_rows():
+def test_more_than_one_group_of_rows():
     weight, values = make_weight("INT4 in groups of 64", (136, 64), BF16, DEVICE)
     with chip(arch="sm_80"):
         check_linear(randn(8 * 64 + 5, 64), weight, values)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_long_prompt_decodes_the_weight_once(name):
+def test_a_long_prompt_dequantises_the_weight_once(name):
     weight, values = make_weight(name, (140, 160), BF16, DEVICE)
-    assert_rounded(expand_weight(OWN, weight, randn(1)), values)
+    assert_rounded(dequantise_weight(OWN, weight, randn(1)), values)
     with chip(fp8=False):
         options = {"norm_weight": randn(160), "activation": "gelu", "add_to": randn(1024, 70)}
         check_linear(randn(1024, 160), weight, values, **options)
 
 
 def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
-    codes, scales = weights.round_to_fp8(randn(192, 256), 128, 128)
+    codes, scales = weights.quantise_to_fp8(randn(192, 256), 128, 128)
     assert weights.fp8_weight(codes, scales).scales.shape == (2, 2)
     codes, scales = torch.cat([codes, codes]), torch.cat([scales, scales])
     values = codes.double() * scales.repeat_interleave(128, 1)
@@ -110,7 +110,7 @@ def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
 
 @needs_fp8
 @pytest.mark.parametrize(
-    ("name", "outputs", "activation"),
+    ("name", "n", "activation"),
     [
         ("FP8 by channel", 144, "silu"),
         ("FP8 in blocks", 144, "silu"),
@@ -118,28 +118,28 @@ def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
         ("FP8 in blocks", 144, None),
     ],
 )
-def test_many_rows_are_rounded_to_fp8_after_their_norm(name, outputs, activation):
-    weight, values = make_weight(name, (outputs, 400), BF16, DEVICE)
-    x, gain = randn(40, 400) * randn(40, 1).exp(), randn(400)
+def test_many_rows_are_quantised_to_fp8_after_their_norm(name, n, activation):
+    weight, values = make_weight(name, (n, 400), BF16, DEVICE)
+    x, norm_weight = randn(40, 400) * randn(40, 1).exp(), randn(400)
     x[7] = 0
-    out = round_inputs(x, weight.group, InputNorm(gain, 1e-6))
+    out = round_inputs(x, weight.group, InputNorm(norm_weight, 1e-6))
     codes, scales = out.codes[:40], out.scales
-    exact = reference.rms_norm(x, gain, 1e-6)
-    expected_codes, expected_scales = weights.round_to_fp8(exact, 1, weight.group)
+    exact = reference.rms_norm(x, norm_weight, 1e-6)
+    expected_codes, expected_scales = weights.quantise_to_fp8(exact, 1, weight.group)
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 1e-3  # ties
-    rounded = values_of(out)
+    quantised_x = values_of(out)
     with chip(fp8=True, arch="sm_90"):
-        out = ops.quantised_linear(x, weight, norm_weight=gain, activation=activation)
-        check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=gain)
-    expected = reference.linear(rounded, values, activation=activation)
+        out = ops.quantised_linear(x, weight, norm_weight=norm_weight, activation=activation)
+        check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=norm_weight)
+    expected = reference.linear(quantised_x, values, activation=activation)
     assert_product_close(out, expected, gated=activation is not None)
 
 
 def experts_of(name, tokens, dtype=BF16):
-    x, _, _, *picks = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, DEVICE)
+    x, _, _, *topk = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, DEVICE)
     w13, w2 = (make_weight(name, (4, *shape), dtype, DEVICE) for shape in ((192, 160), (160, 96)))
-    return [(x, up, down, *picks) for up, down in zip(w13, w2, strict=True)]
+    return [(x, up, down, *topk) for up, down in zip(w13, w2, strict=True)]
 
 
 @pytest.mark.parametrize("tokens", [1, 21])
@@ -166,22 +166,22 @@ def test_experts_with_biases_a_clamp_and_some_on_another_rank(tokens):
 
 @needs_fp8
 @pytest.mark.parametrize("name", ["FP8 by channel", "FP8 in blocks"])
-def test_experts_round_many_tokens_as_linear_layers_do(name):
-    (x, w13, w2, shares, _), _ = experts_of(name, 40)
+def test_experts_quantise_many_tokens_as_linear_layers_do(name):
+    (x, w13, w2, topk_weights, _), _ = experts_of(name, 40)
     ids, expected = ints([[3, 1], [1, 3]]).repeat(20, 1), 0
     with chip(fp8=True):
-        out = ops.quantised_experts(x, w13, w2, shares, ids)
+        out = ops.quantised_experts(x, w13, w2, topk_weights, ids)
         for expert in 1, 3:
             up, down = (
                 replace(w, codes=w.codes[expert], scales=w.scales[expert]) for w in (w13, w2)
             )
             result = ops.quantised_linear(ops.quantised_linear(x, up, activation="silu"), down)
-            expected += result.double() * shares[ids == expert][:, None]
+            expected += result.double() * topk_weights[ids == expert][:, None]
     assert_experts_close(out, expected)
 
 
 def run_ptx(text, registers):
-    """The instructions that decoding uses, but for its moves, as the PTX manual defines them."""
+    """The instructions that dequantising uses, but for its moves, as the PTX manual defines them."""
 
     def prmt(a, b, selector):
         out = 0
@@ -220,7 +220,7 @@ def test_bad_arguments_are_named():
     weight, _ = make_weight("MXFP4", (16, 64), BF16, DEVICE)
     codes = torch.zeros(16, 96, dtype=torch.uint8, device=DEVICE)
     for call, message in [
-        (lambda: ops.quantised_linear(randn(1, 32), weight), "weight must have a depth of 32"),
+        (lambda: ops.quantised_linear(randn(1, 32), weight), "weight must have a K of 32"),
         (lambda: ops.quantised_linear(randn(1, 64, dtype=FP16), weight), "MXFP4.*float16"),
         (lambda: ops.quantised_linear(randn(1, 64), weight, randn(8)), "bias must have shape"),
         (lambda: weights.int4_weight(codes, randn(16, 2), None, 48), "group must be one of"),

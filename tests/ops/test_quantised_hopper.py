@@ -29,53 +29,53 @@ TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.delattr(linear, "launch_product")
-    monkeypatch.delattr(linear, "expand_weight")
+    monkeypatch.delattr(linear, "launch_matmul")
+    monkeypatch.delattr(linear, "dequantise_weight")
 
 
 def check(x, weight, values, norm_weight=None, **options):
-    """Against x as the kernel gets it. test_quantised.py checks the rounding."""
+    """Against x as the kernel gets it. test_quantised.py checks its quantisation."""
     norm = {"norm_weight": norm_weight, "eps": 0.1, "norm_offset": 1.0}
-    if weight.kind == "fp8" and len(x) > tiles.FEW_ROWS:
-        rounded = round_inputs(x, weight.group, InputNorm(*norm.values()))
-        expected = reference.linear(values_of(rounded), values, **options)
+    if weight.kind == "fp8" and len(x) > tiles.SMALL_M:
+        quantised_x = round_inputs(x, weight.group, InputNorm(*norm.values()))
+        expected = reference.linear(values_of(quantised_x), values, **options)
     else:
         expected = reference.linear(x, values, **norm, **options)
     out = ops.quantised_linear(x, weight, **norm, **options)
     assert_product_close(out, expected, gated="activation" in options)
-    assert not weight.arrivals.any()
+    assert not weight.semaphores.any()
 
 
 @pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize("rows", [1, 5, 45])
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_a_product_with_all_its_neighbours_and_ragged_ends(name, dtype, rows):
-    outputs = 384 if name == BLOCKS else 77 if rows <= tiles.FEW_ROWS else 88
-    depth = 33 * 128 + (0 if rows <= tiles.FEW_ROWS else 32)
-    weight, values = make_weight(name, (2 * outputs, depth), dtype, DEVICE)
+def test_a_matmul_with_norm_epilogue_and_ragged_ends(name, dtype, rows):
+    n = 384 if name == BLOCKS else 77 if rows <= tiles.SMALL_M else 88
+    k = 33 * 128 + (0 if rows <= tiles.SMALL_M else 32)
+    weight, values = make_weight(name, (2 * n, k), dtype, DEVICE)
     check(
-        randn(rows, depth + 32, dtype=dtype)[:, 16:-16], weight, values, randn(depth, dtype=dtype),
-        bias=randn(2 * outputs, dtype=dtype), activation="silu",
-        add_to=randn(rows, 400, dtype=dtype)[:, :outputs],
+        randn(rows, k + 32, dtype=dtype)[:, 16:-16], weight, values, randn(k, dtype=dtype),
+        bias=randn(2 * n, dtype=dtype), activation="silu",
+        add_to=randn(rows, 400, dtype=dtype)[:, :n],
     )  # fmt: skip
 
 
 @pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize("name", [CHANNELS, AWQ])
-@pytest.mark.parametrize("depth", [256, 2048])
-def test_a_depth_that_is_all_loaded_before_the_loop(name, depth):
-    weight, values = make_weight(name, (64, depth), BF16, DEVICE)
+@pytest.mark.parametrize("k", [256, 2048])
+def test_a_k_that_is_all_loaded_before_the_loop(name, k):
+    weight, values = make_weight(name, (64, k), BF16, DEVICE)
     for rows in 1, 5:
-        check(randn(rows, depth), weight, values, randn(depth))
+        check(randn(rows, k), weight, values, randn(k))
 
 
 @pytest.mark.usefixtures("gluon_alone")
 @pytest.mark.parametrize(("name", "tile"), TILES, ids=str)
-def test_each_tile_split_and_over_several_bands(monkeypatch, name, tile):
+def test_each_tile_split_and_over_several_launch_groups(monkeypatch, name, tile):
     monkeypatch.setattr(tiles, "_fastest", lambda *_: tile)
     weight, values = make_weight(name, (2000, 25 * 128), BF16, DEVICE)
     for rows in 9, 70, 2900:
-        check(randn(rows, weight.depth), weight, values, add_to=randn(rows, 2000))
+        check(randn(rows, weight.k), weight, values, add_to=randn(rows, 2000))
 
 
 @pytest.mark.usefixtures("gluon_alone")
@@ -93,16 +93,18 @@ def test_every_fp8_number_is_exact(dtype):
 @pytest.mark.parametrize("name", [CHANNELS, AWQ])
 def test_captured_kernels_that_overlap_give_the_bits_of_one_at_a_time(name, rows):
     up, down = (make_weight(name, (size, 4096), BF16, DEVICE)[0] for size in (8192, 4096))
-    start, gain = randn(rows, 4096), randn(4096)
+    start, norm_weight = randn(rows, 4096), randn(4096)
 
     def blocks(pause):
-        stream = start.clone()
+        residual = start.clone()
         for _ in range(4):
-            inner = ops.quantised_linear(stream, up, norm_weight=gain, activation="silu")
+            intermediate = ops.quantised_linear(
+                residual, up, norm_weight=norm_weight, activation="silu"
+            )
             pause()
-            ops.quantised_linear(inner, down, add_to=stream)
+            ops.quantised_linear(intermediate, down, add_to=residual)
             pause()
-        return stream
+        return residual
 
     expected, differences = blocks(torch.cuda.synchronize), torch.zeros((), device=DEVICE)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

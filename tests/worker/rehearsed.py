@@ -77,7 +77,9 @@ def main(folder):
     assert not errors, errors
     rehearsed, used = ({kernel.hash: kernel.name for kernel in kernels} for kernels in compiled)
     missed = [name for key, name in used.items() if key not in rehearsed]
-    apart = any("round_inputs" in k.fn.__name__ and args[1] is None for k, args, _ in launches)
+    apart = any(
+        "quantise_activations" in k.fn.__name__ and args[1] is None for k, args, _ in launches
+    )
     report = {"used": sorted({*used.values()}), "missed": missed, "rounding without a norm": apart}
     print(json.dumps(report))
 

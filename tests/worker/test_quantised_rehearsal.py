@@ -52,7 +52,7 @@ def rehearse(tmp_path, install_package, name, model_type, architecture, **sizes)
 )
 def test_what_is_compiled_early_is_what_the_decoder_launches(tmp_path, install_package, name, head):
     report = rehearse(tmp_path, install_package, name, "qwen3", "Qwen3ForCausalLM", head_dim=head)
-    assert {"quantised_few_rows_kernel", "quantised_many_rows_kernel"} <= set(report["used"])
+    assert {"quantised_small_m_kernel", "quantised_persistent_kernel"} <= set(report["used"])
     assert report["missed"] == []
     # Scales by channel keep a kernel for it.
     assert report["rounding without a norm"] == (name == "compressed fp8 by channel")

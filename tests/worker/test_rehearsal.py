@@ -32,6 +32,6 @@ def test_what_is_compiled_early_is_what_the_decoder_launches(
     }
     done = run_python("-m", "tests.worker.rehearsed", tmp_path / "model", **variables)
     report = json.loads(done.stdout.splitlines()[-1])
-    expected = {"attention_kernel", "form_groups_kernel", "one_row_kernel", "few_rows_kernel"}
+    expected = {"attention_kernel", "form_groups_kernel", "gemv_kernel", "small_m_kernel"}
     assert expected <= set(report["used"])
     assert report["missed"] == []

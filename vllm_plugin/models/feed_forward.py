@@ -25,11 +25,11 @@ from vllm_plugin.models.products import (
     norm_and_project,
     project_and_add,
     project_part,
-    takes_rounded,
+    takes_quantised,
 )
 from vllm_plugin.models.quantisation import experts_quantisation, is_router_quantised
-from vllm_plugin.ops.matmul.activation_quant import AnyRows, RoundedRows, round_inputs
-from vllm_plugin.ops.moe.quantised import experts_take_rounded, multiply_experts
+from vllm_plugin.ops.matmul.activation_quant import Activations, RoundedRows, round_inputs
+from vllm_plugin.ops.moe.quantised import experts_take_quantised, launch_quantised_experts
 
 
 class Mlp(nn.Module):
@@ -47,12 +47,12 @@ class Mlp(nn.Module):
             self.c_fc = ColumnParallelLinear(outer, inner, **named("c_fc", bias))
         self.down_proj = RowParallelLinear(inner, outer, **named("down_proj", bias))
 
-    def inner(self, norm: Norm | None, x: AnyRows) -> AnyRows:
+    def inner(self, norm: Norm | None, x: Activations) -> Activations:
         if self.gated:
             assert self.activation is not None
             return norm_and_gate(norm, self.gate_up_proj, x, self.activation, self.down_proj)
         x = norm_and_project(norm, self.c_fc, x)
-        if takes_rounded(self.down_proj, x):
+        if takes_quantised(self.down_proj, x):
             return round_inputs(x, self.down_proj.quantised.group, activation=self.activation)
         return ops.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
 
@@ -100,12 +100,14 @@ class MixtureOfExperts(nn.Module):
             prefix=f"{prefix}.experts",
         )
 
-    def _normed(self, norm: Norm, stream: torch.Tensor) -> tuple[torch.Tensor, AnyRows, AnyRows]:
+    def _normed(
+        self, norm: Norm, stream: torch.Tensor
+    ) -> tuple[torch.Tensor, Activations, Activations]:
         """As the router, the routed experts and the shared ones take it, from one kernel."""
         w13: Any = getattr(self.experts.routed_experts, "quantised", [None])[0]
         shared: Any = self.shared_experts and self.shared_experts.gate_up_proj
-        for_routed = w13 and experts_take_rounded(w13, stream, self.top_k, self.count)
-        for_shared = shared and takes_rounded(shared, stream, self.activation)
+        for_routed = w13 and experts_take_quantised(w13, stream, self.top_k, self.count)
+        for_shared = shared and takes_quantised(shared, stream, self.activation)
         if not (for_routed or for_shared):
             x = norm(stream)
             return x, x, x
@@ -134,7 +136,7 @@ class MixtureOfExperts(nn.Module):
         quantised = getattr(routed, "quantised", None)
         w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
         run: Callable[..., Any] = ops.quantised_experts if quantised else ops.fused_experts
-        total = (multiply_experts if isinstance(routed_x, RoundedRows) else run)(
+        total = (launch_quantised_experts if isinstance(routed_x, RoundedRows) else run)(
             routed_x, w13, w2, weights, ids,
             activation=self.activation, expert_map=routed.expert_map, add_to=total,
         )  # fmt: skip

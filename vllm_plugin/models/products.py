@@ -19,7 +19,7 @@ from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import NO_NORM, AnyRows, RoundedRows
+from vllm_plugin.ops.matmul.activation_quant import NO_NORM, Activations, RoundedRows
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
@@ -34,9 +34,9 @@ def _is_plain(layer: nn.Module) -> bool:
     )
 
 
-def _product(layer: Any, x: AnyRows, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
+def _product(layer: Any, x: Activations, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
     if isinstance(x, RoundedRows):
-        return fused_quant.project_rounded(x, layer.quantised, bias, **fused)
+        return fused_quant.matmul_prequantised(x, layer.quantised, bias, **fused)
     if type(layer.quant_method) is UnquantizedLinearMethod:
         return ops.linear(x, layer.weight, bias, settled_weight=True, **fused)
     return ops.quantised_linear(x, layer.quantised, bias, **fused)
@@ -46,25 +46,25 @@ def _quantised(layer: Any) -> bool:
     return "quantised" in vars(layer) and _is_plain(layer)
 
 
-def takes_rounded(layer: Any, like: AnyRows, activation: str | None = None) -> bool:
+def takes_quantised(layer: Any, like: Activations, activation: str | None = None) -> bool:
     """Whether a kernel that sees whole rows should round them to FP8 for this layer."""
-    return _quantised(layer) and fused_quant.takes_rounded(layer.quantised, like, activation)
+    return _quantised(layer) and fused_quant.takes_quantised(layer.quantised, like, activation)
 
 
-def wants_blocks(layer: Any, like: AnyRows) -> bool:
+def prefers_block_scales(layer: Any, like: Activations) -> bool:
     """The same for a kernel that sees only blocks of a row."""
-    return _quantised(layer) and fused_quant.wants_blocks(layer.quantised, like)
+    return _quantised(layer) and fused_quant.prefers_block_scales(layer.quantised, like)
 
 
 def norm_and_project(
-    norm: Norm | None, layer: Any, x: AnyRows, activation: str | None = None
+    norm: Norm | None, layer: Any, x: Activations, activation: str | None = None
 ) -> torch.Tensor:
     """For a column-parallel or replicated layer. An activation gates."""
     if isinstance(x, RoundedRows):  # and normed
         return _product(layer, x, layer.bias, activation=activation)
     plain = _is_plain(layer)
     if norm is not None and (norm.bias is not None or not plain):
-        rounds = takes_rounded(layer, x, activation)
+        rounds = takes_quantised(layer, x, activation)
         x, norm = norm.rounding(x, layer.quantised.group) if rounds else norm(x), None
     if not plain:
         return layer(x) if activation is None else activate_and_mul(layer(x), activation)
@@ -75,19 +75,19 @@ def norm_and_project(
 
 
 def norm_and_gate(
-    norm: Norm | None, layer: Any, x: AnyRows, activation: str, following: Any
-) -> AnyRows:
+    norm: Norm | None, layer: Any, x: Activations, activation: str, following: Any
+) -> Activations:
     """The input of the `following` layer."""
     can_fuse = _quantised(layer) and (norm is None or norm.bias is None)
-    if can_fuse and wants_blocks(following, x):
+    if can_fuse and prefers_block_scales(following, x):
         fused = NO_NORM if norm is None else norm.fused()
-        rounded = fused_quant.gate_and_round(x, layer.quantised, layer.bias, activation, fused)
+        rounded = fused_quant.gate_and_quantise(x, layer.quantised, layer.bias, activation, fused)
         if rounded is not None:
             return rounded
     return norm_and_project(norm, layer, x, activation)
 
 
-def project_part(layer: Any, x: AnyRows, add_to: torch.Tensor | None = None) -> torch.Tensor:
+def project_part(layer: Any, x: Activations, add_to: torch.Tensor | None = None) -> torch.Tensor:
     """This rank's part of a plain row-parallel layer's result."""
     bias = None if layer.tp_rank else layer.bias
     return _product(layer, x, bias, add_to=add_to)
@@ -101,7 +101,7 @@ class Residual(NamedTuple):
     scale: float
 
 
-def project_and_add(layer: Any, x: AnyRows, residual: Residual) -> None:
+def project_and_add(layer: Any, x: Activations, residual: Residual) -> None:
     """For a row-parallel layer."""
     stream, norm, scale = residual
     if not _is_plain(layer):

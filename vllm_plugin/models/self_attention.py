@@ -30,11 +30,11 @@ from vllm_plugin.models.products import (
     Residual,
     linear_options,
     norm_and_project,
+    prefers_block_scales,
     project_and_add,
-    wants_blocks,
 )
-from vllm_plugin.ops.matmul.activation_quant import AnyRows, room_to_round_into
-from vllm_plugin.ops.matmul.fused_quant import group_of_heads
+from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.fused_quant import attention_scale_group
 from vllm_plugin.ops.quantised.weights import CHUNK
 
 _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's
@@ -83,13 +83,13 @@ class SelfAttention(nn.Module):
             prefix=f"{prefix}.attn",
         )
         rounds = getattr(self.attn.impl, "rounds_output", False)
-        self._scale_group = group_of_heads(size, heads // kv_heads) if rounds else None
+        self._scale_group = attention_scale_group(size, heads // kv_heads) if rounds else None
 
-    def _attend(self, q: torch.Tensor) -> AnyRows:
+    def _attend(self, q: torch.Tensor) -> Activations:
         """Without keys and values, vLLM's layer skips its own cache write."""
-        if not (self._scale_group and wants_blocks(self.o_proj, q)):
+        if not (self._scale_group and prefers_block_scales(self.o_proj, q)):
             return self.attn(q, None, None)
-        out = room_to_round_into(q, len(q), q.shape[1] * self.head_size, self._scale_group)
+        out = empty_quantised(q, len(q), q.shape[1] * self.head_size, self._scale_group)
         codes, name = out.by_head(q.shape[1]), self.attn.layer_name
         unified_attention_with_output(q, None, None, codes, name, output_block_scale=out.scales)
         return out
@@ -166,8 +166,8 @@ class LatentSelfAttention(nn.Module):
             latent = norm_and_project(norm, self.kv_a_proj_with_mqa, stream)
             q = norm_and_project(norm, self.q_proj, stream)
         q, rounded = q.unflatten(1, (-1, self.head_size)), None
-        if sizes.value_size == CHUNK and wants_blocks(self.o_proj, q):
-            rounded = room_to_round_into(q, len(q), q.shape[1] * CHUNK)
+        if sizes.value_size == CHUNK and prefers_block_scales(self.o_proj, q):
+            rounded = empty_quantised(q, len(q), q.shape[1] * CHUNK)
         out = self.attn.impl.cache_and_attend(
             self.attn.layer_name, positions, q, latent,
             self.kv_a_layernorm.weight, self.rotary_emb.cos_sin_cache,

@@ -1,4 +1,4 @@
-"""What a group of four warps does with its tiles. While it decodes or adds, others multiply."""
+"""The persistent kernel's consumer warpgroups. While one dequantises or adds, others multiply."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,158 +9,174 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from vllm_plugin.ops.matmul.hopper.dequantise import biased_plane, biased_zero, load_groups
-from vllm_plugin.ops.matmul.hopper.pipeline import advance, free
-from vllm_plugin.ops.matmul.hopper.work_tiles import finish, place_of, round_and_finish, rows_of
+from vllm_plugin.ops.matmul.hopper.pipeline import advance, release
+from vllm_plugin.ops.matmul.hopper.work_tiles import (
+    finish_tile,
+    locate_tile,
+    quantise_and_store,
+    weight_rows_of,
+)
 
 
 @gluon.jit
-def _multiply_int4(
-    ring, work, results, scales_ptr, zeros_ptr, bias_ptr,
-    GROUP: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
+def _consume_int4(
+    pipe, work, results, scales_ptr, zeros_ptr, bias_ptr,
+    CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """The weight is the left operand, which may come from registers."""
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.rows, 16])
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    slot, lap = 0, 0
-    for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
-        row, column, first, last = place_of(unit, work, L, T)
-        column += GROUP * 64
-        index = column + gl.arange(0, 64, gl.SliceLayout(1, LEFT))[:, None]
-        scale_row = rows_of(index, L) * L.groups
+    """Run the INT4 main loop. The weight is the left operand, which may come from registers."""
+    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_m, 16])
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
+    stage, phase = 0, 0
+    for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        n_start += CONSUMER * 64
+        index = n_start + gl.arange(0, 64, gl.SliceLayout(1, LEFT))[:, None]
+        scale_row = weight_rows_of(index, L) * L.groups
         next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, first, L)
-        total = gl.full([64, T.rows], 0.0, gl.float32, SUMS)
-        for turn in range(first, last):
+        acc = gl.full([64, T.block_m], 0.0, gl.float32, ACC_LAYOUT)
+        for step in range(first, last):
             groups = next_groups
-            next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, turn + 1, L)
-            mbarrier.wait(ring.filled.index(slot), lap)
-            words = ring.weights.index(slot * T.weight_tiles + GROUP).reshape([64, 32]).load(LEFT)
-            summing = total
+            next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, step + 1, L)
+            mbarrier.wait(pipe.full.index(stage), phase)
+            words = pipe.weights.index(stage * T.n_tiles + CONSUMER).reshape([64, 32]).load(LEFT)
+            pending = acc
             for plane in gl.static_range(4):
                 group = groups[plane * len(groups) // 4]
-                x = ring.x.index(slot).slice(32 * plane, 32, 1).permute([1, 0])
+                x = pipe.x.index(stage).slice(32 * plane, 32, 1).permute([1, 0])
                 codes = biased_plane(words, plane, x.dtype) - biased_zero(group, x.dtype)
-                summing = warpgroup_mma(codes * group[0].to(x.dtype), x, summing, is_async=True)
-            total = warpgroup_mma_wait(0, deps=[summing])
-            free(ring, slot)
-            slot, lap = advance(slot, lap, T)
-        finish(total, unit, GROUP, row, column, work, results, bias_ptr, L, T)
+                pending = warpgroup_mma(codes * group[0].to(x.dtype), x, pending, is_async=True)
+            acc = warpgroup_mma_wait(0, deps=[pending])
+            release(pipe, stage)
+            stage, phase = advance(stage, phase, T)
+        finish_tile(acc, work_tile, CONSUMER, m_start, n_start, work, results, bias_ptr, L, T)
 
 
 @gluon.jit
 def _load_block_scales(
-    x_scales_ptr, scales_ptr, rows, column, turn, L: gl.constexpr, T: gl.constexpr
+    x_scales_ptr, scales_ptr, rows, n_start, step, L: gl.constexpr, T: gl.constexpr
 ):  # fmt: skip
-    """For each chunk of a turn. A group's rows of the weight lie in one block or two: gates and
-    their partners, or the halves of a wide tile."""
-    BLOCKS: gl.constexpr = (L.depth + 127) // 128
+    """Load the scales of x and of the weight for each chunk of a K step.
+
+    A consumer's weight rows lie in one block or two: gate and up, or the halves of a wide tile.
+    """
+    BLOCKS: gl.constexpr = (L.k + 127) // 128
     OTHER: gl.constexpr = 128 if T.wide and L.activation is None else 8
     chunks = ()  # type: tuple
-    for offset in gl.static_range(T.depth // 128):
-        chunk = gl.minimum(turn * (T.depth // 128) + offset, BLOCKS - 1)
+    for offset in gl.static_range(T.block_k // 128):
+        chunk = gl.minimum(step * (T.block_k // 128) + offset, BLOCKS - 1)
         by_row, own, other = (), 1.0, 1.0  # type: tuple, float, float
         for piece in gl.static_range(len(rows)):
-            at = rows[piece] * (BLOCKS // L.x_span) + chunk // L.x_span
+            at = rows[piece] * (BLOCKS // L.x_scale_chunks) + chunk // L.x_scale_chunks
             by_row += (gl.load(x_scales_ptr + at),)
         if L.group > 0:
-            own = gl.load(scales_ptr + chunk + rows_of(column, L) // 128 * BLOCKS)
-            other = gl.load(scales_ptr + chunk + rows_of(column + OTHER, L) // 128 * BLOCKS)
+            own = gl.load(scales_ptr + chunk + weight_rows_of(n_start, L) // 128 * BLOCKS)
+            other = gl.load(scales_ptr + chunk + weight_rows_of(n_start + OTHER, L) // 128 * BLOCKS)
         chunks += ((by_row, own, other),)
     return chunks
 
 
 @gluon.jit
-def _multiply_turn(x, weights, zeros, L: gl.constexpr, T: gl.constexpr):
-    """Its sums, in one part for each chunk if those are scaled."""
-    weights = weights.reshape([T.columns, T.depth])
-    if L.x_span > 0 and T.depth > 128:
-        parts = ()  # type: tuple
+def _mma_step(x, weights, zeros, L: gl.constexpr, T: gl.constexpr):
+    """Multiply one K step, into one partial sum for each chunk if those are scaled."""
+    weights = weights.reshape([T.block_n, T.block_k])
+    if L.x_scale_chunks > 0 and T.block_k > 128:
+        partials = ()  # type: tuple
         for chunk in gl.static_range(x.shape[1] // 128):
             left, right = x.slice(128 * chunk, 128, 1), weights.slice(128 * chunk, 128, 1)
             right = right.permute([1, 0])
-            parts += (warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
-        parts = warpgroup_mma_wait(0, deps=parts)
+            partials += (warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
+        partials = warpgroup_mma_wait(0, deps=partials)
     else:
-        part = warpgroup_mma(x, weights.permute([1, 0]), zeros, use_acc=False, is_async=True)
-        parts = (warpgroup_mma_wait(0, deps=[part]),)
-    return parts
+        partial = warpgroup_mma(x, weights.permute([1, 0]), zeros, use_acc=False, is_async=True)
+        partials = (warpgroup_mma_wait(0, deps=[partial]),)
+    return partials
 
 
 @gluon.jit
-def _multiply_fp8(
-    ring, work, results, scales_ptr, x_scales_ptr, bias_ptr,
-    GROUP: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
+def _consume_fp8(
+    pipe, work, results, scales_ptr, x_scales_ptr, bias_ptr,
+    CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """The matrix unit keeps only about 14 bits of an FP8 sum, so turns are added outside it."""
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.columns, 32])
-    DOWN: gl.constexpr = T.rows // 64
-    PIECES: gl.constexpr = T.weight_tiles if T.wide else DOWN  # side by side, or one on another
-    FIRST_TILE: gl.constexpr = 0 if T.wide else GROUP % T.weight_tiles
-    zeros = gl.full([64, T.columns], 0.0, gl.float32, SUMS)
-    across = gl.arange(0, T.columns, gl.SliceLayout(0, SUMS))[None, :]
-    slot, lap = 0, 0
-    for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
-        row, column, first, last = place_of(unit, work, L, T)
-        row, column = row + GROUP % T.x_tiles * T.rows, column + FIRST_TILE * T.columns
-        down = row + gl.arange(0, 64, gl.SliceLayout(1, SUMS))[:, None]
-        rows, totals = (), (zeros,) * PIECES  # type: tuple, tuple
-        for piece in gl.static_range(DOWN):
-            rows += (gl.minimum(down + 64 * piece, work.rows - 1),)
-        if L.x_span > 0:
-            ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, first, L, T)
-        for turn in range(first, last):
-            if L.x_span > 0:
-                scales = ahead
-                ahead = _load_block_scales(x_scales_ptr, scales_ptr, rows, column, turn + 1, L, T)
-            mbarrier.wait(ring.filled.index(slot), lap)
-            x = ring.x.index(slot * T.x_tiles + GROUP % T.x_tiles)
+    """Run the FP8 main loop.
+
+    Tensor cores keep only about 14 bits of an FP8 sum, so K steps are added up outside them.
+    """
+    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_n, 32])
+    M_PIECES: gl.constexpr = T.block_m // 64
+    PIECES: gl.constexpr = T.n_tiles if T.wide else M_PIECES  # along N, or along M
+    FIRST_TILE: gl.constexpr = 0 if T.wide else CONSUMER % T.n_tiles
+    zeros = gl.full([64, T.block_n], 0.0, gl.float32, ACC_LAYOUT)
+    offs_n = gl.arange(0, T.block_n, gl.SliceLayout(0, ACC_LAYOUT))[None, :]
+    stage, phase = 0, 0
+    for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        m_start, n_start = (
+            m_start + CONSUMER % T.m_tiles * T.block_m,
+            n_start + FIRST_TILE * T.block_n,
+        )
+        offs_m = m_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
+        rows, accs = (), (zeros,) * PIECES  # type: tuple, tuple
+        for piece in gl.static_range(M_PIECES):
+            rows += (gl.minimum(offs_m + 64 * piece, work.m - 1),)
+        if L.x_scale_chunks > 0:
+            next_scales = _load_block_scales(x_scales_ptr, scales_ptr, rows, n_start, first, L, T)
+        for step in range(first, last):
+            if L.x_scale_chunks > 0:
+                scales = next_scales
+                next_scales = _load_block_scales(
+                    x_scales_ptr, scales_ptr, rows, n_start, step + 1, L, T
+                )
+            mbarrier.wait(pipe.full.index(stage), phase)
+            x = pipe.x.index(stage * T.m_tiles + CONSUMER % T.m_tiles)
             sums = ()  # type: tuple
             for piece in gl.static_range(PIECES):
-                weights = ring.weights.index(slot * T.weight_tiles + FIRST_TILE + piece // DOWN)
-                parts = _multiply_turn(x.slice(piece % DOWN * 64, 64), weights, zeros, L, T)
+                weights = pipe.weights.index(stage * T.n_tiles + FIRST_TILE + piece // M_PIECES)
+                partials = _mma_step(x.slice(piece % M_PIECES * 64, 64), weights, zeros, L, T)
                 if piece == PIECES - 1:
-                    free(ring, slot)
-                total = totals[piece]
-                for chunk in gl.static_range(len(parts)):
-                    part = parts[chunk]
-                    if L.x_span > 0:
+                    release(pipe, stage)
+                acc = accs[piece]
+                for chunk in gl.static_range(len(partials)):
+                    partial = partials[chunk]
+                    if L.x_scale_chunks > 0:
                         by_row, own, other = scales[chunk]
-                        scale = by_row[piece % DOWN]
-                        in_other = piece >= DOWN if L.activation is None else across & 8 != 0
-                        part *= gl.where(in_other, scale * other, scale * own)
-                    total += part
+                        scale = by_row[piece % M_PIECES]
+                        in_other = piece >= M_PIECES if L.activation is None else offs_n & 8 != 0
+                        partial *= gl.where(in_other, scale * other, scale * own)
+                    acc += partial
                 if T.wide and piece == 0:
-                    # Both pass at once. They keep the sum before the next product, whose registers
+                    # Both pass at once. They keep the sum before the next MMA, whose registers
                     # would otherwise be needed beside this one's.
-                    total = warpgroup_mma_wait(0, deps=[total])
-                    mbarrier.wait(ring.filled.index(slot), lap)
-                sums += (total,)
-            totals = sums
-            slot, lap = advance(slot, lap, T)
+                    acc = warpgroup_mma_wait(0, deps=[acc])
+                    mbarrier.wait(pipe.full.index(stage), phase)
+                sums += (acc,)
+            accs = sums
+            stage, phase = advance(stage, phase, T)
 
         scaled = ()  # type: tuple
         for piece in gl.static_range(PIECES):
-            total, start = totals[piece], column + piece // DOWN * T.columns
+            acc, start = accs[piece], n_start + piece // M_PIECES * T.block_n
             if L.group == 0:
-                if piece % DOWN == 0:
-                    by_column = gl.load(scales_ptr + rows_of(start + across, L))
-                total *= by_column
-            if L.x_span == 0:
-                total *= gl.load(x_scales_ptr + rows[piece % DOWN])
+                if piece % M_PIECES == 0:
+                    by_column = gl.load(scales_ptr + weight_rows_of(start + offs_n, L))
+                acc *= by_column
+            if L.x_scale_chunks == 0:
+                acc *= gl.load(x_scales_ptr + rows[piece % M_PIECES])
             if results.out_scales_ptr is not None:
-                scaled += (total,)
+                scaled += (acc,)
             else:
-                number, top = GROUP * PIECES + piece, row + piece % DOWN * 64
-                finish(total, unit, number, top, start, work, results, bias_ptr, L, T)
+                number, top = CONSUMER * PIECES + piece, m_start + piece % M_PIECES * 64
+                finish_tile(acc, work_tile, number, top, start, work, results, bias_ptr, L, T)
         if results.out_scales_ptr is not None:
-            round_and_finish(scaled, row, column, work, results, bias_ptr, L)
+            quantise_and_store(scaled, m_start, n_start, work, results, bias_ptr, L)
 
 
 @gluon.jit
-def multiply(
-    ring, work, results, scales_ptr, more_ptr, bias_ptr,
-    GROUP: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
+def consume(
+    pipe, work, results, scales_ptr, aux_ptr, bias_ptr,
+    CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
+    """Run warpgroup number CONSUMER over all of this program's work tiles."""
     if L.kind == "fp8":
-        _multiply_fp8(ring, work, results, scales_ptr, more_ptr, bias_ptr, GROUP, L, T)
+        _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
-        _multiply_int4(ring, work, results, scales_ptr, more_ptr, bias_ptr, GROUP, L, T)
+        _consume_int4(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

@@ -1,4 +1,4 @@
-"""How both kernels turn codes into the matrix unit's operand."""
+"""How both Hopper kernels upcast codes to an MMA operand."""
 
 import triton
 from triton.experimental import gluon
@@ -9,7 +9,7 @@ from vllm_plugin.ops.matmul.quantised.unpack import field_ptx
 
 @gluon.jit
 def load_groups(scales_ptr, zeros_ptr, scale_row, chunk, L: gl.constexpr):
-    """The scale and the zero point of each group in a chunk."""
+    """Load the scale and the zero point of each group in a chunk."""
     COUNT: gl.constexpr = 128 // L.group if L.group > 0 else 1
     groups = ()  # type: tuple
     for index in gl.static_range(COUNT):
@@ -21,19 +21,20 @@ def load_groups(scales_ptr, zeros_ptr, scale_row, chunk, L: gl.constexpr):
 
 @triton.constexpr_function
 def _base(dtype):
-    """The bits of 1024 or 128, whose mantissas count in ones."""
+    """Return the bits of 1024 or 128, whose mantissas count in ones."""
     return 0x6400 if dtype == gl.float16 else 0x4300
 
 
 @gluon.jit
 def biased_zero(group, dtype: gl.constexpr):
+    """Upcast a group's zero point, plus `_base`."""
     zero = group[1].to(gl.int16) if len(group) > 1 else gl.full_like(group[0], 8, dtype=gl.int16)
     return (zero | _base(dtype)).to(dtype, bitcast=True)
 
 
 @gluon.jit
 def biased_plane(words, PLANE: gl.constexpr, dtype: gl.constexpr):
-    """32 neighbouring INT4 codes. Less `biased_zero`, they are exact."""
+    """Upcast 32 neighbouring INT4 codes, plus `_base`. Less `biased_zero`, they are exact."""
     PTX: gl.constexpr = field_ptx(-4 * PLANE, 0xF, _base(dtype))
     return gl.inline_asm_elementwise(PTX, "=r,r", [words], gl.int16, True, 2).to(
         dtype, bitcast=True
@@ -42,7 +43,7 @@ def biased_plane(words, PLANE: gl.constexpr, dtype: gl.constexpr):
 
 @triton.constexpr_function
 def _eight_bytes_ptx(half, shift):
-    """prmt gives two bytes a half of the result each, and extends their signs."""
+    """Write PTX in which prmt gives two bytes a half of the result each, and extends their signs."""
     mask = (0x8000 | 0x7F << shift) * 0x10001
     return " ".join(
         f"prmt.b32 ${out}, ${4 + 2 * half + out // 2}, 0, {(0x9180, 0xB3A2)[out % 2]:#x}; "
@@ -53,7 +54,7 @@ def _eight_bytes_ptx(half, shift):
 
 @gluon.jit
 def fp8_half(words, HALF: gl.constexpr, dtype: gl.constexpr):
-    """The first or the last 8 numbers of every 16. A thread must hold words in runs of 8."""
+    """Upcast the first or the last 8 codes of every 16. A thread must hold words in runs of 8."""
     PTX: gl.constexpr = _eight_bytes_ptx(HALF, 7 if dtype == gl.float16 else 4)
     bits = gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r,r,r,r", [words], gl.int16, True, 8)
     bits = bits.to(dtype, bitcast=True)

@@ -1,4 +1,4 @@
-"""Turns of x and of the weight in shared memory, and the warp that fills them by TMA."""
+"""The persistent kernel's stages in shared memory, and the producer warp that fills them by TMA."""
 
 from typing import Any, NamedTuple
 
@@ -8,74 +8,76 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from vllm_plugin.ops.gluon_copies import tma_load
-from vllm_plugin.ops.matmul.hopper.work_tiles import place_of
+from vllm_plugin.ops.matmul.hopper.work_tiles import locate_tile
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     x: Any
     weights: Any
-    filled: Any  # a barrier for each slot
-    freed: Any
+    full: Any  # an mbarrier for each stage
+    empty: Any
 
 
 @gluon.jit
-def make_ring(x_desc, weight_desc, T: gl.constexpr):
-    SLOTS: gl.constexpr = T.slots
-    x = gl.allocate_shared_memory(x_desc.dtype, [SLOTS * T.x_tiles, T.rows, T.depth], x_desc.layout)
+def make_pipeline(x_desc, weight_desc, T: gl.constexpr):
+    STAGES: gl.constexpr = T.stages
+    x = gl.allocate_shared_memory(
+        x_desc.dtype, [STAGES * T.m_tiles, T.block_m, T.block_k], x_desc.layout
+    )
     weights = gl.allocate_shared_memory(
         weight_desc.dtype,
-        [SLOTS * T.weight_tiles, T.columns // 16, 2, 8, weight_desc.block_shape[3]],
+        [STAGES * T.n_tiles, T.block_n // 16, 2, 8, weight_desc.block_shape[3]],
         weight_desc.layout,
     )
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), 1)
-        mbarrier.init(freed.index(slot), T.x_tiles * (1 if T.wide else T.weight_tiles))
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(empty.index(stage), T.m_tiles * (1 if T.wide else T.n_tiles))
     fence_async_shared()
-    return Ring(x, weights, filled, freed)
+    return Pipeline(x, weights, full, empty)
 
 
 @gluon.jit
-def advance(slot, lap, T: gl.constexpr):
-    wraps = slot == T.slots - 1
-    return gl.where(wraps, 0, slot + 1), lap ^ wraps.to(gl.int32)
+def advance(stage, phase, T: gl.constexpr):
+    """Return the next stage and its phase."""
+    wraps = stage == T.stages - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
-def free(ring, slot):
-    tl.debug_barrier()  # One thread arrives for its group.
-    mbarrier.arrive(ring.freed.index(slot))
+def release(pipe, stage):
+    """Hand a stage back to the producer."""
+    tl.debug_barrier()  # One thread arrives for its warpgroup.
+    mbarrier.arrive(pipe.empty.index(stage))
 
 
 @gluon.jit
-def copy_weights(x_desc, weight_desc, ring, slot, column, turn, T: gl.constexpr):
-    """This opens the slot, which is filled once x has come too."""
-    X_BYTES: gl.constexpr = T.x_tiles * x_desc.block_type.nbytes
-    mbarrier.expect(
-        ring.filled.index(slot), X_BYTES + T.weight_tiles * weight_desc.block_type.nbytes
-    )
-    TILES: gl.constexpr = T.weight_tiles
+def copy_weights(x_desc, weight_desc, pipe, stage, n_start, step, T: gl.constexpr):
+    """Start a stage's TMA loads of the weight. The stage is full once x has come too."""
+    X_BYTES: gl.constexpr = T.m_tiles * x_desc.block_type.nbytes
+    mbarrier.expect(pipe.full.index(stage), X_BYTES + T.n_tiles * weight_desc.block_type.nbytes)
+    TILES: gl.constexpr = T.n_tiles
     for tile in gl.static_range(TILES):
-        at = [(column + tile * T.columns) // 16, 0, 0, turn * weight_desc.block_shape[3]]
-        target = ring.weights.index(slot * TILES + tile)
-        tma_load(weight_desc, at, ring.filled.index(slot), target)
+        at = [(n_start + tile * T.block_n) // 16, 0, 0, step * weight_desc.block_shape[3]]
+        target = pipe.weights.index(stage * TILES + tile)
+        tma_load(weight_desc, at, pipe.full.index(stage), target)
 
 
 @gluon.jit
-def load_units(x_desc, weight_desc, ring, work, opened, L: gl.constexpr, T: gl.constexpr):
-    """The first `opened` turns have their weights on the way."""
-    TILES: gl.constexpr = T.x_tiles
-    slot, lap = 0, 1
-    for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
-        row, column, first, last = place_of(unit, work, L, T)
-        for turn in range(first, last):
-            if opened <= 0:
-                mbarrier.wait(ring.freed.index(slot), lap)
-                copy_weights(x_desc, weight_desc, ring, slot, column, turn, T)
+def produce(x_desc, weight_desc, pipe, work, preloaded, L: gl.constexpr, T: gl.constexpr):
+    """Load every K step of this program. The first `preloaded` have their weights on the way."""
+    TILES: gl.constexpr = T.m_tiles
+    stage, phase = 0, 1
+    for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        for step in range(first, last):
+            if preloaded <= 0:
+                mbarrier.wait(pipe.empty.index(stage), phase)
+                copy_weights(x_desc, weight_desc, pipe, stage, n_start, step, T)
             for tile in gl.static_range(TILES):
-                at = [row + tile * T.rows, turn * T.depth]
-                target = ring.x.index(slot * TILES + tile)
-                tma_load(x_desc, at, ring.filled.index(slot), target)
-            opened -= 1
-            slot, lap = advance(slot, lap, T)
+                at = [m_start + tile * T.block_m, step * T.block_k]
+                target = pipe.x.index(stage * TILES + tile)
+                tma_load(x_desc, at, pipe.full.index(stage), target)
+            preloaded -= 1
+            stage, phase = advance(stage, phase, T)

@@ -6,138 +6,151 @@ from typing import NamedTuple
 from vllm_plugin.ops.quantised.weights import CHUNK
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
-FEW_ROWS = 8
-# Each power of two up to this many rows has its tile, and the last serves all larger batches.
+SMALL_M = 8
+# Each power of two up to this M has its tile, and the last serves all larger batches.
 MOST_ROWS = 2048
-SPLIT_AREA = 8192  # A group with a larger tile has no registers left to join parts.
-_WIDEST_STAGED = 16_384
+MAX_SPLIT_AREA = 8192  # A larger tile leaves no registers to reduce split-K.
+_MAX_STAGED_K = 16_384
 _BYTES_A_MICROSECOND = 4e6
-_ROUNDING_TIME = 3  # microseconds, at the least, for a kernel that only rounds
+_QUANTISE_TIME = 3  # microseconds, at the least, for a kernel that only quantises
 
 
-class FewRowsTile(NamedTuple):
-    columns: int  # rows of the weight
-    warps: int  # each takes one chunk in a turn
+class SmallMTile(NamedTuple):
+    """The tile of Hopper's small-M kernel."""
+
+    block_n: int  # rows of the weight
+    warps: int  # each takes one chunk of a K step
     registers: int
     staged: bool = False  # one row of x waits in shared memory, and may take its norm there
-    slots: int = 0  # turns of the weight in shared memory; 0 loads the next turn into registers
-    prefetch: int = 0  # more bytes of each row, asked into L2 while the previous kernel runs
+    stages: int = 0  # K steps of the weight in shared memory; 0 loads the next into registers
+    prefetch: int = 0  # more bytes of each row, prefetched to L2 while the previous kernel runs
 
 
-class ManyRowsTile(NamedTuple):
-    """A program has a group of four warps for each pair of a tile of x and one of the weight.
+class PersistentTile(NamedTuple):
+    """The tile of Hopper's persistent kernel.
 
-    A `wide` tile's group takes both tiles of the weight. That gives it a whole block of a gated
-    result to round, and half as many rows' scales to hold.
+    A program has a consumer warpgroup for each pair of its `m_tiles` and `n_tiles`. A `wide` tile's
+    consumer takes both N tiles. That gives it a whole block of a gated result to quantise, and half
+    as many rows' scales to hold.
     """
 
-    rows: int  # in a tile of x
-    columns: int  # in a tile of the weight
-    x_tiles: int
-    weight_tiles: int
-    slots: int  # turns in shared memory
-    registers: int  # a thread's, on average over those groups and the loader's
+    block_m: int
+    block_n: int  # rows of the weight
+    m_tiles: int
+    n_tiles: int
+    stages: int  # K steps in shared memory
+    registers: int  # a thread's, on average over the consumers and the producer
     resident: int  # programs that share a multiprocessor
     chunk_time: float  # microseconds of a busy multiprocessor
-    depth: int = CHUNK  # of a turn
+    block_k: int = CHUNK
     wide: bool = False
 
-    def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        """The programs' tiles along x and along the weight."""
-        across = ceil_div(columns, self.columns * self.weight_tiles)
-        return ceil_div(rows, self.rows * self.x_tiles), across
+    def grid(self, m: int, n: int) -> tuple[int, int]:
+        """Count the output tiles along M and along N."""
+        n_programs = ceil_div(n, self.block_n * self.n_tiles)
+        return ceil_div(m, self.block_m * self.m_tiles), n_programs
 
 
 FP8_TO_64 = (
-    ManyRowsTile(64, 32, 1, 1, 4, 80, 2, 0.15, depth=256),
-    ManyRowsTile(64, 64, 1, 1, 6, 80, 2, 0.2),
-    ManyRowsTile(64, 64, 1, 3, 6, 128, 1, 0.5),
+    PersistentTile(64, 32, 1, 1, 4, 80, 2, 0.15, block_k=256),
+    PersistentTile(64, 64, 1, 1, 6, 80, 2, 0.2),
+    PersistentTile(64, 64, 1, 3, 6, 128, 1, 0.5),
 )
 FP8_BEYOND = (
-    ManyRowsTile(64, 32, 2, 1, 5, 168, 1, 0.19, depth=256),
-    ManyRowsTile(64, 64, 2, 1, 8, 168, 1, 0.26),
-    ManyRowsTile(64, 128, 2, 1, 6, 168, 1, 0.43),
-    ManyRowsTile(128, 64, 1, 3, 5, 128, 1, 0.62),
-    ManyRowsTile(128, 128, 2, 1, 4, 168, 1, 0.79),
+    PersistentTile(64, 32, 2, 1, 5, 168, 1, 0.19, block_k=256),
+    PersistentTile(64, 64, 2, 1, 8, 168, 1, 0.26),
+    PersistentTile(64, 128, 2, 1, 6, 168, 1, 0.43),
+    PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.62),
+    PersistentTile(128, 128, 2, 1, 4, 168, 1, 0.79),
 )
 WIDE = (
-    ManyRowsTile(64, 128, 1, 2, 4, 136, 1, 0.75, wide=True),
-    ManyRowsTile(64, 128, 2, 2, 4, 168, 1, 0.86, wide=True),
+    PersistentTile(64, 128, 1, 2, 4, 136, 1, 0.75, wide=True),
+    PersistentTile(64, 128, 2, 2, 4, 168, 1, 0.86, wide=True),
 )
 BLOCKS_TO_64 = FP8_TO_64[0], FP8_TO_64[1]._replace(chunk_time=0.3), FP8_TO_64[2]
-# The largest of FP8_BEYOND has no registers left for the scales of blocks.
+# The largest of FP8_BEYOND has no registers left for block scales.
 BLOCKS_BEYOND = (*(t._replace(chunk_time=1.25 * t.chunk_time) for t in FP8_BEYOND[:-1]), WIDE[1])
 INT4_BY_ROWS = {
-    16: (ManyRowsTile(16, 64, 1, 1, 6, 64, 4, 0.29), ManyRowsTile(16, 64, 1, 3, 6, 64, 2, 0.75)),
-    32: (ManyRowsTile(32, 64, 1, 1, 4, 64, 4, 0.29), ManyRowsTile(32, 64, 1, 3, 8, 128, 1, 0.8)),
-    64: (ManyRowsTile(64, 64, 1, 1, 3, 80, 3, 0.29),),
+    16: (
+        PersistentTile(16, 64, 1, 1, 6, 64, 4, 0.29),
+        PersistentTile(16, 64, 1, 3, 6, 64, 2, 0.75),
+    ),
+    32: (
+        PersistentTile(32, 64, 1, 1, 4, 64, 4, 0.29),
+        PersistentTile(32, 64, 1, 3, 8, 128, 1, 0.8),
+    ),
+    64: (PersistentTile(64, 64, 1, 1, 3, 80, 3, 0.29),),
 }
 INT4_BEYOND = (
     *INT4_BY_ROWS[64],
-    ManyRowsTile(128, 64, 1, 2, 5, 168, 1, 0.84),
-    ManyRowsTile(128, 64, 1, 3, 4, 128, 1, 1.15),
-    ManyRowsTile(256, 64, 1, 2, 3, 168, 1, 1.5),
+    PersistentTile(128, 64, 1, 2, 5, 168, 1, 0.84),
+    PersistentTile(128, 64, 1, 3, 4, 128, 1, 1.15),
+    PersistentTile(256, 64, 1, 2, 3, 168, 1, 1.5),
 )
 
 
 @functools.cache
-def few_rows_tile(kind: str, one_row: bool, columns: int, depth: int) -> FewRowsTile:
-    staged = one_row and depth <= _WIDEST_STAGED
+def small_m_tile(kind: str, is_gemv: bool, n: int, k: int) -> SmallMTile:
+    staged = is_gemv and k <= _MAX_STAGED_K
     if kind == "int4":
-        return FewRowsTile(32 if columns >= 4096 else 16, 8, 128, staged)
+        return SmallMTile(32 if n >= 4096 else 16, 8, 128, staged)
     if not staged:
-        return FewRowsTile(16, 8, 128, prefetch=1024)
-    if columns >= 16_384:
-        return FewRowsTile(16, 4, 80, staged, slots=4)
-    return FewRowsTile(16, 8, 80, staged, slots=3, prefetch=1024)
+        return SmallMTile(16, 8, 128, prefetch=1024)
+    if n >= 16_384:
+        return SmallMTile(16, 4, 80, staged, stages=4)
+    return SmallMTile(16, 8, 80, staged, stages=3, prefetch=1024)
 
 
-def count_splits(tile: ManyRowsTile, tiles: int, depth: int, multiprocessors: int) -> int:
-    """As many parts of the depth as run at once, each of at least eight chunks."""
-    if tile.wide or tile.rows * tile.columns > SPLIT_AREA:
+def count_splits(tile: PersistentTile, tiles: int, k: int, multiprocessors: int) -> int:
+    """Choose split-K: as many splits as run at once, each of at least eight chunks."""
+    if tile.wide or tile.block_m * tile.block_n > MAX_SPLIT_AREA:
         return 1
-    most = min(depth // (8 * CHUNK), 6)
-    return max(1, min(multiprocessors * tile.resident // tiles, most))
+    limit = min(k // (8 * CHUNK), 6)
+    return max(1, min(multiprocessors * tile.resident // tiles, limit))
 
 
-def _time(tile: ManyRowsTile, rows: int, columns: int, depth: int, multiprocessors: int) -> float:
-    down, across = tile.grid(rows, columns)
-    splits = count_splits(tile, down * across, depth, multiprocessors)
-    waves = ceil_div(down * across * splits, multiprocessors)
-    area = tile.rows * tile.columns * tile.x_tiles * tile.weight_tiles
-    joining = 1 + area / 2700 if splits > 1 else 0
-    return waves * depth / CHUNK / splits * tile.chunk_time + joining
+def _time(tile: PersistentTile, m: int, n: int, k: int, multiprocessors: int) -> float:
+    """Estimate the matmul's time in microseconds."""
+    m_programs, n_programs = tile.grid(m, n)
+    splits = count_splits(tile, m_programs * n_programs, k, multiprocessors)
+    waves = ceil_div(m_programs * n_programs * splits, multiprocessors)
+    area = tile.block_m * tile.block_n * tile.m_tiles * tile.n_tiles
+    reduction = 1 + area / 2700 if splits > 1 else 0
+    return waves * k / CHUNK / splits * tile.chunk_time + reduction
 
 
 @functools.cache
-def _fastest(choices: tuple[ManyRowsTile, ...], *sizes: int) -> ManyRowsTile:
+def _fastest(choices: tuple[PersistentTile, ...], *sizes: int) -> PersistentTile:
     return min(choices, key=lambda tile: _time(tile, *sizes))
 
 
-def _row_class(rows: int) -> int:
-    return min(max(next_power_of_2(rows), 2 * FEW_ROWS), MOST_ROWS)
+def _m_bucket(m: int) -> int:
+    return min(max(next_power_of_2(m), 2 * SMALL_M), MOST_ROWS)
 
 
-def many_rows_tile(
-    kind: str, in_blocks: bool, rows: int, columns: int, depth: int, multiprocessors: int
-) -> ManyRowsTile:
-    """`in_blocks` is for an FP8 x with a scale for each chunk."""
-    most = _row_class(rows)
-    choices: tuple[ManyRowsTile, ...] = FP8_TO_64 if most <= 64 else FP8_BEYOND
+def persistent_tile(
+    kind: str, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
+) -> PersistentTile:
+    """Choose the fastest tile. `in_blocks` is for an FP8 x with a scale for each chunk."""
+    limit = _m_bucket(m)
+    choices: tuple[PersistentTile, ...] = FP8_TO_64 if limit <= 64 else FP8_BEYOND
     if kind == "int4":
-        choices = INT4_BY_ROWS.get(most, INT4_BEYOND)
+        choices = INT4_BY_ROWS.get(limit, INT4_BEYOND)
     elif in_blocks:
-        choices = BLOCKS_TO_64 if most <= 64 else BLOCKS_BEYOND
-    return _fastest(choices, most, columns, depth, multiprocessors)
+        choices = BLOCKS_TO_64 if limit <= 64 else BLOCKS_BEYOND
+    return _fastest(choices, limit, n, k, multiprocessors)
 
 
-def rounding_tile(
-    in_blocks: bool, rows: int, columns: int, depth: int, multiprocessors: int
-) -> ManyRowsTile | None:
-    """For a gated FP8 product. None where a narrower tile and a kernel that rounds are sooner."""
+def fused_quant_tile(
+    in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
+) -> PersistentTile | None:
+    """Choose the tile of a gated FP8 matmul that quantises its output.
+
+    None means that a narrower tile and a separate quantisation kernel are faster.
+    """
     if not in_blocks:  # Slower at every size (benchmarks/rounding.py).
         return None
-    sizes = _row_class(rows), columns, depth, multiprocessors
-    tile, plain = _fastest(WIDE, *sizes), many_rows_tile("fp8", in_blocks, *sizes)
-    apart = max(_time(plain, *sizes), columns * depth / _BYTES_A_MICROSECOND) + _ROUNDING_TIME
-    return tile if _time(tile, *sizes) <= apart else None
+    sizes = _m_bucket(m), n, k, multiprocessors
+    tile, plain = _fastest(WIDE, *sizes), persistent_tile("fp8", in_blocks, *sizes)
+    unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
+    return tile if _time(tile, *sizes) <= unfused else None

@@ -1,11 +1,11 @@
-"""Decoding a whole weight at once, for so many rows that torch's product repays it."""
+"""Dequantises a whole weight at once, for an M so large that torch's matmul repays it."""
 
 import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.quantised.tiles import expansion_rows
-from vllm_plugin.ops.matmul.quantised.unpack import can_pair, decode_fp8, decode_nibbles
+from vllm_plugin.ops.matmul.quantised.tiles import dequantise_block_n
+from vllm_plugin.ops.matmul.quantised.unpack import dequantise_4bit, has_packed_ptx, upcast_fp8
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
@@ -13,16 +13,19 @@ from vllm_plugin.ops.shapes import ceil_div
 
 
 @triton.jit
-def _expand_weight_kernel(
+def _dequantise_weight_kernel(
     codes_ptr, scales_ptr, zeros_ptr, out_ptr,
-    KIND: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr,
+    KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, PAIRED: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, PACKED_PTX: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     WORDS: tl.constexpr = 64 if KIND == "fp8" else 32
-    chunk, output = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    word, k = chunk * WORDS + tl.arange(0, WORDS)[None, :], chunk * 128 + tl.arange(0, 128)[None, :]
-    row = tl.minimum(output, OUTPUTS - 1).to(tl.int64)
+    chunk, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    word, offs_k = (
+        chunk * WORDS + tl.arange(0, WORDS)[None, :],
+        chunk * 128 + tl.arange(0, 128)[None, :],
+    )
+    row = tl.minimum(offs_n, N - 1).to(tl.int64)
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     scale_row = row // SCALE_ROWS * GROUPS
     follow_previous_kernel(DEPENDENT)
@@ -30,20 +33,23 @@ def _expand_weight_kernel(
     words = tl.load(codes_ptr + row * STRIDE + word, word < STRIDE, other=0)
     if KIND == "fp8":
         scale = tl.load(scales_ptr + scale_row + tl.minimum(chunk, GROUPS - 1))
-        values = decode_fp8(words, dtype, PAIRED).to(tl.float32) * scale
+        values = upcast_fp8(words, dtype, PACKED_PTX).to(tl.float32) * scale
     else:
-        values = decode_nibbles(
-            words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, KIND, GROUP, GROUPS, PAIRED
+        values = dequantise_4bit(
+            words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, KIND, GROUP, GROUPS, PACKED_PTX
         )
-    tl.store(out_ptr + row * DEPTH + k, values, (output < OUTPUTS) & (k < DEPTH))
+    tl.store(out_ptr + row * K + offs_k, values, (offs_n < N) & (offs_k < K))
 
 
-def expand_weight(runtime: Runtime, weight: QuantisedWeight, like: torch.Tensor) -> torch.Tensor:
-    out, columns = like.new_empty((weight.outputs, weight.depth)), expansion_rows(runtime.limits)
-    _expand_weight_kernel[(ceil_div(weight.depth, CHUNK), ceil_div(weight.outputs, columns))](
+def dequantise_weight(
+    runtime: Runtime, weight: QuantisedWeight, like: torch.Tensor
+) -> torch.Tensor:
+    """Return the weight's values as [N, K], in `like`'s dtype."""
+    out, block_n = like.new_empty((weight.n, weight.k)), dequantise_block_n(runtime.limits)
+    _dequantise_weight_kernel[(ceil_div(weight.k, CHUNK), ceil_div(weight.n, block_n))](
         weight.codes, weight.scales, weight.zeros, out,
-        KIND=weight.kind, OUTPUTS=weight.outputs, DEPTH=weight.depth, STRIDE=weight.codes.shape[1],
+        KIND=weight.kind, N=weight.n, K=weight.k, STRIDE=weight.codes.shape[1],
         GROUP=weight.group, GROUPS=weight.scales.shape[1], SCALE_ROWS=weight.scale_rows,
-        COLUMNS=columns, PAIRED=can_pair(runtime.limits), **runtime.launch_options,
+        BLOCK_N=block_n, PACKED_PTX=has_packed_ptx(runtime.limits), **runtime.launch_options,
     )  # fmt: skip
     return out

@@ -1,101 +1,108 @@
-"""The product kernel's steps around its loop: which rows a program has, and what joins them."""
+"""The quantised kernel's steps around its main loop: row lookup, split-K and the epilogue."""
 
 import triton
 import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import activate, sigmoid
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
-from vllm_plugin.ops.moe.gemv import load_experts
+from vllm_plugin.ops.moe.gemv import load_expert_ids
 
 
 @triton.jit
-def weight_rows(index, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr):
-    """A gate's partner is 8 rows on, in the same thread. Past the end, the last output repeats."""
+def weight_rows(index, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Map a tile's indices to weight rows. Past N, the last repeats.
+
+    A gate's up row is 8 indices on, in the same thread.
+    """
     if ACTIVATION is None:
-        row = tl.minimum(index, OUTPUTS - 1)
+        row = tl.minimum(index, N - 1)
     else:
-        row = tl.minimum(index // 16 * 8 + index % 8, OUTPUTS - 1) + index // 8 % 2 * OUTPUTS
+        row = tl.minimum(index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
     return row
 
 
 @triton.jit
-def apply_gate(total, ACTIVATION: tl.constexpr):
-    COLUMNS: tl.constexpr = total.shape[0]
-    ROWS: tl.constexpr = total.shape[1]
-    gate, up = tl.split(tl.permute(tl.reshape(total, [COLUMNS // 16, 2, 8, ROWS]), [0, 2, 3, 1]))
+def apply_gate(acc, ACTIVATION: tl.constexpr):
+    """Apply the gated activation to [BLOCK_N, BLOCK_M], whose rows `weight_rows` has ordered."""
+    BLOCK_N: tl.constexpr = acc.shape[0]
+    BLOCK_M: tl.constexpr = acc.shape[1]
+    gate, up = tl.split(tl.permute(tl.reshape(acc, [BLOCK_N // 16, 2, 8, BLOCK_M]), [0, 2, 3, 1]))
     if ACTIVATION == "swigluoai":
         gate = tl.minimum(gate, 7.0)
         out = gate * sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1.0)
     else:
         out = activate(gate, ACTIVATION) * up
-    return tl.reshape(out, [COLUMNS // 2, ROWS])
+    return tl.reshape(out, [BLOCK_N // 2, BLOCK_M])
 
 
 @triton.jit
-def round_blocks(total, scale_ptrs, first_block, exists, BLOCKS: tl.constexpr):
-    """Codes for whole blocks of outputs. It stores their scales, of which a row has BLOCKS."""
-    blocks = tl.reshape(total, [total.shape[0] // 128, 128, total.shape[1]])
+def quantise_blocks(acc, scale_ptrs, first_block, mask, BLOCKS: tl.constexpr):
+    """Quantise whole blocks of 128 outputs, and store their scales, of which a row has BLOCKS."""
+    blocks = tl.reshape(acc, [acc.shape[0] // 128, 128, acc.shape[1]])
     scale = scale_to_fit(tl.max(tl.abs(blocks), axis=1))
     block = first_block + tl.arange(0, scale.shape[0])[:, None]
-    tl.store(scale_ptrs + block, scale, exists & (block < BLOCKS))
-    return tl.reshape(to_codes(blocks, scale[:, None, :]), total.shape)
+    tl.store(scale_ptrs + block, scale, mask & (block < BLOCKS))
+    return tl.reshape(to_codes(blocks, scale[:, None, :]), acc.shape)
 
 
 @triton.jit
 def times_block_scale(
-    x_scale, block_ptr, TO_PARTNER: tl.constexpr, GROUPS: tl.constexpr, COLUMNS: tl.constexpr
+    x_scale, block_ptr, UP_OFFSET: tl.constexpr, GROUPS: tl.constexpr, BLOCK_N: tl.constexpr
 ):
-    """For a tile that lies in one block of the weight, or in one of gates and one of partners."""
+    """Multiply by the weight's scale, for a tile within one block, or one of gate and one of up."""
     scale = x_scale * tl.load(block_ptr)
-    if TO_PARTNER > 0:
-        partner = x_scale * tl.load(block_ptr + TO_PARTNER // 128 * GROUPS)
-        scale = tl.where(tl.arange(0, COLUMNS)[None, :] & 8 == 0, scale, partner)
+    if UP_OFFSET > 0:
+        up_scale = x_scale * tl.load(block_ptr + UP_OFFSET // 128 * GROUPS)
+        scale = tl.where(tl.arange(0, BLOCK_N)[None, :] & 8 == 0, scale, up_scale)
     return scale
 
 
 @triton.jit
 def find_rows(
-    tile, num_rows, ids_ptr, map_ptr, order_ptr, tiles_ptr, ACTIVATION: tl.constexpr,
-    IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr,
+    tile, M, ids_ptr, map_ptr, order_ptr, tiles_ptr, ACTIVATION: tl.constexpr,
+    IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
-    """The tile's expert, its number of rows, and where each is in x and in the result."""
-    row = tl.arange(0, ROWS)[None, :]
-    if tiles_ptr is not None:  # as `expert_product_kernel` reads them
+    """Return an M tile's expert, its number of rows, and where each is in x and in the result."""
+    row = tl.arange(0, BLOCK_M)[None, :]
+    if tiles_ptr is not None:  # as `grouped_matmul_kernel` reads them
         record_ptr = tiles_ptr + 3 * tile
         expert, count = tl.load(record_ptr), tl.load(record_ptr + 2)
-        place = tl.load(record_ptr + 1) + row
-        pick = tl.load(order_ptr + place, row < count, other=0)
-    elif ids_ptr is not None:  # a tile for each pick
-        expert = load_experts(ids_ptr, map_ptr, tile, True, IDS, EXPERTS)
-        count, place, pick = (expert >= 0).to(tl.int32), tile + row, tile + row
+        sorted_index = tl.load(record_ptr + 1) + row
+        topk_index = tl.load(order_ptr + sorted_index, row < count, other=0)
+    elif ids_ptr is not None:  # a tile for each top-k id
+        expert = load_expert_ids(ids_ptr, map_ptr, tile, True, IDS, EXPERTS)
+        count, sorted_index, topk_index = (expert >= 0).to(tl.int32), tile + row, tile + row
     else:
-        expert, count = tile * 0, num_rows - tile * ROWS
-        place, pick = tile * ROWS + row, tile * ROWS + row
-    source, target = pick // TOP_K, place
+        expert, count = tile * 0, M - tile * BLOCK_M
+        sorted_index, topk_index = tile * BLOCK_M + row, tile * BLOCK_M + row
+    x_row, out_row = topk_index // TOP_K, sorted_index
     if ACTIVATION is None:
-        source, target = place, pick
-    return expert.to(tl.int64), count, source.to(tl.int64), target.to(tl.int64)
+        x_row, out_row = sorted_index, topk_index
+    return expert.to(tl.int64), count, x_row.to(tl.int64), out_row.to(tl.int64)
 
 
 @triton.jit
-def join_splits(total, squares, parts_ptr, arrivals_ptr, NORM: tl.constexpr):
-    """The last program to arrive adds all parts, in their own order, so the bits never vary."""
-    COLUMNS: tl.constexpr = total.shape[0]
-    ROWS: tl.constexpr = total.shape[1]
-    SIZE: tl.constexpr = (COLUMNS + 1) * ROWS
-    splits, row = tl.num_programs(1), tl.arange(0, ROWS)[None, :]
-    parts_ptr += tl.program_id(0) * splits * SIZE
-    at = (1 + tl.arange(0, COLUMNS)[:, None]) * ROWS + row
-    tl.store(parts_ptr + tl.program_id(1) * SIZE + at, total)
+def reduce_split_k(acc, squares, partials_ptr, semaphores_ptr, NORM: tl.constexpr):
+    """Store this split's partials. The last program to arrive reduces them all.
+
+    It adds them in the order of the splits, so the bits never vary.
+    """
+    BLOCK_N: tl.constexpr = acc.shape[0]
+    BLOCK_M: tl.constexpr = acc.shape[1]
+    SIZE: tl.constexpr = (BLOCK_N + 1) * BLOCK_M
+    splits, row = tl.num_programs(1), tl.arange(0, BLOCK_M)[None, :]
+    partials_ptr += tl.program_id(0) * splits * SIZE
+    at = (1 + tl.arange(0, BLOCK_N)[:, None]) * BLOCK_M + row
+    tl.store(partials_ptr + tl.program_id(1) * SIZE + at, acc)
     if NORM:
-        tl.store(parts_ptr + tl.program_id(1) * SIZE + row, squares)
+        tl.store(partials_ptr + tl.program_id(1) * SIZE + row, squares)
     tl.debug_barrier()  # One thread announces the stores of all.
-    is_last = tl.atomic_add(arrivals_ptr + tl.program_id(0), 1, sem="acq_rel") == splits - 1
-    total, squares = tl.zeros_like(total), tl.zeros_like(squares)
+    is_last = tl.atomic_add(semaphores_ptr + tl.program_id(0), 1, sem="acq_rel") == splits - 1
+    acc, squares = tl.zeros_like(acc), tl.zeros_like(squares)
     if is_last:
-        tl.store(arrivals_ptr + tl.program_id(0), 0)
+        tl.store(semaphores_ptr + tl.program_id(0), 0)
         for split in range(splits):
-            total += tl.load(parts_ptr + split * SIZE + at, cache_modifier=".cg")
+            acc += tl.load(partials_ptr + split * SIZE + at, cache_modifier=".cg")
             if NORM:
-                squares += tl.load(parts_ptr + split * SIZE + row, cache_modifier=".cg")
-    return total, squares, is_last
+                squares += tl.load(partials_ptr + split * SIZE + row, cache_modifier=".cg")
+    return acc, squares, is_last

@@ -10,24 +10,27 @@ from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
 
-_EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the room.
+_EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the memory.
 _SYMMETRIC_ZEROS = 0x77777777, 0x88888888 - (1 << 32)  # as int32
 
 
 class Stored(NamedTuple):
-    """A matrix, described with its outputs first."""
+    """A checkpoint's matrix, described with N first."""
 
-    role: str  # "codes", "scales", "zeros", "source" (rounded as it arrives) or "unused"
+    role: str  # "codes", "scales", "zeros", "source" (quantised as it arrives) or "unused"
     dtype: torch.dtype
     columns: int = 0
     transposed: bool = False
     packing: int = 1  # outputs in one element
 
 
-def stored_tensors(scheme: Scheme, depth: int, dtype: torch.dtype) -> dict[str, Stored]:
-    """By name. FP8 scales get a row for each output as they load, so that any shard has its own."""
-    groups, words = weights.count_groups(depth, scheme.group), torch.int32
-    fp8_codes, fp8_scales = Stored("codes", FP8, depth), Stored("scales", torch.float32, groups)
+def stored_tensors(scheme: Scheme, k: int, dtype: torch.dtype) -> dict[str, Stored]:
+    """List a layer's tensors by name.
+
+    FP8 scales get a row for each output as they load, so that any shard has its own.
+    """
+    groups, words = weights.count_groups(k, scheme.group), torch.int32
+    fp8_codes, fp8_scales = Stored("codes", FP8, k), Stored("scales", torch.float32, groups)
     packed_zeros = Stored("zeros", words, groups, packing=8)
     return {
         "fp8": {
@@ -41,34 +44,34 @@ def stored_tensors(scheme: Scheme, depth: int, dtype: torch.dtype) -> dict[str, 
             "weight_scale": fp8_scales,
         },
         "awq": {
-            "qweight": Stored("codes", words, depth, transposed=True, packing=8),
+            "qweight": Stored("codes", words, k, transposed=True, packing=8),
             "scales": Stored("scales", dtype, groups, transposed=True),
             "qzeros": packed_zeros._replace(transposed=True),
         },
         "gptq": {
-            "qweight": Stored("codes", words, depth // 8, transposed=True),
+            "qweight": Stored("codes", words, k // 8, transposed=True),
             "scales": Stored("scales", dtype, groups, transposed=True),
             "qzeros": Stored("unused", words),
         },
         "packed": {
-            "weight_packed": Stored("codes", words, depth // 8),
+            "weight_packed": Stored("codes", words, k // 8),
             "weight_scale": Stored("scales", dtype, groups),
             "weight_shape": Stored("unused", torch.int64),
             **({"weight_zero_point": packed_zeros} if scheme.zeros else {}),
         },
         "mxfp4": {
-            "weight": Stored("codes", torch.uint8, depth // 2),
+            "weight": Stored("codes", torch.uint8, k // 2),
             "weight_scale": Stored("scales", torch.uint8, groups),
         },
     }[scheme.layout]
 
 
-def scales_by_row(scheme: Scheme, scales: torch.Tensor, outputs: int) -> torch.Tensor:
-    """For a whole matrix of at most `outputs` rows."""
+def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
+    """Repeat a whole matrix's FP8 scales for each of its rows, of which it has at most `n`."""
     scales = scales.float()  # Few ops take a checkpoint's E8M0.
     if scheme.rows == 0:
-        return scales.reshape(1, 1).expand(outputs, 1)
-    return scales.reshape(len(scales), -1).repeat_interleave(scheme.rows, 0)[:outputs]
+        return scales.reshape(1, 1).expand(n, 1)
+    return scales.reshape(len(scales), -1).repeat_interleave(scheme.rows, 0)[:n]
 
 
 def check_scales(scheme: Scheme, codes: torch.Size, scales: torch.Size) -> None:
@@ -91,13 +94,13 @@ def check_symmetric(qzeros: torch.Tensor) -> None:
 
 
 def _nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """Along the last dimension, lowest first."""
+    """Unpack four-bit codes along the last dimension, lowest first."""
     pairs = packed.flatten().view(torch.uint8).view(*packed.shape[:-1], -1)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 def _from_awq(packed: torch.Tensor) -> torch.Tensor:
-    """A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
+    """Unpack AWQ's words, which hold outputs 0, 2, 4, 6, 1, 3, 5, 7."""
     return _nibbles(packed).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
 
 
@@ -117,7 +120,7 @@ def _convert(
 
 
 def convert(scheme: Scheme, by_role: dict[str, torch.Tensor], by_row: bool) -> QuantisedWeight:
-    """Converts a matrix or a stack. `by_row` keeps FP8 blocks' scales once for each output."""
+    """Convert a matrix or a stack. `by_row` keeps FP8 block scales once for each output."""
     codes = by_role["codes"]
     if scheme.kind == "fp8":
         scales = by_role["scales"]

@@ -1,4 +1,4 @@
-"""vLLM's linear layers and experts on the quantised products.
+"""vLLM's linear layers and experts on the quantised matmuls.
 
 Each leaves its weights on the layer as `quantised`, where the fused decoder finds them too.
 """
@@ -32,9 +32,9 @@ class QuantisedLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        depth, parts = input_size_per_partition, output_partition_sizes
-        check_shape(self.scheme, layer.prefix, parts, depth, depth < input_size)
-        self._matrix = Matrix("", self.scheme, depth, params_dtype, parts, sum(parts) < output_size)
+        k, parts = input_size_per_partition, output_partition_sizes
+        check_shape(self.scheme, layer.prefix, parts, k, k < input_size)
+        self._matrix = Matrix("", self.scheme, k, params_dtype, parts, sum(parts) < output_size)
         self._matrix.create(layer, (sum(parts),), extra_weight_attrs["weight_loader"], output_size)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -47,7 +47,7 @@ class QuantisedLinearMethod(LinearMethodBase):
 
 
 class QuantisedExpertsMethod(FusedMoEMethodBase):
-    """MXFP4 is gpt-oss's: with biases, a clamped SwiGLU, and each gate's row before its partner."""
+    """Quantised experts. MXFP4 is gpt-oss's: biases, clamped SwiGLU, gate and up interleaved."""
 
     def __init__(self, scheme: Scheme, moe: Any) -> None:
         super().__init__(moe)
@@ -61,7 +61,7 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         act_dtype: torch.dtype,
         moe_parallel_config: Any,
     ) -> tuple[int, int]:
-        """gpt-oss's loader gives each rank whole groups."""
+        """Round up to whole groups for gpt-oss, whose loader gives each rank those."""
         multiple = MXFP4_GROUP if self._is_gpt_oss else 1
         return hidden_size, ceil_div(intermediate_size_per_partition, multiple) * multiple
 
@@ -77,19 +77,19 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         if not self._is_gpt_oss:
             refuse_unsupported_experts(layer, self.moe)
         load, ranks = extra_weight_attrs["weight_loader"], self.moe.tp_size
-        hidden, inner = hidden_size, intermediate_size_per_partition
-        check_shape(self.scheme, layer.layer_name, [inner], hidden, False)
-        check_shape(self.scheme, layer.layer_name, [hidden], inner, ranks > 1)
+        hidden, intermediate = hidden_size, intermediate_size_per_partition
+        check_shape(self.scheme, layer.layer_name, [intermediate], hidden, False)
+        check_shape(self.scheme, layer.layer_name, [hidden], intermediate, ranks > 1)
         self._matrices = []
-        for prefix, parts, depth, whole_outputs in (
-            ("w13_", [inner, inner], hidden, inner * ranks),
-            ("w2_", [hidden], inner, hidden),
+        for prefix, parts, k, whole_n in (
+            ("w13_", [intermediate, intermediate], hidden, intermediate * ranks),
+            ("w2_", [hidden], intermediate, hidden),
         ):
-            outputs, is_cut = sum(parts), parts[0] < whole_outputs
-            self._matrices.append(Matrix(prefix, self.scheme, depth, params_dtype, parts, is_cut))
-            self._matrices[-1].create(layer, (num_experts, outputs), load, whole_outputs)
+            n, is_sharded = sum(parts), parts[0] < whole_n
+            self._matrices.append(Matrix(prefix, self.scheme, k, params_dtype, parts, is_sharded))
+            self._matrices[-1].create(layer, (num_experts, n), load, whole_n)
             if self._is_gpt_oss:
-                bias = nn.Parameter(torch.zeros(num_experts, outputs, dtype=params_dtype), False)
+                bias = nn.Parameter(torch.zeros(num_experts, n, dtype=params_dtype), False)
                 vars(bias)["weight_loader"] = load
                 layer.register_parameter(f"{prefix}bias", bias)
 
@@ -103,7 +103,7 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         layer.quantised = w13, down.install(layer, down.take(layer, layer.layer_name))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Only vLLM's own kernels read it."""
+        """Return nothing: only vLLM's own kernels read this config."""
 
     def apply(
         self,

@@ -15,49 +15,52 @@ from vllm_plugin.layers.quantised.layouts import (
     stored_tensors,
 )
 from vllm_plugin.layers.quantised.schemes import Scheme
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight, round_to_fp8
+from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight, quantise_to_fp8
 
 _LOADED_ROLES = ("codes", "scales", "zeros")
 
 
 class Matrix:
-    """vLLM's loaders shard each parameter by its attributes. `prefix` begins their names.
+    """A quantised matrix's parameters, whose names begin with `prefix`.
 
-    `parts` are this rank's outputs of each matrix that is fused in, and `is_cut` says that ranks
-    divide them.
+    vLLM's loaders shard each by its attributes. `parts` are this rank's N of each matrix that is
+    fused in, and `is_sharded` says that ranks divide them.
     """
 
     def __init__(
         self,
         prefix: str,
         scheme: Scheme,
-        depth: int,
+        k: int,
         dtype: torch.dtype,
         parts: list[int],
-        is_cut: bool,
+        is_sharded: bool,
     ) -> None:
         self._prefix, self._scheme = prefix, scheme
         self._weight: QuantisedWeight | None = None
         # A part that starts inside a block needs room for scales of its own, now or in a reload.
-        self._by_row = any(part % CHUNK for part in (parts if is_cut else parts[:-1]))
-        self._stored = stored_tensors(scheme, depth, dtype)
+        self._by_row = any(part % CHUNK for part in (parts if is_sharded else parts[:-1]))
+        self._stored = stored_tensors(scheme, k, dtype)
         self._names = {stored.role: prefix + name for name, stored in self._stored.items()}
         self._unpaired: dict[tuple[Any, ...], dict[str, torch.Size]] = {}
 
     def create(
-        self, layer: nn.Module, rows: tuple[int, ...], load: Callable[..., Any], whole_outputs: int
+        self, layer: nn.Module, rows: tuple[int, ...], load: Callable[..., Any], whole_n: int
     ) -> None:
-        """`rows` is this rank's (outputs,) or (experts, outputs), and `load` the layer's loader."""
+        """Register the parameters, with the layer's loader `load`.
+
+        `rows` is this rank's (N,) or (experts, N).
+        """
         for name, stored in self._stored.items():
             param = nn.Parameter(self._allocate(stored, rows), requires_grad=False)
             vars(param).update(self._sharding(stored))
-            vars(param)["weight_loader"] = self._loader(layer, stored.role, load, whole_outputs)
+            vars(param)["weight_loader"] = self._loader(layer, stored.role, load, whole_n)
             layer.register_parameter(self._prefix + name, param)
         if "source" in self._names:  # A reload counts what arrives, to tell when a layer is whole.
-            rounded = [getattr(layer, self._names[role]) for role in ("codes", "scales")]
+            quantised = [getattr(layer, self._names[role]) for role in ("codes", "scales")]
             source = getattr(layer, self._names["source"])
-            source.weight_loader_numel = sum(param.numel() for param in rounded)
-            for param in rounded:
+            source.weight_loader_numel = sum(param.numel() for param in quantised)
+            for param in quantised:
                 param.weight_loader_numel = 0
 
     @staticmethod
@@ -70,35 +73,37 @@ class Matrix:
 
     def _sharding(self, stored: Stored) -> dict[str, Any]:
         outputs = int(stored.transposed)
-        is_cut = stored.role == "codes" or self._scheme.group > 0  # along the depth
+        is_sharded = stored.role == "codes" or self._scheme.group > 0  # along K
         attributes: dict[str, Any] = {"output_dim": outputs, "is_transposed": stored.transposed}
         # Of stacked experts that are stored transposed, vLLM transposes only "block" scales.
         grouping = "block" if self._scheme.rows == CHUNK else "group"
-        attributes["quant_method"] = grouping if is_cut else "channel"
-        if is_cut:
+        attributes["quant_method"] = grouping if is_sharded else "channel"
+        if is_sharded:
             attributes["input_dim"] = 1 - outputs
         if stored.packing > 1:
             attributes |= {"packed_dim": outputs, "packed_factor": stored.packing}
         return attributes
 
     def _loader(
-        self, layer: nn.Module, role: str, load: Callable[..., Any], whole_outputs: int
+        self, layer: nn.Module, role: str, load: Callable[..., Any], whole_n: int
     ) -> Callable[..., Any]:
         scheme = self._scheme
 
         def load_fp8(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             self._pair(role, loaded_weight.shape, args, kwargs)
             if role == "scales":
-                loaded_weight = scales_by_row(scheme, loaded_weight, whole_outputs)
+                loaded_weight = scales_by_row(scheme, loaded_weight, whole_n)
             return load(param, loaded_weight, *args, **kwargs)
 
         def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            """Before it is sharded, so the scales do not depend on the number of ranks."""
+            """Quantise before sharding, so the scales do not depend on the number of ranks."""
             if loaded_weight.element_size() == 1:
                 raise ValueError(
                     f"--quantization takes unquantised weights, not {loaded_weight.dtype}"
                 )
-            codes, scales = round_to_fp8(loaded_weight.to(param.device), scheme.rows, scheme.group)
+            codes, scales = quantise_to_fp8(
+                loaded_weight.to(param.device), scheme.rows, scheme.group
+            )
             load(getattr(layer, self._names["codes"]), codes, *args, **kwargs)
             name = self._names["scales"]
             if "weight_name" in kwargs:  # by which the experts' loader knows scales
@@ -131,7 +136,7 @@ class Matrix:
             check_scales(self._scheme, **self._unpaired.pop(part))
 
     def take(self, layer: nn.Module, layer_name: str) -> dict[str, torch.Tensor]:
-        """Removes the checkpoint's tensors from the layer."""
+        """Remove the checkpoint's tensors from the layer."""
         names = self._names
         by_role = {
             role: getattr(layer, names[role]).data for role in _LOADED_ROLES if role in names
@@ -147,14 +152,14 @@ class Matrix:
         return by_role
 
     def install(self, layer: nn.Module, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
-        """Converts the tensors to parameters of the layer, and returns the weight to multiply by.
+        """Convert the tensors to parameters of the layer, and return the weight to multiply by.
 
         That is always the first weight, whose addresses CUDA graphs hold. In a reload, vLLM copies
         the new parameters into the first ones, and puts those back.
         """
         weight = convert(self._scheme, by_role, self._by_row)
         tensors = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
-        for name, tensor in (tensors | {"arrivals": weight.arrivals}).items():
+        for name, tensor in (tensors | {"semaphores": weight.semaphores}).items():
             if tensor is not None:
                 layer.register_parameter(self._prefix + name, nn.Parameter(tensor, False))
         if self._weight is None:

@@ -34,7 +34,7 @@ def _refuse(method: str, name: str, value: Any) -> NoReturn:
 
 
 def _require(method: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
-    """A setting that is absent counts as None."""
+    """Refuse a setting whose value is not allowed. One that is absent counts as None."""
     for name, values in allowed.items():
         value = settings.get(name)
         if (value.lower() if isinstance(value, str) else value) not in values:
@@ -62,7 +62,7 @@ def awq_scheme(settings: dict[str, Any]) -> Scheme:
 
 
 def gptq_scheme(settings: dict[str, Any], changes: dict[str, Any] | None = None) -> Scheme:
-    """Reads GPTQ's settings, with the `changes` that a `dynamic` rule makes for some layers."""
+    """Read GPTQ's settings, with the `changes` that a `dynamic` rule makes for some layers."""
     method, settings = "dynamic gptq" if changes else "gptq", settings | (changes or {})
     _require(
         method, settings, bits=(4,), group_size=(-1, *INT4_GROUPS), sym=(True,),
@@ -75,7 +75,7 @@ def gptq_scheme(settings: dict[str, Any], changes: dict[str, Any] | None = None)
 
 
 def compressed_scheme(target: dict[str, Any], checkpoint_format: str) -> Scheme:
-    """For one of a compressed-tensors checkpoint's groups of layers, as vLLM has parsed it."""
+    """Read one of a compressed-tensors checkpoint's groups of layers, as vLLM has parsed it."""
     method, weights = "compressed-tensors", target["weights"].model_dump(mode="json")
     stored = {"format": target.get("format") or checkpoint_format}
     _require(method, target, output_activations=(None,))
@@ -96,7 +96,7 @@ def compressed_scheme(target: dict[str, Any], checkpoint_format: str) -> Scheme:
 
 
 def check_compressed(settings: dict[str, Any]) -> None:
-    """Refuses what a compressed-tensors checkpoint may ask for beside its groups of layers."""
+    """Refuse what a compressed-tensors checkpoint may ask for beside its groups of layers."""
     if any((settings.get("transform_config") or {}).values()):
         refuse_quantisation("compressed-tensors checkpoints with a transform_config")
     if (sparsity := settings.get("sparsity_config") or {}).get("targets"):
@@ -105,15 +105,15 @@ def check_compressed(settings: dict[str, Any]) -> None:
         _require("KV cache", cache, type=("float",), num_bits=(8,), strategy=("tensor",))
 
 
-def check_shape(scheme: Scheme, name: str, parts: list[int], depth: int, is_cut: bool) -> None:
-    """`parts` and `depth` are this rank's. `is_cut` says that ranks divide the depth."""
+def check_shape(scheme: Scheme, name: str, parts: list[int], k: int, is_sharded: bool) -> None:
+    """Refuse a rank's shard that the format cannot hold. `is_sharded` says that ranks divide K."""
     multiple = {"fp8": 16, "int4": scheme.group or 8, "mxfp4": MXFP4_GROUP}[scheme.kind]
-    if is_cut and scheme.group:
+    if is_sharded and scheme.group:
         multiple = scheme.group
-    if depth % multiple:
+    if k % multiple:
         refuse_quantisation(
-            f"quantising {name}, whose {depth} inputs on each rank are no multiple of {multiple}",
-            "Lower --tensor-parallel-size" if is_cut else None,
+            f"quantising {name}, whose {k} inputs on each rank are no multiple of {multiple}",
+            "Lower --tensor-parallel-size" if is_sharded else None,
         )
     if scheme.kind == "int4" and any(part % 8 for part in parts):
         refuse_quantisation(f"INT4 in {name}, whose {parts} outputs are not multiples of 8")
