@@ -53,5 +53,5 @@ def _assert_rows_close(actual: Tensor, expected: Tensor, roundings: int) -> None
 
 
 def assert_experts_close(actual: Tensor, expected: Tensor) -> None:
-    """Assert at most three roundings: of the gated activation, each expert's result, and the sum."""
+    """Allow three roundings: of the gated activation, each expert's result, and the sum."""
     _assert_rows_close(actual, expected, roundings=3)

@@ -39,7 +39,7 @@ class RoundedRows:
         return self.codes[: len(self)].unflatten(1, (heads, -1))
 
     def chunks_per_scale(self, weight: QuantisedWeight) -> int:
-        """Count the chunks of K that share a scale of x; 0 if all scales can wait for the epilogue."""
+        """Count the chunks of K that share a scale of x; 0 if the epilogue applies all scales."""
         if self.scales.shape[1] > 1:
             return self.group // CHUNK
         return ceil_div(weight.k, CHUNK) if weight.group else 0

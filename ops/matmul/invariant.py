@@ -105,7 +105,8 @@ def launch_invariant(
     if tile.descriptors and runtime.limits.arch == "sm_90":
         sources = _source(x, tile.rows, tile.depth), _source(weight, tile.columns, tile.depth)
     n_tiles = ceil_div(n, tile.columns)
-    invariant_matmul_kernel[(min(n_tiles, _GROUP_N), ceil_div(m, tile.rows), ceil_div(n_tiles, _GROUP_N))](
+    grid = min(n_tiles, _GROUP_N), ceil_div(m, tile.rows), ceil_div(n_tiles, _GROUP_N)
+    invariant_matmul_kernel[grid](
         *sources, bias, out, m, n, k, x.stride(0), weight.stride(0), out.stride(0),
         ACTIVATION=activation, ADD=add, EVEN_K=k % tile.depth == 0,
         BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,

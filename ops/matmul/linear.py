@@ -89,7 +89,8 @@ def _launch(
     prefetch_bytes = min(tile.prefetch, k) * size // 16 * 16 if aligned else 0
     small_m_kernel[grid](
         *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
-        BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns), **options,
+        BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns),
+        **options,
     )  # fmt: skip
 
 

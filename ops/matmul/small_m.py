@@ -118,10 +118,8 @@ def small_m_kernel(
 
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     offs_m = tl.arange(0, BLOCK_M)[None, :]
-    weight_k, x_k = (
-        tl.arange(0, BLOCK_K // K_SLICES)[None, :],
-        tl.arange(0, BLOCK_K // K_SLICES)[:, None],
-    )
+    weight_k = tl.arange(0, BLOCK_K // K_SLICES)[None, :]
+    x_k = tl.arange(0, BLOCK_K // K_SLICES)[:, None]
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     if K_SLICES > 1:
         slice_start = tl.arange(0, K_SLICES)[:, None, None] * (BLOCK_K // K_SLICES)

@@ -40,7 +40,7 @@ _INVARIANT_GATED = (
 
 
 def invariant_tile(shape: ProductShape, m: int, limits: DeviceLimits) -> ProductTile:
-    """Choose the smallest tile whose programs all run at once, or the largest that `m` rows fill."""
+    """Choose the smallest tile whose programs all run at once, or the largest that M fills."""
     if shape.dtype.itemsize == 4:
         return ProductTile(32, 32, 32, warps=4)
     m = 16 if m <= 16 else max(64, next_power_of_2(m))

@@ -153,7 +153,8 @@ def fused_experts(
 
     call = _Call(
         x, w13, w2, (topk_ids.contiguous(), expert_map), topk_weights.contiguous(),
-        x.new_empty((topk_ids.numel(), intermediate)), x.new_empty(x.shape) if add_to is None else add_to,
+        x.new_empty((topk_ids.numel(), intermediate)),
+        x.new_empty(x.shape) if add_to is None else add_to,
         activation, add_to is not None, {"IDS": ids, "EXPERTS": experts},
     )  # fmt: skip
     shape = ExpertsShape(experts, hidden, intermediate, topk_ids.shape[1], x.dtype)

@@ -55,8 +55,8 @@ def gate_up_gemv_kernel(
 def down_gemv_kernel(
     intermediate_ptr, w2_ptr, ids_ptr, map_ptr, topk_weights_ptr, out_ptr, out_stride, w2_strides,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ADD: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ADD: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Compute a token's down projections, all at once, and their weighted sum.
 

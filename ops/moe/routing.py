@@ -41,8 +41,8 @@ def _route_kernel(
     logits_ptr, bias_ptr, weights_ptr, ids_ptr, num_tokens, logits_stride, scale,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column, offs_top_k = (
@@ -138,7 +138,7 @@ def route_experts(
             router_logits, bias, weights, ids, tokens, router_logits.stride(0), float(scale),
             TOP_K=top_k, SOFTMAX=scoring == "softmax", RENORMALIZE=bool(renormalize),
             GROUPS=groups, TOP_GROUPS=top_groups, GROUP_SIZE=size,
-            BLOCK_M=block_m, BLOCK_GROUPS=block_groups, BLOCK_MEMBERS=members, BLOCK_TOP_K=next_power_of_2(top_k),
-            num_warps=warps, **runtime.launch_options,
+            BLOCK_M=block_m, BLOCK_GROUPS=block_groups, BLOCK_MEMBERS=members,
+            BLOCK_TOP_K=next_power_of_2(top_k), num_warps=warps, **runtime.launch_options,
         )  # fmt: skip
     return weights, ids

@@ -160,7 +160,7 @@ class LargestProducts(TilePolicy):
 
     def product(self, shape, rows, limits):
         tiles = product_tiles(shape, rows, limits)
-        sizes = {t: (t.columns + rows) * t.k * max(t.stages - 1, 1) for t in tiles}
+        sizes = {t: (t.columns + rows) * t.depth * max(t.stages - 1, 1) for t in tiles}
         return max(sizes, key=sizes.get, default=None)  # None of the widest fits 64 KiB.
 
 

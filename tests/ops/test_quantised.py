@@ -181,7 +181,7 @@ def test_experts_quantise_many_tokens_as_linear_layers_do(name):
 
 
 def run_ptx(text, registers):
-    """The instructions that dequantising uses, but for its moves, as the PTX manual defines them."""
+    """Run dequantisation's instructions, but for its moves, as the PTX manual defines them."""
 
     def prmt(a, b, selector):
         out = 0

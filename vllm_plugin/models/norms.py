@@ -28,6 +28,6 @@ class Norm(nn.Module):
         return InputNorm(self.weight, self.eps, self.offset)
 
     def rounding(
-        self, x: torch.Tensor, group: int, unrounded: torch.Tensor | None = None
+        self, x: torch.Tensor, group: int, unquantised: torch.Tensor | None = None
     ) -> RoundedRows:
-        return round_inputs(x, group, self.fused(), norm_bias=self.bias, unrounded=unrounded)
+        return round_inputs(x, group, self.fused(), norm_bias=self.bias, unquantised=unquantised)

@@ -110,10 +110,8 @@ def _consume_fp8(
     stage, phase = 0, 0
     for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
-        m_start, n_start = (
-            m_start + CONSUMER % T.m_tiles * T.block_m,
-            n_start + FIRST_TILE * T.block_n,
-        )
+        m_start += CONSUMER % T.m_tiles * T.block_m
+        n_start += FIRST_TILE * T.block_n
         offs_m = m_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
         rows, accs = (), (zeros,) * PIECES  # type: tuple, tuple
         for piece in gl.static_range(M_PIECES):

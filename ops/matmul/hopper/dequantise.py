@@ -43,7 +43,7 @@ def biased_plane(words, PLANE: gl.constexpr, dtype: gl.constexpr):
 
 @triton.constexpr_function
 def _eight_bytes_ptx(half, shift):
-    """Write PTX in which prmt gives two bytes a half of the result each, and extends their signs."""
+    """Write PTX in which prmt gives two bytes half of the result each, and extends their signs."""
     mask = (0x8000 | 0x7F << shift) * 0x10001
     return " ".join(
         f"prmt.b32 ${out}, ${4 + 2 * half + out // 2}, 0, {(0x9180, 0xB3A2)[out % 2]:#x}; "

@@ -20,7 +20,7 @@ def _prefetch_line(ptrs):
 
 @gluon.jit
 def _prefetch_scales(scales_ptr, zeros_ptr, n_start, first, last, L: gl.constexpr, T: gl.constexpr):
-    """Prefetch scales to L2. They are loaded one K step ahead, too late to hide a read of memory."""
+    """Prefetch scales to L2. Loading them one K step ahead is too late to hide a memory read."""
     EACH: gl.constexpr = 128 // L.group if L.group > 0 else 0
     BLOCK_N: gl.constexpr = T.block_n * T.n_tiles
     thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))

@@ -53,11 +53,11 @@ def _word_pointers(codes_ptr, step, LAYOUT: gl.constexpr, L: gl.constexpr, T: gl
 
 
 @gluon.jit
-def _load_along_k(ptrs, k, start, L: gl.constexpr, T: gl.constexpr):
+def _load_along_k(ptrs, offs_k, start, L: gl.constexpr, T: gl.constexpr):
     if L.k % (128 * T.warps) == 0:
-        values = gl.load(ptrs + k + start)
+        values = gl.load(ptrs + offs_k + start)
     else:
-        values = gl.load(ptrs + k + start, k + start < L.k, other=0.0)
+        values = gl.load(ptrs + offs_k + start, offs_k + start < L.k, other=0.0)
     return values
 
 
@@ -69,17 +69,17 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
     """
     STEPS: gl.constexpr = (L.k + 128 * T.warps - 1) // (128 * T.warps)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [T.warps, 1], [1, 0])
-    k = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
+    offs_k = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
     if L.kind == "fp8":
-        k = k % 64 // 8 * 16 + k // 64 * 8 + k % 8
-    k += gl.arange(0, T.warps, gl.SliceLayout(1, LAYOUT))[:, None] * 128
-    k = gl.max_contiguous(gl.multiple_of(k, [1, 8]), [1, 8])
+        offs_k = offs_k % 64 // 8 * 16 + offs_k // 64 * 8 + offs_k % 8
+    offs_k += gl.arange(0, T.warps, gl.SliceLayout(1, LAYOUT))[:, None] * 128
+    offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8]), [1, 8])
     steps, squares = (), gl.full([T.warps, 128], 0.0, gl.float32, LAYOUT)  # type: tuple, gl.tensor
     for step in gl.static_range(STEPS):
-        x = _load_along_k(x_ptr, k, step * T.warps * 128, L, T).to(gl.float32)
+        x = _load_along_k(x_ptr, offs_k, step * T.warps * 128, L, T).to(gl.float32)
         if norm_ptr is not None:
             squares += x * x
-            norm_weight = _load_along_k(norm_ptr, k, step * T.warps * 128, L, T).to(gl.float32)
+            norm_weight = _load_along_k(norm_ptr, offs_k, step * T.warps * 128, L, T).to(gl.float32)
             x *= norm_weight + NORM_OFFSET
         steps += (x,)
     factor = 1.0 if norm_ptr is None else gl.rsqrt(gl.sum(gl.sum(squares, 1), 0) / L.k + eps)
@@ -95,9 +95,9 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
 def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
     """Load the part of x that each plane of a K step multiplies, from a staged row or pointers."""
     SIZE: gl.constexpr = 64 if L.kind == "fp8" else 32
-    warp, k, row = _axes(SIZE, 8, RIGHT)
-    k = warp * 128 + (k // 8 * 16 + k % 8 if L.kind == "fp8" else k)
-    k = gl.max_contiguous(gl.multiple_of(k, [1, 8, 1]), [1, 8, 1])
+    warp, offs_k, row = _axes(SIZE, 8, RIGHT)
+    offs_k = warp * 128 + (offs_k // 8 * 16 + offs_k % 8 if L.kind == "fp8" else offs_k)
+    offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8, 1]), [1, 8, 1])
     planes = ()  # type: tuple
     for plane in gl.static_range(128 // SIZE):
         if T.staged:
@@ -105,7 +105,7 @@ def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr)
             values, _ = gl.broadcast(values[:, :, None], row)
         else:
             start = step * T.warps * 128 + plane * (8 if L.kind == "fp8" else 32)
-            values = _load_along_k(x, k, start, L, T)
+            values = _load_along_k(x, offs_k, start, L, T)
         planes += (values,)
     return planes
 

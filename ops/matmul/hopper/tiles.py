@@ -132,13 +132,13 @@ def persistent_tile(
     kind: str, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
 ) -> PersistentTile:
     """Choose the fastest tile. `in_blocks` is for an FP8 x with a scale for each chunk."""
-    limit = _m_bucket(m)
-    choices: tuple[PersistentTile, ...] = FP8_TO_64 if limit <= 64 else FP8_BEYOND
+    bucket = _m_bucket(m)
+    choices: tuple[PersistentTile, ...] = FP8_TO_64 if bucket <= 64 else FP8_BEYOND
     if kind == "int4":
-        choices = INT4_BY_ROWS.get(limit, INT4_BEYOND)
+        choices = INT4_BY_ROWS.get(bucket, INT4_BEYOND)
     elif in_blocks:
-        choices = BLOCKS_TO_64 if limit <= 64 else BLOCKS_BEYOND
-    return _fastest(choices, limit, n, k, multiprocessors)
+        choices = BLOCKS_TO_64 if bucket <= 64 else BLOCKS_BEYOND
+    return _fastest(choices, bucket, n, k, multiprocessors)
 
 
 def fused_quant_tile(

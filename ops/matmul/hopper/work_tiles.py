@@ -100,17 +100,9 @@ def _store(acc, m_start, n_start, work, results, L: gl.constexpr):
 
 @gluon.jit
 def finish_tile(
-    acc,
-    work_tile,
-    piece,
-    m_start,
-    n_start,
-    work,
-    results,
-    bias_ptr,
-    L: gl.constexpr,
-    T: gl.constexpr,
-):
+    acc, work_tile, piece, m_start, n_start, work, results, bias_ptr,
+    L: gl.constexpr, T: gl.constexpr,
+):  # fmt: skip
     """Reduce split-K, apply the epilogue and store one piece of a work tile.
 
     A piece is the result of 64 rows of the MMA's left operand.

@@ -21,10 +21,8 @@ def _dequantise_weight_kernel(
 ):  # fmt: skip
     WORDS: tl.constexpr = 64 if KIND == "fp8" else 32
     chunk, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    word, offs_k = (
-        chunk * WORDS + tl.arange(0, WORDS)[None, :],
-        chunk * 128 + tl.arange(0, 128)[None, :],
-    )
+    word = chunk * WORDS + tl.arange(0, WORDS)[None, :]
+    offs_k = chunk * 128 + tl.arange(0, 128)[None, :]
     row = tl.minimum(offs_n, N - 1).to(tl.int64)
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     scale_row = row // SCALE_ROWS * GROUPS

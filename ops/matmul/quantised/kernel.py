@@ -26,8 +26,8 @@ def quantised_matmul_kernel(
     out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, partials_ptr, semaphores_ptr,
     M, group_m, x_stride, out_stride, eps,
     KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr, X_SCALE_CHUNKS: tl.constexpr,
-    IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
+    X_SCALE_CHUNKS: tl.constexpr, IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PREFETCH: tl.constexpr,
     PACKED_PTX: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -82,10 +82,8 @@ def quantised_matmul_kernel(
         if norm_ptr is not None:
             x32 = x.to(tl.float32)
             squares += x32 * x32
-            norm_weight = tl.load(norm_ptr + chunk * 128 + offs_k, offs_k < k_left, other=0.0).to(
-                tl.float32
-            )
-            x = (x32 * (norm_weight + NORM_OFFSET)).to(x.dtype)
+            norm_weight = tl.load(norm_ptr + chunk * 128 + offs_k, offs_k < k_left, other=0.0)
+            x = (x32 * (norm_weight.to(tl.float32) + NORM_OFFSET)).to(x.dtype)
         if KIND != "fp8":
             weights = dequantise_4bit(
                 tl.load(code_ptrs + chunk * WORDS), scales_ptr, zeros_ptr, scale_row, chunk,
@@ -96,10 +94,8 @@ def quantised_matmul_kernel(
             if x_scales_ptr is None:
                 weights = upcast_fp8(weights, x.dtype, PACKED_PTX)
         if X_IN_BLOCKS:
-            x_scale_ptrs = (
-                x_scales_ptr + x_row.T * (CHUNKS // X_SCALE_CHUNKS) + chunk // X_SCALE_CHUNKS
-            )
-            scale = tl.load(x_scale_ptrs, in_x.T, other=0.0)
+            x_scale_ptrs = x_scales_ptr + x_row.T * (CHUNKS // X_SCALE_CHUNKS)
+            scale = tl.load(x_scale_ptrs + chunk // X_SCALE_CHUNKS, in_x.T, other=0.0)
             if OUT_N <= SCALE_ROWS and (ACTIVATION is None or N % SCALE_ROWS == 0):
                 block_ptr = scales_ptr + pid_n * OUT_N // SCALE_ROWS * GROUPS + chunk
                 scale = times_block_scale(scale, block_ptr, WEIGHT_ROWS - N, GROUPS, BLOCK_N)

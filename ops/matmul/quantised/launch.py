@@ -60,12 +60,8 @@ def launch_matmul(
     if tile.fp8_inputs and not isinstance(x, RoundedRows):
         x, norm = round_inputs(x, weight.group, norm), NO_NORM
     if isinstance(x, RoundedRows):
-        x_scale_chunks, x_scales, x, codes = (
-            x.chunks_per_scale(weight),
-            x.scales,
-            x.codes,
-            codes.view(FP8),
-        )
+        x_scale_chunks = x.chunks_per_scale(weight)
+        x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
     elif norm.weight is not None and (tiling.block_m > BLOCK_MS[0] or x.dtype == torch.float16):
         # Every program would repeat it, and before its division it could overflow fp16.
         x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), NO_NORM

@@ -35,7 +35,7 @@ def bytes_ptx(shift, mask):
 def _field(
     words, SHIFT: tl.constexpr, MASK: tl.constexpr, ONES: tl.constexpr, PACKED_PTX: tl.constexpr
 ):
-    """Compute words << SHIFT & MASK | ONES. The mask must drop the bits that the shift brings in."""
+    """Compute words << SHIFT & MASK | ONES. MASK must drop the bits that the shift brings in."""
     if PACKED_PTX:
         PTX: tl.constexpr = field_ptx(SHIFT, MASK, ONES)
         bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
@@ -48,7 +48,7 @@ def _field(
 
 @triton.jit
 def upcast_fp8(words, dtype: tl.constexpr, PACKED_PTX: tl.constexpr):
-    """Upcast [BLOCK_N, 64] words to [BLOCK_N, 128]. A multiplication corrects the exponent's bias."""
+    """Upcast [BLOCK_N, 64] words to [BLOCK_N, 128]. Multiplying corrects the exponent's bias."""
     NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
     SHIFT: tl.constexpr = 7 if dtype == tl.float16 else 4
     MASK: tl.constexpr = 0x8000 | 0x7F << SHIFT
