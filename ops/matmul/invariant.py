@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vllm_plugin.ops.activation.kernels import activate
+from vllm_plugin.ops.matmul.epilogue import add_bias, add_residual, gated_activation
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ProductShape, ceil_div
@@ -65,17 +65,12 @@ def invariant_matmul_kernel(
     offs_n = n_start + tl.arange(0, BLOCK_N)[:, None]
     offs_m = (m_start + tl.arange(0, BLOCK_M)[None, :]).to(tl.int64)
     weight_row = tl.minimum(offs_n, N - 1)
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + weight_row).to(tl.float32)
+    acc = add_bias(acc, bias_ptr, weight_row)
     if ACTIVATION is not None:
-        if bias_ptr is not None:
-            up += tl.load(bias_ptr + N + weight_row).to(tl.float32)
-        acc = activate(acc, ACTIVATION) * up
+        acc = gated_activation(acc, add_bias(up, bias_ptr, N + weight_row), ACTIVATION)
     out_ptrs = out_ptr + offs_m * out_stride + offs_n
     mask = (offs_n < N) & (offs_m < M)
-    if ADD:
-        acc += tl.load(out_ptrs, mask).to(tl.float32)
-    tl.store(out_ptrs, acc, mask)
+    tl.store(out_ptrs, add_residual(acc, out_ptrs, mask, ADD), mask)
 
 
 def _source(matrix: torch.Tensor, block_rows: int, block_k: int) -> torch.Tensor | TensorDescriptor:

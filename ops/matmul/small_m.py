@@ -8,19 +8,13 @@ a gated activation, a program's weight rows alternate between gate and up.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.activation.kernels import activate
+from vllm_plugin.ops.matmul.epilogue import add_residual, bias_and_gate, weight_rows
 from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 
 
 @triton.jit
 def _weight_rows(index, N, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Map a tile's indices to weight rows. Past N the last repeats, so loads need no mask."""
-    row = tl.program_id(0) * BLOCK_N + index
-    if ACTIVATION is None:
-        row = tl.minimum(row, N - 1)
-    else:
-        row = tl.minimum(row // 2, N - 1) + index % 2 * N
-    return row.to(tl.int64)
+    return weight_rows(tl.program_id(0) * BLOCK_N + index, N, ACTIVATION, 1).to(tl.int64)
 
 
 @triton.jit
@@ -38,17 +32,6 @@ def _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N: tl.constexpr):
     offs_m = tl.arange(0, BLOCK_M)[None, :]
     out_ptrs = out_ptr + offs_m.to(tl.int64) * out_stride + offs_n  # [OUT_N, BLOCK_M]
     return out_ptrs, (offs_n < N) & (offs_m < M)
-
-
-@triton.jit
-def _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION: tl.constexpr):
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + weight_row).to(tl.float32)
-    if ACTIVATION is not None:
-        pairs = tl.reshape(acc, [acc.shape[0] // 2, 2, acc.shape[1]])
-        gate, up = tl.split(tl.permute(pairs, [0, 2, 1]))
-        acc = activate(gate, ACTIVATION) * up
-    return acc
 
 
 @triton.jit
@@ -91,7 +74,7 @@ def gemv_kernel(
     acc = tl.sum(sums, axis=1, keep_dims=True)
     if norm_ptr is not None:
         acc *= tl.rsqrt(tl.sum(squares) / K + eps)
-    acc = _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION)
+    acc = bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION, 1)
     if ADD:
         acc += residual.to(tl.float32)
     tl.store(out_ptrs, acc, mask)
@@ -143,9 +126,7 @@ def small_m_kernel(
         acc, squares = tl.sum(acc, axis=0), tl.sum(squares, axis=0)
     if norm_ptr is not None:
         acc *= tl.rsqrt(tl.sum(squares, axis=0, keep_dims=True) / K + eps)
-    acc = _bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION)
+    acc = bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION, 1)
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     out_ptrs, mask = _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N)
-    if ADD:
-        acc += tl.load(out_ptrs, mask).to(tl.float32)
-    tl.store(out_ptrs, acc, mask)
+    tl.store(out_ptrs, add_residual(acc, out_ptrs, mask, ADD), mask)

@@ -6,7 +6,7 @@ Each top-k id reads its expert's weights. A top-k index is token * TOP_K + rank.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.activation.kernels import activate
+from vllm_plugin.ops.matmul.epilogue import gated_activation
 from vllm_plugin.ops.pdl import follow_previous_kernel
 
 
@@ -47,7 +47,8 @@ def gate_up_gemv_kernel(
             )
             gate += x * tl.load(gate_ptrs + at, at < HIDDEN, 0.0, eviction_policy="evict_first")
             up += x * tl.load(up_ptrs + at, at < HIDDEN, 0.0, eviction_policy="evict_first")
-        out = activate(tl.sum(gate, 1, keep_dims=True), ACTIVATION) * tl.sum(up, 1, keep_dims=True)
+        gate_sum, up_sum = tl.sum(gate, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
+        out = gated_activation(gate_sum, up_sum, ACTIVATION)
         tl.store(intermediate_ptr + topk_index * INTERMEDIATE + offs_n, out, offs_n < INTERMEDIATE)
 
 

@@ -7,7 +7,7 @@ batch always gives the same bits.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.activation.kernels import activate
+from vllm_plugin.ops.matmul.epilogue import gated_activation
 from vllm_plugin.ops.moe.gemv import load_expert_ids
 from vllm_plugin.ops.pdl import follow_previous_kernel
 
@@ -104,7 +104,7 @@ def grouped_matmul_kernel(
             weights = tl.load(weight_ptrs + up_offset + k_start, weight_k < k_left, other=0.0)
             up = tl.dot(weights, x, up, input_precision="ieee")
     if ACTIVATION is not None:
-        acc = activate(acc, ACTIVATION) * up
+        acc = gated_activation(acc, up, ACTIVATION)
     tl.store(out_ptr + out_row * N + offs_n, acc, (offs_m < count) & (offs_n < N))
 
 

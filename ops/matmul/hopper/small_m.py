@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from vllm_plugin.ops.activation.kernels import activate
 from vllm_plugin.ops.gluon_copies import async_load
+from vllm_plugin.ops.matmul.epilogue import add_residual, bias_and_gate, weight_rows
 from vllm_plugin.ops.matmul.hopper.dequantise import (
     biased_plane,
     biased_zero,
@@ -32,11 +32,7 @@ def _axes(BLOCK_N: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr):
 def _weight_rows(offs_n, L: gl.constexpr, T: gl.constexpr):
     """Map a tile's indices to weight rows, gate and up alternating. Past N, the last repeats."""
     index = gl.program_id(0) * T.block_n + offs_n
-    if L.activation is None:
-        row = gl.minimum(index, L.n - 1)
-    else:
-        row = gl.minimum(index // 2, L.n - 1) + index % 2 * L.n
-    return row
+    return weight_rows(index, L.n, gl.constexpr(L.activation), 1)
 
 
 @gluon.jit
@@ -137,20 +133,16 @@ def _store(acc, bias_ptr, out_ptr, out_stride, M, L: gl.constexpr, T: gl.constex
         [T.warps, 2, 1], [1, 8, 4], [1, WARPS_N, T.warps // WARPS_N], [1, 2, 0]
     )
     result = gl.sum(gl.convert_layout(acc, GATHERED), 0)
-    if bias_ptr is not None:
-        offs_n = gl.arange(0, T.block_n, gl.SliceLayout(1, result.type.layout))[:, None]
-        result += gl.load(bias_ptr + _weight_rows(offs_n, L, T)).to(gl.float32)
-    if L.activation is not None:
-        gate, up = gl.split(gl.permute(gl.reshape(result, [T.block_n // 2, 2, 8]), [0, 2, 1]))
-        result = activate(gate, gl.constexpr(L.activation)) * up
+    offs_n = gl.arange(0, T.block_n, gl.SliceLayout(1, result.type.layout))[:, None]
+    weight_row = _weight_rows(offs_n, L, T)
+    result = bias_and_gate(result, bias_ptr, weight_row, gl.constexpr(L.activation), 1)
     OUT_N: gl.constexpr = result.shape[0]
     out_n = gl.arange(0, OUT_N, gl.SliceLayout(1, result.type.layout))[:, None]
     out_n += gl.program_id(0) * OUT_N
     row = gl.arange(0, 8, gl.SliceLayout(0, result.type.layout))[None, :]
     ptrs = out_ptr + row.to(gl.int64) * out_stride + out_n
     mask = (row < M) & (out_n < L.n)
-    if L.add:
-        result += gl.load(ptrs, mask).to(gl.float32)
+    result = add_residual(result, ptrs, mask, gl.constexpr(L.add))
     gl.store(ptrs, result.to(out_ptr.dtype.element_ty), mask)
 
 

@@ -7,8 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
+from vllm_plugin.ops.matmul.epilogue import bias_and_gate, weight_rows
 from vllm_plugin.ops.matmul.hopper.tiles import MAX_SPLIT_AREA
-from vllm_plugin.ops.matmul.quantised.steps import apply_gate, weight_rows
 
 _MAX_SPLIT_AREA = gl.constexpr(MAX_SPLIT_AREA)
 _GROUP_M = gl.constexpr(8)  # tiles of x that cross the weight together, so both stay in L2
@@ -31,7 +31,7 @@ class Results(NamedTuple):
 @gluon.jit
 def weight_rows_of(index, L: gl.constexpr):
     """Map indices along a tile's N axis to weight rows."""
-    return weight_rows(index, L.n, gl.constexpr(L.activation))
+    return weight_rows(index, L.n, gl.constexpr(L.activation), 8)
 
 
 @gluon.jit
@@ -74,12 +74,9 @@ def _reduce_split_k(acc, results, tile, split, splits):
 @gluon.jit
 def _add_bias_and_gate(acc, n_start, bias_ptr, L: gl.constexpr):
     """Add the bias to an accumulator of [N, M], and apply the gated activation."""
-    if bias_ptr is not None:
-        index = n_start + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
-        acc += gl.load(bias_ptr + weight_rows_of(index, L)).to(gl.float32)[:, None]
-    if L.activation is not None:
-        acc = apply_gate(acc, gl.constexpr(L.activation))
-    return acc
+    index = n_start + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
+    weight_row = weight_rows_of(index, L)[:, None]
+    return bias_and_gate(acc, bias_ptr, weight_row, gl.constexpr(L.activation), 8)
 
 
 @gluon.jit

@@ -8,13 +8,16 @@ split-K.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.quantised.steps import (
-    apply_gate,
-    find_rows,
+from vllm_plugin.ops.matmul.epilogue import (
+    add_residual,
+    bias_and_gate,
     quantise_blocks,
+    weight_rows,
+)
+from vllm_plugin.ops.matmul.quantised.steps import (
+    find_rows,
     reduce_split_k,
     times_block_scale,
-    weight_rows,
 )
 from vllm_plugin.ops.matmul.quantised.unpack import dequantise_4bit, upcast_fp8
 from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
@@ -52,7 +55,7 @@ def quantised_matmul_kernel(
     first, last = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
     if DEPENDENT and PREFETCH > 0:
         thread = tl.arange(0, 128)
-        start = weight_rows(pid_n * BLOCK_N + thread, N, ACTIVATION).to(tl.int64) * STRIDE
+        start = weight_rows(pid_n * BLOCK_N + thread, N, ACTIVATION, 8).to(tl.int64) * STRIDE
         words = tl.minimum(tl.minimum(last, first + PREFETCH) * WORDS, STRIDE) - first * WORDS
         size = tl.where(thread < BLOCK_N, words * BYTES, 0)
         prefetch_to_l2(codes_ptr + start + first * WORDS, size)
@@ -64,7 +67,7 @@ def quantised_matmul_kernel(
     )  # fmt: skip
     if count <= 0:
         return
-    weight_row = weight_rows(pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION)
+    weight_row = weight_rows(pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, 8)
     word, offs_k = tl.arange(0, WORDS)[None, :], tl.arange(0, 128)[:, None]
     code_ptrs = codes_ptr + (expert * WEIGHT_ROWS + weight_row) * STRIDE + word  # [BLOCK_N, WORDS]
     x_ptrs, in_x = x_ptr + x_row * x_stride + offs_k, tl.arange(0, BLOCK_M)[None, :] < count
@@ -121,13 +124,11 @@ def quantised_matmul_kernel(
     if norm_ptr is not None:
         acc *= tl.rsqrt(squares / K + eps)
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + expert * WEIGHT_ROWS + weight_row).to(tl.float32)
-    if ACTIVATION is not None:
-        acc = apply_gate(acc, ACTIVATION)
+        bias_ptr += expert * WEIGHT_ROWS
+    acc = bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION, 8)
     offs_n = pid_n * OUT_N + tl.arange(0, OUT_N)[:, None]
     out_ptrs, mask = out_ptr + out_row * out_stride + offs_n, in_x & (offs_n < N) & is_last
-    if ADD:
-        acc += tl.load(out_ptrs, mask).to(tl.float32)
+    acc = add_residual(acc, out_ptrs, mask, ADD)
     if out_scales_ptr is not None:
         scale_ptrs = out_scales_ptr + out_row * (N // 128)
         acc = quantise_blocks(acc, scale_ptrs, pid_n * OUT_N // 128, in_x & is_last, N // 128)

@@ -1,48 +1,9 @@
-"""The quantised kernel's steps around its main loop: row lookup, split-K and the epilogue."""
+"""The quantised kernel's steps around its main loop: row lookup, block scales and split-K."""
 
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.activation.kernels import activate, sigmoid
-from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 from vllm_plugin.ops.moe.gemv import load_expert_ids
-
-
-@triton.jit
-def weight_rows(index, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    """Map a tile's indices to weight rows. Past N, the last repeats.
-
-    A gate's up row is 8 indices on, in the same thread.
-    """
-    if ACTIVATION is None:
-        row = tl.minimum(index, N - 1)
-    else:
-        row = tl.minimum(index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
-    return row
-
-
-@triton.jit
-def apply_gate(acc, ACTIVATION: tl.constexpr):
-    """Apply the gated activation to [BLOCK_N, BLOCK_M], whose rows `weight_rows` has ordered."""
-    BLOCK_N: tl.constexpr = acc.shape[0]
-    BLOCK_M: tl.constexpr = acc.shape[1]
-    gate, up = tl.split(tl.permute(tl.reshape(acc, [BLOCK_N // 16, 2, 8, BLOCK_M]), [0, 2, 3, 1]))
-    if ACTIVATION == "swigluoai":
-        gate = tl.minimum(gate, 7.0)
-        out = gate * sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1.0)
-    else:
-        out = activate(gate, ACTIVATION) * up
-    return tl.reshape(out, [BLOCK_N // 2, BLOCK_M])
-
-
-@triton.jit
-def quantise_blocks(acc, scale_ptrs, first_block, mask, BLOCKS: tl.constexpr):
-    """Quantise whole blocks of 128 outputs, and store their scales, of which a row has BLOCKS."""
-    blocks = tl.reshape(acc, [acc.shape[0] // 128, 128, acc.shape[1]])
-    scale = scale_to_fit(tl.max(tl.abs(blocks), axis=1))
-    block = first_block + tl.arange(0, scale.shape[0])[:, None]
-    tl.store(scale_ptrs + block, scale, mask & (block < BLOCKS))
-    return tl.reshape(to_codes(blocks, scale[:, None, :]), acc.shape)
 
 
 @triton.jit
