@@ -11,11 +11,11 @@ from vllm_plugin import ops
 from vllm_plugin.ops.attention.samples import PagedBatch
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
 
 HIDDEN, INTERMEDIATE = 4096, 12_288  # Qwen3-8B's

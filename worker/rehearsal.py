@@ -25,6 +25,7 @@ from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.formats.base import CHUNK, count_groups
 from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
@@ -49,7 +50,7 @@ def _weight(config: VllmConfig, *shape: int, plain: bool = False) -> Any:
     dtype, scheme = config.model_config.dtype, getattr(config.quant_config, "scheme", None)
     if plain or scheme is None or shape[-1] % 16:  # The layer says what is wrong with a shape.
         return _meta(dtype, *shape)
-    groups = (*shape[:-1], weights.count_groups(shape[-1], scheme.group))
+    groups = (*shape[:-1], count_groups(shape[-1], scheme.group))
     if scheme.kind == "fp8":
         scales = _meta(torch.float32, *groups)
         return weights.fp8_weight(_meta(FP8, *shape), scales, fp8_inputs=scheme.fp8_inputs)
@@ -70,7 +71,7 @@ def _attention_group(config: VllmConfig, family: Family, *rows: int) -> int | No
     if not any(_prefers_block_scales(config, "o_proj", each) for each in rows):
         return None
     if family.latent:
-        return weights.CHUNK if family.latent.value_size == weights.CHUNK else None
+        return CHUNK if family.latent.value_size == CHUNK else None
     shape = attention_shapes(config)[0]
     return fused_quant.attention_scale_group(shape.head_size, shape.group)
 
@@ -163,7 +164,7 @@ def _products(config: VllmConfig, family: Family) -> None:
             if activation and _prefers_block_scales(config, name.replace("gate_up", "down"), rows):
                 fused = InputNorm(gain, offset=offset)
                 if fused_quant.gate_and_quantise(x, weight, bias, activation, fused) is not None:
-                    groups[name.replace("gate_up", "down"), rows] = weights.CHUNK
+                    groups[name.replace("gate_up", "down"), rows] = CHUNK
                     continue
             if name == "o_proj":
                 groups[name, rows] = _attention_group(config, family, rows)

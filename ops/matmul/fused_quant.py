@@ -12,12 +12,12 @@ from vllm_plugin.ops.matmul.activation_quant import (
     RoundedRows,
     empty_quantised,
 )
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.hopper.tiles import SMALL_M
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import MIN_FP8_BLOCK_M, choose_block_m
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 

@@ -6,59 +6,25 @@ import torch
 
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
-from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
+from vllm_plugin.ops.matmul.formats.registry import FORMATS
 from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
-from vllm_plugin.ops.shapes import FP8, ExpertsShape
+from vllm_plugin.ops.shapes import ExpertsShape
 
-# Each one's kind, and its group size.
-FORMATS = {
-    "FP8 by channel": ("fp8", 0),
-    "FP8 in blocks": ("fp8", 128),
-    "INT4 by channel": ("int4", 0),
-    "INT4 in groups of 32 with zero points": ("int4", 32),
-    "INT4 in groups of 64": ("int4", 64),
-    "INT4 in groups of 128": ("int4", 128),
-    "INT4 in groups of 128 with zero points": ("int4", 128),
-    "MXFP4": ("mxfp4", 32),
-}
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+SAMPLES = {name: weight_format for weight_format in FORMATS for name in weight_format.samples}
 
 
 def make_weight(
     name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
 ) -> tuple[QuantisedWeight, torch.Tensor]:
-    """Make a weight in one of FORMATS, and its values in float64, whose rows have norms near 1."""
-    (kind, group), (*rows, k) = FORMATS[name], shape
-    groups = (*rows, weights.count_groups(k, group))
-    scales = (torch.rand(groups, device=device) + 0.5) * k**-0.5
-
-    def nibbles(size: tuple[int, ...]) -> torch.Tensor:
-        return torch.randint(16, size, dtype=torch.uint8, device=device)
-
-    def spread(by_group: torch.Tensor) -> torch.Tensor:
-        return by_group.double().repeat_interleave(group or k, -1)[..., :k]
-
-    if kind == "fp8":
-        if group:
-            scales = scales[..., torch.arange(rows[-1], device=device) // 128 * 128, :]
-        codes, scales = (torch.randn(shape, device=device) * 64).to(FP8), scales / 64
-        return weights.fp8_weight(codes, scales, fp8_inputs=True), codes.double() * spread(scales)
-    codes = nibbles(shape)
-    if kind == "mxfp4":
-        powers = (scales / 3).log2().round()
-        numbers = torch.tensor([*_E2M1, *(-number for number in _E2M1)], device=device)
-        weight = weights.mxfp4_weight(codes, (powers + 127).to(torch.uint8))
-        return weight, numbers[codes.long()] * spread(2**powers)
-    scales, zeros = (scales / 5).to(dtype), nibbles(groups) if "zero points" in name else None
-    values = (codes.double() - (8 if zeros is None else spread(zeros))) * spread(scales)
-    return weights.int4_weight(codes, scales, zeros, group), values
+    """Make one of SAMPLES, and its values in float64, whose rows have norms near 1."""
+    weight_format = SAMPLES[name]
+    return weight_format.make_sample(shape, dtype, device, **weight_format.samples[name])
 
 
 def _formats(dtype: torch.dtype) -> list[str]:
     """List one sample of each format that can multiply `dtype`."""
-    names = ["FP8 in blocks", "INT4 in groups of 32 with zero points"]
-    return names if dtype == torch.float16 else [*names, "MXFP4"]
+    return [next(iter(each.samples)) for each in FORMATS if dtype in each.dtypes]
 
 
 def check_linear(device: torch.device, dtype: torch.dtype) -> None:

@@ -3,11 +3,11 @@
 import torch
 
 from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import can_prequantise, pays_in_portable_kernel
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M, choose_block_m
 from vllm_plugin.ops.moe.fused import combine_experts, sort_by_expert
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import runtime_for
 
 

@@ -13,12 +13,12 @@ from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import share_blocks
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.formats.fp8 import quantise_to_fp8
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.moe.quantised import experts_take_quantised, launch_quantised_experts
-from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import assert_product_close, assert_rounded
 from vllm_plugin.ops.shapes import FP8
 
@@ -58,7 +58,7 @@ def check_projection(name, rows, n, k, group=128):
     weight, values = make_weight(name, (n, k), BF16, DEVICE)
     sizes = (randn(rows, k // group) * 2).exp().repeat_interleave(group, 1)
     x = empty_quantised(sizes, rows, k, group)
-    x.codes[:rows], x.scales[:] = weights.quantise_to_fp8(randn(rows, k) * sizes, 1, group)
+    x.codes[:rows], x.scales[:] = quantise_to_fp8(randn(rows, k) * sizes, 1, group)
     bias, residual = randn(n), randn(rows, n)
     expected = reference.linear(values_of(x), values, bias, add_to=residual)
     assert_product_close(

@@ -12,10 +12,10 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.matmul.activation_quant import round_inputs
+from vllm_plugin.ops.matmul.formats import bits, fp8
 from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.matmul.quantised import unpack
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
-from vllm_plugin.ops.matmul.samples import FORMATS, make_weight
+from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import (
     assert_experts_close,
@@ -26,8 +26,7 @@ from vllm_plugin.ops.samples import (
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-CASES = [(name, dtype) for name in FORMATS for dtype in (BF16, FP16, FP32)]
-CASES.remove(("MXFP4", FP16))
+CASES = [(name, dtype) for name in SAMPLES for dtype in SAMPLES[name].dtypes]
 OWN = runtime.make_runtime(torch.device(DEVICE))
 needs_fp8 = pytest.mark.skipif(DEVICE == "cuda" and not OWN.limits.fp8, reason="the chip has none")
 
@@ -91,7 +90,7 @@ def test_more_than_one_group_of_rows():
         check_linear(randn(8 * 64 + 5, 64), weight, values)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_long_prompt_dequantises_the_weight_once(name):
     weight, values = make_weight(name, (140, 160), BF16, DEVICE)
     assert_rounded(dequantise_weight(OWN, weight, randn(1)), values)
@@ -101,7 +100,7 @@ def test_a_long_prompt_dequantises_the_weight_once(name):
 
 
 def test_scales_of_blocks_are_stored_once_unless_a_part_starts_inside_one():
-    codes, scales = weights.quantise_to_fp8(randn(192, 256), 128, 128)
+    codes, scales = fp8.quantise_to_fp8(randn(192, 256), 128, 128)
     assert weights.fp8_weight(codes, scales).scales.shape == (2, 2)
     codes, scales = torch.cat([codes, codes]), torch.cat([scales, scales])
     values = codes.double() * scales.repeat_interleave(128, 1)
@@ -125,7 +124,7 @@ def test_many_rows_are_quantised_to_fp8_after_their_norm(name, n, activation):
     out = round_inputs(x, weight.group, InputNorm(norm_weight, 1e-6))
     codes, scales = out.codes[:40], out.scales
     exact = reference.rms_norm(x, norm_weight, 1e-6)
-    expected_codes, expected_scales = weights.quantise_to_fp8(exact, 1, weight.group)
+    expected_codes, expected_scales = fp8.quantise_to_fp8(exact, 1, weight.group)
     torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0)
     assert (codes.float() != expected_codes.float()).float().mean() < 1e-3  # ties
     quantised_x = values_of(out)
@@ -143,7 +142,7 @@ def experts_of(name, tokens, dtype=BF16):
 
 
 @pytest.mark.parametrize("tokens", [1, 21])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_experts(name, tokens):
     quantised, exact = experts_of(name, tokens)
     with chip(fp8=False):
@@ -208,11 +207,11 @@ def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
     for plane in range(4):
         for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (12, 0x8000, 0):
             shift -= 4 * plane
-            out = run_ptx(unpack.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
+            out = run_ptx(bits.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
             expected = halves << 16 + shift >> 16 & mask | ones
             assert np.array_equal(out.astype(np.uint32).view(np.uint16), expected)
     for shift, mask in (4, 0x87F0), (7, 0xBF80):
-        out = run_ptx(unpack.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
+        out = run_ptx(fp8.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
         assert np.array_equal(out.astype(np.uint32).view(np.uint16), signed << shift & mask)
 
 

@@ -12,13 +12,13 @@ from vllm_plugin.ops.matmul.activation_quant import round_inputs
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.quantised import linear
-from vllm_plugin.ops.matmul.samples import FORMATS, make_weight
+from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import assert_product_close
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS, AWQ = "FP8 by channel", "FP8 in blocks", "INT4 in groups of 128 with zero points"
-CASES = [(name, dtype) for name in FORMATS if name != "MXFP4" for dtype in (BF16, FP16)]
+CASES = [(name, dtype) for name in SAMPLES if SAMPLES[name].on_hopper for dtype in (BF16, FP16)]
 FP8_TILES = [*tiles.FP8_TO_64, *tiles.FP8_BEYOND]
 INT4_TILES = sorted({*tiles.INT4_BEYOND}.union(*tiles.INT4_BY_ROWS.values()))
 TILES = [(CHANNELS, tile) for tile in FP8_TILES] + [(AWQ, tile) for tile in INT4_TILES]
@@ -36,7 +36,7 @@ def gluon_alone(monkeypatch):
 def check(x, weight, values, norm_weight=None, **options):
     """Against x as the kernel gets it. test_quantised.py checks its quantisation."""
     norm = {"norm_weight": norm_weight, "eps": 0.1, "norm_offset": 1.0}
-    if weight.kind == "fp8" and len(x) > tiles.SMALL_M:
+    if weight.format.e4m3 and len(x) > tiles.SMALL_M:
         quantised_x = round_inputs(x, weight.group, InputNorm(*norm.values()))
         expected = reference.linear(values_of(quantised_x), values, **options)
     else:

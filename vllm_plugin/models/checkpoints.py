@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_plugin.models.description import Family
-from vllm_plugin.ops.quantised.weights import CHUNK
+from vllm_plugin.ops.matmul.formats.base import CHUNK
 
 _Weights = Iterable[tuple[str, torch.Tensor]]
 

@@ -34,8 +34,8 @@ from vllm_plugin.models.products import (
     project_and_add,
 )
 from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.formats.base import CHUNK
 from vllm_plugin.ops.matmul.fused_quant import attention_scale_group
-from vllm_plugin.ops.quantised.weights import CHUNK
 
 _LATENT_EPS = 1e-6  # DeepSeek's two inner norms ignore the config's
 

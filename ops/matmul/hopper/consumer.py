@@ -174,7 +174,7 @@ def consume(
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
     """Run warpgroup number CONSUMER over all of this program's work tiles."""
-    if L.kind == "fp8":
+    if L.fp8:
         _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
         _consume_int4(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

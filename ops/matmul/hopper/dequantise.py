@@ -4,7 +4,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from vllm_plugin.ops.matmul.quantised.unpack import field_ptx
+from vllm_plugin.ops.matmul.formats.bits import field_ptx
 
 
 @gluon.jit

@@ -14,10 +14,10 @@ from vllm_plugin.ops.matmul.activation_quant import (
     output_tensors,
     round_inputs,
 )
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.norm.kernels import rms_norm
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -25,7 +25,7 @@ from vllm_plugin.ops.shapes import FP8, ceil_div
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
 
-    kind: str
+    fp8: bool  # otherwise the codes are four-bit integers
     n: int  # after the gate
     k: int
     group: int
@@ -53,7 +53,7 @@ def _launch_small_m(
 ) -> None:
     from vllm_plugin.ops.matmul.hopper.small_m import quantised_small_m_kernel
 
-    tile = tiles.small_m_tile(weight.kind, len(x) == 1, weight.n, weight.k)
+    tile = tiles.small_m_tile(weight.format.e4m3, len(x) == 1, weight.n, weight.k)
     if not tile.staged:
         x, norm = _normed(x, norm), NO_NORM
     quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n),)](
@@ -90,7 +90,7 @@ def _launch_persistent(
     if tile is None:
         assert out_scales is None, "the caller asks for a tile before it asks for quantisation"
         tile = tiles.persistent_tile(
-            weight.kind, layer.x_scale_chunks > 0, m, weight.n, k, multiprocessors
+            weight.format.e4m3, layer.x_scale_chunks > 0, m, weight.n, k, multiprocessors
         )
     m_programs, n_programs = tile.grid(m, weight.n)
     aux: torch.Tensor | None
@@ -132,13 +132,13 @@ def supports(
     limits, is_small = runtime.limits, len(x) <= tiles.SMALL_M
     if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
         return False
-    if weight.kind == "mxfp4" or x.dtype.itemsize != 2 or not triton_is_supported():
+    if not weight.format.on_hopper or x.dtype.itemsize != 2 or not triton_is_supported():
         return False
     if is_small:
         return weight.k % CHUNK == 0
     if weight.n % 16:
         return False
-    if weight.kind == "int4" and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
+    if not weight.format.e4m3 and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
         return (x.data_ptr() | 2 * x.stride(0) | 2 * weight.k) % 16 == 0
     in_blocks = weight.scale_rows == CHUNK and not (activation and weight.n % (2 * CHUNK))
     return weight.fp8_inputs and limits.fp8 and (in_blocks or not weight.group)
@@ -157,9 +157,9 @@ def launch_matmul(
     """Launch the Gluon kernel for a matmul that `supports` has accepted."""
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     is_small, n = len(x) <= tiles.SMALL_M, weight.n // (1 if activation is None else 2)
-    if weight.kind == "fp8" and not (is_small or isinstance(x, RoundedRows)):
+    if weight.format.e4m3 and not (is_small or isinstance(x, RoundedRows)):
         x = round_inputs(x, weight.group, norm)
     x_scale_chunks = x.chunks_per_scale(weight) if isinstance(x, RoundedRows) else 0
-    layer = Layer(weight.kind, n, weight.k, *scales, activation, add, x_scale_chunks)
+    layer = Layer(weight.format.e4m3, n, weight.k, *scales, activation, add, x_scale_chunks)
     launch: Callable[..., None] = _launch_small_m if is_small else _launch_persistent
     launch(runtime, layer, x, weight, bias, norm, out)

@@ -28,7 +28,7 @@ def _prefetch_scales(scales_ptr, zeros_ptr, n_start, first, last, L: gl.constexp
         row = weight_rows_of(n_start + base + thread, L) // L.scale_rows
         for group in range(first * EACH, gl.maximum(gl.minimum(last * EACH, L.groups), 1), 16):
             _prefetch_line(scales_ptr + row * L.groups + group)
-            if L.kind == "int4" and zeros_ptr is not None:
+            if not L.fp8 and zeros_ptr is not None:
                 _prefetch_line(zeros_ptr + row * L.groups + group)
 
 

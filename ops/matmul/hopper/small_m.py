@@ -38,7 +38,7 @@ def _weight_rows(offs_n, L: gl.constexpr, T: gl.constexpr):
 @gluon.jit
 def _word_pointers(codes_ptr, step, LAYOUT: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
     """Point to the weight's words for one K step. Past K, the last chunk repeats."""
-    WORDS: gl.constexpr = 64 if L.kind == "fp8" else 32
+    WORDS: gl.constexpr = 64 if L.fp8 else 32
     warp, offs_n, word = _axes(T.block_n, WORDS, LAYOUT)
     ptrs = codes_ptr + _weight_rows(offs_n, L, T).to(gl.int64) * (L.k // 128 * WORDS) + word
     if L.k % (128 * T.warps) == 0:
@@ -66,7 +66,7 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
     STEPS: gl.constexpr = (L.k + 128 * T.warps - 1) // (128 * T.warps)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [T.warps, 1], [1, 0])
     offs_k = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
-    if L.kind == "fp8":
+    if L.fp8:
         offs_k = offs_k % 64 // 8 * 16 + offs_k // 64 * 8 + offs_k % 8
     offs_k += gl.arange(0, T.warps, gl.SliceLayout(1, LAYOUT))[:, None] * 128
     offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8]), [1, 8])
@@ -90,9 +90,9 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
 @gluon.jit
 def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
     """Load the part of x that each plane of a K step multiplies, from a staged row or pointers."""
-    SIZE: gl.constexpr = 64 if L.kind == "fp8" else 32
+    SIZE: gl.constexpr = 64 if L.fp8 else 32
     warp, offs_k, row = _axes(SIZE, 8, RIGHT)
-    offs_k = warp * 128 + (offs_k // 8 * 16 + offs_k % 8 if L.kind == "fp8" else offs_k)
+    offs_k = warp * 128 + (offs_k // 8 * 16 + offs_k % 8 if L.fp8 else offs_k)
     offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8, 1]), [1, 8, 1])
     planes = ()  # type: tuple
     for plane in gl.static_range(128 // SIZE):
@@ -100,7 +100,7 @@ def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr)
             values = x.index(step).slice(plane * SIZE, SIZE, 1).load(gl.SliceLayout(2, RIGHT))
             values, _ = gl.broadcast(values[:, :, None], row)
         else:
-            start = step * T.warps * 128 + plane * (8 if L.kind == "fp8" else 32)
+            start = step * T.warps * 128 + plane * (8 if L.fp8 else 32)
             values = _load_along_k(x, offs_k, start, L, T)
         planes += (values,)
     return planes
@@ -114,7 +114,7 @@ def _mma_step(words, planes, groups, acc, L: gl.constexpr):
     for index in gl.static_range(len(groups)):
         partial = gl.full_like(acc, 0.0)
         for plane in gl.static_range(index * EACH, index * EACH + EACH):
-            if L.kind == "fp8":
+            if L.fp8:
                 weights = fp8_half(words, plane, DTYPE)
             else:
                 zero = gl.reshape(biased_zero(groups[index], DTYPE), words.shape[:2])
@@ -156,7 +156,7 @@ def quantised_small_m_kernel(
     ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [T.warps, 1, 1], [1, 16, 8])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 8)  # in runs of 16 bytes, as they load
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, ACC_LAYOUT, 8)
-    WORDS: gl.constexpr = 64 if L.kind == "fp8" else 32
+    WORDS: gl.constexpr = 64 if L.fp8 else 32
     COPY: gl.constexpr = gl.BlockedLayout(
         [1, 1, 8], [1, 256 // WORDS, WORDS // 8], [T.warps, 1, 1], [2, 1, 0]
     )

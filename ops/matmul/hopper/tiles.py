@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from vllm_plugin.ops.quantised.weights import CHUNK
+from vllm_plugin.ops.matmul.formats.base import CHUNK
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
 SMALL_M = 8
@@ -90,9 +90,9 @@ INT4_BEYOND = (
 
 
 @functools.cache
-def small_m_tile(kind: str, is_gemv: bool, n: int, k: int) -> SmallMTile:
+def small_m_tile(fp8: bool, is_gemv: bool, n: int, k: int) -> SmallMTile:
     staged = is_gemv and k <= _MAX_STAGED_K
-    if kind == "int4":
+    if not fp8:
         return SmallMTile(32 if n >= 4096 else 16, 8, 128, staged)
     if not staged:
         return SmallMTile(16, 8, 128, prefetch=1024)
@@ -129,12 +129,12 @@ def _m_bucket(m: int) -> int:
 
 
 def persistent_tile(
-    kind: str, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
+    fp8: bool, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
 ) -> PersistentTile:
     """Choose the fastest tile. `in_blocks` is for an FP8 x with a scale for each chunk."""
     bucket = _m_bucket(m)
     choices: tuple[PersistentTile, ...] = FP8_TO_64 if bucket <= 64 else FP8_BEYOND
-    if kind == "int4":
+    if not fp8:
         choices = INT4_BY_ROWS.get(bucket, INT4_BEYOND)
     elif in_blocks:
         choices = BLOCKS_TO_64 if bucket <= 64 else BLOCKS_BEYOND
@@ -151,6 +151,6 @@ def fused_quant_tile(
     if not in_blocks:  # Slower at every size (benchmarks/rounding.py).
         return None
     sizes = _m_bucket(m), n, k, multiprocessors
-    tile, plain = _fastest(WIDE, *sizes), persistent_tile("fp8", in_blocks, *sizes)
+    tile, plain = _fastest(WIDE, *sizes), persistent_tile(True, in_blocks, *sizes)
     unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
     return tile if _time(tile, *sizes) <= unfused else None

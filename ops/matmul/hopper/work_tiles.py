@@ -104,13 +104,13 @@ def finish_tile(
 
     A piece is the result of 64 rows of the MMA's left operand.
     """
-    PIECES: gl.constexpr = T.m_tiles * T.n_tiles * (T.block_m // 64 if L.kind == "fp8" else 1)
+    PIECES: gl.constexpr = T.m_tiles * T.n_tiles * (T.block_m // 64 if L.fp8 else 1)
     is_last = work.splits == 1
     if T.block_m * T.block_n <= _MAX_SPLIT_AREA and not T.wide and work.splits > 1:
         tile = work_tile // work.splits * PIECES + piece
         acc, is_last = _reduce_split_k(acc, results, tile, work_tile % work.splits, work.splits)
     if is_last:
-        result = gl.permute(acc, [1, 0]) if L.kind == "fp8" else acc
+        result = gl.permute(acc, [1, 0]) if L.fp8 else acc
         _store(_add_bias_and_gate(result, n_start, bias_ptr, L), m_start, n_start, work, results, L)
 
 

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
+from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
 from vllm_plugin.ops.matmul.quantised.tiles import dequantise_block_n
-from vllm_plugin.ops.matmul.quantised.unpack import dequantise_4bit, has_packed_ptx, upcast_fp8
 from vllm_plugin.ops.pdl import follow_previous_kernel
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -15,11 +15,11 @@ from vllm_plugin.ops.shapes import ceil_div
 @triton.jit
 def _dequantise_weight_kernel(
     codes_ptr, scales_ptr, zeros_ptr, out_ptr,
-    KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
+    FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, PACKED_PTX: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    WORDS: tl.constexpr = 64 if KIND == "fp8" else 32
+    WORDS: tl.constexpr = 8 * FORMAT.bits  # of a chunk
     chunk, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     word = chunk * WORDS + tl.arange(0, WORDS)[None, :]
     offs_k = chunk * 128 + tl.arange(0, 128)[None, :]
@@ -29,13 +29,12 @@ def _dequantise_weight_kernel(
     follow_previous_kernel(DEPENDENT)
 
     words = tl.load(codes_ptr + row * STRIDE + word, word < STRIDE, other=0)
-    if KIND == "fp8":
+    values = FORMAT.dequantise(
+        words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, GROUP, GROUPS, PACKED_PTX
+    )
+    if FORMAT.scales_accumulator:
         scale = tl.load(scales_ptr + scale_row + tl.minimum(chunk, GROUPS - 1))
-        values = upcast_fp8(words, dtype, PACKED_PTX).to(tl.float32) * scale
-    else:
-        values = dequantise_4bit(
-            words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, KIND, GROUP, GROUPS, PACKED_PTX
-        )
+        values = values.to(tl.float32) * scale
     tl.store(out_ptr + row * K + offs_k, values, (offs_n < N) & (offs_k < K))
 
 
@@ -46,7 +45,7 @@ def dequantise_weight(
     out, block_n = like.new_empty((weight.n, weight.k)), dequantise_block_n(runtime.limits)
     _dequantise_weight_kernel[(ceil_div(weight.k, CHUNK), ceil_div(weight.n, block_n))](
         weight.codes, weight.scales, weight.zeros, out,
-        KIND=weight.kind, N=weight.n, K=weight.k, STRIDE=weight.codes.shape[1],
+        FORMAT=weight.format, N=weight.n, K=weight.k, STRIDE=weight.codes.shape[1],
         GROUP=weight.group, GROUPS=weight.scales.shape[1], SCALE_ROWS=weight.scale_rows,
         BLOCK_N=block_n, PACKED_PTX=has_packed_ptx(runtime.limits), **runtime.launch_options,
     )  # fmt: skip

@@ -19,7 +19,6 @@ from vllm_plugin.ops.matmul.quantised.steps import (
     reduce_split_k,
     times_block_scale,
 )
-from vllm_plugin.ops.matmul.quantised.unpack import dequantise_4bit, upcast_fp8
 from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
 
 
@@ -28,7 +27,7 @@ def quantised_matmul_kernel(
     x_ptr, x_scales_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
     out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, partials_ptr, semaphores_ptr,
     M, group_m, x_stride, out_stride, eps,
-    KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ROW_WORDS: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
     X_SCALE_CHUNKS: tl.constexpr, IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
@@ -37,8 +36,8 @@ def quantised_matmul_kernel(
 ):  # fmt: skip
     """Compute one tile of the result. x and the result are each FP8 if their scales are given.
 
-    `group_m` tiles of x cross the weight together. X_SCALE_CHUNKS is the activations'
-    `chunks_per_scale`.
+    FORMAT is the `WeightFormat`. `group_m` tiles of x cross the weight together. X_SCALE_CHUNKS is
+    the activations' `chunks_per_scale`.
     """
     X_IN_BLOCKS: tl.constexpr = X_SCALE_CHUNKS > 0
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
@@ -46,8 +45,7 @@ def quantised_matmul_kernel(
     N_TILES: tl.constexpr = (N + OUT_N - 1) // OUT_N
     CHUNKS: tl.constexpr = (K + 127) // 128
     BYTES: tl.constexpr = 2 if x_scales_ptr is None else 1  # of a word
-    WORDS: tl.constexpr = 128 // BYTES if KIND == "fp8" else 32
-    STRIDE: tl.constexpr = K // BYTES if KIND == "fp8" else CHUNKS * WORDS
+    WORDS: tl.constexpr = 16 * FORMAT.bits // BYTES  # of a chunk
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     pid_m, pid_n = program // N_TILES, program % N_TILES
     if ids_ptr is None and tiles_ptr is None:
@@ -55,8 +53,8 @@ def quantised_matmul_kernel(
     first, last = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
     if DEPENDENT and PREFETCH > 0:
         thread = tl.arange(0, 128)
-        start = weight_rows(pid_n * BLOCK_N + thread, N, ACTIVATION, 8).to(tl.int64) * STRIDE
-        words = tl.minimum(tl.minimum(last, first + PREFETCH) * WORDS, STRIDE) - first * WORDS
+        start = weight_rows(pid_n * BLOCK_N + thread, N, ACTIVATION, 8).to(tl.int64) * ROW_WORDS
+        words = tl.minimum(tl.minimum(last, first + PREFETCH) * WORDS, ROW_WORDS) - first * WORDS
         size = tl.where(thread < BLOCK_N, words * BYTES, 0)
         prefetch_to_l2(codes_ptr + start + first * WORDS, size)
     follow_previous_kernel(DEPENDENT)
@@ -69,7 +67,7 @@ def quantised_matmul_kernel(
         return
     weight_row = weight_rows(pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, 8)
     word, offs_k = tl.arange(0, WORDS)[None, :], tl.arange(0, 128)[:, None]
-    code_ptrs = codes_ptr + (expert * WEIGHT_ROWS + weight_row) * STRIDE + word  # [BLOCK_N, WORDS]
+    code_ptrs = codes_ptr + (expert * WEIGHT_ROWS + weight_row) * ROW_WORDS + word
     x_ptrs, in_x = x_ptr + x_row * x_stride + offs_k, tl.arange(0, BLOCK_M)[None, :] < count
     scale_row = weight_row // SCALE_ROWS * GROUPS
     scales_ptr += expert * ((WEIGHT_ROWS + SCALE_ROWS - 1) // SCALE_ROWS * GROUPS)
@@ -87,15 +85,14 @@ def quantised_matmul_kernel(
             squares += x32 * x32
             norm_weight = tl.load(norm_ptr + chunk * 128 + offs_k, offs_k < k_left, other=0.0)
             x = (x32 * (norm_weight.to(tl.float32) + NORM_OFFSET)).to(x.dtype)
-        if KIND != "fp8":
-            weights = dequantise_4bit(
-                tl.load(code_ptrs + chunk * WORDS), scales_ptr, zeros_ptr, scale_row, chunk,
-                x.dtype, KIND, GROUP, GROUPS, PACKED_PTX,
-            )  # fmt: skip
+        if ROW_WORDS % WORDS == 0:
+            weights = tl.load(code_ptrs + chunk * WORDS)  # [BLOCK_N, WORDS]
         else:
-            weights = tl.load(code_ptrs + chunk * WORDS, word < k_left // BYTES, other=0.0)
-            if x_scales_ptr is None:
-                weights = upcast_fp8(weights, x.dtype, PACKED_PTX)
+            weights = tl.load(code_ptrs + chunk * WORDS, word < k_left // (128 // WORDS), other=0.0)
+        if x_scales_ptr is None:
+            weights = FORMAT.dequantise(
+                weights, scales_ptr, zeros_ptr, scale_row, chunk, x.dtype, GROUP, GROUPS, PACKED_PTX
+            )
         if X_IN_BLOCKS:
             x_scale_ptrs = x_scales_ptr + x_row.T * (CHUNKS // X_SCALE_CHUNKS)
             scale = tl.load(x_scale_ptrs + chunk // X_SCALE_CHUNKS, in_x.T, other=0.0)
@@ -105,7 +102,7 @@ def quantised_matmul_kernel(
             elif GROUP > 0:
                 scale = scale * tl.load(scales_ptr + scale_row.T + chunk)
             acc += tl.dot(x.T, weights.T) * scale
-        elif KIND == "fp8" and GROUP > 0:
+        elif FORMAT.scales_accumulator and GROUP > 0:
             scale = tl.load(scales_ptr + scale_row + chunk)
             acc += tl.dot(weights, x, input_precision="ieee") * scale
         else:
@@ -117,7 +114,7 @@ def quantised_matmul_kernel(
     if splits > 1:
         NORM: tl.constexpr = norm_ptr is not None
         acc, squares, is_last = reduce_split_k(acc, squares, partials_ptr, semaphores_ptr, NORM)
-    if KIND == "fp8" and GROUP == 0:
+    if FORMAT.scales_accumulator and GROUP == 0:
         acc *= tl.load(scales_ptr + scale_row)
         if x_scales_ptr is not None and not X_IN_BLOCKS:
             acc *= tl.load(x_scales_ptr + x_row, in_x, other=0.0)

@@ -11,6 +11,8 @@ from vllm_plugin.ops.matmul.activation_quant import (
     output_tensors,
     round_inputs,
 )
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
+from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.quantised.kernel import quantised_matmul_kernel
 from vllm_plugin.ops.matmul.quantised.tiles import (
@@ -19,9 +21,7 @@ from vllm_plugin.ops.matmul.quantised.tiles import (
     choose_tile,
     count_splits,
 )
-from vllm_plugin.ops.matmul.quantised.unpack import has_packed_ptx
 from vllm_plugin.ops.norm.kernels import rms_norm
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -55,7 +55,7 @@ def launch_matmul(
     m, (out, out_scales) = len(x), output_tensors(out)
     quantise_output = out_scales is not None
     tile = choose_tile(
-        weight.kind, weight.fp8_inputs, tiling.block_m, x.dtype, limits, quantise_output
+        weight.format, weight.fp8_inputs, tiling.block_m, x.dtype, limits, quantise_output
     )
     if tile.fp8_inputs and not isinstance(x, RoundedRows):
         x, norm = round_inputs(x, weight.group, norm), NO_NORM
@@ -79,7 +79,7 @@ def launch_matmul(
         x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out, out_scales,
         *tiling.lists, out.new_empty(scratch, dtype=torch.float32), weight.semaphores,
         m, group_m, x.stride(0), out.stride(0), norm.eps,
-        KIND=weight.kind, N=out.shape[1], K=weight.k,
+        FORMAT=weight.format, N=out.shape[1], K=weight.k, ROW_WORDS=codes.shape[-1],
         GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
         X_SCALE_CHUNKS=x_scale_chunks, IDS=tiling.ids, EXPERTS=tiling.experts, TOP_K=tiling.top_k,
         NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,

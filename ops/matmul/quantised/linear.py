@@ -4,6 +4,7 @@ import torch
 
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor, checked_eps
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.linear import InputNorm, check_fused, linear
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
@@ -11,7 +12,6 @@ from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import DEQUANTISE_FROM_M, choose_block_m
 from vllm_plugin.ops.moe.fused import check_topk
 from vllm_plugin.ops.moe.quantised import launch_quantised_experts
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.quantised.weights import CHUNK
+from vllm_plugin.ops.matmul.formats.base import CHUNK, WeightFormat
 from vllm_plugin.ops.shapes import ceil_div
 
 # One kernel serves every M up to each of these, and the last serves all larger ones.
@@ -35,7 +35,7 @@ def choose_block_m(m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
 
 @functools.cache
 def choose_tile(
-    kind: str,
+    weight_format: WeightFormat,
     fp8_inputs: bool,
     block_m: int,
     dtype: torch.dtype,
@@ -50,13 +50,12 @@ def choose_tile(
         return QuantisedTile(block_m, 32, 8, 1, False)
     # Hopper's tensor cores take 64 rows of the weight from each four warps.
     block_n, warps = (64, 4) if block_m < 64 else (2 * CHUNK if quantise_output else 128, 8)
-    stage_bytes = block_n * (CHUNK if kind == "fp8" else CHUNK // 2)
+    stage_bytes = block_n * CHUNK * weight_format.bits // 8
     stage_bytes += block_m * CHUNK * (1 if fp8_inputs else 2)
     shared_memory = limits.shared_memory - 16 * 1024
     # Left to itself, ptxas holds these tiles to so few registers that they spill.
     registers = 128 if limits.arch == "sm_100" and block_m == BLOCK_MS[0] else None
-    if (limits.arch, kind, block_m) == ("sm_80", "mxfp4", 64):
-        registers = 168
+    registers = weight_format.max_registers.get((limits.arch, block_m), registers)
     stages = max(1, min(4, shared_memory // stage_bytes))
     return QuantisedTile(block_m, block_n, warps, stages, fp8_inputs, registers)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.layers.quantised.schemes import Scheme
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight, count_groups
 from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.quantised.weights import QuantisedWeight
 from vllm_plugin.ops.shapes import FP8
 
 _EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the memory.
@@ -29,7 +29,7 @@ def stored_tensors(scheme: Scheme, k: int, dtype: torch.dtype) -> dict[str, Stor
 
     FP8 scales get a row for each output as they load, so that any shard has its own.
     """
-    groups, words = weights.count_groups(k, scheme.group), torch.int32
+    groups, words = count_groups(k, scheme.group), torch.int32
     fp8_codes, fp8_scales = Stored("codes", FP8, k), Stored("scales", torch.float32, groups)
     packed_zeros = Stored("zeros", words, groups, packing=8)
     return {
@@ -77,8 +77,8 @@ def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
 def check_scales(scheme: Scheme, codes: torch.Size, scales: torch.Size) -> None:
     """Raise unless a checkpoint's FP8 matrix has as many scales as its settings say."""
     expected = (
-        weights.count_groups(codes[0], scheme.rows),
-        weights.count_groups(codes[1], scheme.group),
+        count_groups(codes[0], scheme.rows),
+        count_groups(codes[1], scheme.group),
     )
     if (*scales, 1, 1)[:2] != expected:
         raise ValueError(

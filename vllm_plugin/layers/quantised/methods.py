@@ -14,7 +14,7 @@ from vllm_plugin import ops
 from vllm_plugin.layers.experts import refuse_unsupported_experts
 from vllm_plugin.layers.quantised.parameters import Matrix
 from vllm_plugin.layers.quantised.schemes import Scheme, check_shape
-from vllm_plugin.ops.quantised.weights import MXFP4_GROUP
+from vllm_plugin.ops.matmul.formats.mxfp4 import MXFP4_GROUP
 from vllm_plugin.ops.shapes import ceil_div
 
 

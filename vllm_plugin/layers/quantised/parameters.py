@@ -15,7 +15,8 @@ from vllm_plugin.layers.quantised.layouts import (
     stored_tensors,
 )
 from vllm_plugin.layers.quantised.schemes import Scheme
-from vllm_plugin.ops.quantised.weights import CHUNK, QuantisedWeight, quantise_to_fp8
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
+from vllm_plugin.ops.matmul.formats.fp8 import quantise_to_fp8
 
 _LOADED_ROLES = ("codes", "scales", "zeros")
 

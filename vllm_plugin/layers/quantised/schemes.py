@@ -3,7 +3,9 @@
 import re
 from typing import Any, NamedTuple, NoReturn
 
-from vllm_plugin.ops.quantised.weights import CHUNK, INT4_GROUPS, MXFP4_GROUP
+from vllm_plugin.ops.matmul.formats.base import CHUNK
+from vllm_plugin.ops.matmul.formats.int4 import INT4_GROUPS
+from vllm_plugin.ops.matmul.formats.mxfp4 import MXFP4_GROUP
 from vllm_plugin.refusals.formats import refuse_quantisation
 
 

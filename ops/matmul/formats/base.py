@@ -1,0 +1,101 @@
+"""What a weight format provides, and the weight that the kernels read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
+
+CHUNK = 128  # elements in one K step of a kernel, and the side of a block of FP8 scales
+_MAX_SPLIT_TILES = 512
+
+
+class WeightFormat(str):
+    """A format of quantised weights. Each is a subclass with one instance, made from its name.
+
+    The portable kernels take it as a constexpr. It is a string because Triton 3.6 writes constexprs
+    as JSON whenever a compile hook is set, which fails for a `@triton.jit` function.
+
+    `dequantise(words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, GROUP, GROUPS, PACKED_PTX)`
+    is such a function. It turns one chunk's int16 words, [BLOCK_N, 8 * bits], into [BLOCK_N, 128]
+    values of `dtype`. `scale_row`, [BLOCK_N, 1], is the offset of each row's GROUPS scales and zero
+    points. It must read no global constant, or Triton 3.6's hash of it varies between processes.
+    """
+
+    bits: ClassVar[int]  # of a code: 8 or a smaller power of two
+    dequantise: ClassVar[Any]
+    # `dequantise` leaves out the scales, one for each row or chunk, and the kernel applies them.
+    scales_accumulator: ClassVar[bool] = False
+    e4m3: ClassVar[bool] = False  # FP8 tensor cores take the codes as they are.
+    # Hopper's Gluon kernels read it. They know E4M3 codes, and unsigned four-bit integers.
+    on_hopper: ClassVar[bool] = False
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES  # of x; they must hold the scales
+    # By (arch, BLOCK_M), where ptxas would hold the portable kernel to so few that it spills.
+    max_registers: ClassVar[Mapping[tuple[str, int], int]] = {}
+    # `make_sample`'s options, by a name for tests. The conformance checks take the first.
+    samples: ClassVar[Mapping[str, Mapping[str, Any]]]
+
+    @property
+    def cache_key(self) -> str:
+        """Return what Triton's kernel cache hashes for this constexpr: all that a kernel reads."""
+        return f"{self}-{self.bits}-{self.scales_accumulator}-{self.dequantise.cache_key}"
+
+    def make_sample(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any
+    ) -> tuple["QuantisedWeight", torch.Tensor]:
+        """Make a random weight and its values in float64, whose rows have norms near 1."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class QuantisedWeight:
+    """A weight of [N, K], or [experts, N, K], whose values are (code - zero) * scale."""
+
+    format: WeightFormat
+    k: int
+    group: int  # elements along K that share a scale; 0 for all
+    codes: torch.Tensor  # contiguous int16 words of [..., N, words]; a row may be padded to chunks
+    scales: torch.Tensor  # [..., N or blocks of 128 rows, groups]
+    zeros: torch.Tensor | None  # [..., N, groups]
+    semaphores: torch.Tensor  # for split-K, so a weight serves one stream at a time
+    fp8_inputs: bool = False  # large batches may be quantised to FP8 too
+
+    @property
+    def n(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def scale_rows(self) -> int:
+        """The rows of the weight that share a row of scales."""
+        return 1 if self.scales.shape[-2] == self.n else CHUNK
+
+    def check(self, name: str, shape: tuple[int | None, ...], x: torch.Tensor) -> None:
+        """Raise a ValueError unless this has `shape`, and can multiply `x`."""
+        check_tensor(name, self.codes, (*shape[:-1], None), (self.codes.dtype,), x.device)
+        if shape[-1] not in (None, self.k):
+            raise ValueError(f"{name} must have a K of {shape[-1]}, not {self.k}")
+        if x.dtype not in self.format.dtypes:
+            label, dtype = self.format.upper(), str(x.dtype).removeprefix("torch.")
+            raise ValueError(f"{name} is {label}, whose scales do not fit x's {dtype}")
+
+
+def count_groups(k: int, group: int) -> int:
+    return ceil_div(k, group or k)
+
+
+def make_semaphores(like: torch.Tensor) -> torch.Tensor:
+    return like.new_zeros(_MAX_SPLIT_TILES, dtype=torch.int32)
+
+
+def sample_scales(shape: tuple[int, ...], group: int, device: torch.device | str) -> torch.Tensor:
+    """Draw a scale near K ** -0.5 for each group of a weight of `shape`."""
+    *rows, k = shape
+    return (torch.rand((*rows, count_groups(k, group)), device=device) + 0.5) * k**-0.5
+
+
+def per_element(by_group: torch.Tensor, k: int, group: int) -> torch.Tensor:
+    """Repeat each group's number along K, in float64."""
+    return by_group.double().repeat_interleave(group or k, -1)[..., :k]

@@ -1,0 +1,66 @@
+"""The formats' shared bit operations. They upcast by moving bits, as a GPU converts too slowly.
+
+Four-bit codes are packed so that one shift of a row's words gives a plane of 32 neighbours: bits 4p
+to 4p + 3 of a chunk's word j hold its element 32p + j.
+
+With PACKED_PTX, inline PTX does to both halves of a register what the portable code does to one.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops import interpreter
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.matmul.formats.base import CHUNK
+
+
+def has_packed_ptx(limits: DeviceLimits) -> bool:
+    """Say whether kernels for this device can hold inline PTX."""
+    return limits.arch.startswith("sm_") and not interpreter.is_on()
+
+
+@triton.constexpr_function
+def field_ptx(shift, mask, ones):
+    """Write the PTX of `extract_field`, for both halves of a register."""
+    move = f"shl.b32 $0, $1, {shift}" if shift >= 0 else f"shr.b32 $0, $1, {-shift}"
+    return f"{move}; lop3.b32 $0, $0, {mask * 0x10001:#x}, {ones * 0x10001:#x}, 0xea;"
+
+
+@triton.jit
+def extract_field(
+    words, SHIFT: tl.constexpr, MASK: tl.constexpr, ONES: tl.constexpr, PACKED_PTX: tl.constexpr
+):
+    """Compute words << SHIFT & MASK | ONES. MASK must drop the bits that the shift brings in."""
+    if PACKED_PTX:
+        PTX: tl.constexpr = field_ptx(SHIFT, MASK, ONES)
+        bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    elif SHIFT >= 0:
+        bits = (words.to(tl.int32) << SHIFT & MASK | ONES).to(tl.int16)
+    else:
+        bits = (words.to(tl.int32) >> -SHIFT & MASK | ONES).to(tl.int16)
+    return bits
+
+
+def pack_planes(codes: torch.Tensor) -> torch.Tensor:
+    """Pack four-bit codes, one in each byte, into int16 words. K is padded to whole chunks."""
+    planes = F.pad(codes, (0, -codes.shape[-1] % CHUNK)).unflatten(-1, (-1, 2, 2, CHUNK // 4))
+    halves = planes[..., 0, :] | planes[..., 1, :] << 4  # [..., chunk, byte of a word, word]
+    return halves.mT.flatten(-3).contiguous().view(torch.int16)
+
+
+@triton.jit
+def plane_group(scale_row, chunk, PLANE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr):
+    """Return the offset of each row's scale and zero point for one plane of a chunk."""
+    at = scale_row
+    if GROUP > 0:
+        at += tl.minimum(chunk * (128 // GROUP) + PLANE * 32 // GROUP, GROUPS - 1)
+    return at
+
+
+@triton.jit
+def join_planes(planes):
+    """Join four planes of [BLOCK_N, 32] into [BLOCK_N, 128]. Each value stays in its thread."""
+    joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
+    return tl.reshape(tl.permute(joined, [0, 2, 3, 1]), [planes[0].shape[0], 128])

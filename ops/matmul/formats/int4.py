@@ -1,0 +1,72 @@
+"""INT4 weights: codes from 0 to 15, with a scale and a zero point (or 8) for each group."""
+
+from typing import Any, ClassVar
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops.matmul.formats.base import (
+    QuantisedWeight,
+    WeightFormat,
+    make_semaphores,
+    per_element,
+    sample_scales,
+)
+from vllm_plugin.ops.matmul.formats.bits import extract_field, join_planes, pack_planes, plane_group
+
+INT4_GROUPS = (32, 64, 128)
+
+
+def pack(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group: int
+) -> QuantisedWeight:
+    """Make the weight from one code in each byte, and contiguous scales and zero points."""
+    stored = pack_planes(codes), scales, zeros, make_semaphores(codes)
+    return QuantisedWeight(FORMAT, codes.shape[-1], group, *stored)
+
+
+@triton.jit
+def _dequantise(
+    words, scales_ptr, zeros_ptr, scale_row, chunk, dtype: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, PACKED_PTX: tl.constexpr,
+):  # fmt: skip
+    NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+    # The bits of 1024 or 128, whose mantissas count in ones.
+    BASE: tl.constexpr = 0x6400 if dtype == tl.float16 else 0x4300
+    planes = ()  # type: tuple
+    for plane in tl.static_range(4):
+        at = plane_group(scale_row, chunk, plane, GROUP, GROUPS)
+        scale = tl.load(scales_ptr + at)  # [BLOCK_N, 1]
+        zero = tl.full([1, 1], 8, tl.uint8) if zeros_ptr is None else tl.load(zeros_ptr + at)
+        values = extract_field(words, -4 * plane, 0xF, BASE, PACKED_PTX).to(NARROW, bitcast=True)
+        values -= (zero.to(tl.int16) | BASE).to(NARROW, bitcast=True)
+        planes += (values.to(dtype) * scale.to(dtype),)
+    return join_planes(planes)
+
+
+class Int4(WeightFormat):
+    bits = 4
+    dequantise = staticmethod(_dequantise)
+    on_hopper = True
+    samples: ClassVar = {
+        "INT4 in groups of 32 with zero points": {"group": 32, "zeros": True},
+        "INT4 in groups of 64": {"group": 64, "zeros": False},
+        "INT4 in groups of 128": {"group": 128, "zeros": False},
+        "INT4 in groups of 128 with zero points": {"group": 128, "zeros": True},
+        "INT4 by channel": {"group": 0, "zeros": False},
+    }
+
+    def make_sample(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any
+    ) -> tuple[QuantisedWeight, torch.Tensor]:
+        k, group = shape[-1], options["group"]
+        scales = (sample_scales(shape, group, device) / 5).to(dtype)
+        codes, zeros = torch.randint(16, shape, dtype=torch.uint8, device=device), None
+        if options["zeros"]:
+            zeros = torch.randint(16, scales.shape, dtype=torch.uint8, device=device)
+        centred = codes.double() - (8 if zeros is None else per_element(zeros, k, group))
+        return pack(codes, scales, zeros, group), centred * per_element(scales, k, group)
+
+
+FORMAT = Int4("int4")
