@@ -3,14 +3,20 @@
 import os
 from dataclasses import replace
 
+import torch
+
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
 from vllm_plugin.ops.tiles import (
     AttentionTile,
     ExpertTile,
     MergeTile,
+    PersistentTile,
     ProductTile,
+    QuantisedShape,
+    QuantisedTile,
     RowTile,
+    SmallMTile,
     TilePolicy,
 )
 
@@ -47,6 +53,30 @@ class WrappedTiles(TilePolicy):
         self, shape: ProductShape, rows: int, limits: DeviceLimits
     ) -> ProductTile:
         return self.base.invariant_product(shape, rows, limits)
+
+    def quantised_block_m(self, m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
+        return self.base.quantised_block_m(m, dtype, limits)
+
+    def quantised(
+        self, shape: QuantisedShape, block_m: int, limits: DeviceLimits, *, quantise_output: bool
+    ) -> QuantisedTile:
+        return self.base.quantised(shape, block_m, limits, quantise_output=quantise_output)
+
+    def dequantise_block_n(self, limits: DeviceLimits) -> int:
+        return self.base.dequantise_block_n(limits)
+
+    def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
+        return self.base.hopper_small_m(shape, m, limits)
+
+    def hopper_persistent(
+        self, shape: QuantisedShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile:
+        return self.base.hopper_persistent(shape, m, limits)
+
+    def hopper_fused_quant(
+        self, shape: QuantisedShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile | None:
+        return self.base.hopper_fused_quant(shape, m, limits)
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits

@@ -7,6 +7,8 @@ Each op's built-in tiles are in `tiles.py` in its folder.
 import functools
 from dataclasses import dataclass
 
+import torch
+
 from vllm_plugin.ops.attention.tiles import (
     MAX_DECODE_ROWS,
     AttentionTile,
@@ -17,6 +19,10 @@ from vllm_plugin.ops.attention.tiles import (
     prefill_tile,
 )
 from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.matmul.hopper import tiles as hopper_tiles
+from vllm_plugin.ops.matmul.hopper.tiles import PersistentTile, SmallMTile
+from vllm_plugin.ops.matmul.quantised import tiles as quantised_tiles
+from vllm_plugin.ops.matmul.quantised.tiles import QuantisedShape, QuantisedTile
 from vllm_plugin.ops.matmul.tiles import ProductTile, invariant_tile
 from vllm_plugin.ops.moe.tiles import ExpertTile, expert_tiles
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape, next_power_of_2
@@ -26,8 +32,12 @@ __all__ = [
     "ExpertTile",
     "InterpreterTiles",
     "MergeTile",
+    "PersistentTile",
     "ProductTile",
+    "QuantisedShape",
+    "QuantisedTile",
     "RowTile",
+    "SmallMTile",
     "TilePolicy",
 ]
 
@@ -79,6 +89,43 @@ class TilePolicy:
     ) -> ProductTile:
         """Choose the batch-invariant matmul's tile. Any M takes that of the next power of two."""
         return invariant_tile(shape, rows, limits)
+
+    def quantised_block_m(self, m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
+        """Choose the portable quantised matmul's BLOCK_M, a power of two of at least 8."""
+        return quantised_tiles.choose_block_m(m, dtype, limits)
+
+    def quantised(
+        self, shape: QuantisedShape, block_m: int, limits: DeviceLimits, *, quantise_output: bool
+    ) -> QuantisedTile:
+        """Choose the rest of that kernel's tile, which must keep `block_m`.
+
+        To quantise its output, its BLOCK_N must be a multiple of 256.
+        """
+        return quantised_tiles.choose_tile(shape, block_m, limits, quantise_output)
+
+    def dequantise_block_n(self, limits: DeviceLimits) -> int:
+        """Choose BLOCK_N for the kernel that dequantises a whole weight."""
+        return quantised_tiles.dequantise_block_n(limits)
+
+    def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
+        """Choose the tile of Hopper's quantised matmul for an M of up to 8."""
+        return hopper_tiles.small_m_tile(shape.format.e4m3, m == 1, shape.n, shape.k)
+
+    def hopper_persistent(
+        self, shape: QuantisedShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile:
+        """Choose the tile of Hopper's quantised matmul for a larger M."""
+        return hopper_tiles.persistent_tile(
+            shape.format.e4m3, shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
+        )
+
+    def hopper_fused_quant(
+        self, shape: QuantisedShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile | None:
+        """Choose a `wide` tile that quantises a gated output, or None for a separate kernel."""
+        return hopper_tiles.fused_quant_tile(
+            shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
+        )
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits

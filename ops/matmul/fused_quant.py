@@ -17,7 +17,7 @@ from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.hopper.tiles import SMALL_M
 from vllm_plugin.ops.matmul.linear import InputNorm
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
-from vllm_plugin.ops.matmul.quantised.tiles import MIN_FP8_BLOCK_M, choose_block_m
+from vllm_plugin.ops.matmul.quantised.tiles import MIN_FP8_BLOCK_M
 from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -64,7 +64,7 @@ def takes_quantised(
         return False
     if hopper.supports(runtime, like, weight, activation):
         return len(like) > SMALL_M
-    return choose_block_m(len(like), like.dtype, runtime.limits) >= MIN_FP8_BLOCK_M
+    return runtime.tiles.quantised_block_m(len(like), like.dtype, runtime.limits) >= MIN_FP8_BLOCK_M
 
 
 def prefers_block_scales(weight: QuantisedWeight, like: Activations) -> bool:
@@ -90,7 +90,7 @@ def gate_and_quantise(
     if not takes_quantised(weight, x, activation):
         return None
     on_hopper = hopper.supports(runtime, x, weight, activation)
-    if on_hopper and hopper.fused_quant_tile(runtime, m, weight) is None:
+    if on_hopper and hopper.fused_quant_tile(runtime, x, weight) is None:
         return None
     out = empty_quantised(x, m, weight.n // 2)
     arguments = x, weight, bias, activation, out, False, norm
@@ -116,6 +116,6 @@ def matmul_prequantised(
     if hopper.supports(runtime, x, weight, activation):
         hopper.launch_matmul(runtime, *arguments)
     else:
-        block_m = max(choose_block_m(m, x.dtype, runtime.limits), MIN_FP8_BLOCK_M)
+        block_m = max(runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits), MIN_FP8_BLOCK_M)
         launch_matmul(runtime, RowTiling(block_m, ceil_div(m, block_m)), *arguments)
     return out

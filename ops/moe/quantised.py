@@ -6,7 +6,7 @@ from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import can_prequantise, pays_in_portable_kernel
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
-from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M, choose_block_m
+from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M
 from vllm_plugin.ops.moe.fused import combine_experts, sort_by_expert
 from vllm_plugin.ops.runtime import runtime_for
 
@@ -19,7 +19,8 @@ def _tokens_per_expert(num_ids: int, ids: int) -> float:
 def experts_take_quantised(w13: QuantisedWeight, like: torch.Tensor, top_k: int, ids: int) -> bool:
     """Say whether the experts would themselves quantise an input like `like`."""
     runtime = runtime_for("x", like)
-    block_m = choose_block_m(_tokens_per_expert(len(like) * top_k, ids), like.dtype, runtime.limits)
+    m = _tokens_per_expert(len(like) * top_k, ids)
+    block_m = runtime.tiles.quantised_block_m(m, like.dtype, runtime.limits)
     return block_m >= MIN_FP8_BLOCK_M and can_prequantise(runtime, w13)
 
 
@@ -44,7 +45,8 @@ def launch_quantised_experts(
     if len(x) == 1:
         tiling = RowTiling(BLOCK_MS[0], num_ids, (*routing, None, None), *sizes)
     else:
-        block_m = choose_block_m(m := _tokens_per_expert(num_ids, ids), x.dtype, runtime.limits)
+        m = _tokens_per_expert(num_ids, ids)
+        block_m = runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits)
         if (
             block_m >= MIN_FP8_BLOCK_M
             and w13.fp8_inputs

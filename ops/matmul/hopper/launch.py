@@ -17,6 +17,7 @@ from vllm_plugin.ops.matmul.activation_quant import (
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.quantised.tiles import shape_of
 from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
@@ -53,7 +54,8 @@ def _launch_small_m(
 ) -> None:
     from vllm_plugin.ops.matmul.hopper.small_m import quantised_small_m_kernel
 
-    tile = tiles.small_m_tile(weight.format.e4m3, len(x) == 1, weight.n, weight.k)
+    shape = shape_of(weight, x.dtype, weight.group > 0)
+    tile = runtime.tiles.hopper_small_m(shape, len(x), runtime.limits)
     if not tile.staged:
         x, norm = _normed(x, norm), NO_NORM
     quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n),)](
@@ -64,10 +66,11 @@ def _launch_small_m(
 
 
 def fused_quant_tile(
-    runtime: Runtime, m: int, weight: QuantisedWeight
+    runtime: Runtime, x: Activations, weight: QuantisedWeight
 ) -> tiles.PersistentTile | None:
-    sizes = m, weight.n, weight.k, runtime.limits.multiprocessors
-    return tiles.fused_quant_tile(weight.group > 0, *sizes)
+    """Ask the policy for a tile that quantises this gated matmul's output."""
+    shape = shape_of(weight, x.dtype, weight.group > 0)
+    return runtime.tiles.hopper_fused_quant(shape, len(x), runtime.limits)
 
 
 def _launch_persistent(
@@ -86,12 +89,11 @@ def _launch_persistent(
 
     m, k, multiprocessors = len(x), weight.k, runtime.limits.multiprocessors
     out, out_scales = output_tensors(out)
-    tile = None if out_scales is None else fused_quant_tile(runtime, m, weight)
+    tile = None if out_scales is None else fused_quant_tile(runtime, x, weight)
     if tile is None:
         assert out_scales is None, "the caller asks for a tile before it asks for quantisation"
-        tile = tiles.persistent_tile(
-            weight.format.e4m3, layer.x_scale_chunks > 0, m, weight.n, k, multiprocessors
-        )
+        shape = shape_of(weight, x.dtype, layer.x_scale_chunks > 0)
+        tile = runtime.tiles.hopper_persistent(shape, m, runtime.limits)
     m_programs, n_programs = tile.grid(m, weight.n)
     aux: torch.Tensor | None
     if isinstance(x, RoundedRows):

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
-from vllm_plugin.ops.matmul.quantised.tiles import dequantise_block_n
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div
@@ -42,7 +41,10 @@ def dequantise_weight(
     runtime: Runtime, weight: QuantisedWeight, like: torch.Tensor
 ) -> torch.Tensor:
     """Return the weight's values as [N, K], in `like`'s dtype."""
-    out, block_n = like.new_empty((weight.n, weight.k)), dequantise_block_n(runtime.limits)
+    out, block_n = (
+        like.new_empty((weight.n, weight.k)),
+        runtime.tiles.dequantise_block_n(runtime.limits),
+    )
     _dequantise_weight_kernel[(ceil_div(weight.k, CHUNK), ceil_div(weight.n, block_n))](
         weight.codes, weight.scales, weight.zeros, out,
         FORMAT=weight.format, N=weight.n, K=weight.k, STRIDE=weight.codes.shape[1],

@@ -18,8 +18,8 @@ from vllm_plugin.ops.matmul.quantised.kernel import quantised_matmul_kernel
 from vllm_plugin.ops.matmul.quantised.tiles import (
     BLOCK_MS,
     choose_group_m,
-    choose_tile,
     count_splits,
+    shape_of,
 )
 from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime
@@ -53,10 +53,8 @@ def launch_matmul(
     """Launch the portable kernel, which writes `out` or, with `add`, adds to it."""
     limits, codes, x_scales, x_scale_chunks = runtime.limits, weight.codes, None, 0
     m, (out, out_scales) = len(x), output_tensors(out)
-    quantise_output = out_scales is not None
-    tile = choose_tile(
-        weight.format, weight.fp8_inputs, tiling.block_m, x.dtype, limits, quantise_output
-    )
+    shape, quantise = shape_of(weight, x.dtype, weight.group > 0), out_scales is not None
+    tile = runtime.tiles.quantised(shape, tiling.block_m, limits, quantise_output=quantise)
     if tile.fp8_inputs and not isinstance(x, RoundedRows):
         x, norm = round_inputs(x, weight.group, norm), NO_NORM
     if isinstance(x, RoundedRows):
@@ -68,7 +66,7 @@ def launch_matmul(
 
     dense = all(entry is None for entry in tiling.lists)
     group_m = choose_group_m(tiling.tiles) if dense else 1
-    n_tiles = ceil_div(weight.n, tile.block_n)
+    n_tiles = ceil_div(shape.n, tile.block_n)
     programs = ceil_div(tiling.tiles, group_m) * group_m * n_tiles
     splits = 1
     if programs <= len(weight.semaphores):

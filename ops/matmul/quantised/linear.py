@@ -9,7 +9,7 @@ from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.linear import InputNorm, check_fused, linear
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
-from vllm_plugin.ops.matmul.quantised.tiles import DEQUANTISE_FROM_M, choose_block_m
+from vllm_plugin.ops.matmul.quantised.tiles import DEQUANTISE_FROM_M
 from vllm_plugin.ops.moe.fused import check_topk
 from vllm_plugin.ops.moe.quantised import launch_quantised_experts
 from vllm_plugin.ops.runtime import replaceable, runtime_for
@@ -54,7 +54,7 @@ def quantised_linear(
     if out.numel() and on_hopper:
         hopper.launch_matmul(runtime, *arguments)
     elif out.numel():
-        block_m = choose_block_m(m, x.dtype, runtime.limits)
+        block_m = runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits)
         launch_matmul(runtime, RowTiling(block_m, ceil_div(m, block_m)), *arguments)
     return out
 

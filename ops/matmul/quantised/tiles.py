@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.matmul.formats.base import CHUNK, WeightFormat
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, WeightFormat
 from vllm_plugin.ops.shapes import ceil_div
 
 # One kernel serves every M up to each of these, and the last serves all larger ones.
@@ -16,12 +16,29 @@ MIN_FP8_BLOCK_M = 64  # A smaller M is bound by reading weights, so x is not qua
 DEQUANTISE_FROM_M = 1024
 
 
+class QuantisedShape(NamedTuple):
+    """A matmul on a quantised weight of [n, k]."""
+
+    format: WeightFormat
+    n: int
+    k: int
+    dtype: torch.dtype  # the model's
+    fp8_inputs: bool  # x may be quantised
+    block_scales: bool  # the scales change along K
+
+
+def shape_of(weight: QuantisedWeight, dtype: torch.dtype, block_scales: bool) -> QuantisedShape:
+    return QuantisedShape(weight.format, weight.n, weight.k, dtype, weight.fp8_inputs, block_scales)
+
+
 class QuantisedTile(NamedTuple):
+    """The tile and launch options of the portable quantised matmul."""
+
     block_m: int
     block_n: int  # rows of the weight
     warps: int
     stages: int
-    fp8_inputs: bool
+    fp8_inputs: bool  # x is quantised first
     max_registers: int | None = None
 
 
@@ -35,27 +52,22 @@ def choose_block_m(m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
 
 @functools.cache
 def choose_tile(
-    weight_format: WeightFormat,
-    fp8_inputs: bool,
-    block_m: int,
-    dtype: torch.dtype,
-    limits: DeviceLimits,
-    quantise_output: bool,
+    shape: QuantisedShape, block_m: int, limits: DeviceLimits, quantise_output: bool
 ) -> QuantisedTile:
     """Choose the tile. One that quantises its output holds a block of gate rows and one of up."""
-    fp8_inputs = fp8_inputs and limits.fp8 and block_m >= MIN_FP8_BLOCK_M
+    fp8_inputs = shape.fp8_inputs and limits.fp8 and block_m >= MIN_FP8_BLOCK_M
     if limits.arch == "interpreter":
         return QuantisedTile(block_m, 1024, 1, 1, fp8_inputs)
-    if dtype == torch.float32:
+    if shape.dtype == torch.float32:
         return QuantisedTile(block_m, 32, 8, 1, False)
     # Hopper's tensor cores take 64 rows of the weight from each four warps.
     block_n, warps = (64, 4) if block_m < 64 else (2 * CHUNK if quantise_output else 128, 8)
-    stage_bytes = block_n * CHUNK * weight_format.bits // 8
+    stage_bytes = block_n * CHUNK * shape.format.bits // 8
     stage_bytes += block_m * CHUNK * (1 if fp8_inputs else 2)
     shared_memory = limits.shared_memory - 16 * 1024
     # Left to itself, ptxas holds these tiles to so few registers that they spill.
     registers = 128 if limits.arch == "sm_100" and block_m == BLOCK_MS[0] else None
-    registers = weight_format.max_registers.get((limits.arch, block_m), registers)
+    registers = shape.format.max_registers.get((limits.arch, block_m), registers)
     stages = max(1, min(4, shared_memory // stage_bytes))
     return QuantisedTile(block_m, block_n, warps, stages, fp8_inputs, registers)
 
