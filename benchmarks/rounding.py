@@ -1,5 +1,6 @@
 """Fused FP8 output quantisation beside a separate kernel: `python -m benchmarks.rounding`."""
 
+from typing import cast
 from unittest import mock
 
 import torch
@@ -11,9 +12,11 @@ from vllm_plugin import ops
 from vllm_plugin.ops.attention.samples import PagedBatch
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.shapes import FP8
@@ -26,6 +29,7 @@ ATTENTION = [
     for name, requests in (("decode 64 x 512", [(1, 512)] * 64), ("prefill 2,048", [(2048, 2048)]))
 ]
 RANK, LATENT_HIDDEN = 512, {16: 2048, 128: 7168}  # by heads: DeepSeek-V2-Lite's and V3's
+GATE = Epilogue(activation="silu", quantise=True)
 Mlp = list[QuantisedWeight]
 
 
@@ -41,11 +45,9 @@ def measure_mlp(name: str, layers: list[Mlp], rows: int) -> Row:
     def fused(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
         # Also where the plugin would not choose it.
         with mock.patch.object(tiles, "fused_quant_tile", return_value=tiles.WIDE[rows > 64]):
-            intermediate = fused_quant.gate_and_quantise(
-                x, mlp[0], None, "silu", InputNorm(norm_weight)
-            )
-        assert intermediate is not None
-        return fused_quant.matmul_prequantised(intermediate, mlp[1])
+            intermediate = matmul(x, mlp[0], GATE, InputNorm(norm_weight))
+        assert not isinstance(intermediate, torch.Tensor)
+        return cast(torch.Tensor, matmul(intermediate, mlp[1]))
 
     def apart(mlp: Mlp, _: torch.Tensor) -> torch.Tensor:
         intermediate = ops.quantised_linear(x, mlp[0], norm_weight=norm_weight, activation="silu")
@@ -66,7 +68,7 @@ def measure_attention(case: Case) -> Row:
         out = empty_quantised(first.q, len(first.q), HIDDEN, group)
         codes = out.by_head(case.heads)
         ops.paged_attention(*layer[0].tensors, **options, out=codes, out_scales=out.scales)
-        return fused_quant.matmul_prequantised(out, layer[1])
+        return cast(torch.Tensor, matmul(out, layer[1]))
 
     def apart(layer: tuple[PagedBatch, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = ops.paged_attention(*layer[0].tensors, **options)
@@ -88,7 +90,7 @@ def measure_latents(heads: int, rows: int) -> Row:
     def fused(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = empty_quantised(latents, rows, k)
         round_latent_values(latents, layer[0], out.codes, out.scales)
-        return fused_quant.matmul_prequantised(out, layer[1])
+        return cast(torch.Tensor, matmul(out, layer[1]))
 
     def apart(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         values = latents.new_empty(rows, heads, CHUNK)

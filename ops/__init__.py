@@ -5,9 +5,9 @@ from vllm_plugin.ops.activation.kernels import gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention.cache import write_kv_cache
 from vllm_plugin.ops.attention.paged import paged_attention
 from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
-from vllm_plugin.ops.matmul.linear import linear
-from vllm_plugin.ops.matmul.quantised.linear import quantised_experts, quantised_linear
+from vllm_plugin.ops.matmul.linear import linear, quantised_linear
 from vllm_plugin.ops.moe.fused import fused_experts
+from vllm_plugin.ops.moe.quantised import quantised_experts
 from vllm_plugin.ops.moe.routing import route_experts
 from vllm_plugin.ops.norm.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_into
 from vllm_plugin.ops.rotary.kernels import norm_rotate_and_cache, rotary_embedding

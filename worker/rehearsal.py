@@ -25,9 +25,11 @@ from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, count_groups
 from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.shapes import FP8, ROW_CLASSES, doublings
@@ -163,14 +165,15 @@ def _products(config: VllmConfig, family: Family) -> None:
             add_to = _meta(dtype, rows, columns) if name in adds else None
             if activation and _prefers_block_scales(config, name.replace("gate_up", "down"), rows):
                 fused = InputNorm(gain, offset=offset)
-                if fused_quant.gate_and_quantise(x, weight, bias, activation, fused) is not None:
+                epilogue = Epilogue(bias, activation, quantise=True)
+                if not torch.is_tensor(matmul(x, weight, epilogue, fused)):
                     groups[name.replace("gate_up", "down"), rows] = CHUNK
                     continue
             if name == "o_proj":
                 groups[name, rows] = _attention_group(config, family, rows)
             if group := groups.get((name, rows)):
                 x_rounded = empty_quantised(x, rows, depth, group)
-                fused_quant.matmul_prequantised(x_rounded, weight, bias, add_to)
+                matmul(x_rounded, weight, Epilogue(bias, residual=add_to))
             else:
                 options = {"norm_weight": gain, "norm_offset": offset, "activation": activation}
                 product(x, weight, bias, **options, add_to=add_to)

@@ -9,12 +9,11 @@ import triton.language as tl
 from vllm_plugin.ops.activation.kernels import activate
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, count_groups
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
-NO_NORM = InputNorm()
 _MAX_BLOCK_M = 256
 
 

@@ -4,11 +4,28 @@ Accumulators are fp32 [BLOCK_N, BLOCK_M]. Under a gated activation, a kernel eit
 gate and one for the up projection, or one whose rows alternate between them in runs of RUN.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import activate, sigmoid
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
+
+
+class Epilogue(NamedTuple):
+    """What a matmul does to its result, in this order."""
+
+    bias: torch.Tensor | None = None
+    activation: str | None = None  # gated: activation(first half) * second half
+    residual: torch.Tensor | None = None  # It is added to in place, and must not overlap x.
+    # Quantise a gated result to FP8 in blocks, wherever that beats a separate kernel.
+    quantise: bool = False
+    fp32: bool = False  # Leave the result unrounded. Only for a plain weight, and alone.
+
+
+NO_EPILOGUE = Epilogue()
 
 
 @triton.jit

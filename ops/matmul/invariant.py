@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vllm_plugin.ops.matmul.epilogue import add_bias, add_residual, gated_activation
+from vllm_plugin.ops.matmul.epilogue import (
+    NO_EPILOGUE,
+    Epilogue,
+    add_bias,
+    add_residual,
+    gated_activation,
+)
 from vllm_plugin.ops.pdl import follow_previous_kernel
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ProductShape, ceil_div
@@ -85,15 +91,14 @@ def launch_invariant(
     runtime: Runtime,
     x: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    activation: str | None,
-    add: bool,
+    epilogue: Epilogue,
     out: torch.Tensor,
 ) -> None:
-    """Launch the batch-invariant matmul, which writes `out` or, with `add`, adds to it."""
+    """Launch the batch-invariant matmul, which writes `out`. A residual must be `out` itself."""
     (m, n), k = out.shape, x.shape[1]
     if not out.numel():
         return
+    bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
     shape = ProductShape(weight.shape[0], k, x.dtype, gated=activation is not None)
     tile = runtime.tiles.invariant_product(shape, m, runtime.limits)
     sources = x, weight
@@ -118,6 +123,6 @@ def tiles_agree(runtime: Runtime, dtype: torch.dtype, device: torch.device) -> b
     firsts = []
     for m in 16, 128, 256, 512, 1024:
         out = x.new_empty((m, n), dtype=torch.float32)
-        launch_invariant(runtime, x[:m], weight, None, None, False, out)
+        launch_invariant(runtime, x[:m], weight, NO_EPILOGUE, out)
         firsts.append(out[:16])
     return all(torch.equal(firsts[0], other) for other in firsts[1:])

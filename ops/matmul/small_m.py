@@ -5,11 +5,16 @@ divisor is the same along a row of x, so it is applied to the accumulator, and x
 a gated activation, a program's weight rows alternate between gate and up.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.epilogue import add_residual, bias_and_gate, weight_rows
+from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate, weight_rows
+from vllm_plugin.ops.matmul.input_norm import InputNorm
+from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.ops.shapes import ceil_div
 
 
 @triton.jit
@@ -130,3 +135,35 @@ def small_m_kernel(
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     out_ptrs, mask = _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N)
     tl.store(out_ptrs, add_residual(acc, out_ptrs, mask, ADD), mask)
+
+
+def launch_small_m(
+    runtime: Runtime,
+    tile: ProductTile,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    epilogue: Epilogue,
+    norm: InputNorm,
+    out: torch.Tensor,
+    settled: bool,
+) -> None:
+    """Launch the GEMV kernel or the small-M kernel, whichever the tile is for."""
+    bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
+    k, size = x.shape[1], x.element_size()
+    grid = (ceil_div(weight.shape[0], tile.columns),)
+    shared = (x, weight, bias, norm.weight, out, out.shape[1], k, weight.stride(0), norm.eps)
+    options = {
+        "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
+        "EVEN_K": k % tile.depth == 0, "BLOCK_N": tile.columns, "BLOCK_K": tile.depth,
+        "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
+    }  # fmt: skip
+    if tile.rows == 1:
+        gemv_kernel[grid](*shared, SETTLED=settled, **options)
+        return
+    aligned = not (weight.data_ptr() | weight.stride(0) * size) % 16
+    prefetch_bytes = min(tile.prefetch, k) * size // 16 * 16 if aligned else 0
+    small_m_kernel[grid](
+        *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
+        BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns),
+        **options,
+    )  # fmt: skip

@@ -1,14 +1,21 @@
-"""The launches of quantised experts, whose input may be quantised already."""
+"""`quantised_experts`, and its launches, whose input may be quantised already."""
 
 import torch
 
+from vllm_plugin.ops.activation.kernels import ACTIVATIONS
+from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import can_prequantise, pays_in_portable_kernel
+from vllm_plugin.ops.matmul.input_norm import NO_NORM
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M
-from vllm_plugin.ops.moe.fused import combine_experts, sort_by_expert
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.moe.fused import check_topk, combine_experts, sort_by_expert
+from vllm_plugin.ops.runtime import replaceable, runtime_for
+from vllm_plugin.ops.shapes import FLOAT_DTYPES
+
+EXPERT_ACTIVATIONS = (*ACTIVATIONS, "swigluoai")
 
 
 def _tokens_per_expert(num_ids: int, ids: int) -> float:
@@ -59,8 +66,45 @@ def launch_quantised_experts(
     if gated is None:
         gated = results.new_empty((num_ids, intermediate))
     w13_bias, w2_bias = (bias if bias is None else bias.contiguous() for bias in biases)
-    launch_matmul(runtime, tiling, x, w13, w13_bias, activation, gated)
-    launch_matmul(runtime, tiling, gated, w2, w2_bias, None, results)
+    launch_matmul(runtime, tiling, x, w13, Epilogue(w13_bias, activation), NO_NORM, gated)
+    launch_matmul(runtime, tiling, gated, w2, Epilogue(w2_bias), NO_NORM, results)
     out = results.new_empty((len(x), hidden)) if add_to is None else add_to
     combine_experts(runtime, results, routing, ranges, topk_weights, out, add_to is not None)
     return out
+
+
+@replaceable
+def quantised_experts(
+    x: torch.Tensor,
+    w13: QuantisedWeight,
+    w2: QuantisedWeight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    activation: str = "silu",
+    expert_map: torch.Tensor | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Compute `fused_experts` for quantised weights, which may have biases of [experts, N].
+
+    "swigluoai" is gpt-oss's activation: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u
+    between -7 and 7.
+    """
+    device, dtypes = x.device, (x.dtype,)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    hidden = x.shape[1]
+    w2.check("w2", (None, hidden, None), x)
+    experts, intermediate = len(w2.codes), w2.k
+    w13.check("w13", (experts, 2 * intermediate, hidden), x)
+    for name, bias, size in ("w13_bias", w13_bias, 2 * intermediate), ("w2_bias", w2_bias, hidden):
+        if bias is not None:
+            check_tensor(name, bias, (experts, size), dtypes, device)
+    check_topk(x, topk_weights, topk_ids, activation, EXPERT_ACTIVATIONS, expert_map, add_to)
+    if not (topk_ids.numel() and experts and (expert_map is None or len(expert_map))):
+        return x.new_zeros(x.shape) if add_to is None else add_to
+    return launch_quantised_experts(
+        x, w13, w2, topk_weights, topk_ids,
+        activation=activation, expert_map=expert_map, add_to=add_to, biases=(w13_bias, w2_bias),
+    )  # fmt: skip

@@ -18,7 +18,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import runtime
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
 from vllm_plugin.ops.matmul.activation_quant import round_inputs
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.shapes import FP8

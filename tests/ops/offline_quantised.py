@@ -13,7 +13,9 @@ from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin import ops
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS
 from vllm_plugin.ops.matmul.samples import make_weight
 
@@ -37,8 +39,8 @@ def fused_quantisation(name, rows, group=128):
     sizes = (24_576, 4096), (4096, 12_288)
     up, down = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
     if fused_quant.prefers_block_scales(down, x):
-        fused_quant.gate_and_quantise(x, up, None, "silu", InputNorm(x[0]))
-        fused_quant.matmul_prequantised(empty_quantised(x, rows, down.k, group), down, add_to=x)
+        matmul(x, up, Epilogue(activation="silu", quantise=True), InputNorm(x[0]))
+        matmul(empty_quantised(x, rows, down.k, group), down, Epilogue(residual=x))
 
 
 def experts(name, tokens):

@@ -13,10 +13,13 @@ from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import share_blocks
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.fp8 import quantise_to_fp8
 from vllm_plugin.ops.matmul.hopper import tiles
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.quantised import launch as portable
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.moe.quantised import experts_take_quantised, launch_quantised_experts
 from vllm_plugin.ops.samples import assert_product_close, assert_rounded
@@ -30,7 +33,7 @@ pytestmark = needs_fp8
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.delattr(fused_quant, "launch_matmul")
+    monkeypatch.delattr(portable, "launch_matmul")
 
 
 def assert_rounded_to_fp8(codes, scales, expected, slack):
@@ -48,7 +51,7 @@ def check_gate(name, rows, n, k, dtype=BF16):
     weight, values = make_weight(name, (2 * n, k), dtype, DEVICE)
     x, norm = randn(rows, k, dtype=dtype), InputNorm(randn(k, dtype=dtype), 0.1, 1.0)
     bias = randn(2 * n, dtype=dtype)
-    out = fused_quant.gate_and_quantise(x, weight, bias, "silu", norm)
+    out = matmul(x, weight, Epilogue(bias, "silu", quantise=True), norm)
     x = values_of(round_inputs(x, weight.group, norm))
     expected = reference.linear(x, values, bias, activation="silu")
     assert_rounded_to_fp8(out.codes[:rows], out.scales, expected, slack=2**-7)
@@ -62,7 +65,7 @@ def check_projection(name, rows, n, k, group=128):
     bias, residual = randn(n), randn(rows, n)
     expected = reference.linear(values_of(x), values, bias, add_to=residual)
     assert_product_close(
-        fused_quant.matmul_prequantised(x, weight, bias, residual), expected, gated=False
+        matmul(x, weight, Epilogue(bias, residual=residual)), expected, gated=False
     )
     assert not weight.semaphores.any()
 
@@ -116,8 +119,8 @@ def test_experts_quantise_between_their_matmuls():
         out = ops.quantised_experts(
             x, w13, w2, topk_weights, torch.ones_like(topk_weights, dtype=torch.int32)
         )
-        intermediate = fused_quant.gate_and_quantise(x, up, None, "silu", InputNorm())
-        expected = fused_quant.matmul_prequantised(intermediate, down).double() * topk_weights
+        intermediate = matmul(x, up, Epilogue(activation="silu", quantise=True))
+        expected = matmul(intermediate, down).double() * topk_weights
     assert_product_close(out, expected, gated=False)
 
 
@@ -153,7 +156,7 @@ def test_quantising_ahead_changes_no_bit_of_a_gate_or_of_experts(name):
             quantised_x, w13, w2, topk_weights, ids, activation="silu", **options
         )
         assert torch.equal(out, ops.quantised_experts(x, w13, w2, topk_weights, ids))
-        out = fused_quant.matmul_prequantised(quantised_x, gate, activation="silu")
+        out = matmul(quantised_x, gate, Epilogue(activation="silu"))
         assert torch.equal(out, ops.quantised_linear(x, gate, activation="silu"))
 
 

@@ -13,7 +13,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.matmul.activation_quant import round_inputs
 from vllm_plugin.ops.matmul.formats import bits, fp8
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
 from vllm_plugin.ops.quantised import weights

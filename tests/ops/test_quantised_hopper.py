@@ -8,10 +8,11 @@ from tests.ops.test_quantised import BF16, FP16, OWN, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
+from vllm_plugin.ops.matmul import dispatch
 from vllm_plugin.ops.matmul.activation_quant import round_inputs
 from vllm_plugin.ops.matmul.hopper import tiles
-from vllm_plugin.ops.matmul.linear import InputNorm
-from vllm_plugin.ops.matmul.quantised import linear
+from vllm_plugin.ops.matmul.input_norm import InputNorm
+from vllm_plugin.ops.matmul.quantised import launch as portable
 from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import assert_product_close
@@ -29,8 +30,8 @@ TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.delattr(linear, "launch_matmul")
-    monkeypatch.delattr(linear, "dequantise_weight")
+    monkeypatch.delattr(portable, "launch_matmul")
+    monkeypatch.delattr(dispatch, "dequantise_weight")
 
 
 def check(x, weight, values, norm_weight=None, **options):

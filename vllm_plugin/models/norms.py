@@ -5,8 +5,9 @@ from torch import nn
 
 from vllm_plugin import ops
 from vllm_plugin.models.description import Family
+from vllm_plugin.ops.checks import checked_eps
 from vllm_plugin.ops.matmul.activation_quant import RoundedRows, round_inputs
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 
 
 class Norm(nn.Module):
@@ -25,7 +26,7 @@ class Norm(nn.Module):
 
     def fused(self) -> InputNorm:
         """As the kernel after it takes it, without the bias."""
-        return InputNorm(self.weight, self.eps, self.offset)
+        return InputNorm(self.weight, checked_eps(self.eps), self.offset)
 
     def rounding(
         self, x: torch.Tensor, group: int, unquantised: torch.Tensor | None = None

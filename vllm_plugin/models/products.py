@@ -5,7 +5,7 @@ code instead.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -19,7 +19,10 @@ from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import NO_NORM, Activations, RoundedRows
+from vllm_plugin.ops.matmul.activation_quant import Activations, RoundedRows
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
+from vllm_plugin.ops.matmul.input_norm import NO_NORM
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> Callable[..., dict[str, Any]]:
@@ -36,7 +39,8 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _product(layer: Any, x: Activations, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
     if isinstance(x, RoundedRows):
-        return fused_quant.matmul_prequantised(x, layer.quantised, bias, **fused)
+        epilogue = Epilogue(bias, fused.get("activation"), fused.get("add_to"))
+        return cast(torch.Tensor, matmul(x, layer.quantised, epilogue))
     if type(layer.quant_method) is UnquantizedLinearMethod:
         return ops.linear(x, layer.weight, bias, settled_weight=True, **fused)
     return ops.quantised_linear(x, layer.quantised, bias, **fused)
@@ -81,9 +85,7 @@ def norm_and_gate(
     can_fuse = _quantised(layer) and (norm is None or norm.bias is None)
     if can_fuse and prefers_block_scales(following, x):
         fused = NO_NORM if norm is None else norm.fused()
-        rounded = fused_quant.gate_and_quantise(x, layer.quantised, layer.bias, activation, fused)
-        if rounded is not None:
-            return rounded
+        return matmul(x, layer.quantised, Epilogue(layer.bias, activation, quantise=True), fused)
     return norm_and_project(norm, layer, x, activation)
 
 

@@ -8,17 +8,16 @@ import torch
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
 from vllm_plugin.ops.matmul.activation_quant import (
-    NO_NORM,
     Activations,
     RoundedRows,
     output_tensors,
     round_inputs,
 )
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import shape_of
-from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -37,12 +36,6 @@ class Layer(NamedTuple):
     x_scale_chunks: int = 0  # the activations' `chunks_per_scale`
 
 
-def _normed(x: torch.Tensor, norm: InputNorm) -> torch.Tensor:
-    if norm.weight is None:
-        return x
-    return rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset)
-
-
 def _launch_small_m(
     runtime: Runtime,
     layer: Layer,
@@ -57,7 +50,7 @@ def _launch_small_m(
     shape = shape_of(weight, x.dtype, weight.group > 0)
     tile = runtime.tiles.hopper_small_m(shape, len(x), runtime.limits)
     if not tile.staged:
-        x, norm = _normed(x, norm), NO_NORM
+        x, norm = norm.apply(x), NO_NORM
     quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n),)](
         x, weight.codes, weight.scales, weight.zeros, bias, norm.weight, out,
         len(x), x.stride(0), out.stride(0), norm.eps, norm.offset, layer, tile,
@@ -99,7 +92,7 @@ def _launch_persistent(
     if isinstance(x, RoundedRows):
         aux, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.block_k
     else:
-        x, aux, codes, words = _normed(x, norm), weight.zeros, weight.codes, CHUNK // 4
+        x, aux, codes, words = norm.apply(x), weight.zeros, weight.codes, CHUNK // 4
     size, stride = x.element_size(), codes.shape[1]
     x_desc = TensorDescriptor.from_tensor(
         x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
@@ -137,7 +130,7 @@ def supports(
     if not weight.format.on_hopper or x.dtype.itemsize != 2 or not triton_is_supported():
         return False
     if is_small:
-        return weight.k % CHUNK == 0
+        return weight.k % CHUNK == 0 and not isinstance(x, RoundedRows)
     if weight.n % 16:
         return False
     if not weight.format.e4m3 and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
@@ -150,13 +143,12 @@ def launch_matmul(
     runtime: Runtime,
     x: Activations,
     weight: QuantisedWeight,
-    bias: torch.Tensor | None,
-    activation: str | None,
-    out: Activations,
-    add: bool,
+    epilogue: Epilogue,
     norm: InputNorm,
+    out: Activations,
 ) -> None:
     """Launch the Gluon kernel for a matmul that `supports` has accepted."""
+    bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     is_small, n = len(x) <= tiles.SMALL_M, weight.n // (1 if activation is None else 2)
     if weight.format.e4m3 and not (is_small or isinstance(x, RoundedRows)):

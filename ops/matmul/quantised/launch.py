@@ -5,15 +5,15 @@ from typing import NamedTuple
 import torch
 
 from vllm_plugin.ops.matmul.activation_quant import (
-    NO_NORM,
     Activations,
     RoundedRows,
     output_tensors,
     round_inputs,
 )
+from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
-from vllm_plugin.ops.matmul.linear import InputNorm
+from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.kernel import quantised_matmul_kernel
 from vllm_plugin.ops.matmul.quantised.tiles import (
     BLOCK_MS,
@@ -21,7 +21,6 @@ from vllm_plugin.ops.matmul.quantised.tiles import (
     count_splits,
     shape_of,
 )
-from vllm_plugin.ops.norm.kernels import rms_norm
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -44,13 +43,11 @@ def launch_matmul(
     tiling: RowTiling,
     x: Activations,
     weight: QuantisedWeight,
-    bias: torch.Tensor | None,
-    activation: str | None,
+    epilogue: Epilogue,
+    norm: InputNorm,
     out: Activations,
-    add: bool = False,
-    norm: InputNorm = NO_NORM,
 ) -> None:
-    """Launch the portable kernel, which writes `out` or, with `add`, adds to it."""
+    """Launch the portable kernel, which writes `out`. A residual must be `out` itself."""
     limits, codes, x_scales, x_scale_chunks = runtime.limits, weight.codes, None, 0
     m, (out, out_scales) = len(x), output_tensors(out)
     shape, quantise = shape_of(weight, x.dtype, weight.group > 0), out_scales is not None
@@ -62,7 +59,7 @@ def launch_matmul(
         x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
     elif norm.weight is not None and (tiling.block_m > BLOCK_MS[0] or x.dtype == torch.float16):
         # Every program would repeat it, and before its division it could overflow fp16.
-        x, norm = rms_norm(x, norm.weight, norm.eps, weight_offset=norm.offset), NO_NORM
+        x, norm = norm.apply(x), NO_NORM
 
     dense = all(entry is None for entry in tiling.lists)
     group_m = choose_group_m(tiling.tiles) if dense else 1
@@ -74,13 +71,14 @@ def launch_matmul(
     scratch = programs * splits * (tile.block_n + 1) * tile.block_m if splits > 1 else 1
     limit = {} if tile.max_registers is None else {"maxnreg": tile.max_registers}
     quantised_matmul_kernel[(programs, splits)](
-        x, x_scales, codes, weight.scales, weight.zeros, bias, norm.weight, out, out_scales,
-        *tiling.lists, out.new_empty(scratch, dtype=torch.float32), weight.semaphores,
+        x, x_scales, codes, weight.scales, weight.zeros, epilogue.bias, norm.weight,
+        out, out_scales, *tiling.lists,
+        out.new_empty(scratch, dtype=torch.float32), weight.semaphores,
         m, group_m, x.stride(0), out.stride(0), norm.eps,
         FORMAT=weight.format, N=out.shape[1], K=weight.k, ROW_WORDS=codes.shape[-1],
         GROUP=weight.group, GROUPS=weight.scales.shape[-1], SCALE_ROWS=weight.scale_rows,
         X_SCALE_CHUNKS=x_scale_chunks, IDS=tiling.ids, EXPERTS=tiling.experts, TOP_K=tiling.top_k,
-        NORM_OFFSET=norm.offset, ACTIVATION=activation, ADD=add,
+        NORM_OFFSET=norm.offset, ACTIVATION=epilogue.activation, ADD=epilogue.residual is not None,
         BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         PREFETCH=_PREFETCH_CHUNKS if dense and tile.warps == 4 else 0,
         PACKED_PTX=has_packed_ptx(limits),
