@@ -73,7 +73,9 @@ def invariant_matmul_kernel(
     weight_row = tl.minimum(offs_n, N - 1)
     acc = add_bias(acc, bias_ptr, weight_row)
     if ACTIVATION is not None:
-        acc = gated_activation(acc, add_bias(up, bias_ptr, N + weight_row), ACTIVATION)
+        if bias_ptr is not None:
+            up = add_bias(up, bias_ptr + N, weight_row)
+        acc = gated_activation(acc, up, ACTIVATION)
     out_ptrs = out_ptr + offs_m * out_stride + offs_n
     mask = (offs_n < N) & (offs_m < M)
     tl.store(out_ptrs, add_residual(acc, out_ptrs, mask, ADD), mask)

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate, weight_rows
+from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
@@ -19,7 +19,13 @@ from vllm_plugin.ops.shapes import ceil_div
 
 @triton.jit
 def _weight_rows(index, N, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr):
-    return weight_rows(tl.program_id(0) * BLOCK_N + index, N, ACTIVATION, 1).to(tl.int64)
+    """Map a tile's indices as `weight_rows` does with a RUN of 1, in one register less."""
+    row = tl.program_id(0) * BLOCK_N + index
+    if ACTIVATION is None:
+        row = tl.minimum(row, N - 1)
+    else:
+        row = tl.minimum(row // 2, N - 1) + index % 2 * N
+    return row.to(tl.int64)
 
 
 @triton.jit

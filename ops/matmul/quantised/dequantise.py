@@ -28,11 +28,12 @@ def _dequantise_weight_kernel(
     follow_previous_kernel(DEPENDENT)
 
     words = tl.load(codes_ptr + row * STRIDE + word, word < STRIDE, other=0)
+    if FORMAT.scales_accumulator:
+        scale = tl.load(scales_ptr + scale_row + tl.minimum(chunk, GROUPS - 1))
     values = FORMAT.dequantise(
         words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, GROUP, GROUPS, PACKED_PTX
     )
     if FORMAT.scales_accumulator:
-        scale = tl.load(scales_ptr + scale_row + tl.minimum(chunk, GROUPS - 1))
         values = values.to(tl.float32) * scale
     tl.store(out_ptr + row * K + offs_k, values, (offs_n < N) & (offs_k < K))
 
