@@ -110,6 +110,14 @@ def test_hoppers_gate_quantises_only_for_a_weight_in_blocks(rows):
     assert tiles.fused_quant_tile(False, *sizes) is None
 
 
+@pytest.mark.parametrize(("m", "n"), [(3, 256), (70, 144)])
+def test_a_matmul_that_cannot_quantise_its_output_returns_it_plain(m, n):
+    weight, x = make_weight(BLOCKS, (n, 128), BF16, DEVICE)[0], randn(m, 128)
+    with chip(fp8=True):
+        out = matmul(x, weight, Epilogue(activation="silu", quantise=True))
+        assert torch.equal(out, ops.quantised_linear(x, weight, activation="silu"))
+
+
 def test_experts_quantise_between_their_matmuls():
     x, topk_weights = randn(70, 160), torch.rand(70, 1, device=DEVICE)
     sizes = (2, 512, 160), (2, 160, 256)

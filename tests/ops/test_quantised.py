@@ -16,6 +16,7 @@ from vllm_plugin.ops.matmul.formats import bits, fp8
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
+from vllm_plugin.ops.policies import WrappedTiles
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import (
     assert_experts_close,
@@ -24,6 +25,7 @@ from vllm_plugin.ops.samples import (
     make_experts,
 )
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
+from vllm_plugin.ops.tiles import QuantisedTile, TilePolicy
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CASES = [(name, dtype) for name in SAMPLES for dtype in SAMPLES[name].dtypes]
@@ -82,6 +84,26 @@ def test_split_k_gives_the_same_bits_each_time(name):
         )
     assert torch.equal(first, second)
     assert not weight.semaphores.any()
+
+
+def test_the_tile_comes_from_the_policy_through_its_wrappers():
+    asked = []
+
+    class Narrow(TilePolicy):
+        def quantised(self, shape, block_m, limits, *, quantise_output):
+            asked.append((shape.format, shape.n, shape.k, block_m))
+            return QuantisedTile(block_m, 32, warps=4, stages=1, fp8_inputs=False)
+
+    weight, values = make_weight("MXFP4", (80, 64), BF16, DEVICE)
+    with runtime.using(replace(OWN, tiles=WrappedTiles(Narrow()))):
+        check_linear(randn(9, 64), weight, values)
+    assert asked == [("mxfp4", 80, 64, 16)]
+
+
+def test_a_dequantised_weight_goes_to_a_targets_own_linear():
+    weight, _ = make_weight("MXFP4", (16, 32), BF16, DEVICE)
+    with runtime.using(replace(OWN, kernels={"linear": lambda x, values, *_, **__: values})):
+        assert ops.quantised_linear(randn(1024, 32), weight).shape == (16, 32)
 
 
 def test_more_than_one_group_of_rows():

@@ -1,0 +1,46 @@
+"""Prints how Triton's cache and the precompiler tell weight formats apart."""
+
+import json
+
+import torch
+import triton
+
+from tests.ops.offline_compiler import compiling_for, meta
+from vllm_plugin.ops.matmul.formats.registry import FORMATS
+from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
+from vllm_plugin.ops.matmul.samples import make_weight
+from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.runtime import runtime_for
+
+
+def launch(weight_format):
+    x = meta(1, dtype=torch.bfloat16)
+    weight, _ = make_weight(next(iter(weight_format.samples)), (32, 128), x.dtype, "meta")
+    dequantise_weight(runtime_for("x", x), weight, x)
+
+
+def report():
+    hooked = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: hooked.append(event["key"])
+    with compiling_for("sm_90") as kernels:
+        for weight_format in FORMATS:
+            launch(weight_format)
+        with noting_launches(runtime_for("x", meta(1))) as launches:
+            for weight_format in 2 * FORMATS:
+                launch(weight_format)
+    variants = list(Precompilation(launches, torch.device("meta")))
+    before = [kernel.src.hash() for kernel in kernels]
+    global_names = [name for each in FORMATS for name, _ in each.dequantise.used_global_vals]
+    for weight_format in FORMATS:
+        weight_format.dequantise._unsafe_update_src(weight_format.dequantise.src + "\n# edited")
+    return {
+        "hooked": len(hooked),
+        "variants": len(variants),
+        "globals": global_names,
+        "keys": before,
+        "keys after an edit": [kernel.src.hash() for kernel in kernels],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(report()))
