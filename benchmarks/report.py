@@ -18,7 +18,7 @@ from benchmarks.step_profile import StepProfile
 
 ROOT = Path(__file__).parent.parent
 PUBLISHED = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+PAGES = (ROOT / "README.md", *sorted((ROOT / "docs").glob("*benchmarks.md")))
 
 
 @dataclass(frozen=True)

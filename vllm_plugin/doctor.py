@@ -5,7 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 from vllm_plugin import __version__
-from vllm_plugin.compat.releases import SUPPORTED, check_release, contract_findings
+from vllm_plugin.compat.releases import SUPPORTED
+from vllm_plugin.compat.untested import check_release, contract_findings
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.targets import toolchain
 from vllm_plugin.targets.folders import write_problem

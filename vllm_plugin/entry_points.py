@@ -4,15 +4,9 @@ vLLM logs an exception from `platform` and carries on without the plugin, so thi
 nothing that could fail, and `platform` turns every failure into a platform that refuses to start.
 """
 
-import os
-
-TARGET_VARIABLE = "VLLM_TRITON_TARGET"
+from vllm_plugin.variables import requested_target
 
 failure: Exception | None = None
-
-
-def requested_target() -> str:
-    return os.environ.get(TARGET_VARIABLE, "").strip() or "auto"
 
 
 def platform() -> str | None:
@@ -21,7 +15,7 @@ def platform() -> str | None:
     if requested_target() == "off":
         return None
     try:
-        from vllm_plugin.compat.releases import check_release
+        from vllm_plugin.compat.untested import check_release
         from vllm_plugin.targets.selection import active_target
 
         check_release()
@@ -40,4 +34,4 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ == "vllm_plugin.platform":
-        current_platform.register_with_host()
+        current_platform.register_with_vllm()

@@ -11,13 +11,13 @@ import torch
 from vllm import envs
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
-from vllm_plugin.compat import config as host_config
-from vllm_plugin.compat.releases import check_release
-from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
+from vllm_plugin.compat import config as compat_config
+from vllm_plugin.compat.untested import check_release
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
 from vllm_plugin.targets import Device
 from vllm_plugin.targets.selection import Target, active_target
+from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -36,7 +36,7 @@ _NCCL_NEVER_RUN = (
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
 envs.environment_variables[TARGET_VARIABLE] = requested_target
-host_config.ask_for_breakable_graphs()
+compat_config.ask_for_breakable_graphs()
 
 
 class TritonPlatform(Platform):
@@ -94,7 +94,7 @@ class TritonPlatform(Platform):
 
     @staticmethod
     @functools.cache
-    def register_with_host() -> None:
+    def register_with_vllm() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         from vllm_plugin.compat.patches import CONFIG_PATCHES, apply_patches
@@ -110,9 +110,9 @@ class TritonPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_plugin.refusals import refuse_unsupported
 
-        host_config.limit_default_length(vllm_config)
+        compat_config.limit_default_length(vllm_config)
         refuse_unsupported(vllm_config)
-        host_config.run_without_torch_compile(vllm_config)
+        compat_config.run_without_torch_compile(vllm_config)
         if vllm_config.quant_config is not None:
             from vllm_plugin.layers.quantised.configs import adopt_quantisation
 
@@ -123,7 +123,7 @@ class TritonPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = cls.worker_cls
         vllm_config.kernel_config.enable_flashinfer_autotune = False
-        host_config.keep_images_in_one_chunk(vllm_config)
+        compat_config.keep_images_in_one_chunk(vllm_config)
         if vllm_config.model_config is not None:
             for warning in filter(None, (check_release(), cls.target().hardware.warning)):
                 logger.warning_once(warning)
@@ -223,7 +223,7 @@ class GpuPlatform(TritonPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         super().check_and_update_config(vllm_config)
-        host_config.size_cache_from_measured_memory(vllm_config)
+        compat_config.size_cache_from_measured_memory(vllm_config)
         if vllm_config.parallel_config.world_size_across_dp > 1:
             logger.warning_once(_NCCL_NEVER_RUN)
 
@@ -256,17 +256,17 @@ class GpuPlatform(TritonPlatform):
         return True
 
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
-        return host_config.graph_defaults(vllm_config)
+        return compat_config.graph_defaults(vllm_config)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        return host_config.graph_sizes(max_requests)
+        return compat_config.graph_sizes(max_requests)
 
     @classmethod
     def get_prefill_cudagraph_capture_grid(
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:
-        return host_config.graph_sizes(max_tokens, every_small_one=dense_head)
+        return compat_config.graph_sizes(max_tokens, every_small_one=dense_head)
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:

@@ -11,7 +11,6 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.layer import LatentAttentionImpl
 from vllm_plugin.compat import optimisations
-from vllm_plugin.compat.releases import turned_off
 from vllm_plugin.compat.runner import (
     forget_image_features,
     full_graph_sizes,
@@ -20,6 +19,7 @@ from vllm_plugin.compat.runner import (
     reads_blocks_past_the_length,
     warm_up_one_graph_only,
 )
+from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM

@@ -10,7 +10,7 @@ from tests.e2e.server import serve
 from tests.e2e.test_speculation import LOOKUP, drafting
 from tests.support import run_python, with_path
 from tests.upstream.copies import add_statement, copy_vllm, rewrite
-from vllm_plugin.compat import optimisations, releases
+from vllm_plugin.compat import optimisations, releases, untested
 from vllm_plugin.errors import UnsupportedError
 
 UNTESTED = f"{Version(metadata.version('vllm')).base_version}.1"
@@ -21,17 +21,18 @@ START = "from vllm.platforms import current_platform; current_platform.pre_regis
 @pytest.fixture
 def installed(monkeypatch):
     def check(version):
-        monkeypatch.setattr(releases, "version", lambda name: version)
-        return releases.check_release.__wrapped__()
+        for module in releases, untested:
+            monkeypatch.setattr(module, "version", lambda name: version)
+        return untested.check_release.__wrapped__()
 
     return check
 
 
 @pytest.mark.parametrize("version", [*releases.SUPPORTED, f"{releases.SUPPORTED[-1]}+cu130"])
 def test_a_tested_release_is_not_examined_and_draws_no_warning(installed, monkeypatch, version):
-    monkeypatch.delattr(releases, "contract_findings")
+    monkeypatch.delattr(untested, "contract_findings")
     assert installed(version) is None
-    assert releases.turned_off() == set()
+    assert untested.turned_off() == set()
 
 
 def test_an_older_release_is_refused(installed):
@@ -43,7 +44,7 @@ def test_an_older_release_is_refused(installed):
 
 def test_a_newer_release_that_keeps_the_contract_draws_a_warning_and_loses_nothing(installed):
     assert "has not been tested with vLLM 0.99.0" in installed("0.99.0")
-    assert releases.turned_off() == set()
+    assert untested.turned_off() == set()
 
 
 def test_a_newer_release_that_breaks_the_contract_stops_with_the_list(tmp_path):

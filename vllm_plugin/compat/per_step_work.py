@@ -7,8 +7,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_plugin.compat import optimisations
-from vllm_plugin.compat.releases import turned_off
 from vllm_plugin.compat.runner import metadata_builders
+from vllm_plugin.compat.untested import turned_off
 
 
 class Work(NamedTuple):

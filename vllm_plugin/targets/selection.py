@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from vllm_plugin.entry_points import TARGET_VARIABLE, requested_target
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.targets import hooks
 from vllm_plugin.targets.hooks import Hardware
+from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 
 if TYPE_CHECKING:
     import torch
