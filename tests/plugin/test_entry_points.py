@@ -33,7 +33,7 @@ vllm.plugins.load_general_plugins()
 print(sorted(name for name in sys.modules if name.startswith("vllm_plugin")))
 print({{"TRITON_INTERPRET", "VLLM_USE_BREAKABLE_CUDAGRAPH"}} & set(os.environ))"""
     lines = run_python("-c", script, VLLM_TRITON_TARGET="off").stdout.splitlines()
-    modules = "['vllm_plugin', 'vllm_plugin.entry_points']"
+    modules = "['vllm_plugin', 'vllm_plugin.entry_points', 'vllm_plugin.variables']"
     assert lines[-3:] == ["UnspecifiedPlatform", modules, "set()"]
 
 
