@@ -91,7 +91,7 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
 
 
 class ImageAttentionImpl(PagedAttentionImpl):
-    rounds_output = False
+    quantises_output = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -14,7 +14,7 @@ from vllm_plugin.ops.attention.upcast import UPCAST_BUFFER_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
-    rounds_output = True  # `forward` takes an FP8 `output`, and its scales
+    quantises_output = True  # `forward` takes an FP8 `output`, and its scales
 
     def __init__(
         self,

@@ -53,7 +53,7 @@ def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.Attention
         max_seq_len=batch.max_seq_len,
         causal=batch.causal,
         workspace=workspace,
-        block_table=batch.block_table if batch.shares_prefixes else None,
+        block_table=batch.block_table if batch.cascade else None,
     )
 
 
@@ -73,7 +73,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.warming_up = False  # While set, a dummy step compiles every kernel.
-        self.prefixes_pay = False  # The runner sets it before each step.
+        self.cascade_enabled = False  # The runner sets it before each step.
         layers = vllm_config.compilation_config.static_forward_context
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
@@ -83,7 +83,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         return make_workspace(self.vllm_config, shape, self.device, self.kv_cache_spec)
 
     @property
-    def sharing_heads(self) -> int:
+    def cascade_kv_heads(self) -> int:
         """The KV heads of a layer that can use cascade attention, or 0."""
         return max((each.shape.kv_heads for each in self._workspaces if each.cascade), default=0)
 
@@ -95,8 +95,8 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     ) -> PagedMetadata:
         batch = describe_batch(common_attn_metadata)
         # For pure decode, vLLM may replay a CUDA graph captured without cascade attention.
-        if self.prefixes_pay and batch.max_query_len > 1:
-            batch = replace(batch, shares_prefixes=True)
+        if self.cascade_enabled and batch.max_query_len > 1:
+            batch = replace(batch, cascade=True)
         return self.plan(batch)
 
     def update_draft_decode_metadata(self, metadata: PagedMetadata) -> None:

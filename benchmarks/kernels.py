@@ -52,7 +52,7 @@ def make_layers(case: Case, cache_dtype: torch.dtype = torch.bfloat16) -> list[P
 
 
 def plugin(batch: PagedBatch, cascade: bool = False) -> Attend:
-    plan = batch.sharing_plan() if cascade else batch.plan()
+    plan = batch.cascade_plan() if cascade else batch.plan()
     return lambda layer, out: ops.paged_attention(
         *layer.tensors, **layer.bounds, scale=layer.scale, plan=plan, out=out
     )

@@ -17,7 +17,7 @@ from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import InputNorm
-from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.shapes import FP8
 
@@ -89,7 +89,7 @@ def measure_latents(heads: int, rows: int) -> Row:
 
     def fused(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:
         out = empty_quantised(latents, rows, k)
-        round_latent_values(latents, layer[0], out.codes, out.scales)
+        quantise_latent_values(latents, layer[0], out.codes, out.scales)
         return cast(torch.Tensor, matmul(out, layer[1]))
 
     def apart(layer: tuple[torch.Tensor, QuantisedWeight], _: torch.Tensor) -> torch.Tensor:

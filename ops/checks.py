@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, FP8, LEAST_NORMAL
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, FLOAT_DTYPES, FP8, MIN_NORMAL
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -43,7 +43,7 @@ def checked_eps(eps: float) -> float:
     """Validate a norm's eps, and raise it above 0 so that a row of zeros stays zeros."""
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
-    return max(float(eps), LEAST_NORMAL)
+    return max(float(eps), MIN_NORMAL)
 
 
 def check_logits(logits: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged
 from vllm_plugin.ops.matmul import samples as quantised
 from vllm_plugin.ops.samples import (
     assert_experts_close,
-    assert_product_close,
+    assert_matmul_close,
     assert_rounded,
     make_cos_sin_cache,
     make_experts,
@@ -132,7 +132,7 @@ class Checks:
         requests = [(1, 300), (1, 70), (1, 270), (9, 280), (1, 257)]
         batch = make_paged_batch(requests, device=self.device, dtype=self.dtype)
         share_blocks(batch, [0, 2, 3, 4], 256)
-        plan = batch.sharing_plan()
+        plan = batch.cascade_plan()
         out = ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, plan=plan)
         assert_attention_close(out, reference.paged_attention(*batch.tensors, scale=batch.scale))
 
@@ -184,7 +184,7 @@ class Checks:
             for options in variants:
                 expected = reference.linear(x, weight, **options)
                 out = ops.linear(x, weight, **options)
-                assert_product_close(out, expected, gated="activation" in options)
+                assert_matmul_close(out, expected, gated="activation" in options)
 
     def sample(self) -> None:
         rows = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.3, 0), (2, 50, 0.8, 0.1)] * 2

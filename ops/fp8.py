@@ -30,7 +30,7 @@ def as_stored(cache: torch.Tensor) -> torch.Tensor:
 
 
 def can_read_pairs(cache: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Say whether `widen_half` can serve. Shared memory transposes 16-bit numbers, not bytes."""
+    """Say whether `upcast_half` can serve. Shared memory transposes 16-bit numbers, not bytes."""
     if cache.dtype != FP8 or dtype.itemsize != 2 or cache.shape[3] <= 16:
         return False
     return not any(each % 2 for each in (cache.data_ptr(), cache.shape[3], *cache.stride()[:3]))
@@ -90,7 +90,7 @@ def to_codes(values, scale):
 
 
 @triton.jit
-def widen(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
+def upcast_fp8(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
     """Upcast a cache's numbers to `dtype`, without their scale. Every FP8 number is exact there."""
     if stored.dtype != tl.uint8:
         values = stored
@@ -104,14 +104,14 @@ def widen(stored, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def widen_half(pairs, HALF: tl.constexpr, NATIVE: tl.constexpr):
+def upcast_half(pairs, HALF: tl.constexpr, NATIVE: tl.constexpr):
     """Upcast the first or the second FP8 number of each 16 bits to fp16."""
     if NATIVE:
         values = tl.inline_asm_elementwise(
             _UPCAST_SECOND if HALF else _UPCAST_FIRST, "=r,r", [pairs], tl.float16, True, pack=2
         )
     else:
-        values = widen((pairs >> 8 * HALF).to(tl.uint8), tl.float16, False)
+        values = upcast_fp8((pairs >> 8 * HALF).to(tl.uint8), tl.float16, False)
     return values
 
 

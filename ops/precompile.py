@@ -16,7 +16,7 @@ _Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
 @contextlib.contextmanager
-def noting_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
+def record_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
     """Record kernel launches instead of running them. Meanwhile, the ops take meta tensors."""
     launches: list[_Launch] = []
     run = triton.JITFunction.run

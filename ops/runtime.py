@@ -38,10 +38,10 @@ class Runtime:
 
     @functools.cached_property
     def launch_options(self) -> dict[str, bool]:
-        """Return the PDL arguments for a kernel that calls `follow_previous_kernel`."""
+        """Return the PDL arguments for a kernel that calls `pdl_wait_and_trigger`."""
         if self.limits.dependent_launch:
-            return {"DEPENDENT": True, "launch_pdl": True}
-        return {"DEPENDENT": False}
+            return {"USE_PDL": True, "launch_pdl": True}
+        return {"USE_PDL": False}
 
 
 _configured: Runtime | None = None

@@ -34,7 +34,7 @@ def assert_rounded(actual: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(actual.double(), expected, rtol=half_ulp + 2e-6, atol=4e-6)
 
 
-def assert_product_close(actual: Tensor, expected: Tensor, *, gated: bool) -> None:
+def assert_matmul_close(actual: Tensor, expected: Tensor, *, gated: bool) -> None:
     """Assert that each row of a matmul is within its roundings, by its norm, without outliers.
 
     The operand and the result are rounded. Gate and up each carry the operand's rounding, and

@@ -7,13 +7,13 @@ import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
-LEAST_NORMAL = 2.0**-126  # of fp32; a GPU may take a smaller number for 0
+MIN_NORMAL = 2.0**-126  # of fp32; a GPU may take a smaller number for 0
 MAX_HEAD_SIZE = 512
 MAX_REST_SIZE = 128  # of `AttentionShape.rest_size`
 MAX_WINDOW = 1 << 30  # It holds any sequence, and sums with it stay within int32.
 BLOCK_SIZE_MULTIPLE = 16
 # Upper bounds on M. All batches in a bucket share one matmul tile, and so one kernel.
-ROW_CLASSES = (1, 8, 16, 32, 64)
+M_BUCKETS = (1, 8, 16, 32, 64)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -25,7 +25,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def doublings(low: int, high: int) -> list[int]:
+def powers_of_2(low: int, high: int) -> list[int]:
     """List the power-of-two buckets from the one that holds `low` to the one that holds `high`."""
     return [1 << power for power in range((low - 1).bit_length(), (high - 1).bit_length() + 1)]
 
@@ -35,9 +35,9 @@ def padded_head_size(size: int) -> int:
     return max(16, next_power_of_2(size))
 
 
-def row_class(rows: int) -> int | None:
+def m_bucket(rows: int) -> int | None:
     """Return the M bucket that holds `rows`, or None if the batch is empty or compute-bound."""
-    return next((bucket for bucket in ROW_CLASSES if 0 < rows <= bucket), None)
+    return next((bucket for bucket in M_BUCKETS if 0 < rows <= bucket), None)
 
 
 class ProductShape(NamedTuple):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
-LATENT_BACKEND = "vllm_plugin.attention.mla.backend.LatentAttentionBackend"
+LATENT_BACKEND = "vllm_plugin.attention.mla.backend.MLABackend"
 ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
 IMAGE_BACKEND = "vllm_plugin.attention.images.ImageAttentionBackend"
 _NCCL_NEVER_RUN = (

@@ -55,11 +55,11 @@ def warm(model: str, flags: Sequence[str]) -> int:
 def _cases(config: "VllmConfig", only: str | None) -> dict["Case", str]:
     """List the model's shapes and cases to tune, each with a label to print."""
     from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-    from vllm_plugin.ops.shapes import ROW_CLASSES
+    from vllm_plugin.ops.shapes import M_BUCKETS
 
     cases: dict[Any, str] = {}
     if only != "attention":
-        for (name, shape), rows in itertools.product(product_shapes(config).items(), ROW_CLASSES):
+        for (name, shape), rows in itertools.product(product_shapes(config).items(), M_BUCKETS):
             cases[shape, rows] = f"{name} {shape.columns} x {shape.depth}, up to {rows} rows"
     if only != "products":
         for layer, name in itertools.product(attention_shapes(config), ("decode", "prefill")):

@@ -52,7 +52,7 @@ class TritonBlockTables(BlockTables):
         self.pinned.append(req_index, new_block_ids)
 
     def apply_staged_writes(self) -> None:
-        self.pinned.announce_owners()
+        self.pinned.publish_generations()
 
     def prepare(self, batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         requests, tokens = batch.num_reqs_after_padding, batch.num_tokens_after_padding

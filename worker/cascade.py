@@ -27,7 +27,7 @@ class CascadePolicy:
             for index, groups in enumerate(runner.attn_groups)
             for builder in (group.metadata_builders[0] for group in groups)
             # vLLM's subclasses rebuild the batch.
-            if type(builder) is PagedMetadataBuilder and builder.sharing_heads
+            if type(builder) is PagedMetadataBuilder and builder.cascade_kv_heads
         ]
         self.is_possible = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
         limits = runtime_for("device", torch.empty(0, device=runner.device)).limits
@@ -38,7 +38,9 @@ class CascadePolicy:
         if not self.is_possible or len(requests) < 2:
             return False
         group, builder = self._builders[0]
-        spared = self._tables.pinned.repeated_keys(requests, group) * builder.sharing_heads
+        spared = (
+            self._tables.pinned.estimate_shared_keys(requests, group) * builder.cascade_kv_heads
+        )
         return bool(spared >= self._least_spared)
 
     def tell_builders(self, batch: InputBatch) -> None:
@@ -46,4 +48,4 @@ class CascadePolicy:
         decodes = batch.num_scheduled_tokens == 1
         pay = not decodes.all() and self.pays_for(batch.idx_mapping_np[decodes])
         for _, builder in self._builders:
-            builder.prefixes_pay = pay
+            builder.cascade_enabled = pay

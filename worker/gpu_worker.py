@@ -10,7 +10,7 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches, provide_missing_ops
 from vllm_plugin.compat.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
-from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.rehearsal import rehearse
 
@@ -30,7 +30,7 @@ class GpuWorker(TritonWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Load the weights while the kernels compile on the other cores."""
-        with noting_launches(self.kernel_runtime) as launches:
+        with record_launches(self.kernel_runtime) as launches:
             rehearse(self.vllm_config)
         compiling = Precompilation(launches, self.device)
         super().load_model(*args, **kwargs)

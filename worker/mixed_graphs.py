@@ -51,7 +51,7 @@ class MixedGraphs:
                 if not graphs.entries:  # Kernels compile outside a capture.
                     self._forward(cascade, **inputs)
                 graphs(**inputs)
-        return self._graphs[batch is not None and batch.shares_prefixes](**inputs)
+        return self._graphs[batch is not None and batch.cascade](**inputs)
 
     def _take_lengths(self, batch: Batch | None) -> None:
         """Copy the batch's lengths to fixed buffers, where padding has no tokens and no keys."""
@@ -70,7 +70,7 @@ class MixedGraphs:
         bounds = tokens, tokens, self._max_seq_len
         metadata: dict[str, PagedMetadata] = {}
         for names, builder, table in self._groups:
-            batch = Batch(*lengths, table[:requests], *bounds, shares_prefixes=cascade)
+            batch = Batch(*lengths, table[:requests], *bounds, cascade=cascade)
             metadata |= dict.fromkeys(names, builder.plan(batch))
         return metadata
 

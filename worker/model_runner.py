@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.attention.mla.layer import LatentAttentionImpl
+from vllm_plugin.attention.mla.layer import MLAImpl
 from vllm_plugin.compat import optimisations
 from vllm_plugin.compat.runner import (
     forget_image_features,
@@ -23,7 +23,7 @@ from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.log import logger
 from vllm_plugin.models import preferring_decoder
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
-from vllm_plugin.ops.shapes import doublings
+from vllm_plugin.ops.shapes import powers_of_2
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.cascade import CascadePolicy
@@ -129,10 +129,10 @@ class TritonModelRunner(GPUModelRunner):
         # Each tile of experts, and of quantised or invariant matmuls, serves a power-of-two bucket.
         quantised = self.vllm_config.quant_config is not None
         if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
-            for tokens in doublings(1, self.max_num_tokens):
+            for tokens in powers_of_2(1, self.max_num_tokens):
                 self._dummy_run(min(tokens, self.max_num_tokens), skip_eplb=True)
         for layer in self.compilation_config.static_forward_context.values() if quantised else ():
-            if isinstance(getattr(layer, "impl", None), LatentAttentionImpl):
+            if isinstance(getattr(layer, "impl", None), MLAImpl):
                 layer.impl.warm_up(layer)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()

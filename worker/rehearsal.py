@@ -24,15 +24,15 @@ from vllm_plugin.models.coverage import describe
 from vllm_plugin.models.description import Experts, Family, Latent
 from vllm_plugin.models.dimensions import attention_shapes, product_shapes
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import empty_quantised, quantise_activations
 from vllm_plugin.ops.matmul.dispatch import matmul
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, count_groups
-from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
+from vllm_plugin.ops.matmul.hopper.tiles import MAX_M_BUCKET
 from vllm_plugin.ops.matmul.input_norm import InputNorm
-from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.shapes import FP8, ROW_CLASSES, doublings
+from vllm_plugin.ops.shapes import FP8, M_BUCKETS, powers_of_2
 
 _MOST_LOGPROBS = 20  # vLLM's default limit
 
@@ -96,13 +96,13 @@ def _attention(config: VllmConfig, family: Family) -> None:
         shape = replace(shape, fp8_cache=cache.dtype == FP8)
         batch, workspace = _long_and_short(tokens), make_workspace(config, shape, q.device)
         scales: list[torch.Tensor | None] = [None]
-        if group := _attention_group(config, family, ROW_CLASSES[-1], tokens):
+        if group := _attention_group(config, family, M_BUCKETS[-1], tokens):
             scales.append(_meta(torch.float32, tokens, shape.heads * size // group))
         for shares, out_scales in itertools.product((False, True), scales):
             ops.paged_attention(
                 q, k_cache, v_cache, **batch.arguments(), scale=1.0, window=shape.window,
                 softcap=family.attention_cap, out_scales=out_scales,
-                plan=plan_batch(replace(batch, shares_prefixes=shares), workspace),
+                plan=plan_batch(replace(batch, cascade=shares), workspace),
             )  # fmt: skip
         if not family.ropes:
             continue
@@ -132,13 +132,13 @@ def _latent_attention(config: VllmConfig, family: Family, latent: Latent) -> Non
     k, v = expanded.split([latent.plain, latent.value_size], 3)
     k_rest = cache.to(dtype)[..., latent.rank :].expand(-1, -1, heads, -1)
     attend(q, k, v, k_rest=k_rest, log_sums=_meta(torch.float32, 300, heads))
-    if group := _attention_group(config, family, ROW_CLASSES[-1], 300):
-        out = round_inputs(_meta(dtype, 300, heads * group), group)
+    if group := _attention_group(config, family, M_BUCKETS[-1], 300):
+        out = quantise_activations(_meta(dtype, 300, heads * group), group)
         attend(q, k, v, k_rest=k_rest, out_scales=out.scales)
         weight = _meta(dtype, heads, latent.rank, group)
-        round_latent_values(absorbed, weight, out.codes, out.scales)
+        quantise_latent_values(absorbed, weight, out.codes, out.scales)
     kv_b_proj = _weight(config, heads * (latent.plain + latent.value_size), latent.rank)
-    for rows in () if torch.is_tensor(kv_b_proj) else doublings(block_size, MOST_ROWS):
+    for rows in () if torch.is_tensor(kv_b_proj) else powers_of_2(block_size, MAX_M_BUCKET):
         keys = _meta(dtype, rows, latent.rank + latent.rotated)
         ops.quantised_linear(keys[:, : latent.rank], kv_b_proj)
 
@@ -150,7 +150,7 @@ def _products(config: VllmConfig, family: Family) -> None:
     if config.parallel_config.tensor_parallel_size > 1 or family.output_norms:
         adds = ()
     # Quantised and invariant products have a tile for each doubling.
-    larger = doublings(ROW_CLASSES[-1] + 1, config.scheduler_config.max_num_batched_tokens)
+    larger = powers_of_2(M_BUCKETS[-1] + 1, config.scheduler_config.max_num_batched_tokens)
     groups: dict[tuple[str, int], int | None] = {}  # by the products and rows that come rounded
     for name, (columns, depth, dtype, norm, gated) in product_shapes(config).items():
         weight = _weight(config, columns, depth, plain=name in ("router", "lm_head"))
@@ -160,7 +160,7 @@ def _products(config: VllmConfig, family: Family) -> None:
         bias = _meta(dtype, columns) if biased.get(name) else None
         gain, offset = _meta(dtype, depth) if norm else None, float(family.norm == "1 + w")
         activation = family.activation if gated else None
-        for rows in (*ROW_CLASSES, *larger):
+        for rows in (*M_BUCKETS, *larger):
             x = _meta(dtype, rows, depth)
             add_to = _meta(dtype, rows, columns) if name in adds else None
             if activation and _prefers_block_scales(config, name.replace("gate_up", "down"), rows):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from vllm_plugin.attention.backend import PagedAttentionBackend
-from vllm_plugin.attention.mla.layer import LatentAttentionImpl
-from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.attention.mla.layer import MLAImpl
+from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.ops.shapes import MAX_HEAD_SIZE, MAX_REST_SIZE
 
 
@@ -19,14 +19,14 @@ class NoPrefillBackend:
         return PagedAttentionBackend.get_name()
 
 
-class LatentAttentionBackend(PagedAttentionBackend):
+class MLABackend(PagedAttentionBackend):
     @staticmethod
     def get_impl_cls() -> Any:
-        return LatentAttentionImpl
+        return MLAImpl
 
     @staticmethod
-    def get_builder_cls() -> type[LatentMetadataBuilder]:
-        return LatentMetadataBuilder
+    def get_builder_cls() -> type[MLAMetadataBuilder]:
+        return MLAMetadataBuilder
 
     @classmethod
     def is_mla(cls) -> bool:

@@ -13,10 +13,10 @@ from vllm_plugin import ops
 from vllm_plugin.attention.mla.metadata import MLAMetadata
 from vllm_plugin.compat.batch import cache_scales, typed
 from vllm_plugin.compat.config import FP8_CACHES
-from vllm_plugin.ops.matmul.activation_quant import RoundedRows, round_inputs
-from vllm_plugin.ops.matmul.hopper.tiles import MOST_ROWS
-from vllm_plugin.ops.matmul.mla_values import round_latent_values
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, doublings
+from vllm_plugin.ops.matmul.activation_quant import QuantisedActivations, quantise_activations
+from vllm_plugin.ops.matmul.hopper.tiles import MAX_M_BUCKET
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, powers_of_2
 
 _MAX_EXPANDED_BYTES = 1 << 29
 
@@ -27,7 +27,7 @@ def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> No
         scales[token:].zero_()
 
 
-class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
+class MLAImpl(MLAAttentionImpl[MLAMetadata]):
     def __init__(
         self,
         num_heads: int,
@@ -64,8 +64,10 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
 
     def warm_up(self, layer: Any) -> None:
         """Compile a quantised kv_b_proj, which has a tile for each power-of-two bucket of keys."""
-        latents = layer.W_UV.new_zeros((min(self.max_expanded_tokens, MOST_ROWS), self.head_size))
-        for keys in doublings(BLOCK_SIZE_MULTIPLE, len(latents)):
+        latents = layer.W_UV.new_zeros(
+            (min(self.max_expanded_tokens, MAX_M_BUCKET), self.head_size)
+        )
+        for keys in powers_of_2(BLOCK_SIZE_MULTIPLE, len(latents)):
             layer.kv_b_proj(latents[:keys, : self.absorbed_shape.head_size])
 
     def cache_and_attend(
@@ -79,11 +81,11 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
         *,
         eps: float,
         neox: bool,
-        rounded: RoundedRows | None = None,
+        quantised: QuantisedActivations | None = None,
     ) -> torch.Tensor:
         """Apply the rotary embedding, normalise and cache `latent`, and compute attention.
 
-        q is [tokens, heads, nope + rope]. If `rounded` is given, the output is quantised into it,
+        q is [tokens, heads, nope + rope]. If `quantised` is given, the output is quantised into it,
         with a scale for each head.
         """
         shape, (_, layer, cache, slots) = self.expanded_shape, get_attention_context(layer_name)
@@ -92,10 +94,10 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
                 positions, q[..., shape.head_size :], latent, norm_weight, cos_sin_cache,
                 typed(cache), slots, eps=eps, neox=neox, scale=cache_scales(layer)["k_scale"],
             )  # fmt: skip
-        if rounded is None:
+        if quantised is None:
             out, scales = q.new_empty((*q.shape[:2], shape.value_size)), None
         else:
-            out, scales = rounded.by_head(shape.heads), rounded.scales
+            out, scales = quantised.by_head(shape.heads), quantised.scales
         self._attend(layer_name, q, out, scales)
         return out.flatten(1)
 
@@ -121,10 +123,12 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
         scales: torch.Tensor | None = None,
     ) -> None:
         """Compute the absorbed requests, then the expanded ones. With `scales`, `out` is FP8."""
-        if scales is not None and len(metadata.expansions) > 1:  # Chunks merge into the same rows.
+        if (
+            scales is not None and len(metadata.expanded_chunks) > 1
+        ):  # Chunks merge into the same rows.
             self.attend_over(cache, metadata, layer, q, unquantised := q.new_empty(out.shape))
-            quantised = RoundedRows(out.flatten(1), scales, out.shape[2], q.dtype)
-            round_inputs(unquantised.flatten(1), quantised.group, out=quantised)
+            quantised = QuantisedActivations(out.flatten(1), scales, out.shape[2], q.dtype)
+            quantise_activations(unquantised.flatten(1), quantised.group, out=quantised)
             return
         nope_size = self.expanded_shape.head_size
         if tokens := metadata.batch.num_tokens:
@@ -134,8 +138,8 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
             if scales is None:
                 torch.bmm(latents.transpose(0, 1), layer.W_UV, out=out[:tokens].transpose(0, 1))
             else:
-                round_latent_values(latents, layer.W_UV, out, scales)
-        if metadata.expansions:
+                quantise_latent_values(latents, layer.W_UV, out, scales)
+        if metadata.expanded_chunks:
             self._attend_expanded(cache, metadata, layer, q, out, scales)
 
     def forward_mqa(
@@ -165,7 +169,7 @@ class LatentAttentionImpl(MLAAttentionImpl[MLAMetadata]):
         lse = None
         if scales is None:
             lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
-        for chunk in metadata.expansions:
+        for chunk in metadata.expanded_chunks:
             batch, latents = chunk.batch, cache.index_select(0, chunk.blocks)
             if latents.dtype != q.dtype:
                 latents = typed(latents).to(q.dtype).mul_(cache_scales(layer)["k_scale"])

@@ -20,7 +20,7 @@ MAX_ABSORBED_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Expansion:
+class ExpandedChunk:
     """One chunk, as a batch over a paged cache that holds `blocks` up-projected, in order."""
 
     first_token: int
@@ -32,16 +32,16 @@ class Expansion:
 class MLAMetadata(PagedMetadata):
     """A step's MLA work. `batch` holds the leading requests, which are absorbed."""
 
-    expansions: tuple[Expansion, ...] = ()
+    expanded_chunks: tuple[ExpandedChunk, ...] = ()
     workspace: ops.AttentionWorkspace | None = None
     only_plan: ops.AttentionPlan | None = None  # Several chunks share the workspace, so replan.
 
-    def plan(self, chunk: Expansion) -> ops.AttentionPlan:
+    def plan(self, chunk: ExpandedChunk) -> ops.AttentionPlan:
         assert self.workspace is not None
         return self.only_plan or plan_batch(chunk.batch, self.workspace)
 
 
-class LatentMetadataBuilder(PagedMetadataBuilder):
+class MLAMetadataBuilder(PagedMetadataBuilder):
     def __init__(
         self,
         kv_cache_spec: Any,
@@ -70,23 +70,25 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
         absorbed = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._max_absorbed))
         blocks = [ceil_div(length, self._block_size) for length in seq_lens[absorbed:].tolist()]
         chunks = divide_into_chunks(absorbed, blocks, self.capacity)
-        expansions = tuple(self._describe_chunk(batch, starts, each) for each in chunks)
+        expanded_chunks = tuple(self._describe_chunk(batch, starts, each) for each in chunks)
         if not self.warming_up:  # A warm-up runs every request on both paths.
             longest = int(np.diff(starts[: absorbed + 1]).max(initial=0))
             batch = Batch(
                 batch.query_start_loc[: absorbed + 1], batch.seq_lens[:absorbed],
                 batch.block_table[:absorbed], int(starts[absorbed]), longest, batch.max_seq_len,
             )  # fmt: skip
-        metadata = replace(self.plan(batch), expansions=expansions, workspace=self._expanded)
-        if len(expansions) == 1:
-            return replace(metadata, only_plan=metadata.plan(expansions[0]))
+        metadata = replace(
+            self.plan(batch), expanded_chunks=expanded_chunks, workspace=self._expanded
+        )
+        if len(expanded_chunks) == 1:
+            return replace(metadata, only_plan=metadata.plan(expanded_chunks[0]))
         return metadata
 
     def plan(self, batch: Batch) -> MLAMetadata:
         planned = super().plan(batch)
         return MLAMetadata(planned.batch, planned.plans)
 
-    def _describe_chunk(self, batch: Batch, starts: np.ndarray, chunk: Chunk) -> Expansion:
+    def _describe_chunk(self, batch: Batch, starts: np.ndarray, chunk: Chunk) -> ExpandedChunk:
         requests, first_blocks, counts = np.array(chunk.ranges).T
         low, high, size = int(requests[0]), int(requests[-1]) + 1, self._block_size
         offsets, starts = np.cumsum(counts) - counts, starts[low : high + 1]
@@ -115,4 +117,4 @@ class LatentMetadataBuilder(PagedMetadataBuilder):
         )  # fmt: skip
         if self.warming_up:
             expanded = expanded.unbounded()
-        return Expansion(int(starts[0]), batch.block_table[row, column], expanded)
+        return ExpandedChunk(int(starts[0]), batch.block_table[row, column], expanded)

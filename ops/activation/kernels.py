@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.checks import check_tensor
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
@@ -36,14 +36,14 @@ def activate(x, ACTIVATION: tl.constexpr):
 def _activation_kernel(
     x_ptr, out_ptr, M, x_stride,
     N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Write activation(x), or activation(gate) * up if GATED, as [M, N]."""
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     row = (tl.program_id(0) // N_TILES).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column = tl.program_id(0) % N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask = (row < M) & (column < N)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     gate = tl.load(x_ptr + row * x_stride + column, mask).to(tl.float32)  # [BLOCK_M, BLOCK_N]
     gate = tl.maximum(gate, -1e30, propagate_nan=tl.PropagateNan.ALL)  # -inf gives 0, not NaN

@@ -33,9 +33,9 @@ class PassBuffers:
     ) -> None:
         self.tile, self.partial_rows = tile, partial_rows or tile.rows
         self.merge_tile = runtime.tiles.merge(shape, tile, runtime.limits)
-        self.lanes = count_tiles_per_wave(shape, tile, runtime)
-        self.work_tiles = make_table(max_tiles + self.lanes, device)
-        self.merges = make_table(self.lanes + extra_partials, device)
-        rows = (self.lanes + extra_partials, shape.kv_heads, self.partial_rows)
+        self.tiles_per_wave = count_tiles_per_wave(shape, tile, runtime)
+        self.work_tiles = make_table(max_tiles + self.tiles_per_wave, device)
+        self.merges = make_table(self.tiles_per_wave + extra_partials, device)
+        rows = (self.tiles_per_wave + extra_partials, shape.kv_heads, self.partial_rows)
         self.partials = torch.empty((*rows, shape.value_size), dtype=torch.float32, device=device)
         self.partial_lse = torch.empty(rows, dtype=torch.float32, device=device)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_caches, check_tensor
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
@@ -47,10 +47,10 @@ def _write_kv_cache_kernel(
     k_strides, v_strides, k_cache_strides, v_cache_strides,
     KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     token, head, valid = head_rows(tl.program_id(0), num_tokens, KV_HEADS, BLOCK_M)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     slot = load_slots(slots_ptr, token, valid, num_blocks, BLOCK_SIZE)
     keys = k_ptr + token * k_strides[0] + head * k_strides[1]

@@ -9,13 +9,13 @@ from vllm_plugin.ops.attention.records import load_count, load_fields
 from vllm_plugin.ops.attention.rows import (
     finalise_rows,
     head_pointers,
-    round_rows,
+    quantise_rows,
     store_partial,
     unpack_rows,
 )
 from vllm_plugin.ops.attention.softmax import LOG2_E, MAX_INIT, online_softmax_update, soft_cap
-from vllm_plugin.ops.fp8 import fit_to_fp16, load_scale, widen, widen_half
-from vllm_plugin.ops.pdl import follow_or_run_alongside
+from vllm_plugin.ops.fp8 import fit_to_fp16, load_scale, upcast_fp8, upcast_half
+from vllm_plugin.ops.pdl import pdl_wait_or_overlap
 
 
 class Constants(NamedTuple):
@@ -115,14 +115,14 @@ def _attend_to_keys(
             k_ptr, block, offset, in_range,
             C.k_block_stride, C.k_token_stride, C.head_size, C.block_d,
         )  # fmt: skip
-        k = widen(k, q[0].dtype, C.native_fp8)
+        k = upcast_fp8(k, q[0].dtype, C.native_fp8)
         scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")  # [block_m, block_n]
         if C.rope_size:
             k_rope = _load_kv_tile(
                 cache[3], block, offset, in_range,
                 C.rope_block_stride, C.rope_token_stride, C.rope_size, C.block_d_rope,
             )  # fmt: skip
-            k_rope = widen(k_rope, k.dtype, C.native_fp8)
+            k_rope = upcast_fp8(k_rope, k.dtype, C.native_fp8)
             scores = tl.dot(q[1], tl.trans(k_rope), scores, input_precision="ieee")
         if q_scales is not None:
             scores *= q_scales[:, None]
@@ -156,12 +156,12 @@ def _attend_to_keys(
                 v_ptr, block, offset, in_range,
                 C.v_block_stride, C.v_token_stride, C.value_size, C.block_dv,
             )  # fmt: skip
-            v = widen(v, k.dtype, C.native_fp8)
+            v = upcast_fp8(v, k.dtype, C.native_fp8)
         probs = probs.to(k.dtype)
         if C.value_pairs:
             acc = (
-                tl.dot(probs, widen_half(v, 0, C.native_fp8), acc[0] * rescale[:, None]),
-                tl.dot(probs, widen_half(v, 1, C.native_fp8), acc[1] * rescale[:, None]),
+                tl.dot(probs, upcast_half(v, 0, C.native_fp8), acc[0] * rescale[:, None]),
+                tl.dot(probs, upcast_half(v, 1, C.native_fp8), acc[1] * rescale[:, None]),
             )
         else:
             acc = tl.dot(probs, v, acc * rescale[:, None], input_precision="ieee")
@@ -177,7 +177,7 @@ def attention_kernel(
     out_scales_ptr, work_tiles_ptr, partials_ptr, partial_lse_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
     q_rope_ptr, k_rope_ptr, q_rope_strides, k_rope_head_stride, members_ptr, overlap,
-    C: tl.constexpr, DEPENDENT: tl.constexpr,
+    C: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute one work tile for one KV head, and store its output or its split-KV partial.
 
@@ -187,7 +187,7 @@ def attention_kernel(
     index, kv_head = tl.program_id(0) // C.kv_heads, tl.program_id(0) % C.kv_heads
     has_work = index < load_count(work_tiles_ptr)
     work_tile = load_fields(work_tiles_ptr, index, 8)
-    follow_or_run_alongside(has_work, overlap, DEPENDENT)
+    pdl_wait_or_overlap(has_work, overlap, USE_PDL)
     if not has_work:
         return
 
@@ -263,7 +263,7 @@ def attention_kernel(
         ptrs, mask = head_pointers(out_ptr, out_strides, token, head, valid, column, C.value_size)
         HEADS: tl.constexpr = C.kv_heads * C.group
         out = finalise_rows(state, ptrs, mask, lse_ptr, sinks_ptr, token, head, valid, HEADS)
-        out = round_rows(out, out_scales_ptr, row, token, head, valid, HEADS, C.paired_scales)
+        out = quantise_rows(out, out_scales_ptr, row, token, head, valid, HEADS, C.paired_scales)
         tl.store(ptrs, out, mask)
     else:
         scratch_row = (partial * C.kv_heads + kv_head) * C.partial_rows + row

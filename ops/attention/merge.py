@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.attention.records import load_count, load_fields
-from vllm_plugin.ops.attention.rows import finalise_rows, head_pointers, round_rows, unpack_rows
+from vllm_plugin.ops.attention.rows import finalise_rows, head_pointers, quantise_rows, unpack_rows
 from vllm_plugin.ops.attention.softmax import MAX_INIT, online_softmax_update
-from vllm_plugin.ops.pdl import follow_if_needed
+from vllm_plugin.ops.pdl import pdl_wait_if_work
 
 
 @triton.jit(do_not_specialize_on_alignment=["lse_ptr", "out_scales_ptr"])
@@ -15,7 +15,7 @@ def merge_kernel(
     merges_ptr, partials_ptr, partial_lse_ptr, out_strides,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     PARTIAL_ROWS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    BLOCK_DV: tl.constexpr, PAIRED_SCALES: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_DV: tl.constexpr, PAIRED_SCALES: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Reduce a query tile's partials, weighted by their LSE, and store the output.
 
@@ -30,7 +30,7 @@ def merge_kernel(
     first_token, query_len, first_row, first_partial, splits = load_fields(merges_ptr, merge, 5)
     has_work = merge < load_count(merges_ptr)
     has_work &= first_row + row_offset < query_len * GROUP
-    follow_if_needed(has_work, DEPENDENT)
+    pdl_wait_if_work(has_work, USE_PDL)
     if not has_work:
         return
 
@@ -56,5 +56,5 @@ def merge_kernel(
     ptrs, out_mask = head_pointers(out_ptr, out_strides, token, head, valid, column, VALUE_SIZE)
     HEADS: tl.constexpr = KV_HEADS * GROUP
     out = finalise_rows(state, ptrs, out_mask, lse_ptr, sinks_ptr, token, head, valid, HEADS)
-    out = round_rows(out, out_scales_ptr, in_tile, token, head, valid, HEADS, PAIRED_SCALES)
+    out = quantise_rows(out, out_scales_ptr, in_tile, token, head, valid, HEADS, PAIRED_SCALES)
     tl.store(ptrs, out, out_mask)

@@ -17,7 +17,7 @@ from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import (
     FLOAT_DTYPES,
     FP8,
-    LEAST_NORMAL,
+    MIN_NORMAL,
     AttentionShape,
     ceil_div,
     padded_head_size,
@@ -93,7 +93,7 @@ def _launch(
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, lse, out_scales,
-            pass_.items, buffers.partials, buffers.partial_lse, scale, softcap, *cache_scales,
+            pass_.work_tiles, buffers.partials, buffers.partial_lse, scale, softcap, *cache_scales,
             q.stride()[:2], out.stride()[:2], k_strides[2], v_strides[2], block_table.stride(0),
             *(rope if rope_size else (None,) * 4),
         )  # fmt: skip
@@ -140,12 +140,12 @@ def _clamp_scale_and_cap(scale: float, softcap: float | None) -> tuple[float, fl
     """Check the scale and the soft cap, and clamp them to the range that fp32 can apply."""
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, not {scale}")
-    scale = max(float(scale), LEAST_NORMAL)
+    scale = max(float(scale), MIN_NORMAL)
     if softcap is None or softcap >= _NO_SOFTCAP:
         return scale, None
     if not softcap > 0:
         raise ValueError(f"softcap must be positive, or None, not {softcap}")
-    return scale, max(float(softcap), LEAST_NORMAL)
+    return scale, max(float(softcap), MIN_NORMAL)
 
 
 def _check_features(features: _Features, q: torch.Tensor, causal: bool) -> None:

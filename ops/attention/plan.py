@@ -76,7 +76,7 @@ class Pass:
 
     buffers: PassBuffers
     tile: AttentionTile
-    items: torch.Tensor  # the table of work tiles
+    work_tiles: torch.Tensor  # the table of work tiles
     max_work_tiles: int
     max_merges: int = 0
     max_rows: int = 0  # the most rows of a partial that are in use
@@ -255,7 +255,7 @@ def plan_attention(
             shape, tile, num_tokens, min(requests + 1, num_tokens // min_len), max_len
         )
         rows = min(buffers.partial_rows, min(max_len, num_tokens) * shape.group)
-        tiles_per_wave = buffers.lanes if max_kv_len >= 2 * tile.min_split else 1
+        tiles_per_wave = buffers.tiles_per_wave if max_kv_len >= 2 * tile.min_split else 1
         merges = min(tiles, tiles_per_wave // 2)
         cascade_tables: tuple[torch.Tensor | None, ...] = None, None
         if cascade and buffers is decode:
@@ -269,8 +269,8 @@ def plan_attention(
         pass_, upcaster = Pass(buffers, tile, buffers.work_tiles, *bounds), workspace.upcaster
         if upcaster and buffers is workspace.prefill and max_query_len >= MIN_UPCAST_QUERY_LEN:
             upcaster.plan(query_start_loc, seq_lens, min_len, max_seq_len)
-            passes.append(replace(pass_, items=upcaster.direct_tiles, max_merges=0))
-            passes.append(replace(pass_, items=upcaster.upcast_tiles, upcaster=upcaster))
+            passes.append(replace(pass_, work_tiles=upcaster.direct_tiles, max_merges=0))
+            passes.append(replace(pass_, work_tiles=upcaster.upcast_tiles, upcaster=upcaster))
         else:
             passes.append(replace(pass_, overlap=index > 0))
     if runtime.limits.dependent_launch:

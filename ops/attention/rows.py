@@ -48,7 +48,9 @@ def finalise_rows(
 
 
 @triton.jit
-def round_rows(out, scales_ptr, row, token, head, valid, HEADS: tl.constexpr, PAIRED: tl.constexpr):
+def quantise_rows(
+    out, scales_ptr, row, token, head, valid, HEADS: tl.constexpr, PAIRED: tl.constexpr
+):
     """Quantise each output row to FP8 and store its scale, if there is a `scales_ptr`.
 
     `out` must hold whole rows. If PAIRED, two neighbouring rows are two heads of one token, and

@@ -45,7 +45,7 @@ class PagedBatch:
         options = self.bounds | options
         return plan_attention(*lengths, self.shape(), num_tokens=len(self.q), **options)
 
-    def sharing_plan(self, **options: Any) -> AttentionPlan:
+    def cascade_plan(self, **options: Any) -> AttentionPlan:
         """Plan cascade attention, in a workspace of its own."""
         workspace = AttentionWorkspace(
             self.shape(), self.q.device, max_tokens=len(self.q), max_requests=len(self.seq_lens),

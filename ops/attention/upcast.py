@@ -17,8 +17,8 @@ import triton.language as tl
 
 from vllm_plugin.ops.attention.buffers import PassBuffers, make_table
 from vllm_plugin.ops.attention.records import load_count, load_fields, store_fields
-from vllm_plugin.ops.fp8 import Scale, as_stored, load_scale, widen
-from vllm_plugin.ops.pdl import follow_if_needed
+from vllm_plugin.ops.fp8 import Scale, as_stored, load_scale, upcast_fp8
+from vllm_plugin.ops.pdl import pdl_wait_if_work
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div, next_power_of_2
 
@@ -90,17 +90,19 @@ def _upcast_rows(
     rows, out_rows, in_range, scale, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, NATIVE: tl.constexpr
 ):  # fmt: skip
     column = tl.arange(0, BLOCK_D)[None, :]
-    values = widen(tl.load(rows + column, in_range & (column < SIZE), other=0), tl.float32, NATIVE)
+    values = upcast_fp8(
+        tl.load(rows + column, in_range & (column < SIZE), other=0), tl.float32, NATIVE
+    )
     if scale is not None:
         values *= load_scale(scale)
     tl.store(out_rows + column, values, column < SIZE)
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table_ptr"])
-def _widen_blocks_kernel(
+def _upcast_blocks_kernel(
     k_ptr, v_ptr, table_ptr, sources_ptr, out_ptr, v_scale, k_strides, v_strides, table_stride,
     BLOCK_SIZE: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    BLOCK_D: tl.constexpr, NATIVE: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_D: tl.constexpr, NATIVE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Upcast one block of one KV head. The grid is (KV head, upcast block).
 
@@ -109,7 +111,7 @@ def _widen_blocks_kernel(
     head, index = tl.program_id(0).to(tl.int64), tl.program_id(1)
     has_work = index < load_count(sources_ptr)
     request, first_key, start, end = load_fields(sources_ptr, index, 4)
-    follow_if_needed(has_work, DEPENDENT)
+    pdl_wait_if_work(has_work, USE_PDL)
     if not has_work:
         return
 
@@ -177,7 +179,7 @@ class CacheUpcaster:
         """Return the upcast K and V caches, which `self.block_table` indexes. Only V is scaled."""
         shape, sizes = self._shape, (self._shape.head_size, self._shape.value_size)
         out = k_cache.new_empty((max(self._num_blocks, 1), *self._block_shape), dtype=shape.dtype)
-        _widen_blocks_kernel[(shape.kv_heads, len(out))](
+        _upcast_blocks_kernel[(shape.kv_heads, len(out))](
             as_stored(k_cache), as_stored(v_cache), block_table, self._sources, out, v_scale,
             k_cache.stride()[:3], v_cache.stride()[:3], block_table.stride(0),
             k_cache.shape[1], *sizes, next_power_of_2(max(sizes)), runtime.limits.fp8,

@@ -10,7 +10,7 @@ from vllm_plugin.ops.activation.kernels import activate
 from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, count_groups
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -18,7 +18,7 @@ _MAX_BLOCK_M = 256
 
 
 @dataclass(frozen=True)
-class RoundedRows:
+class QuantisedActivations:
     """A matmul's input of [M, K], which an earlier kernel has quantised to FP8."""
 
     codes: torch.Tensor  # FP8, padded with unwritten rows, since TMA is slow out of bounds
@@ -44,20 +44,20 @@ class RoundedRows:
         return ceil_div(weight.k, CHUNK) if weight.group else 0
 
 
-Activations = torch.Tensor | RoundedRows
+Activations = torch.Tensor | QuantisedActivations
 
 
-def empty_quantised(like: Activations, m: int, k: int, group: int = CHUNK) -> RoundedRows:
+def empty_quantised(like: Activations, m: int, k: int, group: int = CHUNK) -> QuantisedActivations:
     """Allocate quantised activations of [m, k], for a model of `like`'s dtype and device."""
     padded_m = ceil_div(m, _MAX_BLOCK_M) * _MAX_BLOCK_M
     codes = torch.empty((padded_m, k), dtype=FP8, device=like.device)
     scales = codes.new_empty((m, count_groups(k, group)), dtype=torch.float32)
-    return RoundedRows(codes, scales, group, like.dtype)
+    return QuantisedActivations(codes, scales, group, like.dtype)
 
 
 def output_tensors(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the tensor that a kernel stores its result in, and the scales if it quantises."""
-    if isinstance(out, RoundedRows):
+    if isinstance(out, QuantisedActivations):
         return out.codes.view(torch.uint8), out.scales
     return out, None
 
@@ -67,13 +67,13 @@ def _quantise_activations_kernel(
     x_ptr, norm_ptr, bias_ptr, unquantised_ptr, codes_ptr, scales_ptr, M, x_stride, eps,
     K: tl.constexpr, GROUPS: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
     group = tl.arange(0, BLOCK_K // GROUP)[None, :, None]
     offs_k = group * GROUP + tl.arange(0, GROUP)[None, None, :]
     mask = (offs_m < M) & (offs_k < K)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     x = tl.load(x_ptr + offs_m * x_stride + offs_k, mask, other=0.0).to(tl.float32)
     if bias_ptr is not None:
@@ -98,7 +98,7 @@ def _row_sum(x):
     return tl.sum(tl.sum(x, axis=2, keep_dims=True), axis=1, keep_dims=True)
 
 
-def round_inputs(
+def quantise_activations(
     x: torch.Tensor,
     group: int,
     norm: InputNorm = NO_NORM,
@@ -106,8 +106,8 @@ def round_inputs(
     norm_bias: torch.Tensor | None = None,
     activation: str | None = None,
     unquantised: torch.Tensor | None = None,
-    out: RoundedRows | None = None,
-) -> RoundedRows:
+    out: QuantisedActivations | None = None,
+) -> QuantisedActivations:
     """Apply the norm and the ungated activation, and quantise with a scale for each `group`.
 
     `norm_bias` makes the norm a LayerNorm. `unquantised` also gets the result, in x's dtype.

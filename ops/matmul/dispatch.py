@@ -4,7 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from vllm_plugin.ops.activation.kernels import activate_and_mul
-from vllm_plugin.ops.matmul.activation_quant import Activations, RoundedRows, empty_quantised
+from vllm_plugin.ops.matmul.activation_quant import (
+    Activations,
+    QuantisedActivations,
+    empty_quantised,
+)
 from vllm_plugin.ops.matmul.epilogue import NO_EPILOGUE, Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import has_fp8_inputs, quantises_output
@@ -16,7 +20,7 @@ from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.quantised.tiles import DEQUANTISE_FROM_M, MIN_FP8_BLOCK_M
 from vllm_plugin.ops.matmul.small_m import launch_small_m
 from vllm_plugin.ops.runtime import Runtime, runtime_for
-from vllm_plugin.ops.shapes import ProductShape, ceil_div, row_class
+from vllm_plugin.ops.shapes import ProductShape, ceil_div, m_bucket
 
 
 def matmul(
@@ -35,7 +39,7 @@ def matmul(
     runtime = runtime_for("x", x)
     if isinstance(weight, QuantisedWeight):
         return _quantised(runtime, x, weight, epilogue, norm)
-    assert not isinstance(x, RoundedRows), "a plain weight takes no quantised x"
+    assert not isinstance(x, QuantisedActivations), "a plain weight takes no quantised x"
     return _plain(runtime, x, weight, epilogue, norm, settled_weight)
 
 
@@ -49,7 +53,7 @@ def _plain(
 ) -> torch.Tensor:
     """Take the small-M kernels where the policy has a tile, else the invariant one or torch's."""
     (m, k), gated = x.shape, epilogue.activation is not None
-    tile, max_m = None, row_class(m)
+    tile, max_m = None, m_bucket(m)
     if max_m and weight.numel() and not runtime.invariant:
         shape = ProductShape(weight.shape[0], k, x.dtype, norm.weight is not None, gated)
         tile = runtime.tiles.product(shape, max_m, runtime.limits)
@@ -91,7 +95,7 @@ def _quantised(
     assert not epilogue.fp32, "only a plain weight gives an fp32 result"
     m, n = len(x), weight.n // (1 if epilogue.activation is None else 2)
     on_hopper = hopper.supports(runtime, x, weight, epilogue.activation)
-    if isinstance(x, RoundedRows):
+    if isinstance(x, QuantisedActivations):
         assert has_fp8_inputs(runtime, weight), "this weight takes no quantised x"
         assert norm.weight is None, "the norm comes before x is quantised"
     elif m >= DEQUANTISE_FROM_M and n and not (on_hopper or has_fp8_inputs(runtime, weight)):
@@ -107,7 +111,7 @@ def _quantised(
         hopper.launch_matmul(runtime, x, weight, epilogue, norm, out)
         return out
     block_m = runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits)
-    if quantise or (isinstance(x, RoundedRows) and block_m < MIN_FP8_BLOCK_M):
+    if quantise or (isinstance(x, QuantisedActivations) and block_m < MIN_FP8_BLOCK_M):
         block_m = MIN_FP8_BLOCK_M
     tiling = portable.RowTiling(block_m, ceil_div(m, block_m))
     portable.launch_matmul(runtime, tiling, x, weight, epilogue, norm, out)

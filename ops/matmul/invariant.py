@@ -15,7 +15,7 @@ from vllm_plugin.ops.matmul.epilogue import (
     add_residual,
     gated_activation,
 )
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ProductShape, ceil_div
 
@@ -44,14 +44,14 @@ def invariant_matmul_kernel(
     x_source, weight_source, bias_ptr, out_ptr, M, N, K,
     x_stride, weight_stride, out_stride,
     ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of the result. The grid is (N tile within a group, M tile, group).
 
     A source is a pointer or a TMA descriptor.
     """
     n_start = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_N
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
     if n_start >= N:
         return
 

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.attention.rows import round_rows
+from vllm_plugin.ops.attention.rows import quantise_rows
 from vllm_plugin.ops.fp8 import as_stored
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -17,13 +17,13 @@ _BLOCK_M, _BLOCK_K = 64, 64  # Sized to fit each chip.
 def _latent_values_kernel(
     x_ptr, weight_ptr, codes_ptr, scales_ptr, num_tokens, weight_strides,
     HEADS: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     head, row, offs_n = tl.program_id(1), tl.arange(0, BLOCK_M), tl.arange(0, SIZE)[None, :]
     token = tl.program_id(0) * BLOCK_M + row
     exists, offset = token < num_tokens, (token.to(tl.int64) * HEADS + head)[:, None]
     weight_ptr += head * weight_strides[0] + offs_n * weight_strides[2]
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     acc = tl.zeros([BLOCK_M, SIZE], tl.float32)
     for k_start in range(0, RANK, BLOCK_K):
@@ -35,11 +35,11 @@ def _latent_values_kernel(
             weight_ptr + offs_k[:, None] * weight_strides[1], offs_k[:, None] < RANK, other=0.0
         )
         acc = tl.dot(x, weight, acc, input_precision="ieee")
-    codes = round_rows(acc, scales_ptr, row, token, head, exists, HEADS, False)
+    codes = quantise_rows(acc, scales_ptr, row, token, head, exists, HEADS, False)
     tl.store(codes_ptr + offset * SIZE + offs_n, codes, exists[:, None])
 
 
-def round_latent_values(
+def quantise_latent_values(
     latents: torch.Tensor, weight: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor
 ) -> None:
     """Multiply [tokens, heads, rank] by [heads, rank, 128], and quantise each head to FP8.

@@ -8,7 +8,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.formats.registry import FORMATS
-from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.samples import assert_experts_close, assert_matmul_close, make_experts
 from vllm_plugin.ops.shapes import ExpertsShape
 
 SAMPLES = {name: weight_format for weight_format in FORMATS for name in weight_format.samples}
@@ -38,11 +38,11 @@ def check_linear(device: torch.device, dtype: torch.dtype) -> None:
             exact_inputs = replace(weight, fp8_inputs=False)
             out = ops.quantised_linear(x, exact_inputs, norm_weight=norm_weight, activation="silu")
             expected = reference.linear(x, values, norm_weight=norm_weight, activation="silu")
-            assert_product_close(out, expected, gated=True)
+            assert_matmul_close(out, expected, gated=True)
     # Quantising to FP8 does not change these inputs.
     weight, values = make_weight("FP8 in blocks", (256, k), dtype, device)
     x = (torch.randint(-1, 2, (100, k), device=device) * 1.75).to(dtype)
-    assert_product_close(ops.quantised_linear(x, weight), reference.linear(x, values), gated=False)
+    assert_matmul_close(ops.quantised_linear(x, weight), reference.linear(x, values), gated=False)
 
 
 def check_experts(device: torch.device, dtype: torch.dtype) -> None:

@@ -12,7 +12,7 @@ import triton.language as tl
 from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.tiles import ProductTile
-from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger, prefetch_to_l2
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -49,7 +49,7 @@ def _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N: tl.constexpr):
 def gemv_kernel(
     x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SETTLED: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SETTLED: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Multiply one row of x by plain multiply-adds, without tensor cores.
 
@@ -59,10 +59,10 @@ def gemv_kernel(
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     weight_ptrs, offs_k = weight_ptr + weight_row * weight_stride, tl.arange(0, BLOCK_K)[None, :]
     if not SETTLED:
-        follow_previous_kernel(DEPENDENT)
+        pdl_wait_and_trigger(USE_PDL)
     weights = _load_along_k(weight_ptrs, offs_k, K, EVEN_K, "evict_first")  # [BLOCK_N, BLOCK_K]
     if SETTLED:
-        follow_previous_kernel(DEPENDENT)
+        pdl_wait_and_trigger(USE_PDL)
 
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     out_ptrs, mask = _output_pointers(out_ptr, 0, 1, N, 1, OUT_N)
@@ -97,18 +97,18 @@ def small_m_kernel(
     M, x_stride, out_stride, prefetch_bytes,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, K_SLICES: tl.constexpr,
-    THREADS: tl.constexpr, DEPENDENT: tl.constexpr,
+    THREADS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Multiply up to BLOCK_M rows of x on tensor cores.
 
     The weight is the MMA's left operand, since the right one can be as narrow as 8. A tile too
     small to give each warp a part is cut along K instead, into K_SLICES.
     """
-    if DEPENDENT:
+    if USE_PDL:
         thread = tl.arange(0, THREADS)
         starts = weight_ptr + _weight_rows(thread, N, ACTIVATION, BLOCK_N) * weight_stride
         prefetch_to_l2(starts, tl.where(thread < BLOCK_N, prefetch_bytes, 0))
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     offs_m = tl.arange(0, BLOCK_M)[None, :]

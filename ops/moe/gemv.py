@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.matmul.epilogue import gated_activation
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
 @triton.jit
@@ -24,12 +24,12 @@ def gate_up_gemv_kernel(
     x_ptr, w13_ptr, ids_ptr, map_ptr, intermediate_ptr, x_stride, w13_strides,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ACTIVATION: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute the gated activation for one top-k id. The grid is (N tile, top-k index)."""
     topk_index, offs_k = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK_K)[None, :]
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     expert = load_expert_ids(ids_ptr, map_ptr, topk_index, True, IDS, EXPERTS)
     if expert >= 0:
@@ -57,7 +57,7 @@ def down_gemv_kernel(
     intermediate_ptr, w2_ptr, ids_ptr, map_ptr, topk_weights_ptr, out_ptr, out_stride, w2_strides,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ADD: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute a token's down projections, all at once, and their weighted sum.
 
@@ -66,7 +66,7 @@ def down_gemv_kernel(
     token, offs_k = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK_K)[None, None, :]
     rank = tl.arange(0, BLOCK_TOP_K)[:, None, None]
     topk_index, offs_n = token * TOP_K + rank, tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     expert = load_expert_ids(ids_ptr, map_ptr, topk_index, rank < TOP_K, IDS, EXPERTS)
     topk_weight = tl.load(topk_weights_ptr + topk_index, expert >= 0, other=0.0).to(tl.float32)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.matmul.epilogue import gated_activation
 from vllm_plugin.ops.moe.gemv import load_expert_ids
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
 def max_tiles(num_ids: int, experts: int, block_m: int) -> int:
@@ -26,14 +26,14 @@ def _first_record(earlier_ids, expert, block_m):
 @triton.jit(do_not_specialize=["num_ids", "num_tiles", "block_m"])
 def sort_by_expert_kernel(
     ids_ptr, map_ptr, order_ptr, tiles_ptr, num_ids, num_tiles, block_m,
-    IDS: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
+    IDS: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Sort the top-k indices by expert, with one program for each expert.
 
     It writes every record up to the next expert's, and leaves the spare ones empty.
     """
     expert, chunk = tl.program_id(0), tl.arange(0, CHUNK)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     earlier = tl.zeros([CHUNK], tl.int32)
     for base in range(0, num_ids, CHUNK):
@@ -65,7 +65,7 @@ def sort_by_expert_kernel(
 def grouped_matmul_kernel(
     x_ptr, weight_ptr, order_ptr, tiles_ptr, out_ptr, x_stride, weight_strides,
     TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Multiply one M tile by its expert's weight.
 
@@ -76,7 +76,7 @@ def grouped_matmul_kernel(
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     record_ptr = tiles_ptr + tl.program_id(0) // N_TILES * 3
     offs_n = tl.program_id(0) % N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
     expert, first, count = tl.load(record_ptr), tl.load(record_ptr + 1), tl.load(record_ptr + 2)
     if count <= 0:
         return
@@ -112,13 +112,13 @@ def grouped_matmul_kernel(
 def combine_experts_kernel(
     results_ptr, ids_ptr, map_ptr, topk_weights_ptr, out_ptr, num_tokens, out_stride,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, HIDDEN: tl.constexpr,
-    ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
+    ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Sum each token's expert results, times their top-k weights."""
     token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     out_ptrs, mask = out_ptr + token * out_stride + offs_n, (token < num_tokens) & (offs_n < HIDDEN)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     acc = (
         tl.load(out_ptrs, mask).to(tl.float32) if ADD else tl.zeros([BLOCK_M, BLOCK_N], tl.float32)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import sigmoid
 from vllm_plugin.ops.checks import check_tensor
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
@@ -42,7 +42,7 @@ def _route_kernel(
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column, offs_top_k = (
@@ -55,7 +55,7 @@ def _route_kernel(
         if GROUP_SIZE == BLOCK_MEMBERS
         else column // BLOCK_MEMBERS * GROUP_SIZE + column % BLOCK_MEMBERS
     )
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     mask = real & (token < num_tokens)
     logits = tl.load(logits_ptr + token * logits_stride + expert, mask, other=0.0).to(tl.float32)

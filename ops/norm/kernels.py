@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.checks import check_tensor, checked_eps
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
@@ -15,7 +15,7 @@ def _norm_kernel(
     x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, residual_out_ptr, M, num_heads, eps,
     x_token_stride, x_head_stride, residual_token_stride, residual_head_stride,
     N: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Normalise M rows of N: RMSNorm, or LayerNorm with SUBTRACT_MEAN.
 
@@ -28,7 +28,7 @@ def _norm_kernel(
     if num_heads is not None:
         token, head = row // num_heads, row % num_heads
     mask = (row < M) & (column < N)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     x_ptr += token * x_token_stride + head * x_head_stride
     x = tl.load(x_ptr + column, mask, other=0.0).to(tl.float32)  # [BLOCK_M, BLOCK_N]

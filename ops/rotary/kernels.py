@@ -15,7 +15,7 @@ from vllm_plugin.ops.attention.cache import (
 )
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor, checked_eps
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
@@ -84,7 +84,7 @@ def _rotary_kernel(
     BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_DV: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, NEOX: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, BLOCK_NOPE: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, BLOCK_NOPE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Normalise and rotate q and k and, with `slots_ptr`, write k and v to the KV cache.
 
@@ -92,7 +92,7 @@ def _rotary_kernel(
     """
     program = tl.program_id(0)
     query_programs = tl.cdiv(num_tokens * HEADS, BLOCK_M)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     if program < query_programs:
         token, head, mask = head_rows(program, num_tokens, HEADS, BLOCK_M)

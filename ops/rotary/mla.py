@@ -7,7 +7,7 @@ import triton.language as tl
 from vllm_plugin.ops.attention.cache import head_rows, load_slots
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor, checked_eps
 from vllm_plugin.ops.fp8 import Scale, as_stored, scale_for, store_cached
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.rotary.kernels import check_rotary_args, locate_cos_sin, norm_and_rotate
 from vllm_plugin.ops.runtime import replaceable
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ceil_div, next_power_of_2
@@ -19,14 +19,14 @@ def _latent_cache_kernel(
     num_positions, num_blocks, eps, scale, cos_sin_stride, q_strides, latent_stride, cache_strides,
     BLOCK_SIZE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, PAIRS: tl.constexpr,
     NEOX: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_RANK: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Rotate the queries' rope channels; normalise, rotate and cache each token's latent.
 
     The first programs take the query heads, the others the latents.
     """
     program, query_programs = tl.program_id(0), tl.cdiv(num_tokens * HEADS, BLOCK_Q)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     if program < query_programs:
         query, head, q_mask = head_rows(program, num_tokens, HEADS, BLOCK_Q)

@@ -11,7 +11,7 @@ Tokens are ranked by logit, and equal logits by lowest id, as in vLLM's Triton f
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.sampling.noise import gumbel_noise, noise_key
 from vllm_plugin.ops.sampling.passes import (
     FP32_MAX,
@@ -21,7 +21,7 @@ from vllm_plugin.ops.sampling.passes import (
     kth_largest,
     load_logits,
 )
-from vllm_plugin.ops.shapes import LEAST_NORMAL
+from vllm_plugin.ops.shapes import MIN_NORMAL
 
 # The scan also keeps the highest logit of each group of this many tokens. The k-th largest of those
 # is a lower bound on the top-k threshold, and usually equal to it.
@@ -29,7 +29,7 @@ GROUP_SIZE = 64
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)
 
 # Between these, a temperature and its reciprocal are both normal fp32 numbers.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = tl.constexpr(LEAST_NORMAL), tl.constexpr(1 / LEAST_NORMAL)
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = tl.constexpr(MIN_NORMAL), tl.constexpr(1 / MIN_NORMAL)
 
 _PER_ROW = ["req_idx_ptr", "positions_ptr", "temperature_ptr", "top_k_ptr", "seeds_ptr"]
 
@@ -69,7 +69,7 @@ def _ranks_before(logit, token, cutoff_logit, cutoff_token):
 def scan_kernel(
     logits_ptr, logits_stride, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr,
     seeds_ptr, chunk_max_ptr, scores_ptr, winners_ptr, group_max_ptr,
-    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Sample one token from each chunk, unfiltered, with scores relative to the chunk's maximum.
 
@@ -78,7 +78,7 @@ def scan_kernel(
     CHUNKS: tl.constexpr = (VOCAB_SIZE + CHUNK - 1) // CHUNK
     GROUPS: tl.constexpr = CHUNK // _GROUP_SIZE
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     logits = load_logits(logits_ptr + row * logits_stride, token, VOCAB_SIZE)
@@ -107,14 +107,14 @@ def choose_kernel(
     logits_ptr, logits_stride, req_idx_ptr, num_reqs, positions_ptr, temperature_ptr, top_k_ptr,
     seeds_ptr, chunk_max_ptr, scores_ptr, winners_ptr, group_max_ptr, top_p_ptr, min_p_ptr, out_ptr,
     VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Reduce a row's chunk winners to one token, resampling while a filter rejects it."""
     CHUNKS: tl.constexpr = (VOCAB_SIZE + CHUNK - 1) // CHUNK
     GROUPS: tl.constexpr = CHUNKS * CHUNK // _GROUP_SIZE
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHUNKS)
     row_ptr = logits_ptr + row * logits_stride
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     scores = tl.load(scores_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=NEG_INF)
     winners = tl.load(winners_ptr + row * CHUNKS + chunk, chunk < CHUNKS, other=VOCAB_SIZE)

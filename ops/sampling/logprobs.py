@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.checks import check_logits, check_tensor
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.sampling.passes import FP32_MAX, NEG_INF, load_logits
 
@@ -21,11 +21,11 @@ def _gather_logits(row_ptr, token, VOCAB_SIZE: tl.constexpr):
 )
 def _log_probabilities_kernel(
     logits_ptr, tokens_ptr, out_ptr, ranks_ptr, num_tokens, logits_stride, tokens_stride,
-    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr, CHUNK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     row_ptr, column = logits_ptr + row * logits_stride, tl.arange(0, CHUNK)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     first_logit = _gather_logits(row_ptr, tl.load(tokens_ptr + row * tokens_stride), VOCAB_SIZE)
     running_max, ranks = tl.full([CHUNK], NEG_INF, tl.float32), tl.zeros([CHUNK], tl.int32)

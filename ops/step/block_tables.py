@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -26,7 +26,7 @@ def _gather_tables_kernel(
     req_idx_ptr, query_start_ptr, seq_lens_ptr, num_requests, num_tokens,
     groups_ptr, pinned_ptr, generations_ptr, mirror_ptr, state_ptr, batch_ptr,
     slot_mapping_ptr, slot_mapping_stride,
-    WIDTH: tl.constexpr, COPIES: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
+    WIDTH: tl.constexpr, COPIES: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Gather the batch's block tables, and compute each token's KV-cache slot.
 
@@ -34,7 +34,7 @@ def _gather_tables_kernel(
     """
     row, group = tl.program_id(0), tl.program_id(1)
     column, is_request = tl.arange(0, BLOCK_N), row < num_requests
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     first_column, block_size = tl.load(groups_ptr + 2 * group), tl.load(groups_ptr + 2 * group + 1)
     req_idx = tl.load(req_idx_ptr + row, is_request, other=-1).to(tl.int64)
@@ -123,7 +123,7 @@ class PinnedBlockTables:
                 )
             row[start : start + len(ids)] = ids
 
-    def repeated_keys(self, req_indices: np.ndarray, group: int) -> int:
+    def estimate_shared_keys(self, req_indices: np.ndarray, group: int) -> int:
         """Estimate, on the host, how many of these requests' keys repeat in shared prefixes."""
         block_size, first = self._block_sizes[group], self._starts[group]
         lengths = np.array([self._lengths[req_idx][group] for req_idx in req_indices.tolist()])
@@ -139,7 +139,7 @@ class PinnedBlockTables:
             estimate, blocks = max(estimate, repeats * blocks * block_size), 2 * blocks
         return estimate
 
-    def announce_owners(self) -> None:
+    def publish_generations(self) -> None:
         """Make each `assign` visible to steps launched after this call, and to no earlier step."""
         if self._generations_changed:
             self._generations_changed = False

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -31,10 +31,10 @@ class DecodeState(NamedTuple):
 def _begin_decode_kernel(
     req_idx_ptr, last_tokens_ptr, num_computed_ptr, result_row_ptr,
     tokens_ptr, positions_ptr, seq_lens_ptr, num_rows, num_result_rows,
-    BLOCK_M: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     req_idx = tl.load(req_idx_ptr + row, row < num_rows, other=-1)
     position = tl.load(num_computed_ptr + req_idx, req_idx >= 0, other=0)
@@ -53,10 +53,10 @@ def _begin_decode_kernel(
 def _end_decode_kernel(
     req_idx_ptr, sampled_ptr, last_tokens_ptr, num_computed_ptr, lengths_ptr, token_ids_ptr,
     result_row_ptr, results_ptr, num_rows, max_len, results_stride,
-    BLOCK_M: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     req_idx = tl.load(req_idx_ptr + row, row < num_rows, other=-1).to(tl.int64)
     mask = req_idx >= 0

@@ -28,7 +28,7 @@ _LARGER_M = [
 ]  # fmt: skip
 
 
-def product_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
+def matmul_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
     """Yield the matmul tiles to try for M up to `rows`."""
     if limits.arch == "interpreter":
         block_n, block_k = (min(max(next_power_of_2(size), 16), 1024) for size in shape[:2])

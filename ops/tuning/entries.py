@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, ROW_CLASSES, AttentionShape, ProductShape
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, M_BUCKETS, AttentionShape, ProductShape
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 # Each section of a table: its shape type, its tile type and its cases. "products" are matmuls.
 SECTIONS: dict[str, tuple[type, type, tuple[Any, ...]]] = {
-    "products": (ProductShape, ProductTile, ROW_CLASSES),
+    "products": (ProductShape, ProductTile, M_BUCKETS),
     "attention": (AttentionShape, AttentionTile, ("decode", "prefill")),
 }
 _types_of = functools.cache(typing.get_type_hints)

@@ -5,10 +5,10 @@ from typing import Any
 
 from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS
 from vllm_plugin.ops.limits import DeviceLimits
-from vllm_plugin.ops.shapes import ROW_CLASSES, AttentionShape, ProductShape, doublings
+from vllm_plugin.ops.shapes import M_BUCKETS, AttentionShape, ProductShape, powers_of_2
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile
 
-_WARPS, _STAGES = doublings(1, 16), range(1, 9)
+_WARPS, _STAGES = powers_of_2(1, 16), range(1, 9)
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536
 _OTHER_REGISTERS = 32  # that a thread needs beside its accumulators
 
@@ -31,12 +31,12 @@ def _matmul_faults(
 ) -> Iterator[str]:
     yield from _range_faults(
         tile,
-        rows=[rows for rows in ROW_CLASSES if rows >= max_m],
-        columns=doublings(1 + shape.gated if tile.rows == 1 else 16, 1024),
-        depth=doublings(16, 4096),
+        rows=[rows for rows in M_BUCKETS if rows >= max_m],
+        columns=powers_of_2(1 + shape.gated if tile.rows == 1 else 16, 1024),
+        depth=powers_of_2(16, 4096),
         warps=_WARPS,
         stages=_STAGES,
-        lanes=doublings(1, min(max(tile.depth // 16, 1), 16)),
+        lanes=powers_of_2(1, min(max(tile.depth // 16, 1), 16)),
         prefetch=range(1 << 20),
     )
     # fp32 accumulators that a program holds. Triton has no larger tensor than 2**20.
@@ -63,8 +63,8 @@ def _attention_faults(
     on_nvidia = limits.arch.startswith("sm_")
     yield from _range_faults(
         tile,
-        rows=doublings(16, MAX_DECODE_ROWS if name == "decode" else 256),
-        keys=doublings(16, 256),
+        rows=powers_of_2(16, MAX_DECODE_ROWS if name == "decode" else 256),
+        keys=powers_of_2(16, 256),
         warps=_WARPS,
         stages=_STAGES,
         programs=range(1, 17),

@@ -8,7 +8,7 @@ import torch
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime, using
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
 from vllm_plugin.ops.tuning import candidates
@@ -41,7 +41,7 @@ class Sweep:
     def _candidates(self, shape: ProductShape | AttentionShape, case: Any) -> list[Any]:
         policy, limits = self.runtime.tiles, self.runtime.limits
         if isinstance(shape, ProductShape):
-            tiles: list[Any] = list(candidates.product_tiles(shape, case, limits))
+            tiles: list[Any] = list(candidates.matmul_tiles(shape, case, limits))
         elif case == "decode":
             tiles = candidates.attention_tiles(policy.decode(shape, 1, limits), shape, limits)
         else:
@@ -63,7 +63,7 @@ class Sweep:
         for case, tiles in () if interpreter.is_on() else self.tiles.items():
             trial = self._trial(case, torch.device("meta"))
             for tile in None, *tiles:
-                with noting_launches(self._with_tile(case, tile)) as recorded:
+                with record_launches(self._with_tile(case, tile)) as recorded:
                     trial.launch()
                 launches += recorded
         return Precompilation(launches, self.device)

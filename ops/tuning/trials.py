@@ -10,7 +10,7 @@ import torch
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import PagedBatch, assert_attention_close, make_paged_batch
-from vllm_plugin.ops.samples import assert_product_close
+from vllm_plugin.ops.samples import assert_matmul_close
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
 
 # Launches cycle through layers of this much memory, several times any L2, as a model's do.
@@ -50,7 +50,7 @@ class MatmulTrial:
             self.options["add_to"].copy_(self._residual)
         if self._expected is None:
             self._expected = reference.linear(self.x, self.weights[0], **self.options)
-        assert_product_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
+        assert_matmul_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
 
     def workloads(self) -> list[Callable[[], object]]:
         layers = len(self.weights)

@@ -13,7 +13,7 @@ from tests.ops.test_quantised import OWN, needs_fp8
 from tests.support import DEVICE
 from vllm_plugin.attention.mla import layer
 from vllm_plugin.attention.mla.chunks import divide_into_chunks
-from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
@@ -45,7 +45,7 @@ def make_layer(value=VALUE, dtype=torch.float32):
         mock.patch.object(layer, "MLACommonMetadataBuilder") as vllm_builder,
     ):
         vllm_builder.determine_chunked_prefill_workspace_size.return_value = 0
-        impl = layer.LatentAttentionImpl(
+        impl = layer.MLAImpl(
             HEADS, RANK + ROPE, 0.15, kv_cache_dtype="auto", kv_lora_rank=RANK,
             qk_nope_head_dim=NOPE, qk_rope_head_dim=ROPE, v_head_dim=value,
         )  # fmt: skip
@@ -60,7 +60,7 @@ def make_layer(value=VALUE, dtype=torch.float32):
     )
     config.compilation_config = SimpleNamespace(static_forward_context={"layer": module})
     spec = SimpleNamespace(block_size=16)
-    return module, weight, LatentMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
+    return module, weight, MLAMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
 
 
 def test_warm_up_projects_each_power_of_two_bucket_with_a_chunks_strides():
@@ -87,7 +87,7 @@ def make_step(builder, requests, chunks, dtype=torch.float32):
     sizes = {"heads": HEADS, "kv_heads": 1, "head_size": RANK + ROPE, "dtype": dtype}
     batch = make_paged_batch(requests, device=DEVICE, padding_tokens=3, **sizes)
     metadata = builder.build(0, host_metadata(batch, DEVICE))
-    assert len(metadata.expansions) == chunks
+    assert len(metadata.expanded_chunks) == chunks
     return batch, batch.q[..., : NOPE + ROPE], batch.k_cache[:, :, 0], metadata
 
 

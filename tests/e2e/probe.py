@@ -91,7 +91,7 @@ class Probe:
             return run(rows)
 
         def counting_plan(batch):
-            seen["mixed"] += batch.shares_prefixes and batch.max_query_len > 1
+            seen["mixed"] += batch.cascade and batch.max_query_len > 1
             return plan(batch)
 
         def counting_replay(**inputs):

@@ -17,15 +17,15 @@ from triton.backends.compiler import GPUTarget
 from vllm_plugin import ops
 from vllm_plugin.ops import runtime
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
-from vllm_plugin.ops.matmul.activation_quant import round_inputs
+from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.input_norm import InputNorm
-from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.shapes import FP8
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.tiles import TilePolicy
-from vllm_plugin.ops.tuning.candidates import product_tiles
+from vllm_plugin.ops.tuning.candidates import matmul_tiles
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), nvidia_limits(80, 166_912, 108)),
@@ -127,9 +127,9 @@ def launch_quantised(rows):
         ops.quantised_linear(x[:rows], fp8)
         ops.quantised_linear(x, int4)
     if chosen.limits.fp8:
-        out = round_inputs(x[:rows], 128)
+        out = quantise_activations(x[:rows], 128)
         latents, weight = x.view(-1, 32, 512)[:rows], x.view(-1, 512, 128)[:32]
-        round_latent_values(latents, weight, out.codes, out.scales)
+        quantise_latent_values(latents, weight, out.codes, out.scales)
 
 
 def launch_quantising_kernels():
@@ -137,8 +137,8 @@ def launch_quantising_kernels():
     for layer, scales in (QWEN3, 32), (GEMMA, 16), (LAYERS[0], 16):
         launch_attention(layer, 5, 300, 200, out_scales=meta(300, scales, dtype=torch.float32))
     x = meta(300, 6144, dtype=torch.bfloat16)
-    round_inputs(x, 128, InputNorm(x[0]), norm_bias=x[0], unquantised=x)
-    round_inputs(meta(300, 24_576, dtype=x.dtype), 0, activation="gelu_tanh")
+    quantise_activations(x, 128, InputNorm(x[0]), norm_bias=x[0], unquantised=x)
+    quantise_activations(meta(300, 24_576, dtype=x.dtype), 0, activation="gelu_tanh")
 
 
 def launch_step_ops(rows):
@@ -159,7 +159,7 @@ class LargestProducts(TilePolicy):
     """Of the tiles that `tune` would try, the one that holds the most."""
 
     def product(self, shape, rows, limits):
-        tiles = product_tiles(shape, rows, limits)
+        tiles = matmul_tiles(shape, rows, limits)
         sizes = {t: (t.columns + rows) * t.depth * max(t.stages - 1, 1) for t in tiles}
         return max(sizes, key=sizes.get, default=None)  # None of the widest fits 64 KiB.
 

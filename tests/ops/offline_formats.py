@@ -9,7 +9,7 @@ from tests.ops.offline_compiler import compiling_for, meta
 from vllm_plugin.ops.matmul.formats.registry import FORMATS
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
 from vllm_plugin.ops.matmul.samples import make_weight
-from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import runtime_for
 
 
@@ -25,7 +25,7 @@ def report():
     with compiling_for("sm_90") as kernels:
         for weight_format in FORMATS:
             launch(weight_format)
-        with noting_launches(runtime_for("x", meta(1))) as launches:
+        with record_launches(runtime_for("x", meta(1))) as launches:
             for weight_format in 2 * FORMATS:
                 launch(weight_format)
     variants = list(Precompilation(launches, torch.device("meta")))

@@ -13,7 +13,7 @@ from tests.ops.offline_compiler import QWEN3, compiling_for, launch_attention, m
 from tests.ops.offline_quantised import INT4, dense
 from vllm_plugin import ops
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
-from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.ops.tuning import sweep
 
@@ -34,7 +34,7 @@ META = torch.device("meta")
 
 
 def note_launches():
-    with noting_launches(runtime_for("x", meta(1))) as launches:
+    with record_launches(runtime_for("x", meta(1))) as launches:
         for launch in LAUNCHES.values():
             launch()
     return launches

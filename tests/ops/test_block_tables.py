@@ -70,7 +70,7 @@ def test_random_admissions_and_appends_give_the_right_tables_and_slots():
             tables.append(req_idx, new)
             blocks[req_idx] = [held + ids for held, ids in zip(blocks[req_idx], new, strict=True)]
             batch.append((req_idx, query_len, lengths[req_idx]))
-        tables.announce_owners()
+        tables.publish_generations()
         check_step(tables, blocks, [*batch, (-1, 1, 0)], padding=generator.choice([0, 5]))
 
 
@@ -79,7 +79,7 @@ def test_a_step_that_runs_late_still_reads_its_own_requests_blocks(steps_in_flig
     tables = make_tables(steps_in_flight)
     tables.assign(1)
     tables.append(1, [[11, 12], [13]])
-    tables.announce_owners()
+    tables.publish_generations()
     # The host goes on to later steps. Their generations are copied behind the step under test.
     for later in range(steps_in_flight - 1):
         tables.assign(1)
@@ -91,7 +91,7 @@ def test_a_block_id_is_read_from_the_host_once():
     tables = make_tables()
     tables.assign(0)
     tables.append(0, [[5, 6], [7]])
-    tables.announce_owners()
+    tables.publish_generations()
     check_step(tables, {0: [[5, 6], [7]]}, [(0, 32, 32)])
     tables._host_rows[:] = -1
     tables.append(0, [[8], []])

@@ -15,7 +15,7 @@ from vllm_plugin.ops.attention.samples import assert_attention_close, share_bloc
 
 def keys_read(plan):
     """Count the keys that each pass reads, for one KV head."""
-    tables = [pass_.items[1 : 1 + pass_.items[0, 0]] for pass_ in plan.passes]
+    tables = [pass_.work_tiles[1 : 1 + pass_.work_tiles[0, 0]] for pass_ in plan.passes]
     return [int((each[:, 7] - each[:, 6]).sum()) for each in tables]
 
 
@@ -30,7 +30,7 @@ def two_groups(**layer):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_group_reads_its_prefix_once(either_tiles, dtype):
     batch = two_groups(dtype=dtype, padding_tokens=2)
-    check_attention(batch, plan=(plan := batch.sharing_plan()))
+    check_attention(batch, plan=(plan := batch.cascade_plan()))
     assert keys_read(plan) == [384 + 256, batch.seq_lens.sum() - 3 * 384 - 2 * 256]
 
 
@@ -46,7 +46,7 @@ def test_each_group_reads_its_prefix_once(either_tiles, dtype):
 def test_other_layers_with_every_feature(splitting, layer):
     batch, per_head = two_groups(**layer), randn(layer["heads"], dtype=torch.float32)
     options = {"softcap": 3.0, "sinks": per_head, "alibi_slopes": per_head.abs() / 50}
-    check_attention(batch, plan=(plan := batch.sharing_plan()), **options)
+    check_attention(batch, plan=(plan := batch.cascade_plan()), **options)
     assert keys_read(plan)[0] >= 384 + 256
 
 
@@ -54,14 +54,14 @@ def test_groups_take_the_depth_that_saves_the_most_reads():
     batch = batch_of([(1, 1100)] * 6)
     share_blocks(batch, range(6), 128)
     share_blocks(batch, [1, 2, 4], 1024)
-    check_attention(batch, plan=(plan := batch.sharing_plan()))
+    check_attention(batch, plan=(plan := batch.cascade_plan()))
     assert keys_read(plan)[0] == 128 + 1024
 
 
 def test_a_common_block_after_different_ones_is_no_prefix():
     batch = batch_of([(1, 300)] * 3)
     batch.block_table[:, 1:16] = batch.block_table[0, 1:16]
-    check_attention(batch, plan=(plan := batch.sharing_plan()))
+    check_attention(batch, plan=(plan := batch.cascade_plan()))
     assert keys_read(plan) == [0, 900]
 
 
@@ -69,7 +69,7 @@ def test_a_common_block_after_different_ones_is_no_prefix():
 def test_requests_with_more_tokens_read_their_own(splitting, max_query_len):
     batch = batch_of([(1, 300), (40, 330), (3, 290), (0, 0), (1, 270)])
     share_blocks(batch, [0, 1, 2, 4], 256)
-    check_attention(batch, plan=(plan := batch.sharing_plan(max_query_len=max_query_len)))
+    check_attention(batch, plan=(plan := batch.cascade_plan(max_query_len=max_query_len)))
     assert keys_read(plan)[0] == 256
 
 
@@ -81,14 +81,14 @@ def test_random_trees_of_prefixes(splitting, data):
     requests = st.lists(st.integers(0, len(lengths) - 1), min_size=2, unique=True)
     for members in data.draw(st.lists(requests, min_size=1, max_size=3)):
         share_blocks(batch, members, data.draw(st.integers(48, 260)))
-    check_attention(batch, plan=batch.sharing_plan())
+    check_attention(batch, plan=batch.cascade_plan())
 
 
 def test_a_plan_refuses_a_cache_of_other_blocks():
     batch = two_groups()
     other = replace(two_groups(block_size=32), q=batch.q)
     with pytest.raises(ValueError, match="plan was made for blocks of 16, not 32"):
-        check_attention(other, plan=batch.sharing_plan())
+        check_attention(other, plan=batch.cascade_plan())
 
 
 @pytest.mark.gpu
@@ -96,7 +96,7 @@ def test_a_cuda_graph_follows_groups_as_they_form():
     batch = batch_of([(1, 8192 + 3 * n) for n in range(64)], heads=16, kv_heads=4, head_size=128)
 
     def attend():
-        plan = batch.sharing_plan()
+        plan = batch.cascade_plan()
         return ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, plan=plan)
 
     attend()

@@ -107,7 +107,7 @@ def test_cascade_attention():
     share_blocks(batch, range(3), 256)
     k, v = quantised(batch.k_cache, 1), quantised(batch.v_cache, 1)
     batch = replace(batch, k_cache=k, v_cache=v)
-    check_attention(batch, plan=batch.sharing_plan())
+    check_attention(batch, plan=batch.cascade_plan())
 
 
 class UpcastingTiles(WrappedTiles):
@@ -136,7 +136,7 @@ def test_a_long_prefill_is_upcast_once_if_it_fits(monkeypatch, window, capacity,
         out = ops.paged_attention(q, k, v, table, *lengths, **batch.bounds, **options, **more)
     exact = k.double() * 0.3, v.double() * 0.06
     assert_attention_close(out, reference.paged_attention(q, *exact, table, *lengths, **options))
-    direct, upcasted = (bool(pass_.items[0, 0]) for pass_ in plan.passes[:2])
+    direct, upcasted = (bool(pass_.work_tiles[0, 0]) for pass_ in plan.passes[:2])
     assert (upcasted, direct) == (capacity == 16, capacity == 3)
 
 

@@ -12,17 +12,17 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import share_blocks
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import empty_quantised, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import empty_quantised, quantise_activations
 from vllm_plugin.ops.matmul.dispatch import matmul
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.fp8 import quantise_to_fp8
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import InputNorm
-from vllm_plugin.ops.matmul.mla_values import round_latent_values
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.matmul.quantised import launch as portable
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.moe.quantised import experts_take_quantised, launch_quantised_experts
-from vllm_plugin.ops.samples import assert_product_close, assert_rounded
+from vllm_plugin.ops.samples import assert_matmul_close, assert_rounded
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS = "FP8 by channel", "FP8 in blocks"
@@ -52,7 +52,7 @@ def check_gate(name, rows, n, k, dtype=BF16):
     x, norm = randn(rows, k, dtype=dtype), InputNorm(randn(k, dtype=dtype), 0.1, 1.0)
     bias = randn(2 * n, dtype=dtype)
     out = matmul(x, weight, Epilogue(bias, "silu", quantise=True), norm)
-    x = values_of(round_inputs(x, weight.group, norm))
+    x = values_of(quantise_activations(x, weight.group, norm))
     expected = reference.linear(x, values, bias, activation="silu")
     assert_rounded_to_fp8(out.codes[:rows], out.scales, expected, slack=2**-7)
 
@@ -64,9 +64,7 @@ def check_projection(name, rows, n, k, group=128):
     x.codes[:rows], x.scales[:] = quantise_to_fp8(randn(rows, k) * sizes, 1, group)
     bias, residual = randn(n), randn(rows, n)
     expected = reference.linear(values_of(x), values, bias, add_to=residual)
-    assert_product_close(
-        matmul(x, weight, Epilogue(bias, residual=residual)), expected, gated=False
-    )
+    assert_matmul_close(matmul(x, weight, Epilogue(bias, residual=residual)), expected, gated=False)
     assert not weight.semaphores.any()
 
 
@@ -129,7 +127,7 @@ def test_experts_quantise_between_their_matmuls():
         )
         intermediate = matmul(x, up, Epilogue(activation="silu", quantise=True))
         expected = matmul(intermediate, down).double() * topk_weights
-    assert_product_close(out, expected, gated=False)
+    assert_matmul_close(out, expected, gated=False)
 
 
 @pytest.mark.parametrize("group", [0, 128])
@@ -139,12 +137,12 @@ def test_a_layer_norm_and_a_plain_activation_quantise(before, group):
     unquantised = x.new_empty(x.shape)
     if before == "LayerNorm":
         norm_weight, bias = randn(640), randn(640)
-        out = round_inputs(
+        out = quantise_activations(
             x, group, InputNorm(norm_weight, 0.1), norm_bias=bias, unquantised=unquantised
         )
         expected = reference.layer_norm(x, norm_weight, bias, 0.1)
     else:
-        out = round_inputs(x, group, activation=before, unquantised=unquantised)
+        out = quantise_activations(x, group, activation=before, unquantised=unquantised)
         expected = reference.gelu(x, approximate="none" if before == "gelu" else "tanh")
     assert_rounded_to_fp8(out.codes[:37], out.scales, expected, slack=1e-5)
     assert_rounded(unquantised, expected)
@@ -159,7 +157,10 @@ def test_quantising_ahead_changes_no_bit_of_a_gate_or_of_experts(name):
     with chip(fp8=True):
         assert experts_take_quantised(w13, x, 2, 3)
         assert not experts_take_quantised(w13, x[:24], 2, 3)
-        quantised_x, options = round_inputs(x, w13.group), {"expert_map": None, "add_to": None}
+        quantised_x, options = (
+            quantise_activations(x, w13.group),
+            {"expert_map": None, "add_to": None},
+        )
         out = launch_quantised_experts(
             quantised_x, w13, w2, topk_weights, ids, activation="silu", **options
         )
@@ -174,7 +175,7 @@ def test_the_values_of_latents_are_quantised(rank, transposed):
     latents = randn(70, 3, rank) * randn(70, 3, 1).exp()
     weight = randn(3, 160, rank)[:, 32:].mT if transposed else randn(rank, 3, 128).transpose(0, 1)
     out = empty_quantised(latents, 70, 3 * 128)
-    round_latent_values(latents, weight, out.codes, out.scales)
+    quantise_latent_values(latents, weight, out.codes, out.scales)
     expected = torch.einsum("thr,hrv->thv", latents.double(), weight.double()).flatten(1)
     assert_rounded_to_fp8(out.codes[:70], out.scales, expected, slack=1e-5)
 
@@ -219,7 +220,7 @@ def test_attention_quantises_each_head_or_pair(kind, size):
     if kind == "FP8 cache" and DEVICE == "cpu":
         pytest.skip("a chip with FP8 widens its cache in PTX")
     with runtime.using(replace(chosen, limits=replace(chosen.limits, fp8=True))):
-        plan = batch.sharing_plan() if kind == "shared prefixes" else None
+        plan = batch.cascade_plan() if kind == "shared prefixes" else None
         options |= {**batch.bounds, "plan": plan, "out_scales": scales}
         codes = ops.paged_attention(*batch.tensors, **options)
     assert_rounded_to_fp8(codes.flatten(1), scales, expected, slack=2**-7)

@@ -10,7 +10,7 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.matmul.invariant import tiles_agree
-from vllm_plugin.ops.samples import assert_experts_close, assert_product_close, make_experts
+from vllm_plugin.ops.samples import assert_experts_close, assert_matmul_close, make_experts
 from vllm_plugin.ops.shapes import ExpertsShape
 from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 
@@ -30,7 +30,7 @@ def test_matmuls(invariant, dtype, activation):
     residual = randn(300, 75 if activation else 150, dtype=dtype)
     whole = ops.linear(x, weight, **options, add_to=residual.clone())
     expected = reference.linear(x, weight, **options, add_to=residual)
-    assert_product_close(whole, expected, gated=bool(activation))
+    assert_matmul_close(whole, expected, gated=bool(activation))
     for rows in slice(7, 8), slice(100, 113), slice(3, 90):
         part = ops.linear(x[rows], weight, **options, add_to=residual[rows].clone())
         assert torch.equal(part, whole[rows])
@@ -40,7 +40,7 @@ def test_matmuls_over_several_launch_groups_with_offsets_that_pass_32_bits(invar
     x, weight = far_apart(3, 64), far_apart(700, 64)
     with runtime.using(replace(invariant, tiles=TilePolicy())):
         out = ops.linear(x, weight, unrounded=True)
-    assert_product_close(out, reference.linear(x, weight), gated=False)
+    assert_matmul_close(out, reference.linear(x, weight), gated=False)
 
 
 @pytest.mark.gpu
@@ -49,7 +49,7 @@ def test_every_tile_gives_a_row_the_same_bits(invariant, activation):
     x, weight = randn(1000, 336), randn(4000, 336) / 18
     whole = ops.linear(x, weight, activation=activation)
     expected = reference.linear(x, weight, activation=activation)
-    assert_product_close(whole, expected, gated=bool(activation))
+    assert_matmul_close(whole, expected, gated=bool(activation))
     for rows in 5, 100, 200, 400:
         assert torch.equal(ops.linear(x[-rows:], weight, activation=activation), whole[-rows:])
     unaligned = torch.cat([x, x[:, :1]], dim=1)[:, :-1]

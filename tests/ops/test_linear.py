@@ -9,7 +9,7 @@ from tests.ops.helpers import DTYPES, far_apart, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.samples import assert_product_close
+from vllm_plugin.ops.samples import assert_matmul_close
 from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 
 GEMV = ProductTile(1, 8, 128, warps=2)
@@ -36,7 +36,7 @@ def check(tile, x, weight, settled_weight=False, **options):
     with with_tile(tile):
         out = ops.linear(x, weight, settled_weight=settled_weight, **options)
     assert out.dtype == x.dtype
-    assert_product_close(out, expected, gated="activation" in options)
+    assert_matmul_close(out, expected, gated="activation" in options)
     return out
 
 

@@ -47,13 +47,13 @@ def test_one_long_request_among_short_ones_is_split_by_its_length(h100):
     (pass_,) = plan_for([(1, 256)] * 63 + [(1, 65_536)]).passes
     keys = [tile[7] - tile[6] for tile in records(pass_.buffers.work_tiles)]
     assert sum(keys) == 63 * 256 + 65_536
-    assert max(keys) <= 1.1 * sum(keys) / pass_.buffers.lanes + pass_.buffers.tile.keys
+    assert max(keys) <= 1.1 * sum(keys) / pass_.buffers.tiles_per_wave + pass_.buffers.tile.keys
 
 
 def test_requests_left_over_after_a_full_wave_are_split_to_fill_another(h100):
     (pass_,) = plan_for([(1, 4096)] * 80 + [(1, 0)] * 16).passes
     keys = [tile[7] - tile[6] for tile in records(pass_.buffers.work_tiles)]
-    assert pass_.buffers.lanes == 66
+    assert pass_.buffers.tiles_per_wave == 66
     assert keys == [4096] * 66 + [1024] * 4 * 14 + [0] * 16
     assert len(keys) <= pass_.max_work_tiles
     assert len(records(pass_.buffers.merges)) == 14 <= pass_.max_merges
@@ -90,7 +90,7 @@ def test_work_tiles_fit_the_grid_and_cover_each_query_tile_once(
         work_tiles = records(buffers.work_tiles)
         partials = [tile[3] for tile in work_tiles if tile[3] >= 0]
         assert partials == list(range(len(partials)))
-        assert len(partials) <= buffers.lanes
+        assert len(partials) <= buffers.tiles_per_wave
 
         query_tiles = defaultdict(list)
         for _, query_len, first_row, _, request, context, start, end in work_tiles:
@@ -145,7 +145,7 @@ def test_only_a_workspaces_latest_plan_is_accepted(mode):
 @pytest.mark.parametrize("name", ["query_start_loc", "seq_lens", "block_table"])
 def test_a_plan_is_refused_for_another_tensor_or_one_that_was_written(splitting, name):
     batch = batch_of([(1, 20), (1, 50)])
-    plan, other = batch.sharing_plan(), getattr(batch, name).flip(0)
+    plan, other = batch.cascade_plan(), getattr(batch, name).flip(0)
     with pytest.raises(ValueError, match=rf"^plan was made for another {name}"):
         check_attention(replace(batch, **{name: other}), plan=plan)
     getattr(batch, name).copy_(other)

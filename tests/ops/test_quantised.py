@@ -11,7 +11,7 @@ from tests.ops.helpers import ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.matmul.activation_quant import round_inputs
+from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.formats import bits, fp8
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
@@ -20,7 +20,7 @@ from vllm_plugin.ops.policies import WrappedTiles
 from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.samples import (
     assert_experts_close,
-    assert_product_close,
+    assert_matmul_close,
     assert_rounded,
     make_experts,
 )
@@ -49,7 +49,7 @@ def values_of(quantised_x):
 def check_linear(x, weight, values, **options):
     expected = reference.linear(x, values, **options)
     out = ops.quantised_linear(x, weight, **options)
-    assert_product_close(out, expected, gated="activation" in options)
+    assert_matmul_close(out, expected, gated="activation" in options)
     return out
 
 
@@ -143,7 +143,7 @@ def test_many_rows_are_quantised_to_fp8_after_their_norm(name, n, activation):
     weight, values = make_weight(name, (n, 400), BF16, DEVICE)
     x, norm_weight = randn(40, 400) * randn(40, 1).exp(), randn(400)
     x[7] = 0
-    out = round_inputs(x, weight.group, InputNorm(norm_weight, 1e-6))
+    out = quantise_activations(x, weight.group, InputNorm(norm_weight, 1e-6))
     codes, scales = out.codes[:40], out.scales
     exact = reference.rms_norm(x, norm_weight, 1e-6)
     expected_codes, expected_scales = fp8.quantise_to_fp8(exact, 1, weight.group)
@@ -154,7 +154,7 @@ def test_many_rows_are_quantised_to_fp8_after_their_norm(name, n, activation):
         out = ops.quantised_linear(x, weight, norm_weight=norm_weight, activation=activation)
         check_linear(x, replace(weight, fp8_inputs=False), values, norm_weight=norm_weight)
     expected = reference.linear(quantised_x, values, activation=activation)
-    assert_product_close(out, expected, gated=activation is not None)
+    assert_matmul_close(out, expected, gated=activation is not None)
 
 
 def experts_of(name, tokens, dtype=BF16):

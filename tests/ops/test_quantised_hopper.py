@@ -9,13 +9,13 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.matmul import dispatch
-from vllm_plugin.ops.matmul.activation_quant import round_inputs
+from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised import launch as portable
 from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
 from vllm_plugin.ops.quantised import weights
-from vllm_plugin.ops.samples import assert_product_close
+from vllm_plugin.ops.samples import assert_matmul_close
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS, AWQ = "FP8 by channel", "FP8 in blocks", "INT4 in groups of 128 with zero points"
@@ -38,12 +38,12 @@ def check(x, weight, values, norm_weight=None, **options):
     """Against x as the kernel gets it. test_quantised.py checks its quantisation."""
     norm = {"norm_weight": norm_weight, "eps": 0.1, "norm_offset": 1.0}
     if weight.format.e4m3 and len(x) > tiles.SMALL_M:
-        quantised_x = round_inputs(x, weight.group, InputNorm(*norm.values()))
+        quantised_x = quantise_activations(x, weight.group, InputNorm(*norm.values()))
         expected = reference.linear(values_of(quantised_x), values, **options)
     else:
         expected = reference.linear(x, values, **norm, **options)
     out = ops.quantised_linear(x, weight, **norm, **options)
-    assert_product_close(out, expected, gated="activation" in options)
+    assert_matmul_close(out, expected, gated="activation" in options)
     assert not weight.semaphores.any()
 
 

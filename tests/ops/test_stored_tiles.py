@@ -15,10 +15,10 @@ from tests.ops.test_tuning import HOPPER, LAYER, SMALL, TABLE, VERSION_1
 from tests.support import DEVICE, ROOT, run_python
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.samples import assert_product_close
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, ROW_CLASSES, AttentionShape, ProductShape
+from vllm_plugin.ops.samples import assert_matmul_close
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, M_BUCKETS, AttentionShape, ProductShape
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy
-from vllm_plugin.ops.tuning.candidates import product_tiles
+from vllm_plugin.ops.tuning.candidates import matmul_tiles
 from vllm_plugin.ops.tuning.policy import TunedTiles
 from vllm_plugin.ops.tuning.rules import tile_fault
 from vllm_plugin.ops.tuning.table import Choice, DamagedTableError, Table
@@ -160,9 +160,9 @@ def test_the_shipped_table_and_the_first_version_lose_nothing():
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_built_in_tiles_and_the_matmul_candidates_are_allowed(chip):
     limits, policy, tiles = CHIPS[chip][1], TilePolicy(), []
-    for dtype, gated, rows in itertools.product(FLOAT_DTYPES, (False, True), ROW_CLASSES):
+    for dtype, gated, rows in itertools.product(FLOAT_DTYPES, (False, True), M_BUCKETS):
         shape = ProductShape(4096, 4096, dtype, True, gated)
-        tiles += [(shape, rows, tile) for tile in product_tiles(shape, rows, limits)]
+        tiles += [(shape, rows, tile) for tile in matmul_tiles(shape, rows, limits)]
     for dtype, size in itertools.product(FLOAT_DTYPES, (32, 64, 80, 128, 192, 256, 512)):
         layer = AttentionShape(32, 8, size, size, dtype)
         tiles += [(layer, "decode", policy.decode(layer, 1, limits))]
@@ -214,7 +214,7 @@ def test_a_matmul_is_right_whatever_tile_is_stored(tmp_path, rows, tile, used):
     options = {"norm_weight": randn(200).float(), "activation": "silu"}
     with using:
         out = ops.linear(x, weight, **options)
-    assert_product_close(out, reference.linear(x, weight, **options), gated=True)
+    assert_matmul_close(out, reference.linear(x, weight, **options), gated=True)
 
 
 @pytest.mark.parametrize("name", ["decode", "prefill"])

@@ -85,7 +85,7 @@ def test_a_shipped_table_lends_the_nearest_shape_of_the_same_kind():
 def test_a_tile_wins_only_if_it_is_faster_and_right(monkeypatch, seconds, right, wins):
     device, case = torch.device(DEVICE), (ProductShape(64, 128, torch.float32, norm=True), 8)
     tile = ProductTile(8, 32, 64, warps=4)
-    monkeypatch.setattr(sweep.candidates, "product_tiles", lambda *_: [tile])
+    monkeypatch.setattr(sweep.candidates, "matmul_tiles", lambda *_: [tile])
     times = iter([2.0, seconds])
     monkeypatch.setattr(sweep, "seconds_for", lambda *_: next(times))
     target = runtime.make_runtime(device)

@@ -65,7 +65,7 @@ def report(root):
         use(folder := root / f"full-{file.name}")
         with full_for(file.name, folder):
             build_module() if ".so" in file.suffixes else build()
-        shutil.rmtree(kernel_cache._spare_folder())  # as when the process ends
+        shutil.rmtree(kernel_cache._fallback_folder())  # as when the process ends
         stale_lists += map(str, folder.glob("*/__grp__*"))
         rebuilt[f"{file.name} sent elsewhere"] = twice(file, binary)
 

@@ -167,7 +167,7 @@ def test_a_targets_limits_reach_the_plan(vendor):
     select_target("zeta").configure_kernels(torch.device(DEVICE))
     shape = ops.AttentionShape(1, 1, 128, 128, torch.bfloat16)
     prefill = ops.AttentionWorkspace(shape, DEVICE, max_tokens=1, max_requests=1).prefill
-    assert prefill.lanes == 7 * prefill.tile.programs
+    assert prefill.tiles_per_wave == 7 * prefill.tile.programs
     assert 2 * 128 * (prefill.tile.rows + 2 * prefill.tile.keys) <= 40_000
 
 

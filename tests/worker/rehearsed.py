@@ -20,10 +20,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.attention.mla.metadata import Expansion, LatentMetadataBuilder
+from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
-from vllm_plugin.ops.precompile import Precompilation, noting_launches
+from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.worker.rehearsal import rehearse
 
@@ -43,17 +43,17 @@ def run_decoder(config, folder):
         else:
             sizes = 9, block_size, layer.num_kv_heads, 2 * layer.head_size
             layer.kv_cache = meta(*sizes, dtype=dtype).transpose(1, 2)
-    make = LatentMetadataBuilder if mla else PagedMetadataBuilder
+    make = MLAMetadataBuilder if mla else PagedMetadataBuilder
     builder = make(SimpleNamespace(block_size=block_size), [*layers], config, torch.device("meta"))
     for requests, tokens in (1, 1), (5, 5), (40, 40), (3, 200):  # The 40 share prefixes.
         index, longest = meta(tokens, dtype=torch.int64), tokens - requests + 1
         batch = Batch(meta(requests + 1), meta(requests), meta(requests, 7), tokens, longest, 9000)
-        batch = replace(batch, shares_prefixes=requests == 40)
+        batch = replace(batch, cascade=requests == 40)
         steps = [builder.plan(batch)]
         if mla and longest > 1:  # in one round and in two, from a token that aligns nothing
-            rounds = [Expansion(1, meta(5), replace(batch, num_tokens=tokens - 1))]
+            rounds = [ExpandedChunk(1, meta(5), replace(batch, num_tokens=tokens - 1))]
             expanding = replace(steps[0], workspace=builder._expanded)
-            steps += [replace(expanding, expansions=rounds * count) for count in (1, 2)]
+            steps += [replace(expanding, expanded_chunks=rounds * count) for count in (1, 2)]
         for step in steps:
             metadata, slots = (dict.fromkeys(layers, each) for each in (step, index))
             with set_forward_context(metadata, config, slot_mapping=slots):
@@ -70,7 +70,7 @@ def main(folder):
     triton.runtime.driver.set_active(driver)
     runtime, compiled = Runtime(limits, LargestProducts()), []
     for work in rehearse, lambda config: run_decoder(config, folder):
-        with noting_launches(runtime) as launches, set_current_vllm_config(config):
+        with record_launches(runtime) as launches, set_current_vllm_config(config):
             work(config)
         compiled.append(list(Precompilation(launches, torch.device("meta"))))
     errors = [repr(each) for kernels in compiled for each in kernels if isinstance(each, Exception)]

@@ -75,7 +75,7 @@ def make_runner(dtype):
         outs = {name: torch.full_like(q, torch.nan) for name in layers}
         for name, layer in layers.items():
             layer.impl.forward(layer, q, None, None, cache, context.attn_metadata[name], outs[name])
-        return outs, context.attn_metadata["whole"].batch.shares_prefixes
+        return outs, context.attn_metadata["whole"].batch.cascade
 
     builder = Builder(None, list(layers), config, torch.device(DEVICE))
     table = torch.zeros((REQUESTS, 64), dtype=torch.int32, device=DEVICE)
@@ -93,7 +93,7 @@ def test_a_graph_captured_on_no_batch_serves_each_batch_of_its_size(monkeypatch,
     runner = make_runner(torch.bfloat16)
     graphs, (table,) = mixed_graphs.MixedGraphs(runner), runner.block_tables.input_block_tables
     (builder,) = runner.attn_groups[0][0].metadata_builders
-    builder.prefixes_pay = shares
+    builder.cascade_enabled = shares
     q = torch.zeros((TOKENS, 4, 64), dtype=torch.bfloat16, device=DEVICE)
     cache = q.new_zeros((BLOCKS, 16, 2, 128))
 
@@ -114,14 +114,16 @@ def test_a_graph_captured_on_no_batch_serves_each_batch_of_its_size(monkeypatch,
         table[: len(requests), : batch.block_table.shape[1]] = batch.block_table
 
         metadata = builder.build(0, host_metadata(batch, DEVICE))
-        plans = [work.items.clone() for plan in metadata.plans.values() for work in plan.passes]
+        plans = [
+            work.work_tiles.clone() for plan in metadata.plans.values() for work in plan.passes
+        ]
         outs, shared = step(dict.fromkeys(WINDOWS, metadata))
-        assert shared == metadata.batch.shares_prefixes
+        assert shared == metadata.batch.cascade
         for name, window in WINDOWS.items():
             expected = reference.paged_attention(*batch.tensors, scale=0.2, window=window)
             assert_attention_close(outs[name], expected)
         # A drafter goes on to use the step's own plans.
-        left = [work.items for plan in metadata.plans.values() for work in plan.passes]
+        left = [work.work_tiles for plan in metadata.plans.values() for work in plan.passes]
         assert all(map(torch.equal, plans, left))
     assert shared == shares
 

@@ -23,7 +23,7 @@ class Batch:
     max_query_len: int
     max_seq_len: int
     causal: bool = True
-    shares_prefixes: bool = False  # whether to use cascade attention; the answers are the same
+    cascade: bool = False  # whether to use cascade attention; the answers are the same
 
     def unbounded(self) -> "Batch":
         """Lift the bounds, so that a warm-up plans every pass and split and compiles them all."""

@@ -28,7 +28,11 @@ from vllm_plugin.models.products import (
     takes_quantised,
 )
 from vllm_plugin.models.quantisation import experts_quantisation, is_router_quantised
-from vllm_plugin.ops.matmul.activation_quant import Activations, RoundedRows, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import (
+    Activations,
+    QuantisedActivations,
+    quantise_activations,
+)
 from vllm_plugin.ops.moe.quantised import experts_take_quantised, launch_quantised_experts
 
 
@@ -53,7 +57,9 @@ class Mlp(nn.Module):
             return norm_and_gate(norm, self.gate_up_proj, x, self.activation, self.down_proj)
         x = norm_and_project(norm, self.c_fc, x)
         if takes_quantised(self.down_proj, x):
-            return round_inputs(x, self.down_proj.quantised.group, activation=self.activation)
+            return quantise_activations(
+                x, self.down_proj.quantised.group, activation=self.activation
+            )
         return ops.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
 
     def forward(self, norm: Norm, residual: Residual) -> None:
@@ -136,7 +142,7 @@ class MixtureOfExperts(nn.Module):
         quantised = getattr(routed, "quantised", None)
         w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
         run: Callable[..., Any] = ops.quantised_experts if quantised else ops.fused_experts
-        total = (launch_quantised_experts if isinstance(routed_x, RoundedRows) else run)(
+        total = (launch_quantised_experts if isinstance(routed_x, QuantisedActivations) else run)(
             routed_x, w13, w2, weights, ids,
             activation=self.activation, expert_map=routed.expert_map, add_to=total,
         )  # fmt: skip

@@ -6,7 +6,7 @@ from torch import nn
 from vllm_plugin import ops
 from vllm_plugin.models.description import Family
 from vllm_plugin.ops.checks import checked_eps
-from vllm_plugin.ops.matmul.activation_quant import RoundedRows, round_inputs
+from vllm_plugin.ops.matmul.activation_quant import QuantisedActivations, quantise_activations
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 
 
@@ -30,5 +30,7 @@ class Norm(nn.Module):
 
     def rounding(
         self, x: torch.Tensor, group: int, unquantised: torch.Tensor | None = None
-    ) -> RoundedRows:
-        return round_inputs(x, group, self.fused(), norm_bias=self.bias, unquantised=unquantised)
+    ) -> QuantisedActivations:
+        return quantise_activations(
+            x, group, self.fused(), norm_bias=self.bias, unquantised=unquantised
+        )

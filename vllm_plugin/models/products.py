@@ -19,7 +19,7 @@ from vllm_plugin import ops
 from vllm_plugin.models.norms import Norm
 from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.matmul import fused_quant
-from vllm_plugin.ops.matmul.activation_quant import Activations, RoundedRows
+from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
 from vllm_plugin.ops.matmul.dispatch import matmul
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.input_norm import NO_NORM
@@ -38,7 +38,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 
 def _product(layer: Any, x: Activations, bias: torch.Tensor | None, **fused: Any) -> torch.Tensor:
-    if isinstance(x, RoundedRows):
+    if isinstance(x, QuantisedActivations):
         epilogue = Epilogue(bias, fused.get("activation"), fused.get("add_to"))
         return cast(torch.Tensor, matmul(x, layer.quantised, epilogue))
     if type(layer.quant_method) is UnquantizedLinearMethod:
@@ -64,7 +64,7 @@ def norm_and_project(
     norm: Norm | None, layer: Any, x: Activations, activation: str | None = None
 ) -> torch.Tensor:
     """For a column-parallel or replicated layer. An activation gates."""
-    if isinstance(x, RoundedRows):  # and normed
+    if isinstance(x, QuantisedActivations):  # and normed
         return _product(layer, x, layer.bias, activation=activation)
     plain = _is_plain(layer)
     if norm is not None and (norm.bias is not None or not plain):

@@ -82,7 +82,7 @@ class SelfAttention(nn.Module):
             per_layer_sliding_window=window,
             prefix=f"{prefix}.attn",
         )
-        rounds = getattr(self.attn.impl, "rounds_output", False)
+        rounds = getattr(self.attn.impl, "quantises_output", False)
         self._scale_group = attention_scale_group(size, heads // kv_heads) if rounds else None
 
     def _attend(self, q: torch.Tensor) -> Activations:
@@ -165,12 +165,12 @@ class LatentSelfAttention(nn.Module):
         else:
             latent = norm_and_project(norm, self.kv_a_proj_with_mqa, stream)
             q = norm_and_project(norm, self.q_proj, stream)
-        q, rounded = q.unflatten(1, (-1, self.head_size)), None
+        q, quantised = q.unflatten(1, (-1, self.head_size)), None
         if sizes.value_size == CHUNK and prefers_block_scales(self.o_proj, q):
-            rounded = empty_quantised(q, len(q), q.shape[1] * CHUNK)
+            quantised = empty_quantised(q, len(q), q.shape[1] * CHUNK)
         out = self.attn.impl.cache_and_attend(
             self.attn.layer_name, positions, q, latent,
             self.kv_a_layernorm.weight, self.rotary_emb.cos_sin_cache,
-            eps=_LATENT_EPS, neox=self.neox, rounded=rounded,
+            eps=_LATENT_EPS, neox=self.neox, quantised=quantised,
         )  # fmt: skip
-        project_and_add(self.o_proj, out if rounded is None else rounded, residual)
+        project_and_add(self.o_proj, out if quantised is None else quantised, residual)

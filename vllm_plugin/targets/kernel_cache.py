@@ -52,7 +52,7 @@ def _write(path: Path, data: bytes) -> str:
 
 
 @functools.cache
-def _spare_folder() -> str:
+def _fallback_folder() -> str:
     folder = tempfile.mkdtemp(prefix="vllm-plugin-kernels-")
     Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)  # A forked worker skips atexit.
     return folder
@@ -99,7 +99,7 @@ class GuardedCache(FileCacheManager):
         except OSError as error:
             problem = f"{Path(self.cache_dir).parent} cannot be written: {error.strerror}"
         try:
-            path = _write(Path(_spare_folder(), self.key, filename), content)
+            path = _write(Path(_fallback_folder(), self.key, filename), content)
         except OSError as error:
             raise UnsupportedError(
                 f"The kernel cache {problem}. Nor can a temporary folder. {_FIX}"

@@ -4,7 +4,7 @@ import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.attention.mla.metadata import LatentMetadataBuilder
+from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.step.stage import Stage, Step
@@ -22,7 +22,7 @@ class PlanAttention(Stage):
     @staticmethod
     def claims(component: object) -> bool:
         # For local attention vLLM subclasses a builder, and rebuilds the batch on the host.
-        return type(component) in (TritonBlockTables, PagedMetadataBuilder, LatentMetadataBuilder)
+        return type(component) in (TritonBlockTables, PagedMetadataBuilder, MLAMetadataBuilder)
 
     def run(self, step: Step) -> None:
         runner, tables, rows = self.runner, self.runner.block_tables.pinned, len(step.requests)
@@ -30,9 +30,7 @@ class PlanAttention(Stage):
         tables.gather(step.requests, *lengths, rows)
         for index, groups in enumerate(runner.attn_groups):
             table, slots = tables.batch_tables[index][:rows], tables.slot_mappings[index, :rows]
-            batch = Batch(
-                *lengths, table, rows, 1, runner.max_model_len, shares_prefixes=step.cascade
-            )
+            batch = Batch(*lengths, table, rows, 1, runner.max_model_len, cascade=step.cascade)
             for group in groups:
                 names = group.layer_names
                 step.attn_metadata |= dict.fromkeys(names, group.metadata_builders[0].plan(batch))

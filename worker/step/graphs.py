@@ -13,7 +13,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.views import shared_integers, weak_view
-from vllm_plugin.ops.shapes import ROW_CLASSES
+from vllm_plugin.ops.shapes import M_BUCKETS
 from vllm_plugin.ops.step.decode_state import DecodeState
 from vllm_plugin.worker.step.stage import Stage, Step
 
@@ -78,7 +78,7 @@ class DecodeGraphs:
     def warm_up(self) -> None:
         """Run every kernel variant on rows of padding, which change no request's state."""
         self.set_requests(np.empty(0, np.int64))
-        for rows in {min(rows, self._most_rows) for rows in (*ROW_CLASSES, ROW_CLASSES[-1] + 1)}:
+        for rows in {min(rows, self._most_rows) for rows in (*M_BUCKETS, M_BUCKETS[-1] + 1)}:
             self.run(rows)
         if self._runner.cascade.is_possible:
             self._cascade = True

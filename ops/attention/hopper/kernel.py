@@ -8,7 +8,7 @@ from vllm_plugin.ops.attention.hopper.pipeline import WARP_GROUP_THREADS, WGMMA_
 from vllm_plugin.ops.attention.hopper.prefill import consume
 from vllm_plugin.ops.attention.hopper.producer import CachePart, Operand, QueryPart, produce
 from vllm_plugin.ops.attention.hopper.work_tiles import Outputs, make_scheduler
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 # Three warp groups share an SM's registers, at 168 a thread on average. The producer gets what the
 # consumers leave.
@@ -34,7 +34,7 @@ def hopper_attention_kernel(
     out_scales_ptr, work_tiles_ptr, partials_ptr, partial_lse_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
     q_rope_ptr, k_rope_ptr, q_rope_strides, k_rope_head_stride,
-    C: gl.constexpr, DEPENDENT: gl.constexpr,
+    C: gl.constexpr, USE_PDL: gl.constexpr,
 ):  # fmt: skip
     """Compute a pass's work tiles with one producer and two consumer warp groups.
 
@@ -59,7 +59,7 @@ def hopper_attention_kernel(
         out_ptr, out_strides, lse_ptr, out_scales_ptr, sinks_ptr, partials_ptr, partial_lse_ptr
     )
     REGISTERS: gl.constexpr = 224 if C.value_size == 256 else 216
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     if C.absorbed:
         exchange = mla.make_exchange(q_ptr.dtype.element_ty, C)

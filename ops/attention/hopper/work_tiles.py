@@ -11,7 +11,7 @@ from vllm_plugin.ops.attention.records import load_count, load_fields
 from vllm_plugin.ops.attention.rows import (
     finalise_rows,
     head_pointers,
-    round_rows,
+    quantise_rows,
     store_partial,
     unpack_rows,
 )
@@ -159,7 +159,7 @@ def store_output(acc, row_max, row_sum, outputs, tile, row_offset, first_column,
             state, out_ptrs, mask, outputs.lse_ptr, outputs.sinks_ptr, token, head, valid,
             C.kv_heads * C.group,
         )  # fmt: skip
-        out = round_rows(
+        out = quantise_rows(
             out, outputs.out_scales_ptr, row, token, head, valid, C.kv_heads * C.group,
             C.paired_scales,
         )  # fmt: skip

@@ -9,9 +9,9 @@ from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.gluon_fallback import triton_is_supported
 from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
-    RoundedRows,
+    QuantisedActivations,
     output_tensors,
-    round_inputs,
+    quantise_activations,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
@@ -89,7 +89,7 @@ def _launch_persistent(
         tile = runtime.tiles.hopper_persistent(shape, m, runtime.limits)
     m_programs, n_programs = tile.grid(m, weight.n)
     aux: torch.Tensor | None
-    if isinstance(x, RoundedRows):
+    if isinstance(x, QuantisedActivations):
         aux, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.block_k
     else:
         x, aux, codes, words = norm.apply(x), weight.zeros, weight.codes, CHUNK // 4
@@ -130,7 +130,7 @@ def supports(
     if not weight.format.on_hopper or x.dtype.itemsize != 2 or not triton_is_supported():
         return False
     if is_small:
-        return weight.k % CHUNK == 0 and not isinstance(x, RoundedRows)
+        return weight.k % CHUNK == 0 and not isinstance(x, QuantisedActivations)
     if weight.n % 16:
         return False
     if not weight.format.e4m3 and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
@@ -151,9 +151,9 @@ def launch_matmul(
     bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
     scales = weight.group, weight.scales.shape[1], weight.scale_rows
     is_small, n = len(x) <= tiles.SMALL_M, weight.n // (1 if activation is None else 2)
-    if weight.format.e4m3 and not (is_small or isinstance(x, RoundedRows)):
-        x = round_inputs(x, weight.group, norm)
-    x_scale_chunks = x.chunks_per_scale(weight) if isinstance(x, RoundedRows) else 0
+    if weight.format.e4m3 and not (is_small or isinstance(x, QuantisedActivations)):
+        x = quantise_activations(x, weight.group, norm)
+    x_scale_chunks = x.chunks_per_scale(weight) if isinstance(x, QuantisedActivations) else 0
     layer = Layer(weight.format.e4m3, n, weight.k, *scales, activation, add, x_scale_chunks)
     launch: Callable[..., None] = _launch_small_m if is_small else _launch_persistent
     launch(runtime, layer, x, weight, bias, norm, out)

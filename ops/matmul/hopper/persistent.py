@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from vllm_plugin.ops.matmul.hopper.consumer import consume
 from vllm_plugin.ops.matmul.hopper.pipeline import copy_weights, make_pipeline, produce
 from vllm_plugin.ops.matmul.hopper.work_tiles import Results, Work, locate_tile, weight_rows_of
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
 @gluon.jit
@@ -36,7 +36,7 @@ def _prefetch_scales(scales_ptr, zeros_ptr, n_start, first, last, L: gl.constexp
 def quantised_persistent_kernel(
     x_desc, weight_desc, scales_ptr, aux_ptr, bias_ptr, out_ptr, out_scales_ptr,
     partials_ptr, semaphores_ptr, M, out_stride, splits, work_tiles,
-    L: gl.constexpr, T: gl.constexpr, DEPENDENT: gl.constexpr,
+    L: gl.constexpr, T: gl.constexpr, USE_PDL: gl.constexpr,
 ):  # fmt: skip
     """Compute every work tile that falls to this program.
 
@@ -48,7 +48,7 @@ def quantised_persistent_kernel(
     for stage in range(preloaded):
         copy_weights(x_desc, weight_desc, pipe, stage, n_start, first + stage, T)
     _prefetch_scales(scales_ptr, aux_ptr, n_start, first, last, L, T)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     results = Results(out_ptr, out_stride, out_scales_ptr, partials_ptr, semaphores_ptr)
     GROUPS: gl.constexpr = T.m_tiles * (1 if T.wide else T.n_tiles)

@@ -16,7 +16,7 @@ from vllm_plugin.ops.matmul.hopper.dequantise import (
     fp8_half,
     load_groups,
 )
-from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger, prefetch_to_l2
 
 
 @gluon.jit
@@ -150,7 +150,7 @@ def _store(acc, bias_ptr, out_ptr, out_stride, M, L: gl.constexpr, T: gl.constex
 def quantised_small_m_kernel(
     x_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
     M, x_stride, out_stride, eps,
-    NORM_OFFSET: gl.constexpr, L: gl.constexpr, T: gl.constexpr, DEPENDENT: gl.constexpr,
+    NORM_OFFSET: gl.constexpr, L: gl.constexpr, T: gl.constexpr, USE_PDL: gl.constexpr,
 ):  # fmt: skip
     """Compute one N tile of the result. K is whole chunks. Only a staged row takes a norm."""
     ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [T.warps, 1, 1], [1, 16, 8])
@@ -183,7 +183,7 @@ def quantised_small_m_kernel(
         thread = gl.arange(0, 32 * T.warps, gl.BlockedLayout([1], [32], [T.warps], [0]))
         size = gl.where(thread < T.block_n, min(T.prefetch, 2 * (STRIDE - LOADED)), 0)
         prefetch_to_l2(codes_ptr + _weight_rows(thread, L, T).to(gl.int64) * STRIDE + LOADED, size)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     if T.staged:
         x = _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET, L, T)

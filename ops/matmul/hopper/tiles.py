@@ -8,7 +8,7 @@ from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
 SMALL_M = 8
 # Each power of two up to this M has its tile, and the last serves all larger batches.
-MOST_ROWS = 2048
+MAX_M_BUCKET = 2048
 MAX_SPLIT_AREA = 8192  # A larger tile leaves no registers to reduce split-K.
 _MAX_STAGED_K = 16_384
 _BYTES_A_MICROSECOND = 4e6
@@ -125,7 +125,7 @@ def _fastest(choices: tuple[PersistentTile, ...], *sizes: int) -> PersistentTile
 
 
 def _m_bucket(m: int) -> int:
-    return min(max(next_power_of_2(m), 2 * SMALL_M), MOST_ROWS)
+    return min(max(next_power_of_2(m), 2 * SMALL_M), MAX_M_BUCKET)
 
 
 def persistent_tile(

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
-from vllm_plugin.ops.pdl import follow_previous_kernel
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -16,7 +16,7 @@ def _dequantise_weight_kernel(
     codes_ptr, scales_ptr, zeros_ptr, out_ptr,
     FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, PACKED_PTX: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr, PACKED_PTX: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     WORDS: tl.constexpr = 8 * FORMAT.bits  # of a chunk
     chunk, offs_n = tl.program_id(0), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
@@ -25,7 +25,7 @@ def _dequantise_weight_kernel(
     row = tl.minimum(offs_n, N - 1).to(tl.int64)
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     scale_row = row // SCALE_ROWS * GROUPS
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     words = tl.load(codes_ptr + row * STRIDE + word, word < STRIDE, other=0)
     if FORMAT.scales_accumulator:

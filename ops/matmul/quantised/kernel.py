@@ -19,7 +19,7 @@ from vllm_plugin.ops.matmul.quantised.steps import (
     reduce_split_k,
     times_block_scale,
 )
-from vllm_plugin.ops.pdl import follow_previous_kernel, prefetch_to_l2
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger, prefetch_to_l2
 
 
 @triton.jit(do_not_specialize=["M", "group_m"])
@@ -32,7 +32,7 @@ def quantised_matmul_kernel(
     X_SCALE_CHUNKS: tl.constexpr, IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PREFETCH: tl.constexpr,
-    PACKED_PTX: tl.constexpr, DEPENDENT: tl.constexpr,
+    PACKED_PTX: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of the result. x and the result are each FP8 if their scales are given.
 
@@ -51,13 +51,13 @@ def quantised_matmul_kernel(
     if ids_ptr is None and tiles_ptr is None:
         pid_m, pid_n = pid_m // group_m * group_m + program % group_m, program // group_m % N_TILES
     first, last = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
-    if DEPENDENT and PREFETCH > 0:
+    if USE_PDL and PREFETCH > 0:
         thread = tl.arange(0, 128)
         start = weight_rows(pid_n * BLOCK_N + thread, N, ACTIVATION, 8).to(tl.int64) * ROW_WORDS
         words = tl.minimum(tl.minimum(last, first + PREFETCH) * WORDS, ROW_WORDS) - first * WORDS
         size = tl.where(thread < BLOCK_N, words * BYTES, 0)
         prefetch_to_l2(codes_ptr + start + first * WORDS, size)
-    follow_previous_kernel(DEPENDENT)
+    pdl_wait_and_trigger(USE_PDL)
 
     expert, count, x_row, out_row = find_rows(
         pid_m, M, ids_ptr, map_ptr, order_ptr, tiles_ptr,

@@ -6,9 +6,9 @@ import torch
 
 from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
-    RoundedRows,
+    QuantisedActivations,
     output_tensors,
-    round_inputs,
+    quantise_activations,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
@@ -52,9 +52,9 @@ def launch_matmul(
     m, (out, out_scales) = len(x), output_tensors(out)
     shape, quantise = shape_of(weight, x.dtype, weight.group > 0), out_scales is not None
     tile = runtime.tiles.quantised(shape, tiling.block_m, limits, quantise_output=quantise)
-    if tile.fp8_inputs and not isinstance(x, RoundedRows):
-        x, norm = round_inputs(x, weight.group, norm), NO_NORM
-    if isinstance(x, RoundedRows):
+    if tile.fp8_inputs and not isinstance(x, QuantisedActivations):
+        x, norm = quantise_activations(x, weight.group, norm), NO_NORM
+    if isinstance(x, QuantisedActivations):
         x_scale_chunks = x.chunks_per_scale(weight)
         x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
     elif norm.weight is not None and (tiling.block_m > BLOCK_MS[0] or x.dtype == torch.float16):
