@@ -73,7 +73,7 @@ def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "kernels"),
     [
-        ("qwen3_moe", ["route", "expert_product"]),
+        ("qwen3_moe", ["route", "grouped_matmul"]),
         pytest.param("gemma2", [], marks=slow),
     ],
 )

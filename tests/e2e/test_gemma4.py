@@ -35,7 +35,7 @@ EXPERTS = {
     ("settings", "kernels"),
     [
         pytest.param(SHARED_LAYERS, [], id="shared layers and per-layer embeddings"),
-        pytest.param(EXPERTS, ["expert_product"], id="experts and keys as values"),
+        pytest.param(EXPERTS, ["grouped_matmul"], id="experts and keys as values"),
     ],
 )
 def test_gemma4(tmp_path, settings, kernels):

@@ -140,3 +140,11 @@ def test_an_old_gpt_bigcodes_causal_mask_may_be_left_over(tmp_path):
     mask = {"transformer.bias": torch.ones(512, 512).tril().bool()}
     with forked.engine(change(build_family(tmp_path / "served", "gpt_bigcode"), add=mask)) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+
+
+@slow
+@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
+def test_zero_shared_experts_are_saved_as_empty_tensors(tmp_path, settings):
+    model = build_family(tmp_path, "deepseek_v3", n_shared_experts=0)
+    with forked.engine(model, **settings) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))

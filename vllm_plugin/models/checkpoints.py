@@ -120,6 +120,8 @@ def with_our_names(
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         if layer and int(layer[1]) >= config.num_hidden_layers:
             continue  # DeepSeek-V3 keeps its drafter there.
+        if not weight.numel():
+            continue  # Transformers saves zero shared experts so.
         if ".attn.c_attn." in name:
             yield from _split_bigcode_attention(name, weight, family)
         elif not re.search(r"^bias$|\.attn\.(masked_)?bias$", name):  # causal masks

@@ -171,7 +171,7 @@ class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
             stacks = _STACKED_PARTS.get(parts, parts)
             found = {self.scheme_of(layer, f"{prefix}.{stack}") for stack in stacks}
         if len(found) > 1:
-            refuse_quantisation(f"different formats among the products of {prefix}")
+            refuse_quantisation(f"different formats among the matrices of {prefix}")
         return found.pop()
 
     def other_method(self, layer: Any, prefix: str) -> Any:
