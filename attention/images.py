@@ -91,8 +91,6 @@ class ImageMetadataBuilder(PagedMetadataBuilder):
 
 
 class ImageAttentionImpl(PagedAttentionImpl):
-    quantises_output = False
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Gemma 4's full layers stay causal. A CUDA graph does not replay the model's own switch.

@@ -14,8 +14,6 @@ from vllm_plugin.ops.attention.upcast import UPCAST_BUFFER_BYTES
 
 
 class PagedAttentionImpl(AttentionImpl[PagedMetadata]):
-    quantises_output = True  # `forward` takes an FP8 `output`, and its scales
-
     def __init__(
         self,
         num_heads: int,

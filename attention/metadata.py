@@ -23,26 +23,6 @@ class PagedMetadata:
     lse: torch.Tensor | None = None  # for a layer that merges in more keys
 
 
-def make_workspace(
-    config: VllmConfig, shape: ops.AttentionShape, device: torch.device, cache_spec: Any = None
-) -> ops.AttentionWorkspace:
-    """Make a workspace for the scheduler's limits.
-
-    Before there is a `cache_spec`, the block size is the config's.
-    """
-    scheduler, cache = config.scheduler_config, config.cache_config
-    return ops.AttentionWorkspace(
-        shape,
-        device,
-        max_tokens=scheduler.max_num_batched_tokens,
-        # Chunked local attention turns each chunk of a request into a request.
-        max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
-        decode_query_len=1 + config.num_speculative_tokens,
-        block_size=(cache_spec or cache).block_size if cache.enable_prefix_caching else None,
-        sharing_requests=scheduler.max_num_seqs,
-    )
-
-
 def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.AttentionPlan:
     return ops.plan_attention(
         batch.query_start_loc,
@@ -80,7 +60,19 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         self._workspaces = [self._make_workspace(shape) for shape in shapes]
 
     def _make_workspace(self, shape: ops.AttentionShape) -> ops.AttentionWorkspace:
-        return make_workspace(self.vllm_config, shape, self.device, self.kv_cache_spec)
+        """Make a workspace for the scheduler's limits."""
+        config, scheduler = self.vllm_config, self.vllm_config.scheduler_config
+        shares = config.cache_config.enable_prefix_caching
+        return ops.AttentionWorkspace(
+            shape,
+            self.device,
+            max_tokens=scheduler.max_num_batched_tokens,
+            # Chunked local attention turns each chunk of a request into a request.
+            max_requests=max(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+            decode_query_len=1 + config.num_speculative_tokens,
+            block_size=self.kv_cache_spec.block_size if shares else None,
+            sharing_requests=scheduler.max_num_seqs,
+        )
 
     @property
     def cascade_kv_heads(self) -> int:

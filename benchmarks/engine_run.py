@@ -58,8 +58,8 @@ class WorkerCalls:
         return self.step_counter.take()
 
     def start_recording(self) -> bool:
-        """Start timing steps if the model is the plugin's decoder, and return whether it is."""
-        ours = type(self.model_runner.get_model()).__name__ == "TritonDecoderForCausalLM"
+        """Start timing steps if the runner is the plugin's, and return whether it is."""
+        ours = type(self.model_runner).__name__ == "TritonModelRunner"
         if ours:
             self.recorder = Recorder(self.model_runner)
         return ours

@@ -1,6 +1,7 @@
 """Precompiling kernels on every core, before anything launches them."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -15,15 +16,45 @@ from vllm_plugin.ops.runtime import Runtime, using
 _Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
+def _is_descriptor(value: Any) -> bool:
+    return type(value).__name__ == "TensorDescriptor"  # Triton and Gluon each have a class.
+
+
+def _without_memory(value: Any) -> Any:
+    """Keep of an argument's tensors what a compiler reads: the dtype and the alignment."""
+    if isinstance(value, torch.Tensor):
+        start = value.data_ptr() % 16 // value.element_size()
+        return torch.empty(16, dtype=value.dtype, device="meta")[start:]
+    if _is_descriptor(value):
+        value = copy.copy(value)
+        value.base = _without_memory(value.base)
+    return tuple(map(_without_memory, value)) if type(value) is tuple else value
+
+
 @contextlib.contextmanager
-def record_launches(runtime: Runtime) -> Iterator[list[_Launch]]:
-    """Record kernel launches instead of running them. Meanwhile, the ops take meta tensors."""
+def record_launches(
+    runtime: Runtime, device_type: str = "meta", seen: set[str] | None = None
+) -> Iterator[list[_Launch]]:
+    """Record each variant of a kernel in place of launching it.
+
+    Meanwhile the ops take tensors of `device_type`. Recordings that share `seen` share no variant.
+    """
     launches: list[_Launch] = []
+    seen = set() if seen is None else seen
     run = triton.JITFunction.run
-    triton.JITFunction.run = lambda kernel, *args, **kwargs: launches.append((kernel, args, kwargs))
+
+    def record(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs["warmup"]:  # from the threads of an earlier `Precompilation`
+            return run(kernel, *args, **kwargs)
+        if (key := _specialisation_key((kernel, args, kwargs))) not in seen:
+            seen.add(key)
+            launches.append((kernel, tuple(map(_without_memory, args)), kwargs))
+        return None
+
+    triton.JITFunction.run = record
     try:
-        # A target's own kernels need not be Triton's, so they cannot be given meta tensors.
-        with using(Runtime(replace(runtime.limits, device_type="meta"), runtime.tiles)):
+        # A target's own kernels need not be Triton's, so they would run.
+        with using(Runtime(replace(runtime.limits, device_type=device_type), runtime.tiles)):
             yield launches
     finally:
         triton.JITFunction.run = run
@@ -36,6 +67,10 @@ def _specialisation_key(launch: _Launch) -> str:
     def describe(value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.data_ptr() % 16 == 0
+        if isinstance(value, tuple):
+            return [describe(each, "") for each in value]
+        if _is_descriptor(value):
+            return vars(value) | {"base": value.base.dtype, "shape": None, "strides": None}
         if type(value) is int:
             return name in kernel.do_not_specialize or (value == 1, value % 16 == 0)
         return value
@@ -43,7 +78,8 @@ def _specialisation_key(launch: _Launch) -> str:
     constant = {param.name for param in kernel.params if param.is_constexpr}
     named = zip(kernel.arg_names, args, strict=False)
     described = [value if name in constant else describe(value, name) for name, value in named]
-    return repr((kernel.fn, described, {**kwargs, "grid": None}))
+    options = {name: _without_memory(value) for name, value in kwargs.items() if name != "grid"}
+    return repr((kernel.fn, described, options))
 
 
 def _threads() -> ThreadPoolExecutor:

@@ -30,7 +30,7 @@ def platform() -> str | None:
 
 
 def register() -> None:
-    """Register the attention backend, the layers and the decoder, if the platform is ours."""
+    """Register the attention backend and the layers, if the platform is ours."""
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ == "vllm_plugin.platform":

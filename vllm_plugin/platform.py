@@ -99,17 +99,18 @@ class TritonPlatform(Platform):
 
         from vllm_plugin.compat.patches import CONFIG_PATCHES, apply_patches
         from vllm_plugin.layers import register_layers
-        from vllm_plugin.models import register_decoder
 
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
         apply_patches(CONFIG_PATCHES)
         register_layers()
-        register_decoder()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_plugin.compat.model_quirks import spell_out_config
         from vllm_plugin.refusals import refuse_unsupported
 
+        if vllm_config.model_config is not None:
+            spell_out_config(vllm_config.model_config)
         compat_config.limit_default_length(vllm_config)
         refuse_unsupported(vllm_config)
         compat_config.run_without_torch_compile(vllm_config)

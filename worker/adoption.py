@@ -8,18 +8,19 @@ from vllm_plugin.compat.reloads import reload_by_layer
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
-from vllm_plugin.models.self_attention import LatentSelfAttention
+from vllm_plugin.layers.linear import replace_linear_methods
 
 
 def adopt(model: nn.Module) -> None:
-    """Replace what would call vLLM's compiled extensions, or refuse the model."""
+    """Put routers and linear layers on our kernels, or refuse a model that needs compiled ones."""
     replace_routers(model)
+    replace_linear_methods(model)
     if any("quantised" in vars(layer) for layer in model.modules()):
         reload_by_layer(model)
     for parent in model.modules():
         choose_triton_kernels(parent)
         has_latents = any(isinstance(child, MLAAttention) for child in parent.children())
-        if has_latents and not isinstance(parent, LatentSelfAttention | TritonLatentAttention):
+        if has_latents and not isinstance(parent, TritonLatentAttention):
             raise UnsupportedError(
                 f"vllm-triton-platform does not support MLA as {type(parent).__name__} runs it. "
                 f"Set VLLM_MLA_DISABLE=1 to cache whole keys and values, or {USE_STOCK}."

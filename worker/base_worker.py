@@ -3,22 +3,32 @@
 import contextlib
 from typing import Any
 
+from torch import nn
 from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
+from vllm_plugin.compat.model_quirks import correct_model
 from vllm_plugin.compat.patches import WORKER_PATCHES, apply_patches
+from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.targets.folders import write_problem
+from vllm_plugin.worker.adoption import adopt
+from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
+from vllm_plugin.worker.fusing import Fusion, outside_a_step, step_down
 from vllm_plugin.worker.model_runner import TritonModelRunner
 from vllm_plugin.worker.positions import cover_positions
+from vllm_plugin.worker.precompile import Precompiler
 from vllm_plugin.worker.reloading import checked_reload, remember_checkpoints
 
 
 class TritonWorker(Worker):
     model_runner: TritonModelRunner
+    precompiler: Precompiler | None = None  # on a target that compiles
+    _has_built = False
+    _checked_on_dummies: Fusion | None = None
 
     def _make_model_runner(self) -> TritonModelRunner:
         target = current_platform.target()
@@ -32,7 +42,7 @@ class TritonWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         apply_patches(WORKER_PATCHES)
-        with watching_checkpoints(self.load_config) as loads:
+        with watching_checkpoints(self.load_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
         models = [model for model in models if model is not None]
@@ -42,10 +52,54 @@ class TritonWorker(Worker):
             cover_positions(
                 model, self.model_config.max_model_len, is_drafter=model is not models[0]
             )
+        with outside_a_step(self.model_runner):
+            self._fuse(models[0])
+
+    def _prepare(self, model: nn.Module) -> None:
+        """Do what needs the model but not its weights."""
+        correct_model(model, self.model_config)
+        if self._has_built:  # This is a drafter.
+            return
+        self._has_built = True
+        if envs.VLLM_BATCH_INVARIANT:  # to refuse early
+            adopt(model)
+            self._recognise(model)
+        if self.precompiler is not None:
+            self.precompiler.start_before_weights(model)
+
+    def _recognise(self, model: nn.Module) -> Fusion | None:
+        try:
+            return Fusion(model, self.vllm_config, self.device)
+        except UnrecognisedError as reason:
+            step_down(reason)
+            return None
+
+    def _precompile(self, model: nn.Module, fusion: Fusion | None) -> None:
+        if self.precompiler is not None:
+            self.precompiler.start_on_layers(model, fusion)
+            self.precompiler.wait(shows_progress=self.rank == 0)
+
+    def _fuse(self, model: nn.Module) -> None:
+        fusion = self._recognise(model)
+        self._precompile(model, fusion)
+        if fusion is None:
+            return
+        try:
+            fusion.install()
+        except UnrecognisedError as reason:
+            step_down(reason)
+            self._precompile(model, None)
+            return
+        self.model_runner.has_fused_layers = True
+        if self.load_config.load_format == "dummy":
+            self._checked_on_dummies = fusion
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
         with checked_reload(self.model_runner, whole=weights_iterator is None):
             super().reload_weights(weights_iterator, *args, **kwargs)
+        if self._checked_on_dummies is not None:  # Those are too small to show every difference.
+            with outside_a_step(self.model_runner):
+                self._checked_on_dummies.check_again()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[Any]:
         """Use no pool: vLLM's are for sleep mode, and live in a compiled extension."""

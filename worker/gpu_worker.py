@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from vllm import envs
 from vllm.distributed import get_dp_group, get_tp_group
 
 from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches, provide_missing_ops
 from vllm_plugin.compat.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
-from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.worker.base_worker import TritonWorker
-from vllm_plugin.worker.rehearsal import rehearse
+from vllm_plugin.worker.precompile import Precompiler
 
 
 class GpuWorker(TritonWorker):
@@ -27,16 +25,7 @@ class GpuWorker(TritonWorker):
         super().init_device()
         for group in get_tp_group(), get_dp_group():
             group.device = self.device  # vLLM takes the local rank for the device's index.
-
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """Load the weights while the kernels compile on the other cores."""
-        with record_launches(self.kernel_runtime) as launches:
-            rehearse(self.vllm_config)
-        compiling = Precompilation(launches, self.device)
-        super().load_model(*args, **kwargs)
-        for kernel in tqdm(compiling, "Compiling kernels", disable=self.rank > 0):
-            if isinstance(kernel, Exception):
-                logger.debug("A kernel is left to its first launch: %r", kernel)
+        self.precompiler = Precompiler(self.kernel_runtime, self.vllm_config, self.device)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:

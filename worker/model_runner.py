@@ -1,4 +1,4 @@
-"""vLLM's Model Runner V2 with our decoder, sampler, block tables and fast step."""
+"""vLLM's Model Runner V2 with our sampler, block tables and fast step."""
 
 from typing import Any
 
@@ -21,8 +21,6 @@ from vllm_plugin.compat.runner import (
 )
 from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.log import logger
-from vllm_plugin.models import preferring_decoder
-from vllm_plugin.models.causal_lm import TritonDecoderForCausalLM
 from vllm_plugin.ops.shapes import powers_of_2
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
@@ -41,13 +39,13 @@ class TritonModelRunner(GPUModelRunner):
     rejection_sampler: Any
     block_tables: Any
     model_state: Any
+    has_fused_layers = False  # The worker sets it.
     fast_step: FastStep | None = None
     _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         check_invariance(self.model_config.dtype, self.device)
-        with preferring_decoder(self.model_config):
-            super().load_model(*args, **kwargs)
+        super().load_model(*args, **kwargs)
         for model in self.model, getattr(self.speculator, "model", None):
             if isinstance(model, torch.nn.Module):
                 adopt(model)
@@ -136,7 +134,7 @@ class TritonModelRunner(GPUModelRunner):
                 layer.impl.warm_up(layer)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
-            if isinstance(self.get_model(), TritonDecoderForCausalLM):  # All of it has now run.
+            if self.has_fused_layers:  # All of the model has now run.
                 warm_up_one_graph_only(self)
 
     def shorten_verification(self) -> None:

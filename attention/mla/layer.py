@@ -98,11 +98,11 @@ class MLAImpl(MLAAttentionImpl[MLAMetadata]):
             out, scales = q.new_empty((*q.shape[:2], shape.value_size)), None
         else:
             out, scales = quantised.by_head(shape.heads), quantised.scales
-        self._attend(layer_name, q, out, scales)
+        self.attend(layer_name, q, out, scales)
         return out.flatten(1)
 
     @eager_break_during_capture
-    def _attend(
+    def attend(
         self, layer_name: str, q: torch.Tensor, out: torch.Tensor, scales: torch.Tensor | None
     ) -> None:
         metadata, layer, cache, _ = get_attention_context(layer_name)

@@ -53,7 +53,7 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
         impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
         self._block_size = kv_cache_spec.block_size
         self.capacity = impl.max_expanded_tokens // self._block_size  # blocks in one chunk
-        self._expanded = self._make_workspace(impl.expanded_shape)
+        self.expanded = self._make_workspace(impl.expanded_shape)
         self._max_absorbed = max(MAX_ABSORBED_TOKENS, 1 + vllm_config.num_speculative_tokens)
 
     def build(
@@ -78,7 +78,7 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
                 batch.block_table[:absorbed], int(starts[absorbed]), longest, batch.max_seq_len,
             )  # fmt: skip
         metadata = replace(
-            self.plan(batch), expanded_chunks=expanded_chunks, workspace=self._expanded
+            self.plan(batch), expanded_chunks=expanded_chunks, workspace=self.expanded
         )
         if len(expanded_chunks) == 1:
             return replace(metadata, only_plan=metadata.plan(expanded_chunks[0]))

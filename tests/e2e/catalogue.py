@@ -151,6 +151,41 @@ FAMILIES = {
             n_routed_experts=32,
         ),
     ),
+    "ministral": Entry(
+        "MinistralForCausalLM",
+        {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
+        WINDOW_EDGES,
+    ),
+    "phi3": Entry(
+        "Phi3ForCausalLM",
+        {"pad_token_id": 0, "rope_parameters": {**PLAIN_ROPE, "partial_rotary_factor": 0.75}},
+        [{"rope_parameters": {**PLAIN_ROPE, "partial_rotary_factor": 1.0}}],
+        widths(3072, 8192, 24, 8, 128, pad_token_id=0, partial_rotary_factor=0.75),  # Phi-4-mini
+    ),
+    "granite": Entry(
+        "GraniteForCausalLM",
+        {
+            "head_dim": 24, "attention_multiplier": 0.3, "embedding_multiplier": 6.0,
+            "residual_multiplier": 0.4, "logits_scaling": 2.0,
+        },
+        [{"residual_multiplier": 1.0}],
+    ),
+    "glm4": Entry("Glm4ForCausalLM", {"pad_token_id": 0}),
+    "olmo": Entry("OlmoForCausalLM", {"head_dim": 24}),
+    "olmo2": Entry("Olmo2ForCausalLM", {"head_dim": 24}),
+    "smollm3": Entry(
+        "SmolLM3ForCausalLM",
+        {"pad_token_id": 0, "no_rope_layers": [1, 0]},
+        [{"no_rope_layers": [1, 1]}],
+    ),
+    "qwen2_moe": Entry(
+        "Qwen2MoeForCausalLM",
+        {
+            "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48,
+            "shared_expert_intermediate_size": 64,
+        },
+        [{"norm_topk_prob": True}],
+    ),
 }  # fmt: skip
 # Transformers lacks it, so test_deepseek_moe.py has a forward pass of its own.
 DEEPSEEK_MOE = "DeepseekForCausalLM"

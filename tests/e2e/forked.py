@@ -49,8 +49,8 @@ def runner(llm):
     return llm.llm_engine.model_executor.driver_worker.model_runner
 
 
-def model_name(llm):
-    return type(runner(llm).get_model()).__name__
+def is_fused(llm):
+    return runner(llm).has_fused_layers
 
 
 def complete(llm, prompts, new_tokens=3):

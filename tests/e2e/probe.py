@@ -202,6 +202,7 @@ class Probe:
             ),
             "flashinfer": "flashinfer" in sys.modules,
             "model": type(runner.get_model()).__name__,
+            "fused": runner.has_fused_layers,
             "runner": type(runner).__name__,
             "async_scheduling": self.scheduler_config.async_scheduling,
             "ops": vllm_plugin.ops.__file__,

@@ -16,7 +16,7 @@ import psutil
 
 from tests.e2e.seeded import assert_equal_in_fp32, complete
 from tests.e2e.server import free_port, serve
-from tests.e2e.test_families import DECODER, ENGINE, PROMPTS
+from tests.e2e.test_families import ENGINE, PROMPTS
 from tests.support import ON_GPU, environment, with_path
 
 
@@ -60,7 +60,7 @@ def main(model):
         serve(model, *arguments, VLLM_WORKER_MULTIPROC_METHOD=None, **variables) as server,
     ):
         completions = complete(server, PROMPTS, 5)
-        assert server.call("report")["model"] == DECODER
+        assert server.call("report")["fused"]
         assert psutil.Process(server.call("resources")["pid"]).parent().name() == "raylet"
     assert_equal_in_fp32(model, completions)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tests.e2e.seeded import assert_errors_alike, complete, random_prompts
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, ENGINE, PROMPTS
+from tests.e2e.test_families import ENGINE, PROMPTS
 from tests.e2e.test_gpu import ENGINE as GPU_ENGINE
 from tests.support import DEVICE
 
@@ -115,7 +115,7 @@ def served_answers(folder, prompts, new_tokens, *arguments):
     modules = {"HF_MODULES_CACHE": folder / "modules"}
     with serve(folder, "--trust-remote-code", *arguments, **modules) as server:
         completions = complete(server, prompts, new_tokens)
-        assert server.call("report")["model"] == DECODER
+        assert server.call("report")["fused"]
     return completions
 
 

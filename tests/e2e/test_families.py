@@ -21,11 +21,9 @@ from tests.e2e.server import serve
 # Prompts are longer than a prefill chunk and than any window here.
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 48, "--max-num-seqs", 4]
 PROMPTS = random_prompts([100, 7, 61], TINY["vocab_size"])
-DECODER = "TritonDecoderForCausalLM"
+UNFUSED = "--additional-config", '{"fuse_layers": false}'
 ALWAYS_RUN = ("gemma2", "deepseek_v3")
 TINY_SIZES = {"num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 320}
-# The decoder lacks this kind of rotary embedding, which at this factor changes nothing.
-DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 1.0}
 SMALL_GRAPHS = "--max-cudagraph-capture-size", 32  # A replay counts no launch.
 slow = pytest.mark.slow
 
@@ -52,22 +50,22 @@ def check(model, *arguments, served=None, without=(), **variables):
     "model_type",
     [pytest.param(name, marks=[] if name in ALWAYS_RUN else [slow]) for name in FAMILIES],
 )
-def test_a_family_on_the_decoder(tmp_path, model_type):
+def test_a_family_is_fused(tmp_path, model_type):
     entry, model = FAMILIES[model_type], build_family(tmp_path, model_type)
     assert json.loads((model / "config.json").read_text())["architectures"] == [entry.architecture]
     # Latents are expanded for more than 64 new tokens.
     chunk = ["--max-num-batched-tokens", 80] if "kv_lora_rank" in entry.tiny else []
     report = check(model, *chunk, without=entry.without)
-    assert report["model"] == DECODER
+    assert report["fused"]
     assert report["graphs"]["whole step"] > 0
-    if model_type != "gpt_bigcode":  # which has no rotation to fuse it into
+    if model_type not in ("gpt_bigcode", "smollm3"):  # which have layers without a rotation
         assert "write_kv_cache_kernel" not in report["launches"]
 
 
 @slow
 def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
     model = build_family(tmp_path, "gpt_bigcode", multi_query=False, num_key_value_heads=4)
-    assert check(model)["model"] == DECODER
+    assert check(model)["fused"]
 
 
 @pytest.mark.parametrize(
@@ -77,20 +75,18 @@ def test_gpt_bigcode_with_a_key_for_each_head(tmp_path):
         pytest.param("gemma2", [], marks=slow),
     ],
 )
-def test_vllms_own_model_reaches_the_kernels_through_its_layers(tmp_path, model_type, kernels):
-    report = check(build_family(tmp_path, model_type, rope_parameters=DYNAMIC_ROPE), *SMALL_GRAPHS)
-    assert report["model"] == FAMILIES[model_type].architecture
+def test_unfused_layers_reach_the_kernels(tmp_path, model_type, kernels):
+    report = check(build_family(tmp_path, model_type), *UNFUSED, *SMALL_GRAPHS)
+    assert not report["fused"]
     kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
 
 
 @slow
 @pytest.mark.parametrize("disabled", [0, 1])
-def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disabled):
-    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
-    model = build_family(tmp_path, "deepseek_v3", **routing, logit_scale=1.0)  # not the decoder's
-    report = check(model, "--max-num-batched-tokens", 80, *SMALL_GRAPHS, VLLM_MLA_DISABLE=disabled)
-    assert report["model"] == "DeepseekV3ForCausalLM"
+def test_unfused_deepseek_with_and_without_mla(tmp_path, disabled):
+    arguments = "--max-num-batched-tokens", 80, *UNFUSED, *SMALL_GRAPHS
+    report = check(build_family(tmp_path, "deepseek_v3"), *arguments, VLLM_MLA_DISABLE=disabled)
     assert ("latent_cache_kernel" in report["launches"]) != disabled
 
 
@@ -98,8 +94,6 @@ def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disable
 @pytest.mark.parametrize(
     ("model_type", "settings", "arguments"),
     [
-        pytest.param("llama", TINY, ["--model-impl", "transformers"], id="asked for"),
-        pytest.param("llama", {**TINY, "rope_parameters": DYNAMIC_ROPE}, [], id="not covered"),
         pytest.param(
             "falcon",
             {**TINY_SIZES, "hidden_size": 128, "alibi": True},
@@ -114,9 +108,9 @@ def test_deepseek_in_vllms_implementation_with_and_without_mla(tmp_path, disable
         ),
     ],
 )
-def test_other_models_take_vllms_implementation(tmp_path, model_type, settings, arguments):
+def test_other_models_keep_vllms_forward(tmp_path, model_type, settings, arguments):
     report = check(build_model(tmp_path, model_type, **settings), *arguments, *SMALL_GRAPHS)
-    assert report["model"] != DECODER
+    assert not report["fused"]
     assert "attention_kernel" in report["launches"]
 
 
@@ -124,7 +118,7 @@ def test_other_models_take_vllms_implementation(tmp_path, model_type, settings, 
 def test_windows_without_the_hybrid_cache(tmp_path):
     settings = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
     model = build_model(tmp_path, "qwen3", **TINY, **settings)
-    assert check(model, "--disable-hybrid-kv-cache-manager", "--block-size", 48)["model"] == DECODER
+    assert check(model, "--disable-hybrid-kv-cache-manager", "--block-size", 48)["fused"]
 
 
 @slow
@@ -137,10 +131,14 @@ def test_windows_without_the_hybrid_cache(tmp_path):
         ("deepseek_v2", ["-tp", 2, "--max-num-batched-tokens", 80]),
         ("deepseek_v3", ["-tp", 2, "--enable-expert-parallel"]),
         ("gemma2", ["-pp", 2]),
+        ("llama", ["-pp", 2]),
+        ("phi3", ["-tp", 2]),
+        ("olmo2", ["-tp", 2]),
+        ("qwen2_moe", ["-tp", 2]),
     ],
 )
 def test_two_ranks(tmp_path, model_type, arguments):
-    assert check(build_family(tmp_path, model_type), *arguments)["model"] == DECODER
+    assert check(build_family(tmp_path, model_type), *arguments)["fused"]
 
 
 @slow
@@ -165,7 +163,7 @@ def test_mistrals_own_checkpoint_format(tmp_path):
     params = {"dim": 96, "n_layers": 2, "head_dim": 32, "hidden_dim": 160, "n_heads": 4}
     params |= {"n_kv_heads": 2, "norm_eps": 1e-6, "vocab_size": 320, "rope_theta": 1e4}
     (native / "params.json").write_text(json.dumps({**params, "max_position_embeddings": 512}))
-    assert check(model, served=native)["model"] == DECODER
+    assert check(model, served=native)["fused"]
 
 
 @slow
@@ -185,7 +183,7 @@ def test_granites_real_weights_give_transformers_greedy_tokens():
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     with serve(name, "--dtype", "float32", "--max-model-len", 256) as server:
         ((tokens, _),) = complete(server, [prompt], 6, echo=False)
-        assert server.call("report")["model"] == DECODER
+        assert server.call("report")["fused"]
     with torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         best = model(torch.tensor([tokens[:-1]])).logits[0, -6:].argmax(1)

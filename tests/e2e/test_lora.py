@@ -17,7 +17,7 @@ from tests.e2e.seeded import (
     transformers_log_probabilities,
 )
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, ENGINE
+from tests.e2e.test_families import ENGINE
 
 
 def make_adapter(model, folder, rank, targets):
@@ -63,9 +63,9 @@ def check(folder, model, *arguments, served=None):
         )
         # An adapter's product is rounded apart from the base's, so there are twice the roundings.
         assert (completions[0][1] - exact).abs().mean() <= 2 * (rounded - exact).abs().mean()
-    return report["model"]
+    return report["fused"]
 
 
 @pytest.mark.slow
 def test_two_adapters_and_the_base_model_at_once(tmp_path):
-    assert check(tmp_path, build_model(tmp_path / "model", "qwen3", **TINY)) == DECODER
+    assert check(tmp_path, build_model(tmp_path / "model", "qwen3", **TINY))

@@ -10,12 +10,11 @@ from tests.e2e import forked
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, build_family
+from tests.e2e.test_families import build_family
 from vllm_plugin.errors import UnsupportedError
 
 slow = pytest.mark.slow
 LAYER = "model.layers.1."
-VLLMS_MODEL = {"hf_overrides": {"a_key_of_next_year": 1}}
 
 
 def change(model, drop=(), add=(), **config):
@@ -52,14 +51,13 @@ MISMATCHES = {
 ALWAYS_RUN = ("one expert's", "a narrower MLP")
 
 
-@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[] if name in ALWAYS_RUN else [slow]) for name in MISMATCHES]
 )
-def test_a_mismatch_is_named(tmp_path, case, settings):
+def test_a_mismatch_is_named(tmp_path, case):
     model_type, changes, named = MISMATCHES[case]
     model = change(build_family(tmp_path, model_type), **changes)
-    with pytest.raises(UnsupportedError) as refusal, forked.engine(model, **settings):
+    with pytest.raises(UnsupportedError) as refusal, forked.engine(model):
         pass
     assert named in str(refusal.value)
 
@@ -116,15 +114,13 @@ def test_ranks_find_it_together(tmp_path, capsys, case, arguments):
 
 
 @slow
-@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
-def test_tensors_that_change_nothing_may_be_left_over(tmp_path, settings):
+def test_tensors_that_change_nothing_may_be_left_over(tmp_path):
     model = build_family(tmp_path / "clean", "qwen3")
     extras = {"mlp.up_proj.bias": torch.zeros(160), "self_attn.rotary_emb.inv_freq": torch.ones(16)}
     extras = {LAYER + name: tensor for name, tensor in extras.items()}
     served = change(build_family(tmp_path / "served", "qwen3"), add=extras)
-    with forked.engine(served, **settings) as call:
+    with forked.engine(served) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
-        assert (call(forked.model_name) == DECODER) == (not settings)
 
 
 @slow
@@ -143,8 +139,7 @@ def test_an_old_gpt_bigcodes_causal_mask_may_be_left_over(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
-def test_zero_shared_experts_are_saved_as_empty_tensors(tmp_path, settings):
+def test_zero_shared_experts_are_saved_as_empty_tensors(tmp_path):
     model = build_family(tmp_path, "deepseek_v3", n_shared_experts=0)
-    with forked.engine(model, **settings) as call:
+    with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))

@@ -6,7 +6,7 @@ from tests.e2e import test_families, test_hybrid, test_lora, test_speculation, t
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, ENGINE, PROMPTS, build_family
+from tests.e2e.test_families import ENGINE, PROMPTS, build_family
 from tests.e2e.test_gemma4 import EXPERTS, GEMMA4
 from tests.e2e.test_parallel import EP, needs, one_front_end
 from tests.e2e.test_quantised import SIZES, build
@@ -31,22 +31,22 @@ def on_two_ranks(*flags):
 @on_two_ranks("-tp 2", "-tp 2 --fully-sharded-loras", "-pp 2")
 def test_adapters_on_two_ranks(tmp_path, arguments):
     model = build_model(tmp_path / "model", "qwen3", **TINY)
-    assert test_lora.check(tmp_path, model, *arguments) == DECODER
+    assert test_lora.check(tmp_path, model, *arguments)
 
 
 def test_adapters_on_quantised_weights(tmp_path):
     model = build(tmp_path, "qwen3")
-    assert test_lora.check(tmp_path, model, served=quantise_model(model, "awq")) == DECODER
+    assert test_lora.check(tmp_path, model, served=quantise_model(model, "awq"))
 
 
 def test_adapters_with_drafts(tmp_path):
     model = build_model(tmp_path / "model", "qwen3", **TINY)
-    assert test_lora.check(tmp_path, model, *drafting(**LOOKUP)) == DECODER
+    assert test_lora.check(tmp_path, model, *drafting(**LOOKUP))
 
 
-def test_adapters_in_vllms_implementation(tmp_path):
+def test_adapters_in_transformers_layers(tmp_path):
     model = build_model(tmp_path / "model", "llama", **TINY)
-    assert test_lora.check(tmp_path, model, "--model-impl", "transformers") != DECODER
+    assert test_lora.check(tmp_path, model, "--model-impl", "transformers")
 
 
 @on_two_ranks("-tp 2", "-pp 2")

@@ -13,8 +13,8 @@ from tests.e2e.seeded import (
     random_prompts,
     transformers_log_probabilities,
 )
-from tests.e2e.test_families import DECODER, build_family
-from tests.e2e.test_mismatches import VLLMS_MODEL, change
+from tests.e2e.test_families import build_family
+from tests.e2e.test_mismatches import change
 from vllm_plugin.errors import UnsupportedError
 
 slow = pytest.mark.slow
@@ -36,24 +36,22 @@ SHORT_TABLES = {
 }
 
 
-@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[] if name == "yarn" else [slow]) for name in SHORT_TABLES]
 )
-def test_positions_past_the_rotary_table(tmp_path, case, settings):
+def test_positions_past_the_rotary_table(tmp_path, case):
     model_type, changes = SHORT_TABLES[case]
     model = build_family(tmp_path, model_type, **changes)
-    with forked.engine(model, ALLOW_LONG, max_num_batched_tokens=128, **settings) as call:
+    with forked.engine(model, ALLOW_LONG, max_num_batched_tokens=128) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([125], 320)))
-        assert (call(forked.model_name) == DECODER) == (not settings)
+        assert call(forked.is_fused)
 
 
 @slow
-@pytest.mark.parametrize("settings", [{}, VLLMS_MODEL], ids=["decoder", "vllm"])
-def test_positions_past_a_learned_table_are_refused(tmp_path, settings):
+def test_positions_past_a_learned_table_are_refused(tmp_path):
     model = build_family(tmp_path, "gpt_bigcode", **SHORT)
     refusal = pytest.raises(UnsupportedError, match=r"has 32 positions\. Pass --max-model-len 32")
-    with refusal, forked.engine(model, ALLOW_LONG, **settings):
+    with refusal, forked.engine(model, ALLOW_LONG):
         pass
 
 
@@ -78,11 +76,12 @@ def test_other_families_tables_are_counted_right(tmp_path, model_type, sizes):
     ],
     ids=["an integer", "nulls"],
 )
-def test_rotary_settings_as_people_write_them(tmp_path, changes):
-    model = change(build_model(tmp_path, "llama", **TINY), **changes)
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_rotary_settings_as_people_write_them(tmp_path, model_type, changes):
+    model = change(build_model(tmp_path, model_type, **TINY), **changes)
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
-        assert call(forked.model_name) == DECODER
+        assert call(forked.is_fused)
 
 
 @slow
@@ -107,8 +106,21 @@ def test_deepseeks_residual_may_exceed_float16(tmp_path):
 
 
 @slow
-def test_deepseek_v3_as_transformers_saves_it_routes_right_on_vllms_model(tmp_path):
-    model = build_family(tmp_path, "deepseek_v3")
-    assert "scoring_func" not in (model / "config.json").read_text()
-    with forked.engine(model, **VLLMS_MODEL) as call:
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"rms_norm_eps": 0.01}),
+        ("deepseek_v2", {"topk_method": "greedy"}),
+        ("deepseek_v2", {"topk_method": "greedy", "n_group": None, "topk_group": None}),
+        ("qwen3", {"attention_bias": True}),
+        ("qwen3_moe", {"attention_bias": True}),
+        ("mistral", {"hidden_act": "gelu"}),
+    ],
+    ids=str,
+)
+def test_settings_that_vllms_model_reads_otherwise(tmp_path, model_type, changes):
+    model = build_family(tmp_path, model_type, **changes)
+    with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+        assert call(forked.is_fused)

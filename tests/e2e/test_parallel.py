@@ -8,7 +8,7 @@ import torch
 
 from tests.e2e.seeded import assert_equal_in_fp32, complete
 from tests.e2e.server import free_port, serve
-from tests.e2e.test_families import DECODER, DYNAMIC_ROPE, ENGINE, PROMPTS, build_family
+from tests.e2e.test_families import ENGINE, PROMPTS, UNFUSED, build_family
 from tests.support import ON_GPU, ROOT, environment, isolated
 
 pytestmark = pytest.mark.slow
@@ -27,18 +27,18 @@ def one_front_end():
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "arguments"),
+    ("model_type", "arguments"),
     [
-        pytest.param("qwen3", {}, [], id="dense"),
-        pytest.param("deepseek_v3", {}, [EP], id="whole experts"),
-        pytest.param("granitemoe", {}, [], id="sliced experts"),
-        pytest.param("qwen3_moe", {"rope_parameters": DYNAMIC_ROPE}, [EP], id="vllm's model"),
-        pytest.param("deepseek_v2", {}, [EP, "-tp", 2], id="four ranks", marks=needs(4)),
+        pytest.param("qwen3", [], id="dense"),
+        pytest.param("deepseek_v3", [EP], id="whole experts"),
+        pytest.param("granitemoe", [], id="sliced experts"),
+        pytest.param("qwen3_moe", [EP, *UNFUSED], id="unfused"),
+        pytest.param("deepseek_v2", [EP, "-tp", 2], id="four ranks", marks=needs(4)),
     ],
 )
 @needs(2)
-def test_data_parallelism(tmp_path, model_type, changes, arguments):
-    model = build_family(tmp_path, model_type, **changes)
+def test_data_parallelism(tmp_path, model_type, arguments):
+    model = build_family(tmp_path, model_type)
     replicas = "-dp", 2, *one_front_end()
     with serve(model, "--dtype", "float32", *ENGINE, *replicas, *arguments) as server:
         completions = complete(server, PROMPTS, 5)
@@ -46,7 +46,8 @@ def test_data_parallelism(tmp_path, model_type, changes, arguments):
             to_one = {"X-data-parallel-rank": rank}
             completions += complete(server, PROMPTS[1:2], 3, extra_headers=to_one)
         assert all(server.metric("generation_tokens_total", engine) >= 3 for engine in (0, 1))
-        assert (server.call("report")["model"] == DECODER) == (not changes)
+        # With both kinds of ranks, vLLM divides the tokens among them for the experts.
+        assert server.call("report")["fused"] == (not {"-tp", *UNFUSED} & {*arguments})
     assert_equal_in_fp32(model, completions)
 
 

@@ -16,7 +16,7 @@ from tests.e2e.seeded import (
     transformers_log_probabilities,
 )
 from tests.e2e.server import Server, serve
-from tests.e2e.test_families import DECODER, DYNAMIC_ROPE, ENGINE, PROMPTS, build_family
+from tests.e2e.test_families import ENGINE, PROMPTS, UNFUSED, build_family
 
 slow, on_a_cpu = pytest.mark.slow, pytest.mark.interpreter
 # Whole groups, on each of two ranks too
@@ -56,22 +56,23 @@ def case(*values, marks=(slow,)):
         case("deepseek_v3", "fp8 in blocks", ["--max-num-batched-tokens", 80]),
     ],
 )
-def test_a_checkpoint_on_the_decoder(tmp_path, model_type, name, arguments):
+def test_a_checkpoint_in_fused_layers(tmp_path, model_type, name, arguments):
     model = build(tmp_path, model_type)
     completions, report = answers(quantise_model(model, name, LEFT_OUT), "float32", *arguments)
     assert_equal_in_fp32(model, completions)
-    assert report["model"] == DECODER
+    assert report["fused"]
     assert report["graphs"]["whole step"] > 0
     assert "grouped_matmul_kernel" not in report["launches"]
 
 
 @slow
-def test_a_checkpoint_in_vllms_implementation(tmp_path):
-    model = build(tmp_path, "qwen3_moe", rope_parameters=DYNAMIC_ROPE)
+def test_a_checkpoint_in_unfused_layers(tmp_path):
+    model = build(tmp_path, "qwen3_moe")
     routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
-    completions, report = answers(quantise_model(model, "fp8 by tensor", routers), "float32")
+    checkpoint = quantise_model(model, "fp8 by tensor", routers)
+    completions, report = answers(checkpoint, "float32", *UNFUSED)
     assert_equal_in_fp32(model, completions)
-    assert report["model"] != DECODER
+    assert not report["fused"]
 
 
 @slow

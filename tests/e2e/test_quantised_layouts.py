@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from tests.e2e import seeded_vision
-from tests.e2e.forked import complete, engine, model_name, runner
+from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import MATRICES, quantise_matrix, quantise_model, save_pair, settings_of
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
-from tests.e2e.test_families import DECODER, build_family
+from tests.e2e.test_families import build_family
 from tests.e2e.test_vision import rope
 
 pytestmark = pytest.mark.slow
@@ -21,8 +21,6 @@ PROMPTS = random_prompts([7], TINY["vocab_size"])  # too few rows for a GPU to r
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
 EXPERTS = {"num_experts": 8, "moe_intermediate_size": 128, "mlp_only_layers": []}
 SIZES = {"qwen3_moe": EXPERTS, "deepseek_v3": {"moe_intermediate_size": 128, "head_dim": 16}}
-ON_VLLMS_MODEL = {"hf_overrides": {"logit_scale": 1.0}}  # a setting that the decoder declines
-on_both_models = pytest.mark.parametrize("settings", [{}, ON_VLLMS_MODEL], ids=["decoder", "vllm"])
 
 
 def build(folder, model_type, **changes):
@@ -30,11 +28,11 @@ def build(folder, model_type, **changes):
 
 
 def check(model, checkpoint, **settings):
-    """Returns the name of the class that served it."""
+    """Returns whether its layers were fused."""
     with engine(checkpoint, **settings) as call:
-        completions, name = call(complete, PROMPTS), call(model_name)
+        completions, fused = call(complete, PROMPTS), call(is_fused)
     assert_equal_in_fp32(model, completions)
-    return name
+    return fused
 
 
 def online(name):
@@ -47,20 +45,19 @@ def modules_in(model, pattern):
 
 
 @pytest.mark.parametrize("name", ["gptq", "compressed fp8 by channel"])
-def test_a_quantised_router_runs_on_the_decoder(tmp_path, name):
+def test_a_quantised_router_is_fused(tmp_path, name):
     model = build(tmp_path, "qwen3_moe", num_hidden_layers=1)
-    assert check(model, quantise_model(model, name, modules=rf"{MATRICES}|\.gate$")) == DECODER
+    assert check(model, quantise_model(model, name, modules=rf"{MATRICES}|\.gate$"))
 
 
-@on_both_models
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [("qwen3_moe", "gptq"), ("mixtral", "gptq"), ("mixtral", "compressed fp8 by tensor")],
 )
-def test_one_layers_experts_are_left_plain(tmp_path, model_type, name, settings):
+def test_one_layers_experts_are_left_plain(tmp_path, model_type, name):
     model = build(tmp_path, model_type)
     checkpoint = quantise_model(model, name, modules_in(model, r"layers\.0\..*\.experts\."))
-    assert (check(model, checkpoint, **settings) == DECODER) == (not settings)
+    assert check(model, checkpoint)
 
 
 def quantised_layers(llm):
@@ -71,7 +68,7 @@ def quantised_layers(llm):
 def test_the_flags_ignore_list_names_mixtrals_experts_as_its_checkpoint_does(tmp_path):
     flags = {"quantization_config": {"ignore": ["*.0.block_sparse_moe.experts", "*_proj"]}}
     with engine(build(tmp_path, "mixtral"), **online("fp8_per_tensor"), **flags) as call:
-        assert call(quantised_layers) == ["model.layers.1.mlp.experts.routed_experts"]
+        assert call(quantised_layers) == ["model.layers.1.block_sparse_moe.experts.routed_experts"]
 
 
 def quantise_stack(name, stack):
@@ -93,19 +90,19 @@ def test_granites_stacked_experts(tmp_path, name):
         stored |= {key.removesuffix("weight") + suffix: t for suffix, t in tensors.items()}
     assert len(stored) > len(values)
     settings = settings_of(name, modules_in(model, "_proj"))
-    assert check(model, save_pair(model, stored, values, settings)) == DECODER
+    assert check(model, save_pair(model, stored, values, settings))
 
 
 def test_granites_stacks_may_stay_plain_without_being_listed(tmp_path):
     model = build(tmp_path, "granitemoe", num_hidden_layers=1)
-    assert check(model, quantise_model(model, "compressed fp8 by channel")) == DECODER
+    assert check(model, quantise_model(model, "compressed fp8 by channel"))
 
 
-def test_gpt_bigcode_goes_to_vllms_model(tmp_path):
+def test_gpt_bigcodes_list_names_its_own_modules(tmp_path):
     model = build(tmp_path, "gpt_bigcode", num_hidden_layers=1)
     left_out = ["transformer.h.0.mlp.c_proj"]
     checkpoint = quantise_model(model, "compressed fp8 by channel", left_out, modules=r"\.c_\w+$")
-    assert check(model, checkpoint) != DECODER
+    assert check(model, checkpoint)
 
 
 def test_minimax_m2s_spelling_of_fp8(tmp_path):
@@ -178,4 +175,4 @@ def test_fp8_in_mistrals_own_format(tmp_path, name):
     params |= {"n_kv_heads": 2, "norm_eps": 1e-6, "vocab_size": 320, "rope_theta": 1e4}
     params |= {"max_position_embeddings": 512, "quantization": MISTRALS_SETTINGS[name]}
     (native / "params.json").write_text(json.dumps(params))
-    assert check(model, native) == DECODER
+    assert check(model, native)

@@ -8,17 +8,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import CUDAGraphMode
 
-from tests.e2e.forked import complete, engine, model_name, runner
+from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
-from tests.e2e.test_families import DECODER
 from tests.e2e.test_hybrid import QWEN3_5
-from tests.e2e.test_quantised_layouts import ON_VLLMS_MODEL, PROMPTS, build, online
+from tests.e2e.test_quantised_layouts import PROMPTS, build, online
 from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
 from vllm_plugin.compat.releases import is_older_than
 
 slow = pytest.mark.slow
+UNFUSED = {"additional_config": {"fuse_layers": False}}
 BY_LAYER = {"variables": {"VLLM_RELOAD_MODE": "layerwise"}}  # vLLM 0.34's default, and LoRA's
 ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as real configs state
 CHANGES = {"deepseek_v3": ROUTING | {"q_lora_rank": 128, "v_head_dim": 32}}
@@ -95,19 +95,19 @@ def case(model_type, name, marks=slow, **settings):
     ("model_type", "name", "settings"),
     [
         case("deepseek_v3", "compressed int4 with zero points", marks=()),
-        case("deepseek_v3", "fp8 in blocks", **ON_VLLMS_MODEL),
+        case("deepseek_v3", "fp8 in blocks", **UNFUSED),
         case("deepseek_v3", None),
         case("deepseek_v3", None, **BY_LAYER),
-        case("deepseek_v3", None, **ON_VLLMS_MODEL),
+        case("deepseek_v3", None, **UNFUSED),
         case("qwen3_moe", "awq"),
-        case("qwen3_moe", "compressed fp8 by tensor", **ON_VLLMS_MODEL),
+        case("qwen3_moe", "compressed fp8 by tensor", **UNFUSED),
         case("qwen3_moe", "fp8_per_block", **online("fp8_per_block")),
         case("mixtral", "gptq"),
         case("qwen2", "fp8 by tensor"),  # with biases, and a tied head
-        case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **ON_VLLMS_MODEL),
+        case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **UNFUSED),
         case("qwen3", "fp8_per_tensor", enable_lora=True, **online("fp8_per_tensor")),
         case("gemma2", None),
-        case("gemma2", "gptq", **ON_VLLMS_MODEL),
+        case("gemma2", "gptq", **UNFUSED),
         case("gpt_bigcode", None, **BY_LAYER),
         case("gpt_oss", "mxfp4"),
     ],
@@ -116,8 +116,8 @@ def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, sett
     """On a GPU, the prompt and the fast steps replay graphs that were captured before it."""
     (old, old_checkpoint), (new, new_checkpoint) = two_checkpoints(tmp_path, model_type, name)
     with engine(old_checkpoint, **settings) as call:
-        first, on_the_decoder = call(addresses), call(model_name) == DECODER
-        assert on_the_decoder == (model_type != "gpt_oss" and "hf_overrides" not in settings)
+        first, fused = call(addresses), call(is_fused)
+        assert fused == (model_type != "gpt_oss" and "additional_config" not in settings)
         for reload, checkpoint, model in (
             (reload_path, new_checkpoint, new),
             (reload_tensors, old_checkpoint, old),

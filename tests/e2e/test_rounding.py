@@ -6,7 +6,7 @@ import torch
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import TINY, complete, random_prompts, transformers_log_probabilities
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, build_family
+from tests.e2e.test_families import build_family
 from tests.ops.test_quantised import needs_fp8
 from tests.support import ON_GPU, with_path
 
@@ -78,7 +78,7 @@ def test_rounding_in_the_kernel_before(tmp_path, install_package, model_type, na
             launches = server.call("report")["launches"]
             completions += complete(server, TOGETHER, 1)
             report = server.call("report")
-        assert (report["model"], report["compiles"]) == (DECODER, {})
+        assert (report["fused"], report["compiles"]) == (True, {})
         rounds_latents = model_type == "deepseek_v3" and not more
         assert ("latent_values_kernel" in report["launches"]) == rounds_latents
         exact = transformers_log_probabilities(model, completions, torch.float32)

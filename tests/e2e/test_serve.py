@@ -75,7 +75,7 @@ def test_our_kernels_ran_and_none_of_vllms_compiled_modules_is_loaded(server):
         "scan_kernel": 1,
         "choose_kernel": 1,
     }
-    assert (report["runner"], report["model"]) == ("TritonModelRunner", "TritonDecoderForCausalLM")
+    assert (report["runner"], report["fused"]) == ("TritonModelRunner", True)
     assert report["async_scheduling"]
     assert report["compiled_modules"] == []
     assert not report["flashinfer"]

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.e2e.catalogue import FAMILIES
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
-from tests.e2e.test_families import DECODER, ENGINE
+from tests.e2e.test_families import ENGINE
 from tests.e2e.test_parallel import needs
 from tests.support import ON_GPU
 
@@ -60,7 +60,7 @@ def check(model, /, *arguments, served=None, **speculation):
             server.call("forbid_waiting")
             complete(server, PROMPTS[:6], 16, echo=False)
             tokens_alone(server, PROMPTS[:6])
-    assert (report["model"], report["async_scheduling"]) == (DECODER, True)
+    assert (report["fused"], report["async_scheduling"]) == (True, True)
     assert report["compiles"] == {}
 
 

@@ -83,17 +83,11 @@ def test_dynamic_rotary_scaling_ends_with_its_table(tmp_path):
         configure(tmp_path, config=config, max_model_len=513)
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "named"),
-    [
-        ((), {"use_sliding_window": True, "max_window_layers": 1}, "a sliding window in only some"),
-        (("DeepseekV3ForCausalLM", "deepseek_v3"), {"rope_interleave": False}, "rope_interleave"),
-    ],
-)
-def test_a_setting_that_vllms_model_would_ignore(tmp_path, family, config, named):
-    configure(tmp_path, *family, config=config)  # The decoder heeds it.
-    with pytest.raises(UnsupportedError, match=f"{named}.*trained_by.*--model-impl transformers"):
-        configure(tmp_path, *family, config=config | {"trained_by": "me"})
+def test_a_setting_that_vllms_model_would_ignore(tmp_path):
+    config = {"use_sliding_window": True, "max_window_layers": 1}
+    assert configure(tmp_path, config=config).model_config.using_transformers_backend()
+    with pytest.raises(UnsupportedError, match=r"window in only some layers.*Drop --model-impl"):
+        configure(tmp_path, config=config, model_impl="vllm")
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ CONFIG_PATCHES = (
 WORKER_PATCHES = (
     Patch(
         "vllm.model_executor.model_loader.base_loader.initialize_model",
-        Around("vllm_plugin.worker.checkpoint.check:build_watched_model"),
+        Around("vllm_plugin.worker.building:build_and_announce"),
         "No hook lies between building a model and loading its weights.",
     ),
 )

@@ -1,4 +1,4 @@
-"""vLLM's layers on our ops. This is how a model that vLLM implements reaches the kernels."""
+"""vLLM's layers on our ops. This is how every model reaches the kernels."""
 
 
 def register_layers() -> None:

@@ -1,6 +1,7 @@
 """Mixtures of experts. vLLM's routers and expert matmuls call its compiled extensions."""
 
-from typing import Any, NoReturn
+import copy
+from typing import Any, NoReturn, Self
 
 import torch
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
@@ -98,7 +99,16 @@ class TritonRouter(BaseRouter):
         *,
         input_ids: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return ops.route_experts(router_logits, self.top_k, **self._settings)
+        return self.route(router_logits)
+
+    def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return ops.route_experts(logits, self.top_k, **self._settings)
+
+    def scaled(self, factor: float) -> Self:
+        """Return a router whose top-k weights are `factor` times this one's."""
+        router = copy.copy(self)
+        router._settings = self._settings | {"scale": self._settings["scale"] * factor}
+        return router
 
 
 def replace_routers(model: torch.nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Latent attention (MLA) in vLLM's own models, such as DeepSeek's drafter."""
+"""Latent attention (MLA) outside a fused layer, as in DeepSeek's drafter."""
 
 from typing import Any
 

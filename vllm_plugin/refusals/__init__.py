@@ -10,7 +10,6 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_plugin.errors import RefusedError
-from vllm_plugin.models.fallback import unsupported_in_fallback
 from vllm_plugin.refusals.attention import unsupported_in_attention
 from vllm_plugin.refusals.engine import unsupported_in_lora, unsupported_in_speculation
 from vllm_plugin.refusals.flags import DROP, unsupported_in_flags
@@ -46,7 +45,6 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if refusals := [
         *_unsupported_in_dtype(config.model_config.dtype),
         *unsupported_in_model(config.model_config),
-        *unsupported_in_fallback(config.model_config),
         *unsupported_with_model(config),
         *unsupported_in_attention(config),
         *unsupported_in_flags(config),

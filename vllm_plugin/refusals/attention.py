@@ -6,7 +6,6 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.compat.config import FP8_CACHES
-from vllm_plugin.models.coverage import describe
 
 
 def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -31,7 +30,6 @@ def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
     model, parallel = config.model_config, config.parallel_config
     obstacles = {
         "quantised weights": model.quantization is not None,
-        f"vLLM's implementation of {model.architecture}": describe(model) is None,
         "MLA": model.use_mla,
         "LoRA": config.lora_config is not None,
         "a head of another dtype": model.head_dtype != model.dtype,

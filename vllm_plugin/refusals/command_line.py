@@ -8,6 +8,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_plugin.compat.model_quirks import settings_for_transformers
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
@@ -20,6 +21,19 @@ def _without_quantisation(arguments: EngineArgs) -> EngineArgs:
     if not callable(overrides):
         plain.hf_overrides = {**(overrides or {}), "quantization_config": None}
     return plain
+
+
+def _create_for_model(
+    create: Callable[..., VllmConfig], arguments: EngineArgs, *args: Any, **kwargs: Any
+) -> VllmConfig:
+    """Create the config, for Transformers' code if vLLM's own class would not heed the model's."""
+    again = copy.copy(arguments)
+    config = create(arguments, *args, **kwargs)
+    if settings := ", ".join(settings_for_transformers(config.model_config)):
+        logger.info_once("The model is built by Transformers' code, because of %s", settings)
+        again.model_impl = "transformers"
+        return create(again, *args, **kwargs)
+    return config
 
 
 def create_checked_config(
@@ -39,7 +53,7 @@ def create_checked_config(
     attempts = [copy.copy(rest)] if refusals else []
     if not refusals:
         try:
-            config = create(arguments, *args, **kwargs)
+            config = _create_for_model(create, arguments, *args, **kwargs)
         except RefusedError as error:
             refusals += error.refusals
         else:

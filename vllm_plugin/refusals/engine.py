@@ -5,8 +5,6 @@ from collections.abc import Iterator
 import torch
 from vllm.config import VllmConfig
 
-from vllm_plugin.models.coverage import describe
-
 _DRAFTERS = ("ngram", "ngram_gpu", "eagle3", "mtp")
 
 
@@ -18,8 +16,6 @@ def unsupported_in_lora(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "--enable-lora on a model with experts or MLA", "Merge the adapter into the weights"
     if model.dtype == torch.float32:
         yield "--enable-lora in float32", "Pass --dtype bfloat16 or float16"
-    if (family := describe(model)) and not family.gated:  # its adapters name other modules
-        yield f"--enable-lora on its own {model.architecture}", "Pass --model-impl transformers"
 
 
 def unsupported_in_speculation(config: VllmConfig) -> Iterator[tuple[str, str]]:

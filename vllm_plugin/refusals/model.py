@@ -7,6 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
+from vllm_plugin.compat.model_quirks import settings_for_transformers
 
 _OTHER_MODEL = "Serve another model"
 _SPARSE_ATTENTION = {  # by the config's setting that asks for it
@@ -33,6 +34,8 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
+    for setting in settings_for_transformers(model) if model.model_impl != "auto" else ():
+        yield f"{setting} in vLLM's own {name}", "Drop --model-impl"
     if (limit := dynamic_rope_limit(model)) and model.max_model_len > limit:
         what = f"dynamic rotary scaling beyond {limit} tokens in {name}"
         yield what, f"Pass --max-model-len {limit}"

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,11 +14,11 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.mismatches import Layers, Reading, excess, missing
 from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
 
 _MOST_LINES = 20
-_loads: ContextVar[list["Load"] | None] = ContextVar("loads", default=None)
 
 
 def _stop(problems: Sequence[str]) -> NoReturn:
@@ -87,25 +86,20 @@ class Load:
             del self.model.load_weights
 
 
-def build_watched_model(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Build a model, whose load is traced if `watching_checkpoints` is open."""
-    model = build(*args, **kwargs)
-    if (loads := _loads.get()) is not None:
-        loads.append(Load(model, is_drafter=bool(loads)))
-        model.load_weights = loads[-1]
-    return model
-
-
 @contextlib.contextmanager
 def watching_checkpoints(config: LoadConfig) -> Iterator[list[Load]]:
     """Trace each model's load, unless the user has turned off vLLM's own, weaker check."""
     loads: list[Load] = []
     is_off = config.model_loader_extra_config.get("enable_weights_track") is False
-    token = _loads.set(None if is_off else loads)
+
+    def watch(model: Any) -> None:
+        loads.append(Load(model, is_drafter=bool(loads)))
+        model.load_weights = loads[-1]
+
     try:
-        yield loads
+        with contextlib.nullcontext() if is_off else on_each_model(watch):
+            yield loads
     finally:
-        _loads.reset(token)
         for load in loads:
             load.end()
 

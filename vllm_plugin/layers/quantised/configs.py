@@ -3,9 +3,8 @@
 Importing this registers them. A worker imports it when it unpickles the engine's config.
 """
 
-import copy
 import re
-from typing import Any, Self
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -30,6 +29,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_plugin.layers.quantised import schemes
 from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
+from vllm_plugin.layers.quantised.plain import stays_plain
 from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 from vllm_plugin.refusals.formats import refuse_quantisation
@@ -43,7 +43,6 @@ _STACKED_PARTS: dict[tuple[str, ...], tuple[str, ...]] = {
 
 class OnOurKernels:
     scheme: Scheme  # of most layers
-    _experts_on_disk: tuple[str, tuple[str, ...]] | None = None
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -57,20 +56,15 @@ class OnOurKernels:
         """Returns the experts' format. `parts` names an expert's projections, `down` last."""
         return self.scheme_of(layer, prefix)
 
-    def for_experts_named(self, prefix: str, parts: tuple[str, ...]) -> Self:
-        """Returns a config for one layer of experts that the checkpoint's lists call otherwise."""
-        renamed = copy.copy(self)
-        renamed._experts_on_disk = prefix, parts
-        return renamed
-
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        is_plain = stays_plain(layer, prefix, is_online=isinstance(self, Online))
         if isinstance(layer, LinearBase):
-            scheme = self.scheme_of(layer, prefix)
+            scheme = None if is_plain else self.scheme_of(layer, prefix)
             return UnquantizedLinearMethod() if scheme is None else QuantisedLinearMethod(scheme)
         if isinstance(layer, RoutedExperts):
-            parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
-            names = self._experts_on_disk or (prefix, tuple(filter(None, parts)))
-            scheme = self.scheme_of_experts(layer, *names)
+            names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            parts = tuple(filter(None, names))
+            scheme = None if is_plain else self.scheme_of_experts(layer, prefix, parts)
             return None if scheme is None else QuantisedExpertsMethod(scheme, layer.moe_config)
         return self.other_method(layer, prefix)
 

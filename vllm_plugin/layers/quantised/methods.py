@@ -1,6 +1,6 @@
 """vLLM's linear layers and experts on the quantised matmuls.
 
-Each leaves its weights on the layer as `quantised`, where the fused decoder finds them too.
+Each leaves its weights on the layer as `quantised`, where a fused layer finds them too.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_plugin import ops
 from vllm_plugin.layers.experts import refuse_unsupported_experts
+from vllm_plugin.layers.linear import on_rows
 from vllm_plugin.layers.quantised.parameters import Matrix
 from vllm_plugin.layers.quantised.schemes import Scheme, check_shape
 from vllm_plugin.ops.matmul.formats.mxfp4 import MXFP4_GROUP
@@ -41,9 +42,7 @@ class QuantisedLinearMethod(LinearMethodBase):
         layer.quantised = self._matrix.install(layer, self._matrix.take(layer, layer.prefix))
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        rows = rows if rows.stride(1) == 1 else rows.contiguous()
-        return ops.quantised_linear(rows, layer.quantised, bias).unflatten(0, x.shape[:-1])
+        return on_rows(lambda rows: ops.quantised_linear(rows, layer.quantised, bias), x)
 
 
 class QuantisedExpertsMethod(FusedMoEMethodBase):

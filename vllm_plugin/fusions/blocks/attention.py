@@ -1,0 +1,95 @@
+"""Attention in four kernels: norm and QKV, rotary embedding and cache write, attention, output."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import (
+    get_attention_context,
+    unified_attention_with_output,
+)
+
+from vllm_plugin import ops
+from vllm_plugin.attention.layer import PagedAttentionImpl
+from vllm_plugin.compat.batch import cache_scales, split_cache
+from vllm_plugin.fusions.blocks.linear import Linear, Residual
+from vllm_plugin.fusions.blocks.norm import Norm, rms_norm
+from vllm_plugin.fusions.blocks.rotary import Rotary, RotaryOfModel, own_rotary
+from vllm_plugin.fusions.parts import Parts, UnrecognisedError, unrecognised
+from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.fused_quant import attention_scale_group
+
+_Norms = list[Callable[[torch.Tensor], torch.Tensor]]
+
+
+def _rotary(parts: Parts, of_model: RotaryOfModel) -> Rotary | None:
+    own = parts.optional("rotary_emb")
+    if not parts.setting("use_rope", True):
+        return None
+    return of_model() if own is None else own_rotary(own)
+
+
+class FusedAttention:
+    """With `by_head`, the first matmul gives q, k and v of one head after another."""
+
+    def __init__(self, parts: Parts, rotary: RotaryOfModel, *, by_head: bool = False) -> None:
+        self.qkv = Linear(parts.take("qkv_proj", "c_attn"))
+        self.output = Linear(parts.take("o_proj", "c_proj"))
+        self.attn = attn = parts.take("attn")
+        if type(attn) is not Attention or type(attn.impl) is not PagedAttentionImpl:
+            raise unrecognised(attn)
+        if attn.kv_sharing_target_layer_name is not None or attn.head_size_v != attn.head_size:
+            raise UnrecognisedError("their keys and values, which are shared or differ in size")
+        parts.optional("sinks")  # The attention layer has them too.
+        self.rotary, self._by_head = _rotary(parts, rotary), by_head
+        self._size, self._heads = attn.head_size, (attn.num_heads, *2 * [attn.num_kv_heads])
+        self._scale_group = attention_scale_group(self._size, attn.num_heads // attn.num_kv_heads)
+        self._fused_norms: dict[str, Any] = {}
+        self._separate_norms: _Norms = []
+        if parts.optional("q_norm") is not None:
+            self._read_norms(parts.take("q_norm"), parts.take("k_norm"))
+
+    def _read_norms(self, *modules: Any) -> None:
+        q_norm, k_norm = norms = [rms_norm(module) for module in modules]
+        if any(len(norm.weight) != self._size for norm in norms):
+            # Over all heads at once. Under tensor parallelism, vLLM's module gathers them.
+            self._separate_norms = [
+                lambda x, module=module: module(x.flatten(1)).view(x.shape)  # type: ignore[misc]
+                for module in modules
+            ]
+        elif self.rotary is None or (q_norm.eps, q_norm.offset) != (k_norm.eps, k_norm.offset):
+            self._separate_norms = [q_norm, k_norm]
+        else:
+            self._fused_norms = {"q_weight": q_norm.weight, "k_weight": k_norm.weight}
+            self._fused_norms |= {"eps": q_norm.eps, "norm_offset": q_norm.offset}
+
+    def _split(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self._by_head:
+            return qkv.unflatten(1, (-1, 3, self._size)).unbind(2)
+        return tuple(qkv.unflatten(1, (-1, self._size)).split_with_sizes(self._heads, 1))
+
+    def _attend(self, q: torch.Tensor) -> Activations:
+        """Without keys and values, vLLM's layer skips its own cache write."""
+        if not (self._scale_group and self.output.prefers_block_scales(q)):
+            return self.attn(q, None, None)
+        out = empty_quantised(q, len(q), q.shape[1] * self._size, self._scale_group)
+        codes, name = out.by_head(q.shape[1]), self.attn.layer_name
+        unified_attention_with_output(q, None, None, codes, name, output_block_scale=out.scales)
+        return out
+
+    def __call__(self, norm: Norm | None, residual: Residual, positions: torch.Tensor) -> None:
+        q, k, v = self._split(self.qkv.project(norm, residual.stream))
+        if self._separate_norms:
+            q, k = self._separate_norms[0](q), self._separate_norms[1](k)
+        _, _, kv_cache, slots = get_attention_context(self.attn.layer_name)
+        if slots is not None:  # vLLM measures memory before there is a cache
+            caches, scales = split_cache(kv_cache, self._size), cache_scales(self.attn)
+            if self.rotary is None:
+                ops.write_kv_cache(k, v, *caches, slots, **scales)
+            else:
+                ops.norm_rotate_and_cache(
+                    positions, q, k, v, self.rotary.table(), *caches, slots,
+                    neox=self.rotary.neox, **scales, **self._fused_norms,
+                )  # fmt: skip
+        self.output.add_to(residual, self._attend(q))

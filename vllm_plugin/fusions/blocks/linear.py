@@ -1,0 +1,137 @@
+"""vLLM's linear layers on `matmul`, with their neighbours fused in.
+
+A layer that does more than multiply, such as one that LoRA wraps, runs its own forward.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
+
+from vllm_plugin import ops
+from vllm_plugin.fusions.blocks.norm import Norm
+from vllm_plugin.fusions.parts import unrecognised
+from vllm_plugin.layers.linear import TritonLinearMethod
+from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
+from vllm_plugin.ops.activation.kernels import activate_and_mul
+from vllm_plugin.ops.matmul import fused_quant
+from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
+from vllm_plugin.ops.matmul.input_norm import NO_NORM
+
+# Subclasses in vLLM's models whose forward only picks a kernel
+_PLAIN_SUBCLASSES = ("DeepSeekV2FusedQkvAProjLinear", "GateLinear")
+
+
+class Residual(NamedTuple):
+    """The residual, and what a block's result goes through before it is added there."""
+
+    stream: torch.Tensor
+    norm: Norm | None
+    scale: float
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a kernel may add its result to the stream as it is."""
+        return self.norm is None and self.scale == 1
+
+    def add(self, result: torch.Tensor) -> None:
+        stream, norm, scale = self
+        if norm is None:
+            stream.add_(result, alpha=scale)
+        elif scale == 1:
+            ops.rms_norm_into(stream, result, norm.weight, norm.eps, weight_offset=norm.offset)
+        else:
+            stream.add_(norm(result), alpha=scale)
+
+    def input(self, norm: Norm | None) -> torch.Tensor:
+        """Return a block's input as a tensor of its own."""
+        return self.stream.clone() if norm is None else norm(self.stream)
+
+
+def _only_multiplies(layer: Any) -> bool:
+    kind = type(layer)
+    if kind.forward.__module__ != LinearBase.__module__ and kind.__name__ not in _PLAIN_SUBCLASSES:
+        return False
+    if type(layer.quant_method) not in (TritonLinearMethod, QuantisedLinearMethod):
+        return False
+    gathers = isinstance(layer, ColumnParallelLinear) and layer.gather_output
+    splits = isinstance(layer, RowParallelLinear) and not layer.input_is_parallel
+    return layer.tp_size == 1 or not (gathers or splits)
+
+
+class Linear:
+    def __init__(self, layer: Any) -> None:
+        base = layer.base_layer if isinstance(layer, BaseLayerWithLoRA) else layer
+        if not isinstance(base, LinearBase) or base.skip_bias_add:
+            raise unrecognised(layer)
+        self.layer = layer
+        self.is_plain = _only_multiplies(layer)
+        self.quantised = vars(layer).get("quantised") if self.is_plain else None
+        self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
+        self._bias = None if self.is_partial and base.tp_rank else base.bias
+
+    def own_forward(self, x: Activations) -> torch.Tensor:
+        result = self.layer(x)
+        return result[0] if isinstance(result, tuple) else result
+
+    def part(self, x: Activations, **fused: Any) -> torch.Tensor:
+        """Compute this rank's part of a plain layer's result. `fused` are `ops.linear`'s."""
+        if isinstance(x, QuantisedActivations):
+            epilogue = Epilogue(self._bias, fused.get("activation"), fused.get("add_to"))
+            return cast(torch.Tensor, matmul(x, self.quantised, epilogue))
+        if self.quantised is None:
+            return ops.linear(x, self.layer.weight, self._bias, settled_weight=True, **fused)
+        return ops.quantised_linear(x, self.quantised, self._bias, **fused)
+
+    def takes_quantised(self, like: Activations, activation: str | None = None) -> bool:
+        """Say whether a kernel that sees whole rows should quantise them to FP8 for this layer."""
+        weight = self.quantised
+        return weight is not None and fused_quant.takes_quantised(weight, like, activation)
+
+    def prefers_block_scales(self, like: Activations) -> bool:
+        """Say the same for a kernel that sees only blocks of a row."""
+        weight = self.quantised
+        return weight is not None and fused_quant.prefers_block_scales(weight, like)
+
+    def project(
+        self, norm: Norm | None, x: Activations, activation: str | None = None
+    ) -> torch.Tensor:
+        """Normalise and multiply. An activation gates. A quantised x is already normalised."""
+        if isinstance(x, QuantisedActivations):
+            return self.part(x, activation=activation)
+        if norm is not None and (norm.bias is not None or not self.is_plain):
+            quantises = self.takes_quantised(x, activation)
+            x, norm = norm.quantising(x, self.quantised.group) if quantises else norm(x), None
+        if not self.is_plain:
+            result = self.own_forward(x)
+            return result if activation is None else activate_and_mul(result, activation)
+        if norm is None:
+            return self.part(x, activation=activation)
+        return self.part(
+            x, activation=activation, norm_weight=norm.weight, eps=norm.eps, norm_offset=norm.offset
+        )
+
+    def gate(
+        self, norm: Norm | None, x: Activations, activation: str, following: "Linear"
+    ) -> Activations:
+        """Compute the input of the `following` layer, quantised if that gains by it."""
+        can_fuse = self.quantised is not None and (norm is None or norm.bias is None)
+        if can_fuse and following.prefers_block_scales(x):
+            epilogue = Epilogue(self._bias, activation, quantise=True)
+            return matmul(x, self.quantised, epilogue, NO_NORM if norm is None else norm.fused())
+        return self.project(norm, x, activation)
+
+    def add_to(self, residual: Residual, x: Activations) -> None:
+        """Multiply, sum over the ranks, and add to the residual."""
+        if not self.is_plain:
+            residual.add(self.own_forward(x))
+        elif self.is_partial:  # Inside the sum over ranks, the stream would be rounded for each.
+            residual.add(tensor_model_parallel_all_reduce(self.part(x)))
+        elif residual.is_plain:
+            self.part(x, add_to=residual.stream)
+        else:
+            residual.add(self.part(x))

@@ -1,0 +1,85 @@
+"""A model's stack of decoder layers, recognised as a whole or not at all."""
+
+from typing import Any
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.utils import PPMissingLayer
+
+from vllm_plugin.fusions.blocks.rotary import ModelRotary
+from vllm_plugin.fusions.calls import Body, Forward, calls_of
+from vllm_plugin.fusions.families import fuse_layer
+from vllm_plugin.fusions.layer import FusedLayer
+from vllm_plugin.fusions.parts import Parts, UnrecognisedError
+
+SWITCH = "fuse_layers"  # in --additional-config
+
+
+def _check_engine(config: VllmConfig) -> None:
+    model, options = config.model_config, config.additional_config
+    obstacles = {
+        "--additional-config": isinstance(options, dict) and not options.get(SWITCH, True),
+        "pooling": model.runner_type != "generate",
+        "the model's other modalities": model.is_multimodal_model,
+        "sequence-parallel experts": model.is_moe
+        and config.parallel_config.use_sequence_parallel_moe,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise UnrecognisedError(obstacle)
+
+
+def _find_layers(model: nn.Module) -> tuple[nn.Module, nn.ModuleList]:
+    """Return the one list of layers that attend, and the module that holds it."""
+    found = [
+        (owner, child)
+        for owner in model.modules()
+        for child in owner.children()
+        if isinstance(child, nn.ModuleList)
+        and any(isinstance(each, AttentionLayerBase) for each in child.modules())
+    ]
+    if len(found) != 1:
+        raise UnrecognisedError(f"how {type(model).__name__} holds them")
+    return found[0]
+
+
+class Stack:
+    """This rank's layers with their fusions. Raises UnrecognisedError if one has none.
+
+    Making it changes nothing in the model, and needs no weights.
+    """
+
+    def __init__(self, model: nn.Module, config: VllmConfig) -> None:
+        _check_engine(config)
+        owner, layers = _find_layers(model)
+        self._rotary = ModelRotary(owner, config.model_config.max_model_len)
+        self.layers: list[FusedLayer] = []
+        for index, layer in enumerate(layers):
+            if not isinstance(layer, PPMissingLayer):
+                parts = Parts(layer)
+                with next(layer.parameters()).device:  # for a fusion's own constants
+                    branches = fuse_layer(parts, self._rotary.of_layer(index))
+                for name in parts.left_over():
+                    raise UnrecognisedError(name)
+                self.layers.append(FusedLayer(layer, parts.blocks, branches))
+        kinds = {calls_of(layer.module) for layer in self.layers}
+        if len(kinds) != 1:
+            raise UnrecognisedError("their differing arguments")
+        self.calls = kinds.pop()()
+        # The runner's own buffers must not be overwritten, nor sent on while it fills them again.
+        self._is_input_lent = (
+            config.model_config.enable_prompt_embeds or not get_pp_group().is_first_rank
+        )
+
+    def forwards(self, bodies: list[Body], *, copies_inputs: bool) -> dict[nn.Module, Forward]:
+        """Return the forward to give each module, with one of `bodies` for each layer."""
+        forwards: dict[Any, Forward] = self._rotary.idle_forwards()
+        for index, (layer, body) in enumerate(zip(self.layers, bodies, strict=True)):
+            copies = copies_inputs or (index == 0 and self._is_input_lent)
+            forwards[layer.module] = self.calls.forward(body, copies_input=copies)
+        return forwards
+
+    def install(self, *, copies_inputs: bool) -> None:
+        for module, forward in self.forwards([*self.layers], copies_inputs=copies_inputs).items():
+            module.forward = forward

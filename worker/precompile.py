@@ -1,0 +1,67 @@
+"""Compile a model's kernels on the other cores, before a step launches them."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+from vllm.config import VllmConfig, set_current_vllm_config
+
+from vllm_plugin.log import logger
+from vllm_plugin.ops.precompile import Precompilation, record_launches
+from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.worker import exercise
+from vllm_plugin.worker.fusing import Fusion
+
+
+class Precompiler:
+    """A variant that it misses costs time at start-up, where the warm-up steps compile it."""
+
+    def __init__(self, runtime: Runtime, config: VllmConfig, device: torch.device) -> None:
+        self._runtime, self._config, self._device = runtime, config, device
+        self._started: list[Precompilation] = []
+        self._seen: set[str] = set()
+
+    @contextlib.contextmanager
+    def _compiling(self, device_type: str) -> Iterator[None]:
+        """Start to compile what the block would have launched."""
+        with (
+            torch.inference_mode(),
+            set_current_vllm_config(self._config),
+            record_launches(self._runtime, device_type, self._seen) as launches,
+        ):
+            yield
+        self._started.append(Precompilation(launches, self._device))
+
+    def start_before_weights(self, model: nn.Module) -> None:
+        """Start on the kernels that no weight's format decides, to compile while those load."""
+        if not self._config.model_config.is_hybrid:  # Its block size is not settled yet.
+            with self._compiling(self._device.type), torch.device("cpu"):
+                exercise.exercise_attention(model, self._config, self._device)
+        if self._config.model_config.runner_type == "generate":
+            with self._compiling("meta"):
+                exercise.exercise_sampling(self._config)
+
+    def start_on_layers(self, model: nn.Module, fusion: Fusion | None) -> None:
+        """Start on the kernels of the loaded layers, and on those that their check launches."""
+        layers = fusion.stack.layers if fusion else []
+        with self._compiling(self._device.type):
+            exercise.exercise_linears(model, layers, self._config, self._device)
+            if fusion is not None:
+                kinds = (layer.module for layer in exercise.one_of_each_kind(layers))
+                with contextlib.suppress(Exception):  # The check itself will report it.
+                    fusion.check.compare_layers({each: each.forward for each in kinds})
+                    exercise.exercise_layers(layers, self._config, self._device)
+
+    def wait(self, *, shows_progress: bool) -> list[Any]:
+        """Return the kernels once all are compiled."""
+        started, self._started, kernels = self._started, [], []
+        results, total = itertools.chain(*started), sum(map(len, started))
+        for kernel in tqdm(results, "Compiling kernels", total, disable=not shows_progress):
+            if isinstance(kernel, Exception):
+                logger.debug("A kernel is left to its first launch: %r", kernel)
+            kernels.append(kernel)
+        return kernels
