@@ -8,11 +8,13 @@ import torch
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
 from vllm_plugin.ops.tiles import (
+    AnyQuantisedTile,
     AttentionTile,
     ExpertTile,
     MergeTile,
     PersistentTile,
     ProductTile,
+    QuantisedMatmulShape,
     QuantisedShape,
     QuantisedTile,
     RowTile,
@@ -78,6 +80,11 @@ class WrappedTiles(TilePolicy):
     ) -> PersistentTile | None:
         return self.base.hopper_fused_quant(shape, m, limits)
 
+    def tuned_quantised(
+        self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+    ) -> AnyQuantisedTile | None:
+        return self.base.tuned_quantised(shape, max_m, limits)
+
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits
     ) -> tuple[ExpertTile, ExpertTile]:
@@ -104,6 +111,11 @@ class InvariantTiles(WrappedTiles):
         return replace(self.base.prefill(shape, limits), min_split=1 << 30, unmasked_loop=False)
 
     def shared(self, shape: AttentionShape, limits: DeviceLimits) -> None:
+        return None
+
+    def tuned_quantised(
+        self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+    ) -> None:
         return None
 
     def experts(

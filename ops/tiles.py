@@ -22,24 +22,32 @@ from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.matmul.hopper import tiles as hopper_tiles
 from vllm_plugin.ops.matmul.hopper.tiles import PersistentTile, SmallMTile
 from vllm_plugin.ops.matmul.quantised import tiles as quantised_tiles
-from vllm_plugin.ops.matmul.quantised.tiles import QuantisedShape, QuantisedTile
+from vllm_plugin.ops.matmul.quantised.tiles import (
+    QuantisedMatmulShape,
+    QuantisedShape,
+    QuantisedTile,
+)
 from vllm_plugin.ops.matmul.tiles import ProductTile, invariant_tile
 from vllm_plugin.ops.moe.tiles import ExpertTile, expert_tiles
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape, next_power_of_2
 
 __all__ = [
+    "AnyQuantisedTile",
     "AttentionTile",
     "ExpertTile",
     "InterpreterTiles",
     "MergeTile",
     "PersistentTile",
     "ProductTile",
+    "QuantisedMatmulShape",
     "QuantisedShape",
     "QuantisedTile",
     "RowTile",
     "SmallMTile",
     "TilePolicy",
 ]
+
+AnyQuantisedTile = QuantisedTile | SmallMTile | PersistentTile
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,16 @@ class TilePolicy:
         return hopper_tiles.fused_quant_tile(
             shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
         )
+
+    def tuned_quantised(
+        self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+    ) -> AnyQuantisedTile | None:
+        """Choose a dense quantised matmul's tile for an M bucket, as `vllm-plugin tune` does.
+
+        It replaces the tile of `quantised`, `hopper_small_m` or `hopper_persistent`, which None
+        keeps. Experts and matmuls that quantise their output do not ask.
+        """
+        return None
 
     def experts(
         self, shape: ExpertsShape, tokens: int, limits: DeviceLimits

@@ -18,6 +18,7 @@ from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import shape_of
+from vllm_plugin.ops.matmul.tuned import tuned_tile
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -47,8 +48,9 @@ def _launch_small_m(
 ) -> None:
     from vllm_plugin.ops.matmul.hopper.small_m import quantised_small_m_kernel
 
-    shape = shape_of(weight, x.dtype, weight.group > 0)
-    tile = runtime.tiles.hopper_small_m(shape, len(x), runtime.limits)
+    shape, gated = shape_of(weight, x.dtype, weight.group > 0), layer.activation is not None
+    tile = tuned_tile(runtime, x, weight, norm=norm.weight is not None, gated=gated, hopper=True)
+    tile = tile or runtime.tiles.hopper_small_m(shape, len(x), runtime.limits)
     if not tile.staged:
         x, norm = norm.apply(x), NO_NORM
     quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n),)](
@@ -86,7 +88,9 @@ def _launch_persistent(
     if tile is None:
         assert out_scales is None, "the caller asks for a tile before it asks for quantisation"
         shape = shape_of(weight, x.dtype, layer.x_scale_chunks > 0)
-        tile = runtime.tiles.hopper_persistent(shape, m, runtime.limits)
+        gated = layer.activation is not None
+        tuned = tuned_tile(runtime, x, weight, norm=False, gated=gated, hopper=True)
+        tile = tuned or runtime.tiles.hopper_persistent(shape, m, runtime.limits)
     m_programs, n_programs = tile.grid(m, weight.n)
     aux: torch.Tensor | None
     if isinstance(x, QuantisedActivations):

@@ -21,6 +21,7 @@ from vllm_plugin.ops.matmul.quantised.tiles import (
     count_splits,
     shape_of,
 )
+from vllm_plugin.ops.matmul.tuned import tuned_tile
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
@@ -54,14 +55,19 @@ def launch_matmul(
     tile = runtime.tiles.quantised(shape, tiling.block_m, limits, quantise_output=quantise)
     if tile.fp8_inputs and not isinstance(x, QuantisedActivations):
         x, norm = quantise_activations(x, weight.group, norm), NO_NORM
-    if isinstance(x, QuantisedActivations):
-        x_scale_chunks = x.chunks_per_scale(weight)
-        x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
-    elif norm.weight is not None and (tiling.block_m > BLOCK_MS[0] or x.dtype == torch.float16):
-        # Every program would repeat it, and before its division it could overflow fp16.
+    # Every program would repeat the norm, and before its division it could overflow fp16.
+    fuses_norm = tiling.block_m <= BLOCK_MS[0] and x.dtype != torch.float16
+    if isinstance(x, torch.Tensor) and norm.weight is not None and not fuses_norm:
         x, norm = norm.apply(x), NO_NORM
 
     dense = all(entry is None for entry in tiling.lists)
+    if dense and not quantise:
+        fused = {"norm": norm.weight is not None, "gated": epilogue.activation is not None}
+        if tuned := tuned_tile(runtime, x, weight, **fused, hopper=False):
+            tile, tiling = tuned, RowTiling(tuned.block_m, ceil_div(m, tuned.block_m))
+    if isinstance(x, QuantisedActivations):
+        x_scale_chunks = x.chunks_per_scale(weight)
+        x_scales, x, codes = x.scales, x.codes, codes.view(FP8)
     group_m = choose_group_m(tiling.tiles) if dense else 1
     n_tiles = ceil_div(shape.n, tile.block_n)
     programs = ceil_div(tiling.tiles, group_m) * group_m * n_tiles

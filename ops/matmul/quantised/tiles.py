@@ -31,6 +31,26 @@ def shape_of(weight: QuantisedWeight, dtype: torch.dtype, block_scales: bool) ->
     return QuantisedShape(weight.format, weight.n, weight.k, dtype, weight.fp8_inputs, block_scales)
 
 
+class QuantisedMatmulShape(NamedTuple):
+    """A dense matmul on a quantised weight of [n, k], in the detail that a tile is tuned for."""
+
+    format: WeightFormat
+    n: int  # gate and up together if `gated`
+    k: int
+    dtype: torch.dtype  # the model's
+    group: int  # elements along K that share a scale; 0 for all
+    scale_rows: int = 1  # rows of the weight that share their scales
+    zeros: bool = False  # The weight has zero points.
+    x_group: int | None = None  # `group` of an x that is quantised to FP8
+    norm: bool = False  # The kernel may fuse an RMS norm of x.
+    gated: bool = False
+    hopper: bool = False  # A Gluon kernel runs it, not the portable one.
+
+    @property
+    def fp8_inputs(self) -> bool:
+        return self.x_group is not None
+
+
 class QuantisedTile(NamedTuple):
     """The tile and launch options of the portable quantised matmul."""
 
@@ -40,6 +60,11 @@ class QuantisedTile(NamedTuple):
     stages: int
     fp8_inputs: bool  # x is quantised first
     max_registers: int | None = None
+
+    def stage_bytes(self, weight_format: WeightFormat) -> int:
+        """Count the shared memory that one K step takes, for a 16-bit model."""
+        x_bytes = self.block_m * CHUNK * (1 if self.fp8_inputs else 2)
+        return x_bytes + self.block_n * CHUNK * weight_format.bits // 8
 
 
 def choose_block_m(m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
@@ -62,14 +87,12 @@ def choose_tile(
         return QuantisedTile(block_m, 32, 8, 1, False)
     # Hopper's tensor cores take 64 rows of the weight from each four warps.
     block_n, warps = (64, 4) if block_m < 64 else (2 * CHUNK if quantise_output else 128, 8)
-    stage_bytes = block_n * CHUNK * shape.format.bits // 8
-    stage_bytes += block_m * CHUNK * (1 if fp8_inputs else 2)
-    shared_memory = limits.shared_memory - 16 * 1024
     # Left to itself, ptxas holds these tiles to so few registers that they spill.
     registers = 128 if limits.arch == "sm_100" and block_m == BLOCK_MS[0] else None
     registers = shape.format.max_registers.get((limits.arch, block_m), registers)
-    stages = max(1, min(4, shared_memory // stage_bytes))
-    return QuantisedTile(block_m, block_n, warps, stages, fp8_inputs, registers)
+    tile = QuantisedTile(block_m, block_n, warps, 1, fp8_inputs, registers)
+    stages = (limits.shared_memory - 16 * 1024) // tile.stage_bytes(shape.format)
+    return tile._replace(stages=max(1, min(4, stages)))
 
 
 def choose_group_m(m_tiles: int) -> int:
