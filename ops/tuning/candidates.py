@@ -1,13 +1,24 @@
 """The candidate tiles that a sweep tries."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.matmul.hopper import tiles as hopper
+from vllm_plugin.ops.matmul.quantised import tiles as portable
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile
+from vllm_plugin.ops.tiles import (
+    AnyQuantisedTile,
+    AttentionTile,
+    PersistentTile,
+    ProductTile,
+    QuantisedMatmulShape,
+    QuantisedShape,
+    QuantisedTile,
+    SmallMTile,
+)
 
 # For M = 1: (BLOCK_N, BLOCK_K, warps)
 _GEMV = [
@@ -46,6 +57,52 @@ def matmul_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterat
         stage_bytes = (tile.stages - 1) * (tile.columns + rows) * tile.depth * shape.dtype.itemsize
         if stage_bytes <= 0.75 * limits.shared_memory:  # the rest is for the compiler's own use
             yield tile
+
+
+def quantised_tiles(
+    shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+) -> Sequence[AnyQuantisedTile]:
+    """List the tiles to try for a dense quantised matmul with M up to `max_m`."""
+    if shape.hopper:
+        return hopper_tiles(shape, max_m)
+    tile = built_in_portable_tile(shape, max_m, limits)
+    if limits.arch == "interpreter":
+        return [tile._replace(block_n=tile.block_n // 2)]
+    sizes = itertools.product((tile.block_n // 2, tile.block_n, 2 * tile.block_n), (4, 8))
+    neighbours = [tile._replace(block_n=block_n, warps=warps) for block_n, warps in sizes]
+    neighbours += [tile._replace(stages=tile.stages + step) for step in (-1, 1)]
+    return [each for each in neighbours if each != tile]
+
+
+def built_in_portable_tile(
+    shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+) -> QuantisedTile:
+    """Return the tile that the portable kernel takes for this case without a table."""
+    block_m = portable.choose_block_m(max_m, shape.dtype, limits)
+    if shape.fp8_inputs:
+        block_m = max(block_m, portable.MIN_FP8_BLOCK_M)
+    layer = QuantisedShape(*shape[:4], shape.fp8_inputs, shape.group > 0)
+    return portable.choose_tile(layer, block_m, limits, False)._replace(fp8_inputs=shape.fp8_inputs)
+
+
+def hopper_tiles(shape: QuantisedMatmulShape, max_m: int) -> Sequence[SmallMTile | PersistentTile]:
+    """List the tiles of Hopper's kernel for this case. A table may hold no others.
+
+    The persistent kernel's are whole built-in tiles, since one whose registers do not add up
+    would hang. The small-M kernel's recombine the values of built-in ones.
+    """
+    fp8 = shape.format.e4m3
+    if max_m > hopper.SMALL_M:
+        if fp8:
+            return hopper.BLOCKS_TO_64 if shape.group or shape.x_group else hopper.FP8_TO_64
+        tiles = dict.fromkeys(itertools.chain(*hopper.INT4_BY_ROWS.values(), hopper.INT4_BEYOND))
+        return [tile for tile in tiles if max_m // 2 <= tile.block_m <= 2 * max_m]
+    tile = hopper.small_m_tile(fp8, max_m == 1, shape.n, shape.k)
+    sizes = [(16, 3), (16, 4)] if tile.stages else [(16, 0), (32, 0)]
+    return [
+        tile._replace(block_n=block_n, warps=warps, stages=stages, prefetch=prefetch)
+        for (block_n, stages), warps, prefetch in itertools.product(sizes, (4, 8), (0, 1024))
+    ]
 
 
 def attention_tiles(

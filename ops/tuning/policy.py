@@ -9,7 +9,13 @@ from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.policies import WrappedTiles
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy
+from vllm_plugin.ops.tiles import (
+    AnyQuantisedTile,
+    AttentionTile,
+    ProductTile,
+    QuantisedMatmulShape,
+    TilePolicy,
+)
 from vllm_plugin.ops.tuning.table import Table
 
 
@@ -23,6 +29,12 @@ class TunedTiles(WrappedTiles):
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
         choice = self.table.products.get((shape, rows))
         return self.base.product(shape, rows, limits) if choice is None else choice.tile
+
+    def tuned_quantised(
+        self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
+    ) -> AnyQuantisedTile | None:
+        choice = self.table.quantised.get((shape, max_m))
+        return (choice and choice.tile) or self.base.tuned_quantised(shape, max_m, limits)
 
     def decode(self, shape: AttentionShape, query_len: int, limits: DeviceLimits) -> AttentionTile:
         tile = self._attention(shape, "decode", limits) if query_len == 1 else None

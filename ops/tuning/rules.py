@@ -1,12 +1,21 @@
 """The kernels' constraints on a tile, which stored tiles and a sweep's candidates must meet."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS
 from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.matmul.formats.base import CHUNK
 from vllm_plugin.ops.shapes import M_BUCKETS, AttentionShape, ProductShape, powers_of_2
-from vllm_plugin.ops.tiles import AttentionTile, ProductTile
+from vllm_plugin.ops.tiles import (
+    AttentionTile,
+    PersistentTile,
+    ProductTile,
+    QuantisedMatmulShape,
+    QuantisedTile,
+    SmallMTile,
+)
+from vllm_plugin.ops.tuning.candidates import built_in_portable_tile, hopper_tiles
 
 _WARPS, _STAGES = powers_of_2(1, 16), range(1, 9)
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536
@@ -15,7 +24,11 @@ _OTHER_REGISTERS = 32  # that a thread needs beside its accumulators
 
 def tile_fault(shape: Any, case: Any, tile: Any, limits: DeviceLimits) -> str | None:
     """Return why the tile cannot serve this shape and case on this device, or None if it can."""
-    faults = _matmul_faults if isinstance(shape, ProductShape) else _attention_faults
+    faults: Callable[..., Iterator[str]]
+    if isinstance(shape, QuantisedMatmulShape):
+        faults = _hopper_faults if shape.hopper else _portable_faults
+    else:
+        faults = _matmul_faults if isinstance(shape, ProductShape) else _attention_faults
     return next(faults(shape, case, tile, limits), None)
 
 
@@ -51,6 +64,42 @@ def _matmul_faults(
     stage_bytes = tile.stages * (tile.columns + tile.rows) * tile.depth * shape.dtype.itemsize
     if (needed := max(stage_bytes * (tile.rows > 1), 4 * accumulators)) > limits.shared_memory:
         yield f"its tile may need {needed} bytes of shared memory, of {limits.shared_memory}"
+
+
+def _portable_faults(
+    shape: QuantisedMatmulShape, max_m: int, tile: QuantisedTile, limits: DeviceLimits
+) -> Iterator[str]:
+    """Yield the violations of a tile of the portable quantised kernel."""
+    built_in, in_fp32 = built_in_portable_tile(shape, max_m, limits), shape.dtype.itemsize == 4
+    max_block_n = 1024 if limits.arch == "interpreter" else 32 if in_fp32 else 128
+    yield from _range_faults(
+        tile,
+        block_m=[built_in.block_m],
+        block_n=powers_of_2(16, max_block_n),
+        warps=powers_of_2(1, 8) if limits.arch == "interpreter" else [4, 8],
+        stages=[1] if in_fp32 else _STAGES,
+        fp8_inputs=[shape.fp8_inputs],
+        max_registers={None, built_in.max_registers},
+    )
+    # A dequantised K step may pass through shared memory, beside the stages.
+    dequantised = tile.block_n * CHUNK * shape.dtype.itemsize
+    needed = tile.stages * tile.stage_bytes(shape.format) + dequantised
+    if needed > limits.shared_memory:
+        yield f"its tile may need {needed} bytes of shared memory, of {limits.shared_memory}"
+
+
+def _hopper_faults(
+    shape: QuantisedMatmulShape, max_m: int, tile: SmallMTile | PersistentTile, limits: DeviceLimits
+) -> Iterator[str]:
+    """Yield the violations of a tile of Hopper's quantised kernels."""
+
+    def launched(of: SmallMTile | PersistentTile) -> SmallMTile | PersistentTile:
+        return of._replace(chunk_time=0) if isinstance(of, PersistentTile) else of
+
+    if limits.arch != "sm_90":
+        yield f"its tile is for Hopper's kernels, and this device is {limits.arch}"
+    if launched(tile) not in map(launched, hopper_tiles(shape, max_m)):
+        yield "its tile is none of those that Hopper's kernel takes for this shape and case"
 
 
 def _attention_faults(

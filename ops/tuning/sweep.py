@@ -11,12 +11,14 @@ from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime, using
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.tiles import QuantisedMatmulShape
 from vllm_plugin.ops.tuning import candidates
 from vllm_plugin.ops.tuning.policy import TunedTiles
+from vllm_plugin.ops.tuning.recording import CaseRecorder
 from vllm_plugin.ops.tuning.rules import tile_fault
 from vllm_plugin.ops.tuning.table import Choice, Table
 from vllm_plugin.ops.tuning.timing import seconds_for
-from vllm_plugin.ops.tuning.trials import AttentionTrial, MatmulTrial
+from vllm_plugin.ops.tuning.trials import AttentionTrial, MatmulTrial, QuantisedTrial
 
 # A shape, with a matmul's M bucket or the name of an attention pass.
 Case = tuple[Any, Any]
@@ -38,10 +40,14 @@ class Sweep:
         self.runtime, self.device = runtime, device
         self.tiles = {case: self._candidates(*case) for case in cases}
 
-    def _candidates(self, shape: ProductShape | AttentionShape, case: Any) -> list[Any]:
+    def _candidates(
+        self, shape: ProductShape | QuantisedMatmulShape | AttentionShape, case: Any
+    ) -> list[Any]:
         policy, limits = self.runtime.tiles, self.runtime.limits
         if isinstance(shape, ProductShape):
             tiles: list[Any] = list(candidates.matmul_tiles(shape, case, limits))
+        elif isinstance(shape, QuantisedMatmulShape):
+            tiles = list(candidates.quantised_tiles(shape, case, limits))
         elif case == "decode":
             tiles = candidates.attention_tiles(policy.decode(shape, 1, limits), shape, limits)
         else:
@@ -49,11 +55,15 @@ class Sweep:
         return [tile for tile in tiles if not tile_fault(shape, case, tile, limits)]
 
     def _with_tile(self, case: Case, tile: Any) -> Runtime:
-        only = {case: Choice(tile, 1.0)}
-        table = Table("", "", "", products=only, attention=only)
+        table = Table("", "", "")
+        table.record(case, Choice(tile, 1.0))
         return replace(self.runtime, tiles=TunedTiles(self.runtime.tiles, table))
 
-    def _trial(self, case: Case, device: torch.device) -> MatmulTrial | AttentionTrial:
+    def _trial(
+        self, case: Case, device: torch.device
+    ) -> MatmulTrial | QuantisedTrial | AttentionTrial:
+        if isinstance(case[0], QuantisedMatmulShape):
+            return QuantisedTrial(*case, device)
         kind = MatmulTrial if isinstance(case[0], ProductShape) else AttentionTrial
         return kind(*case, device)
 
@@ -79,10 +89,14 @@ class Sweep:
             times = [seconds_for(work, self.device) for work in trial.workloads()]
             return statistics.geometric_mean(times)
 
-        # No candidate changes a Gluon kernel's tile, so one that cannot run stops the sweep here.
-        with using(self._with_tile(case, None)):
+        # A Gluon kernel that cannot run with its built-in tile stops the sweep here.
+        recorder = CaseRecorder(self._with_tile(case, None).tiles)
+        with using(replace(self.runtime, tiles=recorder)):
             trial.launch()  # Nothing may compile, and cuBLAS may not start, inside a capture.
             default = seconds()
+        if isinstance(case[0], QuantisedMatmulShape) and case not in recorder.cases:
+            # The trial took another kernel than the model did, so it would check no candidate.
+            return Outcome(Choice(None, 1.0), {}, {})
         speedups, wrong = {}, {}
         for tile in self.tiles[case]:
             try:

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
-from vllm_plugin.ops.tuning.entries import SECTIONS, Choice, parse_choice, parse_key, to_json
+from vllm_plugin.ops.tiles import QuantisedMatmulShape
+from vllm_plugin.ops.tuning.entries import (
+    SECTIONS,
+    Choice,
+    parse_choice,
+    parse_key,
+    section_of,
+    to_json,
+)
 from vllm_plugin.ops.tuning.rules import tile_fault
 
 VERSION = 1
@@ -31,21 +39,21 @@ class IgnoredEntry(NamedTuple):
 
 @dataclass
 class Table:
-    """The tuned matmul (`products`) and attention tiles of one card."""
+    """One card's tuned tiles: of plain matmuls (`products`), attention and quantised matmuls."""
 
     card: str
     arch: str
     triton: str
     products: dict[tuple[ProductShape, int], Choice] = field(default_factory=dict)  # by M bucket
     attention: dict[tuple[AttentionShape, str], Choice] = field(default_factory=dict)  # by pass
+    quantised: dict[tuple[QuantisedMatmulShape, int], Choice] = field(default_factory=dict)
     # These are never used, and are saved as they were read.
     ignored: list[IgnoredEntry] = field(default_factory=list)
     unknown_fields: dict[str, Any] = field(default_factory=dict)
 
     def record(self, key: tuple[Any, Any], choice: Choice) -> None:
         """Replace whatever the table has for this shape and case."""
-        entries = self.products if isinstance(key[0], ProductShape) else self.attention
-        entries[key] = choice
+        getattr(self, section_of(key[0]))[key] = choice
         self.ignored = [each for each in self.ignored if each.key != key]
 
     def save(self, path: Path) -> None:
@@ -54,6 +62,8 @@ class Table:
         for section in SECTIONS:
             content[section] = [to_json(key, c) for key, c in getattr(self, section).items()]
             content[section] += [each.entry for each in self.ignored if each.section == section]
+        if not content["quantised"]:  # A release that does not know the field would warn of it.
+            del content["quantised"]
         content |= self.unknown_fields
         text = json.dumps({"version": VERSION, "sha256": _digest(content), **content})
         _write_atomically(
@@ -78,7 +88,7 @@ class Table:
         entries, key = getattr(self, section), None
         try:
             key = parse_key(section, entry)
-            choice = parse_choice(section, entry)
+            choice = parse_choice(key, entry)
             if key in entries:
                 raise ValueError("an earlier entry has the same shape and case")
             if choice.tile and (fault := tile_fault(*key, choice.tile, limits)):
@@ -106,6 +116,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise DamagedTableError(f"its version is {version!r}, and this plugin reads {VERSION}")
     if content.pop("sha256", None) != _digest(content):
         raise DamagedTableError("its checksum does not match")
+    content.setdefault("quantised", [])
     for name, kind in _FIELDS.items():
         if not isinstance(content.get(name), kind):
             raise DamagedTableError(f"its field {name!r} is missing, or of the wrong type")

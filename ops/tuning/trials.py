@@ -3,15 +3,25 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import PagedBatch, assert_attention_close, make_paged_batch
+from vllm_plugin.ops.matmul.activation_quant import (
+    Activations,
+    QuantisedActivations,
+    empty_quantised,
+)
+from vllm_plugin.ops.matmul.dispatch import matmul
+from vllm_plugin.ops.matmul.epilogue import Epilogue
+from vllm_plugin.ops.matmul.formats.base import per_element
+from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.samples import assert_matmul_close
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
+from vllm_plugin.ops.tiles import QuantisedMatmulShape
 
 # Launches cycle through layers of this much memory, several times any L2, as a model's do.
 _WORKING_SET = 192 << 20
@@ -21,6 +31,11 @@ _MIN_LAUNCHES = 16
 
 def _num_layers(size: int, device: torch.device) -> int:
     return min(max(ceil_div(_WORKING_SET, size), 2), 48) if device.type == "cuda" else 1
+
+
+def _through_layers(launch: Callable[[int], object], layers: int, on_gpu: bool) -> list[object]:
+    launches = layers * ceil_div(_MIN_LAUNCHES, layers) if on_gpu else layers
+    return [launch(index % layers) for index in range(launches)]
 
 
 class MatmulTrial:
@@ -53,9 +68,61 @@ class MatmulTrial:
         assert_matmul_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
 
     def workloads(self) -> list[Callable[[], object]]:
-        layers = len(self.weights)
-        launches = layers * ceil_div(_MIN_LAUNCHES, layers) if self.x.is_cuda else layers
-        return [lambda: [self.launch(index % layers) for index in range(launches)]]
+        return [partial(_through_layers, self.launch, len(self.weights), self.x.is_cuda)]
+
+
+class QuantisedTrial:
+    """A dense quantised matmul. An FP8 x comes quantised, so that the reference has its values."""
+
+    def __init__(self, shape: QuantisedMatmulShape, m: int, device: torch.device) -> None:
+        n, k, dtype = shape.n, shape.k, shape.dtype
+        weight, self._values = shape.format.make_sample(
+            (n, k), dtype, device, group=shape.group, zeros=shape.zeros
+        )
+        scales = weight.scales
+        if weight.scale_rows > shape.scale_rows:
+            scales = scales.repeat_interleave(weight.scale_rows, 0)[:n]
+        weight = replace(weight, scales=scales, fp8_inputs=shape.fp8_inputs)
+        self.weights = [weight] + [
+            replace(weight, codes=weight.codes.clone(), scales=scales.clone())
+            for _ in range(_num_layers(weight.codes.nbytes, device) - 1)
+        ]
+        x = torch.zeros(m, k, dtype=dtype, device=device)
+        self.x: Activations = (
+            x if shape.x_group is None else empty_quantised(x, m, k, shape.x_group)
+        )
+        self.norm = InputNorm(torch.randn_like(x[0]) if shape.norm else None, 1e-6)
+        residual = None if shape.norm or shape.gated else x.new_zeros((m, n))
+        self.epilogue = Epilogue(activation="silu" if shape.gated else None, residual=residual)
+        self._draw_inputs()
+
+    def _draw_inputs(self) -> torch.Tensor:
+        """Fill x and the residual with new random numbers, and return x's values."""
+        if self.epilogue.residual is not None:
+            self.epilogue.residual.normal_()
+        if not isinstance(x := self.x, QuantisedActivations):
+            return x.normal_()
+        codes = x.codes.copy_(torch.randn(x.codes.shape, device=x.device))[: len(x)]
+        return codes.double() * per_element(x.scales.uniform_(0.5, 1.5), codes.shape[1], x.group)
+
+    def launch(self, layer: int = 0) -> torch.Tensor:
+        return cast(torch.Tensor, matmul(self.x, self.weights[layer], self.epilogue, self.norm))
+
+    def check(self) -> None:
+        """Check on new inputs, since reused memory may hold the last tile's right answer."""
+        activation, semaphores = self.epilogue.activation, self.weights[0].semaphores
+        expected = reference.linear(
+            self._draw_inputs(), self._values, norm_weight=self.norm.weight, eps=self.norm.eps,
+            activation=activation, add_to=self.epilogue.residual,
+        )  # fmt: skip
+        semaphores.zero_()  # A wrong tile may have left them set.
+        assert_matmul_close(self.launch(), expected, gated=activation is not None)
+        if semaphores.any():
+            raise AssertionError("it leaves split-K semaphores set")
+
+    def workloads(self) -> list[Callable[[], object]]:
+        on_gpu = self.x.device.type == "cuda"
+        return [partial(_through_layers, self.launch, len(self.weights), on_gpu)]
 
 
 # Requests of (query length, sequence length).

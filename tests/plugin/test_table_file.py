@@ -8,8 +8,10 @@ from unittest import mock
 
 import pytest
 
+from tests.ops.test_quantised_tuning import QUANTISED
 from tests.ops.test_stored_tiles import stored, write
 from tests.ops.test_tuning import HOPPER, PRODUCT, SMALL, TABLE, VERSION_1
+from tests.support import ROOT
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.ops.tuning.table import Choice, Table
 from vllm_plugin.targets import tables
@@ -72,6 +74,15 @@ def test_a_link_stays_a_link_and_its_table_keeps_its_mode(tmp_path):
     assert link.is_symlink()
     assert Table.load(table).products == TABLE.products | NEW
     assert table.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("source", [VERSION_1, ROOT / "ops/tuning/sm_90.json"])
+def test_an_earlier_table_gains_quantised_entries_and_loses_none(tmp_path, source):
+    (path := tmp_path / "table.json").write_bytes(source.read_bytes())
+    before = Table.load(source, HOPPER)
+    tables.add_to_table(path, before.card, HOPPER, QUANTISED)
+    after = Table.load(path, HOPPER)
+    assert after == replace(before, triton=after.triton, quantised=QUANTISED)
 
 
 def test_runs_at_once_keep_each_others_entries_through_links_too(tmp_path):
