@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime.interpreter import InterpretedFunction
 
+from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.runtime import Runtime, using
 
 _Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -41,9 +43,12 @@ def record_launches(
     """
     launches: list[_Launch] = []
     seen = set() if seen is None else seen
-    run = triton.JITFunction.run
+    kind: Any = InterpretedFunction if interpreter.is_on() else triton.JITFunction
+    run = kind.run
 
     def record(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kind is InterpretedFunction:  # There is nothing to compile.
+            return None
         if kwargs["warmup"]:  # from the threads of an earlier `Precompilation`
             return run(kernel, *args, **kwargs)
         if (key := _specialisation_key((kernel, args, kwargs))) not in seen:
@@ -51,13 +56,13 @@ def record_launches(
             launches.append((kernel, tuple(map(_without_memory, args)), kwargs))
         return None
 
-    triton.JITFunction.run = record
+    kind.run = record
     try:
         # A target's own kernels need not be Triton's, so they would run.
         with using(Runtime(replace(runtime.limits, device_type=device_type), runtime.tiles)):
             yield launches
     finally:
-        triton.JITFunction.run = run
+        kind.run = run
 
 
 def _specialisation_key(launch: _Launch) -> str:

@@ -1,10 +1,9 @@
 """`vllm-plugin warm` and `vllm-plugin tune`: work that is done once, ahead of serving a model."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.targets.selection import require_target, start_kernels
@@ -12,8 +11,6 @@ from vllm_plugin.targets.selection import require_target, start_kernels
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
-
-    from vllm_plugin.ops.tuning.sweep import Case
 
 
 def _engine_arguments(model: str, flags: Sequence[str]) -> "EngineArgs":
@@ -52,21 +49,6 @@ def warm(model: str, flags: Sequence[str]) -> int:
     return 0
 
 
-def _cases(config: "VllmConfig", only: str | None) -> dict["Case", str]:
-    """List the model's shapes and cases to tune, each with a label to print."""
-    from vllm_plugin.models.dimensions import attention_shapes, product_shapes
-    from vllm_plugin.ops.shapes import M_BUCKETS
-
-    cases: dict[Any, str] = {}
-    if only != "attention":
-        for (name, shape), rows in itertools.product(product_shapes(config).items(), M_BUCKETS):
-            cases[shape, rows] = f"{name} {shape.columns} x {shape.depth}, up to {rows} rows"
-    if only != "products":
-        for layer, name in itertools.product(attention_shapes(config), ("decode", "prefill")):
-            cases[layer, name] = f"{name} attention, window {layer.window}"
-    return cases
-
-
 def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -> int:
     """Add the model's shapes to this card's table. Fails if any tile gave a wrong answer."""
     target, device = start_kernels(tuned=False)
@@ -77,15 +59,17 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     from vllm_plugin.ops.tuning.sweep import Sweep
     from vllm_plugin.targets.tables import add_to_table, report_ignored, table_path
 
-    cases = _cases(_engine_config(_engine_arguments(model, flags)), only)
-    if not cases:
-        raise UnsupportedError(f"{model}'s matmuls are torch's. Drop `--only products`.")
+    config = _engine_config(_engine_arguments(model, flags))
+    from vllm_plugin.worker.tuning_cases import cases_to_tune
+
     runtime, card = runtime_for("device", torch.empty(0, device=device)), target.card(device)
     if runtime.invariant:
         raise UnsupportedError("VLLM_BATCH_INVARIANT=1 fixes the tiles. Unset it to tune.")
     path = out or table_path(target.name, card)
     # A table that cannot be added to is refused before the sweep.
     report_ignored(path, add_to_table(path, card, runtime.limits, {}))
+    if not (cases := cases_to_tune(config, runtime, only)):
+        raise UnsupportedError(f"{model} has no {only} that can be tuned. Drop --only.")
     sweep, wrong = Sweep(runtime, device, list(cases)), 0
     for _ in tqdm(sweep.precompile(), "Compiling kernels"):
         pass

@@ -52,9 +52,11 @@ class Precompiler:
             exercise.exercise_linears(model, layers, self._config, self._device)
             if fusion is not None:
                 kinds = (layer.module for layer in exercise.one_of_each_kind(layers))
-                with contextlib.suppress(Exception):  # The check itself will report it.
-                    fusion.check.compare_layers({each: each.forward for each in kinds})
+                try:
                     exercise.exercise_layers(layers, self._config, self._device)
+                    fusion.check.compare_layers({each: each.forward for each in kinds})
+                except Exception:  # The check will meet it too, and keep vLLM's layers.
+                    logger.debug("The fused layers were not precompiled", exc_info=True)
 
     def wait(self, *, shows_progress: bool) -> list[Any]:
         """Return the kernels once all are compiled."""

@@ -101,7 +101,8 @@ FAMILIES = {
         widths(1152, 6912, 4, 1, 256, sliding_window=512, sliding_window_pattern=3),  # Gemma-3-1B
     ),
     "gpt_bigcode": Entry(
-        "GPTBigCodeForCausalLM", {"num_key_value_heads": 1}, [{"scale_attn_weights": False}],
+        "GPTBigCodeForCausalLM", {"num_key_value_heads": 1, "head_dim": 24},
+        [{"scale_attn_weights": False}],
         widths(2048, 8192, 16, 1, 128),  # SantaCoder
     ),
     "mixtral": Entry(

@@ -20,8 +20,10 @@ _USUAL = {
 _engine = []  # the child's
 
 
-def _start(model, settings, variables):
+def _start(model, settings, variables, before):
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
+    if before is not None:
+        before()
     _engine.append(LLM(model, **_USUAL | settings))
 
 
@@ -34,11 +36,14 @@ def _call(function, *arguments):
 
 
 @contextlib.contextmanager
-def engine(model, variables=(), **settings):
-    """Yields `call(function, *arguments)`, which runs `function(llm, *arguments)` in the child."""
+def engine(model, variables=(), before=None, **settings):
+    """Yields `call(function, *arguments)`, which runs `function(llm, *arguments)` in the child.
+
+    The child calls `before` ahead of its start.
+    """
     _CONTEXT.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
     with ProcessPoolExecutor(1, _CONTEXT) as child:
-        child.submit(_start, str(model), settings, dict(variables)).result()
+        child.submit(_start, str(model), settings, dict(variables), before).result()
         try:
             yield lambda *arguments: child.submit(_call, *arguments).result()
         finally:

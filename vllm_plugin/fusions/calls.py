@@ -39,7 +39,7 @@ class Calls:
 
 
 class TransformersCalls(Calls):
-    """layer(hidden_states, position_ids=...) returns the residual. Both have a batch of one."""
+    """layer(hidden_states, position_ids=...) returns the residual. Both may have a batch of one."""
 
     # The rotary table stands for the embeddings, and vLLM's attention ignores the mask.
     known_tensors = frozenset(
@@ -51,7 +51,8 @@ class TransformersCalls(Calls):
             hidden_states: torch.Tensor, *_: Any, position_ids: Any = None, **__: Any
         ) -> torch.Tensor:
             stream = hidden_states.clone() if copies_input else hidden_states
-            body(stream.squeeze(0), None if position_ids is None else position_ids.squeeze(0))
+            positions = None if position_ids is None else position_ids.view(-1)
+            body(stream.view(-1, stream.shape[-1]), positions)
             return stream
 
         return forward
