@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.e2e.catalogue import FAMILIES
+from tests.e2e.hub import commit_of
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -179,12 +180,13 @@ def test_bf16_is_as_close_as_transformers_own(tmp_path):
 def test_granites_real_weights_give_transformers_greedy_tokens():
     name = FAMILIES["granitemoe"].real_weights
     question = [{"role": "user", "content": "Name the capital of France."}]
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    commit = commit_of(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=commit)
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    with serve(name, "--dtype", "float32", "--max-model-len", 256) as server:
+    with serve(name, "--revision", commit, "--dtype", "float32", "--max-model-len", 256) as server:
         ((tokens, _),) = complete(server, [prompt], 6, echo=False)
         assert server.call("report")["fused"]
     with torch.inference_mode():
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(name, revision=commit, dtype=torch.float32)
         best = model(torch.tensor([tokens[:-1]])).logits[0, -6:].argmax(1)
     assert tokens[-6:] == best.tolist()

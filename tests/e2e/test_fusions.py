@@ -1,7 +1,6 @@
 """Layers are fused only if they compute what vLLM's do. Otherwise the engine says why not."""
 
 import functools
-import logging
 
 import pytest
 import safetensors.torch
@@ -32,9 +31,7 @@ def log(llm):
 
 
 def keep_log(then=None):
-    handler = logging.Handler()
-    handler.emit = lambda record: _log.append(record.getMessage())
-    logger.addHandler(handler)
+    logger.info_once = lambda message, *arguments: _log.append(message % arguments)
     if then is not None:
         then()
 
@@ -52,9 +49,13 @@ def scaled(folder, part, factor):
     return change(model, add={n: w * factor for n, w in weights.items() if n.endswith(part)})
 
 
+def two_in_the_last(mlp):
+    return 2 if ".1." in mlp.down_proj.prefix else 1
+
+
 def double_the_last_mlp():
     forward = qwen3.Qwen3MLP.forward
-    qwen3.Qwen3MLP.forward = lambda mlp, x: forward(mlp, x) * (1 + ".1." in mlp.down_proj.prefix)
+    qwen3.Qwen3MLP.forward = lambda mlp, x: forward(mlp, x) * two_in_the_last(mlp)
 
 
 def double_the_queries():
@@ -130,7 +131,7 @@ def double_the_last_layers_result():
 
     def doubling(layer, *args):
         added, residual = call(layer, *args)
-        return added * (1 + (".1." in layer.mlp.down_proj.prefix)), residual
+        return added * two_in_the_last(layer.mlp), residual
 
     qwen3.Qwen3DecoderLayer.__call__ = doubling
 
