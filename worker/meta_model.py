@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_plugin.worker.adoption import adopt
+from vllm_plugin.worker.scratch import attention_layers
 
 META = torch.device("meta")
 
@@ -34,6 +35,8 @@ def build_on_meta(config: VllmConfig) -> Any:
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with META:
             model = initialize_model(config)
+        for layer in attention_layers(model):
+            layer.quant_method = None  # It would read the values of the KV cache's scales.
         process_weights_after_loading(model, config.model_config, META)
         adopt(model)
     return model.eval()

@@ -1,13 +1,6 @@
-"""The decoder's families as the tests check them. Run as a module, it rewrites the docs' table."""
+"""The fused families, as the tests build them."""
 
-import re
 from dataclasses import dataclass, field
-
-from tabulate import tabulate
-
-from tests.support import ROOT
-
-PAGE = ROOT / "docs" / "compatibility.md"
 
 
 @dataclass(frozen=True)
@@ -190,22 +183,3 @@ FAMILIES = {
 }  # fmt: skip
 # Transformers lacks it, so test_deepseek_moe.py has a forward pass of its own.
 DEEPSEEK_MOE = "DeepseekForCausalLM"
-
-
-def with_table(page):
-    rows = [
-        (
-            f"`{entry.architecture}`",
-            "seeded" + (f", and `{entry.real_weights}`" if entry.real_weights else ""),
-            "seeded, real widths" if entry.real_widths else "seeded",
-        )
-        for entry in FAMILIES.values()
-    ]
-    rows = sorted([*rows, (f"`{DEEPSEEK_MOE}`", "seeded", "seeded, real widths")])
-    table = tabulate(rows, ["Architecture", "Weights on the interpreter", "On a GPU"], "github")
-    block = f"<!-- models -->\n{table}\n<!-- end -->"
-    return re.sub(r"<!-- models -->.*?<!-- end -->", block, page, flags=re.S)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(with_table(PAGE.read_text()))

@@ -9,12 +9,10 @@ from packaging.version import Version
 
 from benchmarks import report
 from ci import releases
-from tests.e2e import catalogue
 from tests.support import ROOT
 from vllm_plugin import ops
 from vllm_plugin.compat import patches
 from vllm_plugin.compat.releases import SUPPORTED
-from vllm_plugin.models.families import FAMILIES
 from vllm_plugin.targets import hooks
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,10 +31,10 @@ def test_the_compatibility_table_comes_from_the_list_that_ci_uses():
     assert text == releases.with_table(text), "run python -m ci.releases --docs"
 
 
-def test_the_model_table_comes_from_the_tests_list_which_has_every_family():
-    text = catalogue.PAGE.read_text()
-    assert [name for name in FAMILIES if f"`{name}`" not in text] == []
-    assert text == catalogue.with_table(text), "run python -m tests.e2e.catalogue"
+def test_the_page_on_adding_a_model_quotes_a_real_family():
+    page = (ROOT / "docs" / "adding-a-model.md").read_text()
+    quoted = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    assert (ROOT / "vllm_plugin/fusions/families/olmo2.py").read_text().endswith(quoted)
 
 
 @pytest.mark.parametrize(
