@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm_plugin import __version__
 from vllm_plugin.compat.model_quirks import correct_model
 from vllm_plugin.compat.patches import WORKER_PATCHES, apply_patches
+from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.targets.folders import write_problem
@@ -58,6 +59,7 @@ class TritonWorker(Worker):
     def _prepare(self, model: nn.Module) -> None:
         """Do what needs the model but not its weights."""
         correct_model(model, self.model_config)
+        teach_quantised_names(model, self.model_config)
         if self._has_built:  # This is a drafter.
             return
         self._has_built = True

@@ -60,7 +60,7 @@ class Fusion:
     def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
         self.stack = Stack(model, config)
         self.check = FusionCheck(model, self.stack, config, device)
-        replaced = self.stack.forwards([*self.stack.layers], copies_inputs=False)
+        replaced = self.stack.forwards(self.stack.layers, copies_inputs=False)
         self._vllms_forwards = {module: module.forward for module in replaced}
 
     def _difference(self) -> str | None:

@@ -141,7 +141,8 @@ class FusionCheck:
 
     def compare_layers(self, forwards: dict[nn.Module, Forward]) -> list[str]:
         """List how the fused layers differ from these forwards of vLLM's, where they have one."""
-        calls, found, called = self._stack.calls, [], set()
+        found: list[str] = []
+        calls, called = self._stack.calls, set()
         identity = calls.forward(lambda stream, positions: None, copies_input=True)
 
         def trial(index: int, layer: FusedLayer, *args: Any, **kwargs: Any) -> Any:

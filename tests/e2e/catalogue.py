@@ -181,5 +181,3 @@ FAMILIES = {
         [{"norm_topk_prob": True}],
     ),
 }  # fmt: skip
-# Transformers lacks it, so test_deepseek_moe.py has a forward pass of its own.
-DEEPSEEK_MOE = "DeepseekForCausalLM"

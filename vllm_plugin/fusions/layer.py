@@ -1,6 +1,7 @@
 """A fused layer: branches that each read the residual and add to it in place."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -26,7 +27,8 @@ class Branch(NamedTuple):
     scale: float = 1.0
 
 
-class FusedLayer(NamedTuple):
+@dataclass(frozen=True)
+class FusedLayer:
     module: nn.Module  # vLLM's layer
     blocks: Sequence[nn.Module]  # it, and the modules within it whose forward is replaced too
     branches: Sequence[Branch]

@@ -1,5 +1,6 @@
 """A model's stack of decoder layers, recognised as a whole or not at all."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -72,7 +73,7 @@ class Stack:
             config.model_config.enable_prompt_embeds or not get_pp_group().is_first_rank
         )
 
-    def forwards(self, bodies: list[Body], *, copies_inputs: bool) -> dict[nn.Module, Forward]:
+    def forwards(self, bodies: Sequence[Body], *, copies_inputs: bool) -> dict[nn.Module, Forward]:
         """Return the forward to give each module, with one of `bodies` for each layer."""
         forwards: dict[Any, Forward] = self._rotary.idle_forwards()
         for index, (layer, body) in enumerate(zip(self.layers, bodies, strict=True)):
@@ -81,5 +82,5 @@ class Stack:
         return forwards
 
     def install(self, *, copies_inputs: bool) -> None:
-        for module, forward in self.forwards([*self.layers], copies_inputs=copies_inputs).items():
+        for module, forward in self.forwards(self.layers, copies_inputs=copies_inputs).items():
             module.forward = forward

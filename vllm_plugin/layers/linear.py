@@ -42,7 +42,7 @@ class TritonHeadMethod(UnquantizedEmbeddingMethod):
         return _linear(layer, x, bias)
 
 
-_METHODS = {
+_METHODS: dict[type, Any] = {
     UnquantizedLinearMethod: TritonLinearMethod,
     UnquantizedEmbeddingMethod: TritonHeadMethod,  # An embedding may be a tied head.
 }

@@ -1,6 +1,5 @@
 """Attention in four kernels: norm and QKV, rotary embedding and cache write, attention, output."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +18,6 @@ from vllm_plugin.fusions.blocks.rotary import Rotary, RotaryOfModel, own_rotary
 from vllm_plugin.fusions.parts import Parts, UnrecognisedError, unrecognised
 from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
 from vllm_plugin.ops.matmul.fused_quant import attention_scale_group
-
-_Norms = list[Callable[[torch.Tensor], torch.Tensor]]
 
 
 def _rotary(parts: Parts, of_model: RotaryOfModel) -> Rotary | None:
@@ -46,7 +43,7 @@ class FusedAttention:
         self._size, self._heads = attn.head_size, (attn.num_heads, *2 * [attn.num_kv_heads])
         self._scale_group = attention_scale_group(self._size, attn.num_heads // attn.num_kv_heads)
         self._fused_norms: dict[str, Any] = {}
-        self._separate_norms: _Norms = []
+        self._separate_norms: list[Any] = []
         if parts.optional("q_norm") is not None:
             self._read_norms(parts.take("q_norm"), parts.take("k_norm"))
 
@@ -55,8 +52,7 @@ class FusedAttention:
         if any(len(norm.weight) != self._size for norm in norms):
             # Over all heads at once. Under tensor parallelism, vLLM's module gathers them.
             self._separate_norms = [
-                lambda x, module=module: module(x.flatten(1)).view(x.shape)  # type: ignore[misc]
-                for module in modules
+                lambda x, module=module: module(x.flatten(1)).view(x.shape) for module in modules
             ]
         elif self.rotary is None or (q_norm.eps, q_norm.offset) != (k_norm.eps, k_norm.offset):
             self._separate_norms = [q_norm, k_norm]
@@ -84,12 +80,13 @@ class FusedAttention:
             q, k = self._separate_norms[0](q), self._separate_norms[1](k)
         _, _, kv_cache, slots = get_attention_context(self.attn.layer_name)
         if slots is not None:  # vLLM measures memory before there is a cache
-            caches, scales = split_cache(kv_cache, self._size), cache_scales(self.attn)
+            k_cache, v_cache = split_cache(kv_cache, self._size)
+            scales = cache_scales(self.attn)
             if self.rotary is None:
-                ops.write_kv_cache(k, v, *caches, slots, **scales)
+                ops.write_kv_cache(k, v, k_cache, v_cache, slots, **scales)
             else:
                 ops.norm_rotate_and_cache(
-                    positions, q, k, v, self.rotary.table(), *caches, slots,
+                    positions, q, k, v, self.rotary.table(), k_cache, v_cache, slots,
                     neox=self.rotary.neox, **scales, **self._fused_norms,
                 )  # fmt: skip
         self.output.add_to(residual, self._attend(q))

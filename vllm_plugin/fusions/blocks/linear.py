@@ -70,7 +70,7 @@ class Linear:
             raise unrecognised(layer)
         self.layer = layer
         self.is_plain = _only_multiplies(layer)
-        self.quantised = vars(layer).get("quantised") if self.is_plain else None
+        self.quantised: Any = vars(layer).get("quantised") if self.is_plain else None
         self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
         self._bias = None if self.is_partial and base.tp_rank else base.bias
 

@@ -37,7 +37,7 @@ class ModelRotary:
     def __init__(self, owner: nn.Module, positions: int) -> None:
         self._module: Any = dict(owner.named_children()).get("rotary_emb")
         self._positions = positions
-        self._forward = self._module and self._module.forward
+        self._forward: Any = self._module and self._module.forward
         self._table = functools.cache(self._compute_table)
 
     def _compute_table(self, *layer_type: str) -> torch.Tensor:
