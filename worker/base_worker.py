@@ -43,7 +43,7 @@ class TritonWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         apply_patches(WORKER_PATCHES)
-        with watching_checkpoints(self.load_config) as loads, on_each_model(self._prepare):
+        with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
         models = [model for model in models if model is not None]

@@ -35,7 +35,7 @@ def save_seeded(model, folder):
     for weight in *model.parameters(), *biases:
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)
-        else:
+        elif weight.numel():
             weight.data.normal_(0, weight.shape[-1] ** -0.5)
     model.save_pretrained(folder)
     return folder

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from vllm.config import LoadConfig, ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_world_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
@@ -19,6 +20,7 @@ from vllm_plugin.worker.checkpoint.mismatches import Layers, Reading, excess, mi
 from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
 
 _MOST_LINES = 20
+_LAYER = re.compile(r"(model\.layers|transformer\.h|layers)\.(\d+)\.")
 
 
 def _stop(problems: Sequence[str]) -> NoReturn:
@@ -56,9 +58,10 @@ class Load:
         if not self.is_due:
             return self._load_weights(weights, **options)
         self.is_due, trace = False, LoadTrace(self.model)
+        filled = (each for each in weights if each[1].numel())  # not those of zero shared experts
         try:
             with trace:
-                loaded = self._load_weights(trace.follow(weights), **options)
+                loaded = self._load_weights(trace.follow(filled), **options)
         except torch.OutOfMemoryError:
             raise
         except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
@@ -86,18 +89,31 @@ class Load:
             del self.model.load_weights
 
 
+def _skip_further_layers(model: Any, depth: int) -> None:
+    """Let a config have fewer layers than its checkpoint, which vLLM's loaders reject."""
+    load_weights = model.load_weights
+
+    def is_kept(name: str) -> bool:
+        return not (layer := _LAYER.match(name)) or int(layer[2]) < depth
+
+    model.load_weights = lambda weights: load_weights(w for w in weights if is_kept(w[0]))
+
+
 @contextlib.contextmanager
-def watching_checkpoints(config: LoadConfig) -> Iterator[list[Load]]:
+def watching_checkpoints(config: VllmConfig) -> Iterator[list[Load]]:
     """Trace each model's load, unless the user has turned off vLLM's own, weaker check."""
     loads: list[Load] = []
-    is_off = config.model_loader_extra_config.get("enable_weights_track") is False
+    is_off = config.load_config.model_loader_extra_config.get("enable_weights_track") is False
 
     def watch(model: Any) -> None:
-        loads.append(Load(model, is_drafter=bool(loads)))
-        model.load_weights = loads[-1]
+        if not is_off:
+            loads.append(Load(model, is_drafter=bool(loads)))
+            model.load_weights = loads[-1]
+        elif config.speculative_config is None:  # A drafter may be stored as a further layer.
+            _skip_further_layers(model, config.model_config.get_total_num_hidden_layers())
 
     try:
-        with contextlib.nullcontext() if is_off else on_each_model(watch):
+        with on_each_model(watch):
             yield loads
     finally:
         for load in loads:

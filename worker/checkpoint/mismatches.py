@@ -92,7 +92,7 @@ def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
         stray |= _unknown_modules(shapes.keys(), used)
     for name, shape in shapes.items():
         module, _, kind = name.rpartition(".")
-        if name in whole or name in zeros or 0 in shape or _is_tied(name, used):
+        if name in whole or name in zeros or _is_tied(name, used):
             continue
         if name in cut:
             yield f"{name} has the shape {list(shape)}, which is larger than the model's"
