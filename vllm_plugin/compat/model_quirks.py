@@ -27,7 +27,8 @@ def spell_out_config(model: ModelConfig) -> None:
         is_grouped = vars(config).get("topk_method", "greedy") != "greedy"
         for key in "n_group", "topk_group":
             setattr(config, key, (is_grouped and vars(config).get(key)) or 1)
-        config.n_shared_experts = config.n_shared_experts or None
+        if not config.n_shared_experts:  # vLLM wants None for none, which the class rejects.
+            vars(config)["n_shared_experts"] = None
 
 
 def correct_model(built: Any, model: ModelConfig) -> None:
