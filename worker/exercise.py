@@ -110,7 +110,8 @@ def exercise_linears(
         method = type(vars(module).get("quant_method"))
         is_head = method is TritonHeadMethod and (is_tied or isinstance(module, ParallelLMHead))
         is_linear = method in (TritonLinearMethod, QuantisedLinearMethod) and module not in within
-        if is_head or is_linear:
+        # vLLM keeps the weight of a recurrent layer's convolution in a linear layer.
+        if is_head or (is_linear and ("quantised" in vars(module) or module.weight.ndim == 2)):
             kinds[_kind(module)] = module
     for layer in kinds.values():
         weight = vars(layer).get("quantised")
@@ -121,8 +122,7 @@ def exercise_linears(
                 x = layer.weight.new_zeros(tokens, layer.weight.shape[-1])
             else:
                 break
-            if layer.weight.ndim == 2:  # vLLM keeps a convolution's weight in a linear layer.
-                layer.quant_method.apply(layer, x, layer._parameters.get("bias"))
+            layer.quant_method.apply(layer, x, getattr(layer, "bias", None))
 
 
 def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:

@@ -33,7 +33,10 @@ class Precompiler:
             set_current_vllm_config(self._config),
             record_launches(self._runtime, device_type, self._seen) as launches,
         ):
-            yield
+            try:
+                yield
+            except Exception:  # A fault of the model's comes again, in the check or in a step.
+                logger.debug("Some kernels were not precompiled", exc_info=True)
         self._started.append(Precompilation(launches, self._device))
 
     def start_before_weights(self, model: nn.Module) -> None:
@@ -52,11 +55,8 @@ class Precompiler:
             exercise.exercise_linears(model, layers, self._config, self._device)
             if fusion is not None:
                 kinds = (layer.module for layer in exercise.one_of_each_kind(layers))
-                try:
-                    exercise.exercise_layers(layers, self._config, self._device)
-                    fusion.check.compare_layers({each: each.forward for each in kinds})
-                except Exception:  # The check will meet it too, and keep vLLM's layers.
-                    logger.debug("The fused layers were not precompiled", exc_info=True)
+                exercise.exercise_layers(layers, self._config, self._device)
+                fusion.check.compare_layers({each: each.forward for each in kinds})
 
     def wait(self, *, shows_progress: bool) -> list[Any]:
         """Return the kernels once all are compiled."""

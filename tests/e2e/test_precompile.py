@@ -1,0 +1,51 @@
+"""A GPU's way of loading, which runs the layers without their kernels first, tried on a CPU."""
+
+import pytest
+
+from tests.e2e import forked
+from tests.e2e.quantised import quantise_model
+from tests.e2e.seeded import assert_equal_in_fp32
+from tests.e2e.test_quantised_layouts import PROMPTS, build
+from vllm_plugin.log import logger
+from vllm_plugin.worker.interpreter_worker import InterpreterWorker
+from vllm_plugin.worker.precompile import Precompiler
+
+pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
+
+
+def precompile_strictly():
+    init_device = InterpreterWorker.init_device
+
+    def with_a_precompiler(worker):
+        init_device(worker)
+        worker.precompiler = Precompiler(worker.kernel_runtime, worker.vllm_config, worker.device)
+
+    def reraise(*_, exc_info=False):
+        if exc_info:
+            raise
+
+    InterpreterWorker.init_device, logger.debug = with_a_precompiler, reraise
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantisation", "settings"),
+    [
+        ("llama", None, {}),
+        ("gemma2", None, {"additional_config": {"fuse_layers": False}}),
+        ("deepseek_v3", "fp8 in blocks", {}),
+        ("qwen3_moe", "gptq", {"additional_config": {"fuse_layers": False}}),
+    ],
+)
+def test_precompiling_changes_no_answer(tmp_path, model_type, quantisation, settings):
+    model = build(tmp_path, model_type)
+    checkpoint = quantise_model(model, quantisation) if quantisation else model
+    sizes = {"max_num_batched_tokens": 512}
+    with forked.engine(checkpoint, before=precompile_strictly, **settings | sizes) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS))
+        assert call(forked.is_fused) == (not settings)
+
+
+def test_it_runs_layers_that_lora_wraps_on_an_fp8_cache(tmp_path):
+    settings = {"enable_lora": True, "dtype": "float16", "kv_cache_dtype": "fp8"}
+    with forked.engine(build(tmp_path, "qwen3"), before=precompile_strictly, **settings) as call:
+        assert call(forked.is_fused)
