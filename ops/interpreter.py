@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -36,6 +37,7 @@ def repair() -> None:
     _follow_aliases()
     _skip_autotuning()
     _size_grids_from_the_real_arguments()
+    _provide_libdevice()
 
 
 def _make_dot_batch_invariant() -> None:
@@ -211,3 +213,14 @@ def _size_grids_from_the_real_arguments() -> None:
         return launch(self, *args, **kwargs)
 
     executor.__call__ = size_and_launch
+
+
+def _provide_libdevice() -> None:
+    """Compute on NumPy the libdevice functions that vLLM's models call. Triton's return None."""
+
+    def elementwise(function: np.ufunc) -> Callable[[tl.tensor], tl.tensor]:
+        builder = triton_interpreter.interpreter_builder
+        return lambda x: tl.tensor(builder.unary_op(x.handle, function), x.type)
+
+    for name in "exp", "log1p", "tanh":
+        setattr(libdevice, name, elementwise(getattr(np, name)))
