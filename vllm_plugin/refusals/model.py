@@ -10,11 +10,17 @@ from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
 from vllm_plugin.compat.model_quirks import settings_for_transformers
 
 _OTHER_MODEL = "Serve another model"
-_SPARSE_ATTENTION = {  # by the config's setting that asks for it
+_BY_SETTING = {  # of the config, which asks for the feature
     "index_topk": "sparse MLA",
     "compress_ratios": "compressed sparse attention",
     "blocksparse_block_size": "block-sparse attention",
     "dual_chunk_attention_config": "dual-chunk attention",
+    "zero_expert_num": "routing to zero-computation experts",
+}
+_BY_ARCHITECTURE = {
+    "ErgoForCausalLM": "an expert MLP without a gate",
+    "FlintForCausalLM": "FlashInfer's attention",
+    "InklingForCausalLM": "FlashAttention with a relative position bias",
 }
 _DELTA_RULE_MODELS = (
     "Qwen3_5ForCausalLM",
@@ -27,9 +33,13 @@ _IMAGE_SPAN_MODELS = ("Gemma3ForConditionalGeneration", "Gemma4ForConditionalGen
 
 def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     name = model.architecture
-    for setting, feature in _SPARSE_ATTENTION.items():
+    for setting, feature in _BY_SETTING.items():
         if getattr(model.hf_text_config, setting, None):
             yield f"{feature}, which {name} uses", _OTHER_MODEL
+    if name in _BY_ARCHITECTURE:
+        yield f"{_BY_ARCHITECTURE[name]}, which {name} uses", _OTHER_MODEL
+    if name == "HrmTextForCausalLM" and not vars(model.hf_config).get("prefix_lm", True):
+        yield f"prefix_lm: false, which vLLM's {name} ignores", _OTHER_MODEL
     if (model.is_hybrid or model.is_attention_free) and name not in _DELTA_RULE_MODELS:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
@@ -45,6 +55,8 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
+    if model.architecture == "Gemma3nForCausalLM" and model.enable_prompt_embeds:
+        yield "--enable-prompt-embeds with Gemma 3n, whose layers need token ids", "Drop the flag"
     if not model.is_hybrid:
         return
     if model.dtype == torch.float32 and current_platform.device_type != "cpu":
