@@ -1,15 +1,65 @@
 """Where vLLM's models read a config unlike Transformers, which would change their answers."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+from torch import nn
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
 _DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
-# Transformers' DeepSeek-V3 always routes so, and does not save it. vLLM's defaults are V2's.
-_V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-_LATENT_EPS = 1e-6  # DeepSeek's two norms inside MLA ignore the config's.
+_MLA_MODELS = (*_DEEPSEEK, "Glm4MoeLiteForCausalLM", "MiniCPM3ForCausalLM")
+_LATENT_EPS = 1e-6  # The two norms inside MLA ignore the config's.
+_ROUTING_BIAS = "e_score_correction_bias"
+
+
+def _implied_settings(config: Any, architecture: str) -> dict[str, Any]:
+    """Return what Transformers' model does without saving it, under the names that vLLM's reads."""
+    rope = vars(config).get("rope_parameters") or {}
+    if "llama_4_scaling_beta" in rope and config.model_type == "ministral3":
+        length = "original_max_position_embeddings"
+        return {"llama_4_scaling": {"beta": rope["llama_4_scaling_beta"], length: rope[length]}}
+    match architecture:
+        case "AfmoeForCausalLM":
+            return {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}
+        case "DeepseekV3ForCausalLM":
+            return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        case "Glm4MoeLiteForCausalLM":
+            return _leading_dense_layers(config)
+        case "HYV3ForCausalLM":
+            always = {"route_norm": True, "qk_norm": True}
+            width = {"expert_hidden_dim": config.moe_intermediate_size}
+            return always | width | _leading_dense_layers(config)
+        case "MiMoV2FlashForCausalLM" if "mlp_layer_types" in vars(config):
+            return _mimo_settings(config)
+        case "MiniMaxM2ForCausalLM":
+            rotary_dim = int(config.head_dim * rope.get("partial_rotary_factor", 1))
+            return {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": rotary_dim}
+    return {}
+
+
+def _leading_dense_layers(config: Any) -> dict[str, int]:
+    """Count the dense layers. The checkpoint check stops a model in which they are not first."""
+    return {"first_k_dense_replace": (vars(config).get("mlp_layer_types") or []).count("dense")}
+
+
+def _mimo_settings(config: Any) -> dict[str, Any]:
+    full, sliding = (config.rope_parameters[f"{kind}_attention"] for kind in ("full", "sliding"))
+    return {
+        "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in config.layer_types],
+        "moe_layer_freq": [int(kind == "sparse") for kind in config.mlp_layer_types],
+        "layernorm_epsilon": config.rms_norm_eps,
+        "rope_theta": full["rope_theta"],
+        "partial_rotary_factor": full.get("partial_rotary_factor", 1.0),
+        "swa_rope_theta": sliding["rope_theta"],
+        "swa_num_attention_heads": config.num_attention_heads,
+        "swa_num_key_value_heads": 2 * config.num_key_value_heads,
+        "swa_head_dim": config.head_dim,
+        "swa_v_head_dim": config.v_head_dim,
+        "add_swa_attention_sink_bias": True,
+    }
 
 
 def spell_out_config(model: ModelConfig) -> None:
@@ -20,9 +70,11 @@ def spell_out_config(model: ModelConfig) -> None:
             del rope[key]
         if type(rope.get("factor")) is int:  # vLLM would take it for a list.
             rope["factor"] = float(rope["factor"])
-    if model.architecture == "DeepseekV3ForCausalLM":
-        for key, value in _V3_ROUTING.items():
-            vars(config).setdefault(key, value)
+    for key, value in _implied_settings(config, model.architecture).items():
+        vars(config).setdefault(key, value)
+    if model.architecture == "MiMoV2FlashForCausalLM":
+        # A checkpoint's sliding_window_size leaves out the query, which vLLM takes it to count.
+        config.sliding_window_size = config.sliding_window
     if model.architecture in _DEEPSEEK:
         is_grouped = vars(config).get("topk_method", "greedy") != "greedy"
         for key in "n_group", "topk_group":
@@ -30,18 +82,92 @@ def spell_out_config(model: ModelConfig) -> None:
         config.n_shared_experts = config.n_shared_experts or None
 
 
+def _named(built: Any, *names: str) -> list[Any]:
+    return [module for name, module in built.named_modules() if name.rpartition(".")[2] in names]
+
+
+def _correct_mla(built: Any, model: ModelConfig) -> None:
+    for norm in _named(built, "q_a_layernorm", "kv_a_layernorm"):
+        norm.variance_epsilon = _LATENT_EPS
+    is_interleaved = vars(model.hf_config).get("rope_interleave", True)
+    if not is_interleaved and model.architecture in (_DEEPSEEK[2], "Glm4MoeLiteForCausalLM"):
+        for rotary in _named(built, "rotary_emb"):
+            rotary.is_neox_style = True
+
+
+def _correct_apertus(built: Any, model: ModelConfig) -> None:
+    """vLLM keeps xIELU's parameters in bfloat16, whatever the model's dtype."""
+    if model.dtype == torch.float32:
+        for activation in _named(built, "act_fn"):
+            activation.float()
+
+
+def _correct_bloom(built: Any, model: ModelConfig) -> None:
+    """BLOOM's GELU is the tanh approximation, and vLLM takes the exact one."""
+    for mlp in _named(built, "mlp"):
+        mlp.gelu_impl = nn.GELU(approximate="tanh")
+
+
+def _correct_gemma3n(built: Any, model: ModelConfig) -> None:
+    """Only vLLM's multimodal Gemma 3n looks up each layer's own embedding of a token."""
+    config, decoder = model.hf_text_config, built.model.self_decoder
+    forward = decoder.forward
+
+    def with_embeddings(*, input_ids: torch.Tensor, **inputs: Any) -> Any:
+        embeddings = decoder.get_per_layer_input_embeddings(input_ids)
+        inputs["per_layer_inputs"] = embeddings.unflatten(-1, (config.num_hidden_layers, -1))
+        return forward(input_ids=input_ids, **inputs)
+
+    decoder.forward = with_embeddings
+    # vLLM does not divide this norm's input by the root of the hidden size.
+    decoder.per_layer_projection_norm.variance_epsilon *= config.hidden_size
+
+
+def _load_with_routing_bias(
+    experts: Any, weights: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[str]:
+    for name, weight in weights:
+        if name == _ROUTING_BIAS:
+            experts.routed_experts.e_score_correction_bias.data.copy_(weight)
+            yield f"router.{name}"
+        else:
+            yield from type(experts).load_weights(experts, [(name, weight)])
+
+
+def _correct_laguna(built: Any, model: ModelConfig) -> None:
+    """Its checkpoints keep the routing bias among the experts, whose loader drops it."""
+    for experts in _named(built, "experts"):
+        experts.load_weights = functools.partial(_load_with_routing_bias, experts)
+
+
+def _correct_phimoe(built: Any, model: ModelConfig) -> None:
+    """vLLM loads the head's bias and does not add it."""
+
+    def compute_logits(hidden_states: torch.Tensor) -> Any:
+        return built.logits_processor(built.lm_head, hidden_states, built.lm_head.bias)
+
+    built.compute_logits = compute_logits
+
+
+# Each is for the class of that name, and not for its drafter.
+_CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
+    "ApertusForCausalLM": _correct_apertus,
+    "BloomForCausalLM": _correct_bloom,
+    "Gemma3nForCausalLM": _correct_gemma3n,
+    "LagunaForCausalLM": _correct_laguna,
+    "PhiMoEForCausalLM": _correct_phimoe,
+}
+
+
 def correct_model(built: Any, model: ModelConfig) -> None:
-    """Set in vLLM's DeepSeek what no config can tell it."""
-    if model.architecture not in _DEEPSEEK or model.using_transformers_backend():
+    """Set in vLLM's own model, or in its drafter, what no config can tell it."""
+    if model.using_transformers_backend():
         return
-    is_neox = model.architecture == _DEEPSEEK[2] and not vars(model.hf_config).get(
-        "rope_interleave", True
-    )
-    for name, module in built.named_modules():
-        if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
-            module.variance_epsilon = _LATENT_EPS
-        elif is_neox and name.endswith(".rotary_emb"):
-            module.is_neox_style = True
+    name = model.architecture
+    if name in _MLA_MODELS:
+        _correct_mla(built, model)
+    if name in _CORRECTIONS and name in (kind.__name__ for kind in type(built).__mro__):
+        _CORRECTIONS[name](built, model)
 
 
 def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
