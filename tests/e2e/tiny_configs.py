@@ -50,6 +50,11 @@ _OWN = {
     "cohere": {"logit_scale": 0.5, "use_qk_norm": True},
     "cohere2": {"logit_scale": 0.5},
     "cohere2_moe": {"logit_scale": 0.5, "num_shared_experts": 1},
+    "dbrx": {
+        "d_model": TINY["hidden_size"],
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 8, "moe_top_k": 2},
+    },
     "deepseek_v4": {"o_groups": 2, "o_lora_rank": 32, "q_lora_rank": 80},
     "dory": {
         "layer_types": _ONE_OF_EACH, "n_input_layers": 1, "n_recurrent_layers": 1,

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
 from vllm_plugin.compat.model_quirks import settings_for_transformers
+from vllm_plugin.compat.releases import is_older_than
 
 _OTHER_MODEL = "Serve another model"
 _BY_SETTING = {  # of the config, which asks for the feature
@@ -22,6 +23,8 @@ _BY_ARCHITECTURE = {
     "FlintForCausalLM": "FlashInfer's attention",
     "InklingForCausalLM": "FlashAttention with a relative position bias",
 }
+if is_older_than("0.35.0"):  # Later releases have no DBRX.
+    _BY_ARCHITECTURE["DbrxForCausalLM"] = "a layout of experts that vLLM cannot load"
 _DELTA_RULE_MODELS = (
     "Qwen3_5ForCausalLM",
     "Qwen3_5ForConditionalGeneration",
