@@ -17,11 +17,12 @@ from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
 
 _CLASSES = {name.lower(): name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()}
-# By vLLM's names, of which a few differ from Transformers' in their capitals.
+_IN_VLLM = set(registry.ModelRegistry.get_supported_archs()) - set(registry._MULTIMODAL_MODELS)
+_VLLMS_SPELLING = {name.lower(): name for name in sorted(_IN_VLLM)}  # "PhiMoE" for "Phimoe"
 ARCHITECTURES = sorted(
-    name
-    for name in registry.ModelRegistry.get_supported_archs()
-    if name.lower() in _CLASSES and name not in registry._MULTIMODAL_MODELS
+    name if name in _IN_VLLM else _VLLMS_SPELLING[key]
+    for key, name in _CLASSES.items()
+    if key in _VLLMS_SPELLING
 )
 _WIDER_WINDOW = (
     "vLLM's sliding window is one token wider, which its source calls the training convention",
