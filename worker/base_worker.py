@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
-from vllm_plugin.compat.model_quirks import correct_model
+from vllm_plugin.compat.model_corrections import correct_model
 from vllm_plugin.compat.patches import WORKER_PATCHES, apply_patches
 from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError

@@ -26,7 +26,8 @@ class OpWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        if self._is_watching and not (func.is_view or name in _SMOOTH.split()):
+        is_idle = name == "dropout" and not args[2]  # outside training
+        if self._is_watching and not (func.is_view or is_idle or name in _SMOOTH.split()):
             self.others.append(name)
         return func(*args, **kwargs or {})
 

@@ -1,18 +1,12 @@
 """Where vLLM's models read a config unlike Transformers, which would change their answers."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import nn
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
-_DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
-_MLA_MODELS = (*_DEEPSEEK, "Glm4MoeLiteForCausalLM", "MiniCPM3ForCausalLM")
-_LATENT_EPS = 1e-6  # The two norms inside MLA ignore the config's.
-_ROUTING_BIAS = "e_score_correction_bias"
+DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
 
 
 def _implied_settings(config: Any, architecture: str) -> dict[str, Any]:
@@ -75,100 +69,12 @@ def spell_out_config(model: ModelConfig) -> None:
     if model.architecture == "MiMoV2FlashForCausalLM":
         # A checkpoint's sliding_window_size leaves out the query, which vLLM takes it to count.
         config.sliding_window_size = config.sliding_window
-    if model.architecture in _DEEPSEEK:
+    if model.architecture in DEEPSEEK:
         is_grouped = vars(config).get("topk_method", "greedy") != "greedy"
         for key in "n_group", "topk_group":
             setattr(config, key, (is_grouped and vars(config).get(key)) or 1)
         if not config.n_shared_experts:  # vLLM wants None for none, which the class rejects.
             vars(config)["n_shared_experts"] = None
-
-
-def _named(built: Any, *names: str) -> list[Any]:
-    return [module for name, module in built.named_modules() if name.rpartition(".")[2] in names]
-
-
-def _correct_mla(built: Any, model: ModelConfig) -> None:
-    for norm in _named(built, "q_a_layernorm", "kv_a_layernorm"):
-        norm.variance_epsilon = _LATENT_EPS
-    is_interleaved = vars(model.hf_config).get("rope_interleave", True)
-    if not is_interleaved and model.architecture in (_DEEPSEEK[2], "Glm4MoeLiteForCausalLM"):
-        for rotary in _named(built, "rotary_emb"):
-            rotary.is_neox_style = True
-
-
-def _correct_apertus(built: Any, model: ModelConfig) -> None:
-    """vLLM keeps xIELU's parameters in bfloat16, whatever the model's dtype."""
-    if model.dtype == torch.float32:
-        for activation in _named(built, "act_fn"):
-            activation.float()
-
-
-def _correct_bloom(built: Any, model: ModelConfig) -> None:
-    """BLOOM's GELU is the tanh approximation, and vLLM takes the exact one."""
-    for mlp in _named(built, "mlp"):
-        mlp.gelu_impl = nn.GELU(approximate="tanh")
-
-
-def _correct_gemma3n(built: Any, model: ModelConfig) -> None:
-    """Only vLLM's multimodal Gemma 3n looks up each layer's own embedding of a token."""
-    config, decoder = model.hf_text_config, built.model.self_decoder
-    forward = decoder.forward
-
-    def with_embeddings(*, input_ids: torch.Tensor, **inputs: Any) -> Any:
-        embeddings = decoder.get_per_layer_input_embeddings(input_ids)
-        inputs["per_layer_inputs"] = embeddings.unflatten(-1, (config.num_hidden_layers, -1))
-        return forward(input_ids=input_ids, **inputs)
-
-    decoder.forward = with_embeddings
-    # vLLM does not divide this norm's input by the root of the hidden size.
-    decoder.per_layer_projection_norm.variance_epsilon *= config.hidden_size
-
-
-def _load_with_routing_bias(
-    experts: Any, weights: Iterable[tuple[str, torch.Tensor]]
-) -> Iterator[str]:
-    for name, weight in weights:
-        if name == _ROUTING_BIAS:
-            experts.routed_experts.e_score_correction_bias.data.copy_(weight)
-            yield f"router.{name}"
-        else:
-            yield from type(experts).load_weights(experts, [(name, weight)])
-
-
-def _correct_laguna(built: Any, model: ModelConfig) -> None:
-    """Its checkpoints keep the routing bias among the experts, whose loader drops it."""
-    for experts in _named(built, "experts"):
-        experts.load_weights = functools.partial(_load_with_routing_bias, experts)
-
-
-def _correct_phimoe(built: Any, model: ModelConfig) -> None:
-    """vLLM loads the head's bias and does not add it."""
-
-    def compute_logits(hidden_states: torch.Tensor) -> Any:
-        return built.logits_processor(built.lm_head, hidden_states, built.lm_head.bias)
-
-    built.compute_logits = compute_logits
-
-
-# Each is for the class of that name, and not for its drafter.
-_CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
-    "ApertusForCausalLM": _correct_apertus,
-    "BloomForCausalLM": _correct_bloom,
-    "Gemma3nForCausalLM": _correct_gemma3n,
-    "LagunaForCausalLM": _correct_laguna,
-    "PhiMoEForCausalLM": _correct_phimoe,
-}
-
-
-def correct_model(built: Any, model: ModelConfig) -> None:
-    """Set in vLLM's own model, or in its drafter, what no config can tell it."""
-    if model.using_transformers_backend():
-        return
-    name = model.architecture
-    if name in _MLA_MODELS:
-        _correct_mla(built, model)
-    if name in _CORRECTIONS and name in (kind.__name__ for kind in type(built).__mro__):
-        _CORRECTIONS[name](built, model)
 
 
 def settings_for_transformers(model: ModelConfig) -> Iterator[str]:

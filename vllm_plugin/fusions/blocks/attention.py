@@ -41,6 +41,8 @@ class FusedAttention:
         parts.optional("sinks")  # The attention layer has them too.
         self.rotary, self._by_head = _rotary(parts, rotary), by_head
         self._size, self._heads = attn.head_size, (attn.num_heads, *2 * [attn.num_kv_heads])
+        if self.qkv.width != sum(self._heads) * self._size:
+            raise UnrecognisedError("their QKV projection, which gives more than q, k and v")
         self._scale_group = attention_scale_group(self._size, attn.num_heads // attn.num_kv_heads)
         self._fused_norms: dict[str, Any] = {}
         self._separate_norms: list[Any] = []

@@ -69,6 +69,7 @@ class Linear:
         if not isinstance(base, LinearBase) or base.skip_bias_add:
             raise unrecognised(layer)
         self.layer = layer
+        self.width = sum(base.output_partition_sizes)  # on this rank
         self.is_plain = _only_multiplies(layer)
         self.quantised: Any = vars(layer).get("quantised") if self.is_plain else None
         self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
