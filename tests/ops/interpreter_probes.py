@@ -5,6 +5,7 @@ import sys
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 triton.knobs.runtime.interpret = True  # after Triton's import, as when vLLM got there first
 exp = tl.exp
@@ -34,6 +35,11 @@ def total(x_ptr):
 @triton.jit
 def through_an_alias(x_ptr):
     tl.store(x_ptr, exp(tl.load(x_ptr)))
+
+
+@triton.jit
+def through_libdevice(x_ptr):
+    tl.store(x_ptr, libdevice.exp(tl.load(x_ptr)))
 
 
 @triton.jit
@@ -72,5 +78,6 @@ if __name__ == "__main__":
         "alias": gives(1, through_an_alias, torch.zeros(1)),
         "autotuning": gives(3, tuned_fill(), torch.zeros(1)),
         "grid": gives(1, fill, torch.zeros(1), grid=lambda named: (named["x_ptr"].nelement(),)),
+        "libdevice": gives(1, through_libdevice, torch.zeros(1)),
     }
     print(*(name for name, right in works.items() if not right))

@@ -11,7 +11,7 @@ def faults(mode):
 
 def test_triton_still_needs_each_repair():
     for_our_kernels = ["bf16_sum", "bf16_rounding", "scalar_mask", "loop_variable", "late_switch"]
-    assert faults("plain") == [*for_our_kernels, "alias", "autotuning", "grid"]
+    assert faults("plain") == [*for_our_kernels, "alias", "autotuning", "grid", "libdevice"]
 
 
 def test_importing_the_ops_repairs_them_all():

@@ -9,7 +9,7 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from vllm_plugin.fusions.blocks.rotary import ModelRotary
+from vllm_plugin.fusions.blocks.rotary import ModelRotary, RotaryOfModel
 from vllm_plugin.fusions.calls import Body, Forward, calls_of
 from vllm_plugin.fusions.families import fuse_layer
 from vllm_plugin.fusions.layer import FusedLayer
@@ -45,6 +45,18 @@ def _find_layers(model: nn.Module) -> tuple[nn.Module, nn.ModuleList]:
     return found[0]
 
 
+def _fuse(layer: nn.Module, rotary: RotaryOfModel) -> FusedLayer:
+    parts = Parts(layer)
+    try:
+        with next(layer.parameters()).device:  # for a fusion's own constants
+            branches = fuse_layer(parts, rotary)
+    except AttributeError as error:  # A module has a known name, and is something else.
+        raise UnrecognisedError(f"their {type(layer).__name__}: {error}") from error
+    for name in parts.left_over():
+        raise UnrecognisedError(name)
+    return FusedLayer(layer, parts.blocks, branches)
+
+
 class Stack:
     """This rank's layers with their fusions. Raises UnrecognisedError if one has none.
 
@@ -55,15 +67,11 @@ class Stack:
         _check_engine(config)
         owner, layers = _find_layers(model)
         self._rotary = ModelRotary(owner, config.model_config.max_model_len)
-        self.layers: list[FusedLayer] = []
-        for index, layer in enumerate(layers):
-            if not isinstance(layer, PPMissingLayer):
-                parts = Parts(layer)
-                with next(layer.parameters()).device:  # for a fusion's own constants
-                    branches = fuse_layer(parts, self._rotary.of_layer(index))
-                for name in parts.left_over():
-                    raise UnrecognisedError(name)
-                self.layers.append(FusedLayer(layer, parts.blocks, branches))
+        self.layers = [
+            _fuse(layer, self._rotary.of_layer(index))
+            for index, layer in enumerate(layers)
+            if not isinstance(layer, PPMissingLayer)
+        ]
         kinds = {calls_of(layer.module) for layer in self.layers}
         if len(kinds) != 1:
             raise UnrecognisedError("their differing arguments")
