@@ -109,8 +109,8 @@ class Precompilation:
                 _ = kernel.cache_key
         variants = {_specialisation_key(launch): launch for launch in launches}
         pool = _threads()
-        self._jobs: dict[Future[Any], Any] = {
-            pool.submit(self._compile, *launch): launch[0] for launch in variants.values()
+        self._jobs: dict[Future[Any], _Launch] = {
+            pool.submit(self._compile, *launch): launch for launch in variants.values()
         }
         pool.shutdown(wait=False)
 
@@ -138,9 +138,15 @@ class Precompilation:
         """Yield each kernel once it is ready, or its error, which its launch would meet again.
 
         A Gluon kernel's error is raised here: no tile is to blame, and its first launch may come
-        only with a request.
+        only with a request. It gets a second try alone, since one can fail by chance on a thread.
         """
+        failed = []
         for job in as_completed(self._jobs):
-            yield job.result() if self._jobs[job].is_gluon() else job.exception() or job.result()
+            if job.exception() is not None and self._jobs[job][0].is_gluon():
+                failed.append(self._jobs[job])
+            else:
+                yield job.exception() or job.result()
+        for launch in failed:
+            yield self._compile(*launch)
         if self._device.type == "cuda":
             self._fill_launcher_cache()

@@ -9,6 +9,8 @@ from vllm.distributed import get_tp_group, init_distributed_environment, initial
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from vllm_plugin.ops.precompile import record_launches
+from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.scratch import attention_layers
 
@@ -26,7 +28,7 @@ def _pose_as_first_of(ranks: int) -> None:
     group.all_gather = lambda tensor, dim=-1: torch.cat([tensor] * ranks, dim)
 
 
-def build_on_meta(config: VllmConfig) -> Any:
+def build_on_meta(config: VllmConfig, runtime: Runtime) -> Any:
     """Build all of the model's layers as vLLM would, without memory and without a checkpoint."""
     parallel = config.parallel_config
     _pose_as_first_of(parallel.tensor_parallel_size)
@@ -37,6 +39,7 @@ def build_on_meta(config: VllmConfig) -> Any:
             model = initialize_model(config)
         for layer in attention_layers(model):
             layer.quant_method = None  # It would read the values of the KV cache's scales.
-        process_weights_after_loading(model, config.model_config, META)
+        with record_launches(runtime):  # vLLM dequantises one of MLA's weights by a matmul.
+            process_weights_after_loading(model, config.model_config, META)
         adopt(model)
     return model.eval()

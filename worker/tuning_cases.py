@@ -21,7 +21,7 @@ from vllm_plugin.worker.scratch import attention_layers
 
 def cases_to_tune(config: VllmConfig, runtime: Runtime, only: str | None) -> dict[Case, str]:
     """Return each case with a label to print. `only` is "products", "attention" or None."""
-    model, recorder = build_on_meta(config), CaseRecorder(runtime.tiles)
+    model, recorder = build_on_meta(config, runtime), CaseRecorder(runtime.tiles)
     cases: dict[Case, str] = {}
     if only != "attention":
         fused: list[FusedLayer] = []

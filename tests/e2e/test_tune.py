@@ -6,7 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from transformers import AutoConfig
 
+from tests.e2e.catalogue import LATENT
+from tests.e2e.quantised import settings_of
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import SMALL_CACHE, serve
 from tests.support import ON_GPU, ROOT, run_python
@@ -46,6 +49,29 @@ def test_a_server_takes_up_the_tuned_table_and_its_products_are_right(tmp_path, 
         assert launches["gemv_kernel"] - before.get("gemv_kernel", 0) == 3 * (2 * 4 + 1)
         assert launches["small_m_kernel"] > 0
         assert "activation_kernel" not in launches
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_a_quantised_models_shapes_come_from_its_config_alone(tmp_path):
+    code = """
+import sys
+from vllm_plugin import prepare
+from vllm_plugin.targets.selection import start_kernels
+target, device = start_kernels()
+flags = ["--dtype", "bfloat16", "-tp", "2"]
+config = prepare._engine_config(prepare._engine_arguments(sys.argv[1], flags))
+from vllm_plugin.worker.tuning_cases import cases_to_tune
+print(*cases_to_tune(config, target.configure_kernels(device), "products").values(), sep="\\n")
+"""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
+    sizes |= {"vocab_size": 512, "q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 128}
+    config = AutoConfig.for_model("deepseek_v3", **TINY | LATENT | sizes)
+    config.architectures = ["DeepseekV3ForCausalLM"]
+    config.quantization_config = settings_of("fp8 in blocks")
+    config.save_pretrained(tmp_path)
+    labels = run_python("-c", code, tmp_path).stdout.splitlines()
+    assert {"fp8 512 x 256, norm, gated, 1 row", "bfloat16 256 x 256, up to 8 rows"} <= set(labels)
 
 
 def test_a_damaged_table_is_reported_and_ignored(tmp_path):

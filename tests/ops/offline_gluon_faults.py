@@ -1,6 +1,7 @@
 """Prints what becomes of Hopper's launches on other Tritons, and when a Gluon kernel fails."""
 
 import json
+import threading
 import warnings
 from unittest import mock
 
@@ -80,10 +81,22 @@ def with_fault(fault):
         return {name: [error_of(c), error_of(c)] for name, c in (LAUNCHES | callers).items()}
 
 
+def with_faults_on_threads():
+    def run(kernel, *args, **options):
+        if kernel.is_gluon() and threading.current_thread() is not threading.main_thread():
+            raise SystemError("AST constructor recursion depth mismatch")
+        return kernel.is_gluon()
+
+    launches = note_launches()
+    with mock.patch.object(triton.JITFunction, "run", run):
+        return list(Precompilation(launches, META)).count(True)
+
+
 if __name__ == "__main__":
     with compiling_for("sm_90"):
         report = {version: on_version(version) for version in VERSIONS}
         report |= {type(fault).__name__: with_fault(fault) for fault in FAULTS}
+        report["compiled on the second try"] = with_faults_on_threads()
         del language.warp_specialize
         report["broken Gluon"] = [error_of(LAUNCHES[name]) for name in ("attention", "persistent")]
     print(json.dumps(report))

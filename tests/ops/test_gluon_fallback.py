@@ -42,3 +42,7 @@ def test_a_failure_is_raised_by_every_launch_and_by_precompiling_and_tuning(outc
 
 def test_a_kernel_that_does_not_compile_is_an_error(outcomes):
     assert outcomes["broken Gluon"] == ["CompilationError"] * 2
+
+
+def test_a_kernel_that_fails_only_on_a_thread_is_compiled_again(outcomes):
+    assert outcomes["compiled on the second try"] == 3

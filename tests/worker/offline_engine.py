@@ -67,7 +67,8 @@ def main(folder, *flags):
     driver = mock.Mock()
     driver.get_current_target.return_value, driver.get_current_device.return_value = target, 0
     triton.runtime.driver.set_active(driver)
-    runtime, model, fusion = Runtime(limits, LargestProducts()), build_on_meta(config), None
+    runtime = Runtime(limits, LargestProducts())
+    model, fusion = build_on_meta(config, runtime), None
     with contextlib.suppress(UnrecognisedError):
         fusion = Fusion(model, config, META)
 
