@@ -110,7 +110,7 @@ class TritonPlatform(Platform):
         from vllm_plugin.refusals import refuse_unsupported
 
         if vllm_config.model_config is not None:
-            spell_out_config(vllm_config.model_config)
+            spell_out_config(vllm_config.model_config, vllm_config.cache_config)
         compat_config.limit_default_length(vllm_config)
         refuse_unsupported(vllm_config)
         compat_config.run_without_torch_compile(vllm_config)

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from tests.e2e import forked
-from tests.e2e.catalogue import LATENT
+from tests.e2e.catalogue import LATENT, PLAIN_ROPE
 from tests.e2e.seeded import (
     TINY,
     assert_equal_in_fp32,
@@ -116,6 +116,10 @@ def test_deepseeks_residual_may_exceed_float16(tmp_path):
         ("qwen3", {"attention_bias": True}),
         ("qwen3_moe", {"attention_bias": True}),
         ("mistral", {"hidden_act": "gelu"}),
+        ("llama", {"sliding_window": 8}),
+        ("qwen3", {"rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5}}),
+        ("gemma2", {"tie_word_embeddings": False}),
+        ("deepseek_v3", {"tie_word_embeddings": True}),
     ],
     ids=str,
 )
@@ -124,3 +128,18 @@ def test_settings_that_vllms_model_reads_otherwise(tmp_path, model_type, changes
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
         assert call(forked.is_fused)
+
+
+@slow
+def test_a_granite_moe_with_attention_biases(tmp_path):
+    model = build_family(tmp_path, "granitemoe", attention_bias=True)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+
+
+@slow
+def test_a_gemma_2_may_hold_a_copy_of_its_tied_head(tmp_path):
+    model = build_family(tmp_path, "gemma2")
+    head = safetensors.torch.load_file(model / "model.safetensors")["model.embed_tokens.weight"]
+    with forked.engine(change(model, add={"lm_head.weight": head.clone()})) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))

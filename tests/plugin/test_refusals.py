@@ -51,6 +51,14 @@ def test_batch_invariance(tmp_path, monkeypatch):
         configure(tmp_path, enable_lora=True)
 
 
+@pytest.mark.parametrize("code", ["auto", "transformers"])
+def test_an_activation_that_vllms_experts_would_ignore(tmp_path, code):
+    with pytest.raises(UnsupportedError, match="experts with hidden_act gelu"):
+        configure(
+            tmp_path, "MixtralForCausalLM", "mixtral", {"hidden_act": "gelu"}, model_impl=code
+        )
+
+
 def test_block_sparse_attention(tmp_path):
     with pytest.raises(UnsupportedError, match="block-sparse attention"):
         configure(tmp_path, config={"blocksparse_block_size": 64})

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import ModelConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from vllm_plugin.compat.model_quirks import DEEPSEEK
 
@@ -59,6 +61,31 @@ def _correct_gemma3n(built: Any, model: ModelConfig) -> None:
     decoder.per_layer_projection_norm.variance_epsilon *= config.hidden_size
 
 
+def _correct_gemma2(built: Any, model: ModelConfig) -> None:
+    """vLLM's class has no head, and rejects the copy of the embedding that a fine-tune may hold."""
+    load_weights = built.load_weights
+    built.load_weights = lambda weights: load_weights(
+        (name, weight) for name, weight in weights if name != "lm_head.weight"
+    )
+
+
+def _tie_head(built: Any, model: ModelConfig) -> None:
+    """vLLM's DeepSeek does not read tie_word_embeddings."""
+    if model.hf_config.tie_word_embeddings and get_pp_group().world_size == 1:
+        built.lm_head.tie_weights(built.model.embed_tokens)
+
+
+def _list_packed_projections(built: Any) -> None:
+    """Let LoRA wrap a QKV projection that is one matrix on disk, as Phi-3's is.
+
+    Otherwise vLLM accepts an adapter for it, and leaves that out.
+    """
+    for name, module in built.named_modules():
+        if type(module) is QKVParallelLinear:
+            leaf = name.rpartition(".")[2]
+            built.packed_modules_mapping.setdefault(leaf, [leaf])
+
+
 def _load_with_routing_bias(
     experts: Any, weights: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterator[str]:
@@ -89,6 +116,8 @@ def _correct_phimoe(built: Any, model: ModelConfig) -> None:
 _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     "ApertusForCausalLM": _correct_apertus,
     "BloomForCausalLM": _correct_bloom,
+    **dict.fromkeys(DEEPSEEK, _tie_head),
+    "Gemma2ForCausalLM": _correct_gemma2,
     "Gemma3nForCausalLM": _correct_gemma3n,
     "LagunaForCausalLM": _correct_laguna,
     "PhiMoEForCausalLM": _correct_phimoe,
@@ -98,6 +127,8 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
 def correct_model(built: Any, model: ModelConfig) -> None:
     """Set in vLLM's own model, or in its drafter, what no config can tell it."""
     if model.using_transformers_backend():
+        if type(built).__name__.startswith("Transformers"):  # A drafter may be vLLM's own.
+            _list_packed_projections(built)
         return
     name = model.architecture
     if name in _MLA_MODELS:

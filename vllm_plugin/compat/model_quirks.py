@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.config import ModelConfig
+from vllm.config import CacheConfig, ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
 DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+# By Transformers' model type
+_WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
+_FULLY_ROTARY = ("gemma2", "granite", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
 def _implied_settings(config: Any, architecture: str) -> dict[str, Any]:
@@ -56,9 +59,21 @@ def _mimo_settings(config: Any) -> dict[str, Any]:
     }
 
 
-def spell_out_config(model: ModelConfig) -> None:
+def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
+    """Drop what Transformers' model ignores and vLLM would heed, as converted configs may have."""
+    config = model.hf_text_config
+    if config.model_type in _WITHOUT_WINDOWS and vars(config).pop("sliding_window", None):
+        cache.sliding_window = None
+    for rope in iter_rope_parameters(config) if config.model_type in _FULLY_ROTARY else ():
+        rope.pop("partial_rotary_factor", None)
+        vars(config).pop("partial_rotary_factor", None)
+
+
+def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
     """Rewrite a config so that vLLM's model reads in it what Transformers' does."""
     config = model.hf_text_config
+    if model.runner_type == "generate" and type(config).__module__.startswith("transformers."):
+        _drop_stray_keys(model, cache)
     for rope in iter_rope_parameters(config):
         for key in [key for key, value in rope.items() if value is None and key != "factor"]:
             del rope[key]
@@ -82,11 +97,17 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
     config, name = model.hf_text_config, model.architecture
     if model.using_transformers_backend() or model.runner_type != "generate":
         return
-    is_qwen3 = name in ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+    lacks_biases = name in ("GraniteMoeForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
     has_windows = len(set(getattr(config, "layer_types", None) or ())) > 1
     if has_windows and name in ("Qwen2ForCausalLM", "Qwen3ForCausalLM"):
         yield "a sliding window in only some layers"
-    if is_qwen3 and getattr(config, "attention_bias", False):
+    if lacks_biases and getattr(config, "attention_bias", False):
         yield "attention_bias"
     if name in ("Qwen3ForCausalLM", "MistralForCausalLM") and config.hidden_act != "silu":
         yield f"the activation {config.hidden_act}"
+    if name == "Gemma2ForCausalLM" and not config.tie_word_embeddings:
+        yield "a head that is not tied"
+    if name == "Qwen2ForCausalLM" and (
+        model.get_head_size() * config.num_attention_heads != config.hidden_size
+    ):
+        yield "head_dim"

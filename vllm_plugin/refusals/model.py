@@ -25,6 +25,13 @@ _BY_ARCHITECTURE = {
 }
 if is_older_than("0.35.0"):  # Later releases have no DBRX.
     _BY_ARCHITECTURE["DbrxForCausalLM"] = "a layout of experts that vLLM cannot load"
+_SILU_EXPERTS = (  # vLLM's classes that do not read hidden_act for their experts
+    "GraniteMoeForCausalLM",
+    "GraniteMoeSharedForCausalLM",
+    "MixtralForCausalLM",
+    "PhiMoEForCausalLM",
+    "Qwen3MoeForCausalLM",
+)
 _DELTA_RULE_MODELS = (
     "Qwen3_5ForCausalLM",
     "Qwen3_5ForConditionalGeneration",
@@ -43,6 +50,10 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"{_BY_ARCHITECTURE[name]}, which {name} uses", _OTHER_MODEL
     if name == "HrmTextForCausalLM" and not vars(model.hf_config).get("prefix_lm", True):
         yield f"prefix_lm: false, which vLLM's {name} ignores", _OTHER_MODEL
+    activation = str(vars(model.hf_text_config).get("hidden_act"))
+    is_always_silu = name in _SILU_EXPERTS or (model.is_moe and model.using_transformers_backend())
+    if is_always_silu and activation.startswith(("gelu", "relu")):
+        yield f"experts with hidden_act {activation}, for which vLLM would take SiLU", _OTHER_MODEL
     if (model.is_hybrid or model.is_attention_free) and name not in _DELTA_RULE_MODELS:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
