@@ -64,6 +64,8 @@ def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
     config = model.hf_text_config
     if config.model_type in _WITHOUT_WINDOWS and vars(config).pop("sliding_window", None):
         cache.sliding_window = None
+    if config.model_type == "gpt_bigcode" and vars(config).pop("head_dim", None):
+        model.model_arch_config = model.get_model_arch_config()
     for rope in iter_rope_parameters(config) if config.model_type in _FULLY_ROTARY else ():
         rope.pop("partial_rotary_factor", None)
         vars(config).pop("partial_rotary_factor", None)

@@ -50,7 +50,7 @@ class Destination:
 
     name: str
     module: nn.Module
-    size: int
+    size: int  # without padding
     regions: set[tuple[int, tuple[int, ...]]] = field(default_factory=set)  # (address, shape)
     sources: set[str] = field(default_factory=set)
 
@@ -74,7 +74,8 @@ class LoadTrace(TorchDispatchMode):
         for prefix, module in model.named_modules():
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 if not parameter.is_meta:
-                    destination = Destination(name, module, parameter.numel())
+                    size = int(parameter.numel() * vars(parameter).get("stored_share", 1))
+                    destination = Destination(name, module, size)
                     self.destinations.setdefault(parameter.untyped_storage(), destination)
 
     def follow(

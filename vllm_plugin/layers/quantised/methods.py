@@ -3,6 +3,7 @@
 Each leaves its weights on the layer as `quantised`, where a fused layer finds them too.
 """
 
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -91,6 +92,11 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
                 bias = nn.Parameter(torch.zeros(num_experts, n, dtype=params_dtype), False)
                 vars(bias)["weight_loader"] = load
                 layer.register_parameter(f"{prefix}bias", bias)
+        # Rounded up to whole groups, the last ranks' shards reach past the checkpoint's end.
+        left = self.moe.intermediate_size - self.moe.tp_rank * intermediate
+        for name, param in layer.named_parameters(recurse=False) if left < intermediate else ():
+            if name != "w2_bias":
+                vars(param)["stored_share"] = Fraction(max(left, 0), intermediate)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         up, down = self._matrices
