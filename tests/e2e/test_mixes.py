@@ -70,7 +70,7 @@ def test_deepseek_in_fp8_with_its_drafter(tmp_path, arguments):
 
 @on_two_ranks("-dp 2", f"-dp 2 {EP}", "-pp 2")
 def test_quantised_experts_on_two_ranks(tmp_path, arguments):
-    model = build(tmp_path, "qwen3_moe")
+    model = build(tmp_path, "qwen3_moe", mlp_only_layers=[])  # vLLM wants experts on each stage.
     if "-dp" in arguments:
         arguments = *arguments, *one_front_end()
     check(model, *ENGINE, *arguments, served=quantise_model(model, "awq"))
