@@ -136,10 +136,10 @@ def test_padding_to_a_graph_adds_at_most_a_quarter_and_never_128_rows():
     assert graph_sizes(40, every_small_one=True) == [*range(1, 33), 40]
 
 
-def test_only_the_first_graph_is_rehearsed():
-    rehearsed = []
-    graphs = SimpleNamespace(_warmup_for_capture=rehearsed.append)
+def test_only_the_first_graph_gets_a_trial_run():
+    tried = []
+    graphs = SimpleNamespace(_warmup_for_capture=tried.append)
     warm_up_one_graph_only(SimpleNamespace(cudagraph_manager=graphs))
     for size in 64, 32, 16:
         graphs._warmup_for_capture(size)
-    assert rehearsed == [64]
+    assert tried == [64]
