@@ -77,7 +77,7 @@ def make_runner(dtype):
             layer.impl.forward(layer, q, None, None, cache, context.attn_metadata[name], outs[name])
         return outs, context.attn_metadata["whole"].batch.cascade
 
-    builder = Builder(None, list(layers), config, torch.device(DEVICE))
+    builder = Builder(config.cache_config, list(layers), config, torch.device(DEVICE))
     table = torch.zeros((REQUESTS, 64), dtype=torch.int32, device=DEVICE)
     return SimpleNamespace(
         vllm_config=config, device=torch.device(DEVICE), model=model,

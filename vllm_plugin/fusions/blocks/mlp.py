@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 def _activation(module: Any) -> str:
     """Name an activation by its class, since no check in bf16 could tell the GELUs apart."""
     if type(module).__name__ == "ActAndMulQuant":
-        module = module.act
+        module = next(module.children(), module)
     if (name := type(module).__name__) not in _ACTIVATIONS:
         raise unrecognised(module)
     return _ACTIVATIONS[name] or ("gelu_tanh" if module.approximate == "tanh" else "gelu")
