@@ -42,10 +42,16 @@ def one_of_each_kind(layers: Iterable[FusedLayer]) -> list[FusedLayer]:
     return list({_kind(layer.module): layer for layer in layers}.values())
 
 
+def has_tiles_for_large_batches(config: VllmConfig) -> bool:
+    """Experts, and quantised or invariant matmuls, have a tile for each power-of-two bucket."""
+    is_quantised = config.quant_config is not None
+    return bool(config.model_config.is_moe or is_quantised or envs.VLLM_BATCH_INVARIANT)
+
+
 def token_counts(config: VllmConfig) -> list[int]:
-    """List a batch size for each tile. Experts' and quantised or invariant ones go on doubling."""
+    """List a batch size for each tile."""
     most = config.scheduler_config.max_num_batched_tokens
-    if not (config.model_config.is_moe or config.quant_config or envs.VLLM_BATCH_INVARIANT):
+    if not has_tiles_for_large_batches(config):
         most = min(most, 2 * M_BUCKETS[-1])
     return [min(tokens, most) for tokens in powers_of_2(1, most)]
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -21,10 +20,10 @@ from vllm_plugin.compat.runner import (
 )
 from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.log import logger
-from vllm_plugin.ops.shapes import powers_of_2
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.cascade import CascadePolicy
+from vllm_plugin.worker.exercise import has_tiles_for_large_batches, token_counts
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.mixed_graphs import MixedGraphs
 from vllm_plugin.worker.sampler import TritonSampler
@@ -124,11 +123,10 @@ class TritonModelRunner(GPUModelRunner):
         finally:
             for builder in builders:
                 builder.warming_up = False
-        # Each tile of experts, and of quantised or invariant matmuls, serves a power-of-two bucket.
+        if has_tiles_for_large_batches(self.vllm_config):
+            for tokens in token_counts(self.vllm_config):
+                self._dummy_run(tokens, skip_eplb=True)
         quantised = self.vllm_config.quant_config is not None
-        if self.model_config.is_moe or quantised or envs.VLLM_BATCH_INVARIANT:
-            for tokens in powers_of_2(1, self.max_num_tokens):
-                self._dummy_run(min(tokens, self.max_num_tokens), skip_eplb=True)
         for layer in self.compilation_config.static_forward_context.values() if quantised else ():
             if isinstance(getattr(layer, "impl", None), MLAImpl):
                 layer.impl.warm_up(layer)
