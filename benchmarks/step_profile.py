@@ -61,6 +61,22 @@ def time_by_kernel(ends: list[tuple[float, str]]) -> list[tuple[str, float, floa
     return sorted(totals, key=lambda total: -total[2])
 
 
+def weight_bytes_a_token(model: Any) -> int:
+    """Count what one token reads: the head, and the layers without the experts that it skips."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    total: int = model.lm_head.weight.nbytes
+    for module in model.model.layers.modules():
+        own = sum(
+            weight.nbytes
+            for name, weight in module.named_parameters(recurse=False)
+            if not name.startswith("W_U")  # MLA's views of kv_b_proj
+        )
+        is_routed = isinstance(module, RoutedExperts)
+        total += own * module.top_k // module.global_num_experts if is_routed else own
+    return total
+
+
 class Recorder:
     """A step profiler inside a worker. Host time comes first, since tracing slows launches."""
 
@@ -95,15 +111,9 @@ class Recorder:
         source = model.lm_head.weight.data
         copy = torch.empty_like(source[: (256 << 20) // source[0].nbytes])
         copy_ms = do_bench(lambda: copy.copy_(source[: len(copy)]), return_mode="median")
-        experts = model.model.family.experts
-        layers = sum(
-            weight.nbytes * experts.top_k // experts.count if ".routed_" in name else weight.nbytes
-            for name, weight in model.model.layers.named_parameters()
-            if ".W_U" not in name
-        )
         return {
             "kernels": time_by_kernel([(e.time_range.end, e.name) for e in on_gpu]),
             "host_us": 1e6 * statistics.median(self.host_seconds),
-            "weight_bytes": layers + source.nbytes,
+            "weight_bytes": weight_bytes_a_token(model),
             "copy_bytes_per_us": 2 * copy.nbytes / copy_ms / 1000,
         }
