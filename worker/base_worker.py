@@ -54,6 +54,8 @@ class TritonWorker(Worker):
                 model, self.model_config.max_model_len, is_drafter=model is not models[0]
             )
         with outside_a_step(self.model_runner):
+            if self.precompiler is not None:
+                self.precompiler.start_on_sampler(self.model_runner)
             self._fuse(models[0])
 
     def _prepare(self, model: nn.Module) -> None:

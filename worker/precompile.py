@@ -10,11 +10,13 @@ from torch import nn
 from tqdm import tqdm
 from vllm.config import VllmConfig, set_current_vllm_config
 
+from vllm_plugin.compat.runner import sample_dummy_rows
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.worker import exercise
 from vllm_plugin.worker.fusing import Fusion
+from vllm_plugin.worker.sampler import TritonSampler
 
 
 class Precompiler:
@@ -47,6 +49,12 @@ class Precompiler:
         if self._config.model_config.runner_type == "generate":
             with self._compiling("meta"):
                 exercise.exercise_sampling(self._config)
+
+    def start_on_sampler(self, runner: Any) -> None:
+        """Start on vLLM's kernels for penalties and logit bias, which it compiles one by one."""
+        if type(runner.sampler) is TritonSampler:
+            with self._compiling(self._device.type):
+                sample_dummy_rows(runner)
 
     def start_on_layers(self, model: nn.Module, fusion: Fusion | None) -> None:
         """Start on the kernels of the loaded layers, and on those that their check launches."""

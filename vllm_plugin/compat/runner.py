@@ -30,6 +30,15 @@ def forget_image_features(runner: GPUModelRunner) -> None:
         model._clear_deepstack_input_embeds(filled)
 
 
+def sample_dummy_rows(runner: GPUModelRunner) -> None:
+    """Run the head and the sampler with every setting on, as vLLM does to measure memory."""
+    model, rows = runner.model_config, min(2, runner.max_num_reqs, runner.max_num_tokens)
+    hidden_size = model.get_hidden_size()
+    runner._dummy_sampler_run(
+        torch.zeros(rows, hidden_size, dtype=model.dtype, device=runner.device)
+    )
+
+
 def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
     """Return the batch sizes for which vLLM captures full CUDA graphs."""
     planned = runner.cudagraph_manager._capture_descs.get(CUDAGraphMode.FULL, [])
