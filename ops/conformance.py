@@ -11,10 +11,12 @@ from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch, share_blocks
 from vllm_plugin.ops.matmul import samples as quantised
 from vllm_plugin.ops.samples import (
+    EXPERT_VARIANTS,
     assert_experts_close,
     assert_matmul_close,
     assert_rounded,
     make_cos_sin_cache,
+    make_expert_variant,
     make_experts,
 )
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, FP8, ExpertsShape
@@ -170,6 +172,14 @@ class Checks:
             inputs = make_experts(ExpertsShape(8, 320, 176, 3, self.dtype), tokens, self.device)
             assert_experts_close(ops.fused_experts(*inputs), reference.fused_experts(*inputs))
 
+    def expert_variants(self) -> None:
+        shape = ExpertsShape(4, 160, 80, 2, self.dtype)
+        for model in EXPERT_VARIANTS:
+            for tokens in 1, 40:
+                inputs, options = make_expert_variant(model, shape, tokens, self.device)
+                expected = reference.fused_experts(*inputs, **options)
+                assert_experts_close(ops.fused_experts(*inputs, **options), expected)
+
     def linear(self) -> None:
         """Check a real model's sizes, where a table has tiles. The interpreter uses torch."""
         k = 2048 if self.device.type == "cuda" else 96
@@ -225,6 +235,7 @@ class Checks:
             "linear": self.linear,
             "route_experts": self.route_experts,
             "fused_experts": self.fused_experts,
+            "fused_experts, biases, weights on the input, no gate": self.expert_variants,
             "quantised_linear": partial(quantised.check_linear, self.device, self.dtype),
             "quantised_experts": partial(quantised.check_experts, self.device, self.dtype),
             "sample": self.sample,

@@ -1,5 +1,7 @@
 """Inputs for checking and timing kernels, and the error that a right kernel may have."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,23 @@ def make_experts(
     w13 = randn(experts, 2 * intermediate, hidden, std=hidden**-0.5)
     w2 = randn(experts, hidden, intermediate, std=intermediate**-0.5)
     return randn(tokens, hidden), w13, w2, best.softmax(1), ids.int()
+
+
+EXPERT_VARIANTS = ("gpt-oss", "Llama 4", "Nemotron-H")
+
+
+def make_expert_variant(
+    model: str, shape: ExpertsShape, tokens: int, device: torch.device | str
+) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """Make the arguments and options of `fused_experts` for one of EXPERT_VARIANTS."""
+    x, w13, w2, *topk = make_experts(shape, tokens, device)
+    if model == "Llama 4":
+        return (x, w13, w2, *topk), {"weight_on_input": True}
+    if model == "Nemotron-H":
+        return (x, w13[:, : shape.inner], w2, *topk), {"activation": "relu2_no_mul"}
+    biases = {"w13_bias": torch.randn_like(w13[..., 0]), "w2_bias": torch.randn_like(w2[..., 0])}
+    options = {**biases, "activation": "swigluoai", "interleaved": True}
+    return (4 * x, w13, w2, *topk), options  # large enough for both clamps
 
 
 def make_cos_sin_cache(positions: int, rotary_dim: int, device: torch.device | str) -> Tensor:

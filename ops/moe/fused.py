@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.moe import gemv, grouped
+from vllm_plugin.ops.moe.gate_up import UNGATED, UNQUANTISED_ACTIVATIONS
 from vllm_plugin.ops.moe.tiles import ExpertTile
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ExpertsShape, ceil_div, next_power_of_2
@@ -18,11 +18,15 @@ class _Call(NamedTuple):
     x: torch.Tensor
     w13: torch.Tensor
     w2: torch.Tensor
+    w13_bias: torch.Tensor | None
+    w2_bias: torch.Tensor | None
     routing: _Routing
-    weights: torch.Tensor
+    input_weights: torch.Tensor | None  # The top-k weights are either these
+    output_weights: torch.Tensor | None  # or these.
     intermediate: torch.Tensor
     out: torch.Tensor
     activation: str
+    up_offset: int  # in rows of w13, from a gate to its up row; 0 without a gate
     add: bool
     id_ranges: dict[str, int]
 
@@ -35,14 +39,15 @@ def _tile_options(tile: ExpertTile, runtime: Runtime) -> dict[str, Any]:
 def _launch_gemv(
     runtime: Runtime, shape: ExpertsShape, up: ExpertTile, down: ExpertTile, call: _Call
 ) -> None:
-    tokens, top_k = call.weights.shape
+    tokens, top_k = call.routing[0].shape
     sizes = {**call.id_ranges, "TOP_K": top_k, "HIDDEN": shape.hidden, "INTERMEDIATE": shape.inner}
     gemv.gate_up_gemv_kernel[(ceil_div(shape.inner, up.columns), tokens * top_k)](
-        call.x, call.w13, *call.routing, call.intermediate, call.x.stride(0), call.w13.stride()[:2],
-        ACTIVATION=call.activation, **sizes, **_tile_options(up, runtime),
+        call.x, call.w13, call.w13_bias, *call.routing, call.input_weights, call.intermediate,
+        call.x.stride(0), call.w13.stride()[:2],
+        ACTIVATION=call.activation, UP_OFFSET=call.up_offset, **sizes, **_tile_options(up, runtime),
     )  # fmt: skip
     gemv.down_gemv_kernel[(ceil_div(shape.hidden, down.columns), tokens)](
-        call.intermediate, call.w2, *call.routing, call.weights, call.out,
+        call.intermediate, call.w2, call.w2_bias, *call.routing, call.output_weights, call.out,
         call.out.stride(0), call.w2.stride()[:2],
         ADD=call.add, BLOCK_TOP_K=next_power_of_2(top_k), **sizes, **_tile_options(down, runtime),
     )  # fmt: skip
@@ -68,7 +73,7 @@ def combine_experts(
     results: torch.Tensor,
     routing: _Routing,
     id_ranges: dict[str, int],
-    weights: torch.Tensor,
+    weights: torch.Tensor | None,
     out: torch.Tensor,
     add: bool,
 ) -> None:
@@ -77,7 +82,7 @@ def combine_experts(
     tile = runtime.tiles.rows(hidden, tokens, runtime.limits, whole=False)
     grouped.combine_experts_kernel[(ceil_div(tokens, tile.rows), ceil_div(hidden, tile.columns))](
         results, *routing, weights, out, tokens, out.stride(0),
-        **id_ranges, TOP_K=weights.shape[1], HIDDEN=hidden, ADD=add,
+        **id_ranges, TOP_K=routing[0].shape[1], HIDDEN=hidden, ADD=add,
         BLOCK_M=tile.rows, BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
 
@@ -87,17 +92,21 @@ def _launch_grouped(
 ) -> None:
     order, tiles = sort_by_expert(runtime, call.routing, call.id_ranges, up.rows)
     records, results = len(tiles) // 3, call.x.new_empty((len(order), shape.hidden))
-    for tile, source, weight, target, activation in (
-        (up, call.x, call.w13, call.intermediate, call.activation),
-        (down, call.intermediate, call.w2, results, None),
+    first = call.x, call.w13, call.w13_bias, call.input_weights
+    second = call.intermediate, call.w2, call.w2_bias, None
+    for tile, (source, weight, bias, input_weights), target, activation, up_offset in (
+        (up, first, call.intermediate, call.activation, call.up_offset),
+        (down, second, results, None, 0),
     ):
         grouped.grouped_matmul_kernel[(records * ceil_div(target.shape[1], tile.columns),)](
-            source, weight, order, tiles, target, source.stride(0), weight.stride()[:2],
+            source, weight, bias, input_weights, order, tiles, target,
+            source.stride(0), weight.stride()[:2],
             TOP_K=shape.top_k, N=target.shape[1], K=source.shape[1],
-            ACTIVATION=activation, BLOCK_M=up.rows, **_tile_options(tile, runtime),
+            ACTIVATION=activation, UP_OFFSET=up_offset, BLOCK_M=up.rows,
+            **_tile_options(tile, runtime),
         )  # fmt: skip
     combine_experts(
-        runtime, results, call.routing, call.id_ranges, call.weights, call.out, call.add
+        runtime, results, call.routing, call.id_ranges, call.output_weights, call.out, call.add
     )
 
 
@@ -129,13 +138,21 @@ def fused_experts(
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
     activation: str = "silu",
+    interleaved: bool = False,
+    weight_on_input: bool = False,
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Compute the weighted sum of each token's gated MLPs, for x of [tokens, hidden].
+    """Compute the weighted sum of each token's MLPs, for x of [tokens, hidden].
 
     w13 is [experts, 2 * intermediate, hidden], gate first, and w2 [experts, hidden, intermediate].
+    Their biases are [experts, N]. If `interleaved`, the rows of gate and up alternate in w13 and
+    its bias. With the activation "relu2_no_mul" there is no gate, and w13 has half the rows.
+    With `weight_on_input`, a top-k weight multiplies the expert's input instead of its result.
+
     `expert_map` turns an id into an index into those. An id or an index out of range, such as -1,
     adds nothing. With `add_to`, the result is added to that tensor in place, and it is returned.
     """
@@ -145,17 +162,30 @@ def fused_experts(
     tokens, hidden = x.shape
     check_tensor("w2", w2, (None, hidden, None), dtypes, device)
     experts, _, intermediate = w2.shape
-    check_tensor("w13", w13, (experts, 2 * intermediate, hidden), dtypes, device)
-    check_topk(x, topk_weights, topk_ids, activation, ACTIVATIONS, expert_map, add_to)
+    check_topk(x, topk_weights, topk_ids, activation, UNQUANTISED_ACTIVATIONS, expert_map, add_to)
+    is_gated = activation != UNGATED
+    if interleaved and not is_gated:
+        raise ValueError(f"interleaved needs a gated activation, not {activation!r}")
+    w13_rows = (1 + is_gated) * intermediate
+    check_tensor("w13", w13, (experts, w13_rows, hidden), dtypes, device)
+    for name, bias, size in ("w13_bias", w13_bias, w13_rows), ("w2_bias", w2_bias, hidden):
+        if bias is not None:
+            check_tensor(name, bias, (experts, size), dtypes, device)
     ids = experts if expert_map is None else expert_map.shape[0]
     if not (topk_ids.numel() and w2.numel() and ids):
         return x.new_zeros(x.shape) if add_to is None else add_to
 
+    w13_bias, w2_bias = (
+        bias if bias is None else bias.contiguous() for bias in (w13_bias, w2_bias)
+    )
+    weights = topk_weights.contiguous()
     call = _Call(
-        x, w13, w2, (topk_ids.contiguous(), expert_map), topk_weights.contiguous(),
+        x, w13, w2, w13_bias, w2_bias, (topk_ids.contiguous(), expert_map),
+        weights if weight_on_input else None, None if weight_on_input else weights,
         x.new_empty((topk_ids.numel(), intermediate)),
         x.new_empty(x.shape) if add_to is None else add_to,
-        activation, add_to is not None, {"IDS": ids, "EXPERTS": experts},
+        activation, 1 if interleaved else w13_rows - intermediate,
+        add_to is not None, {"IDS": ids, "EXPERTS": experts},
     )  # fmt: skip
     shape = ExpertsShape(experts, hidden, intermediate, topk_ids.shape[1], x.dtype)
     up, down = runtime.tiles.experts(shape._replace(experts=ids), tokens, runtime.limits)

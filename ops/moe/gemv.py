@@ -6,7 +6,7 @@ Each top-k id reads its expert's weights. A top-k index is token * TOP_K + rank.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.epilogue import gated_activation
+from vllm_plugin.ops.moe.gate_up import gate_rows, gate_up_epilogue
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
@@ -20,13 +20,24 @@ def load_expert_ids(ids_ptr, map_ptr, topk_index, exists, IDS: tl.constexpr, EXP
 
 
 @triton.jit
+def load_topk_weights(topk_weights_ptr, topk_index, used):
+    """Load the weights of the experts' results. Without a pointer, their inputs had them."""
+    if topk_weights_ptr is None:
+        topk_weight = used.to(tl.float32)
+    else:
+        topk_weight = tl.load(topk_weights_ptr + topk_index, used, other=0.0).to(tl.float32)
+    return topk_weight
+
+
+@triton.jit
 def gate_up_gemv_kernel(
-    x_ptr, w13_ptr, ids_ptr, map_ptr, intermediate_ptr, x_stride, w13_strides,
-    IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    x_ptr, w13_ptr, bias_ptr, ids_ptr, map_ptr, input_weights_ptr, intermediate_ptr,
+    x_stride, w13_strides,
+    IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, UP_OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Compute the gated activation for one top-k id. The grid is (N tile, top-k index)."""
+    """Compute the activation for one top-k id. The grid is (N tile, top-k index)."""
     topk_index, offs_k = tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK_K)[None, :]
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     pdl_wait_and_trigger(USE_PDL)
@@ -34,8 +45,9 @@ def gate_up_gemv_kernel(
     expert = load_expert_ids(ids_ptr, map_ptr, topk_index, True, IDS, EXPERTS)
     if expert >= 0:
         gate_ptrs = w13_ptr + expert.to(tl.int64) * w13_strides[0]
-        gate_ptrs += tl.minimum(offs_n, INTERMEDIATE - 1).to(tl.int64) * w13_strides[1]
-        up_ptrs = gate_ptrs + tl.cast(INTERMEDIATE, tl.int64) * w13_strides[1]
+        gate_row = gate_rows(offs_n, INTERMEDIATE, UP_OFFSET)
+        gate_ptrs += gate_row * w13_strides[1]
+        up_ptrs = gate_ptrs + tl.cast(UP_OFFSET, tl.int64) * w13_strides[1]
         gate, up = (
             tl.zeros([BLOCK_N, BLOCK_K], tl.float32),
             tl.zeros([BLOCK_N, BLOCK_K], tl.float32),
@@ -46,15 +58,20 @@ def gate_up_gemv_kernel(
                 tl.float32
             )
             gate += x * tl.load(gate_ptrs + at, at < HIDDEN, 0.0, eviction_policy="evict_first")
-            up += x * tl.load(up_ptrs + at, at < HIDDEN, 0.0, eviction_policy="evict_first")
+            if UP_OFFSET != 0:
+                up += x * tl.load(up_ptrs + at, at < HIDDEN, 0.0, eviction_policy="evict_first")
         gate_sum, up_sum = tl.sum(gate, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
-        out = gated_activation(gate_sum, up_sum, ACTIVATION)
+        out = gate_up_epilogue(
+            gate_sum, up_sum, bias_ptr, input_weights_ptr, expert, topk_index, gate_row,
+            INTERMEDIATE, UP_OFFSET, ACTIVATION,
+        )  # fmt: skip
         tl.store(intermediate_ptr + topk_index * INTERMEDIATE + offs_n, out, offs_n < INTERMEDIATE)
 
 
 @triton.jit
 def down_gemv_kernel(
-    intermediate_ptr, w2_ptr, ids_ptr, map_ptr, topk_weights_ptr, out_ptr, out_stride, w2_strides,
+    intermediate_ptr, w2_ptr, bias_ptr, ids_ptr, map_ptr, topk_weights_ptr, out_ptr,
+    out_stride, w2_strides,
     IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, ADD: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
@@ -69,7 +86,7 @@ def down_gemv_kernel(
     pdl_wait_and_trigger(USE_PDL)
 
     expert = load_expert_ids(ids_ptr, map_ptr, topk_index, rank < TOP_K, IDS, EXPERTS)
-    topk_weight = tl.load(topk_weights_ptr + topk_index, expert >= 0, other=0.0).to(tl.float32)
+    topk_weight = load_topk_weights(topk_weights_ptr, topk_index, expert >= 0)
     weight_ptrs = w2_ptr + expert.to(tl.int64) * w2_strides[0]
     weight_ptrs += tl.minimum(offs_n, HIDDEN - 1).to(tl.int64)[None, :, None] * w2_strides[1]
     sums = tl.zeros([BLOCK_TOP_K, BLOCK_N, BLOCK_K], tl.float32)
@@ -82,6 +99,11 @@ def down_gemv_kernel(
             weight_ptrs + k_start + offs_k, used, 0.0, eviction_policy="evict_first"
         )
 
+    if bias_ptr is not None:  # into one of the partial sums along K
+        column = offs_n[None, :, None]
+        bias_ptrs = bias_ptr + expert.to(tl.int64) * HIDDEN + column
+        bias = tl.load(bias_ptrs, (expert >= 0) & (column < HIDDEN), other=0.0).to(tl.float32)
+        sums += tl.where(offs_k == 0, bias, 0.0)
     acc = tl.sum(tl.sum(sums * topk_weight, axis=2), axis=0)
     out_ptrs = out_ptr + token * out_stride + offs_n
     if ADD:

@@ -7,8 +7,8 @@ batch always gives the same bits.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.matmul.epilogue import gated_activation
-from vllm_plugin.ops.moe.gemv import load_expert_ids
+from vllm_plugin.ops.moe.gate_up import add_expert_bias, gate_rows, gate_up_epilogue
+from vllm_plugin.ops.moe.gemv import load_expert_ids, load_topk_weights
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
@@ -63,13 +63,15 @@ def sort_by_expert_kernel(
 
 @triton.jit
 def grouped_matmul_kernel(
-    x_ptr, weight_ptr, order_ptr, tiles_ptr, out_ptr, x_stride, weight_strides,
-    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    x_ptr, weight_ptr, bias_ptr, input_weights_ptr, order_ptr, tiles_ptr, out_ptr,
+    x_stride, weight_strides,
+    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    ACTIVATION: tl.constexpr, UP_OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Multiply one M tile by its expert's weight.
 
-    The gated matmul reads rows by token and writes them in sorted order. The down projection reads
+    The first matmul reads rows by token and writes them in sorted order. The down projection reads
     those, and writes by top-k index. The weight is the MMA's left operand, so a tile of few tokens
     wastes little.
     """
@@ -89,10 +91,10 @@ def grouped_matmul_kernel(
         x_row, out_row = sorted_index, topk_index
     weight_k, x_k = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
     x_ptrs = x_ptr + x_row * x_stride + x_k  # [BLOCK_K, BLOCK_M]
-    weight_row = tl.minimum(offs_n, N - 1).to(tl.int64)
+    weight_row = gate_rows(offs_n, N, UP_OFFSET)
     weight_ptrs = weight_ptr + expert.to(tl.int64) * weight_strides[0]
     weight_ptrs += weight_row * weight_strides[1] + weight_k  # [BLOCK_N, BLOCK_K]
-    up_offset = tl.cast(N, tl.int64) * weight_strides[1]
+    up_offset = tl.cast(UP_OFFSET, tl.int64) * weight_strides[1]
 
     acc, up = tl.zeros([BLOCK_N, BLOCK_M], tl.float32), tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for k_start in range(0, K, BLOCK_K):
@@ -100,11 +102,16 @@ def grouped_matmul_kernel(
         x = tl.load(x_ptrs + k_start, (offs_m < count) & (x_k < k_left), other=0.0)
         weights = tl.load(weight_ptrs + k_start, weight_k < k_left, other=0.0)
         acc = tl.dot(weights, x, acc, input_precision="ieee")
-        if ACTIVATION is not None:
+        if UP_OFFSET != 0:
             weights = tl.load(weight_ptrs + up_offset + k_start, weight_k < k_left, other=0.0)
             up = tl.dot(weights, x, up, input_precision="ieee")
-    if ACTIVATION is not None:
-        acc = gated_activation(acc, up, ACTIVATION)
+    if ACTIVATION is None:
+        acc = add_expert_bias(acc, bias_ptr, expert, weight_row, N)
+    else:
+        acc = gate_up_epilogue(
+            acc, up, bias_ptr, input_weights_ptr, expert, topk_index, weight_row,
+            N, UP_OFFSET, ACTIVATION,
+        )  # fmt: skip
     tl.store(out_ptr + out_row * N + offs_n, acc, (offs_m < count) & (offs_n < N))
 
 
@@ -126,7 +133,7 @@ def combine_experts_kernel(
     for rank in tl.static_range(TOP_K):
         topk_index = token * TOP_K + rank
         used = load_expert_ids(ids_ptr, map_ptr, topk_index, token < num_tokens, IDS, EXPERTS) >= 0
-        topk_weight = tl.load(topk_weights_ptr + topk_index, used, other=0.0).to(tl.float32)
+        topk_weight = load_topk_weights(topk_weights_ptr, topk_index, used)
         acc += topk_weight * tl.load(
             results_ptr + topk_index * HIDDEN + offs_n, mask & used, other=0.0
         )

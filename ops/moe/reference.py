@@ -27,6 +27,21 @@ def route_experts(
     return scale * weights / (weights.sum(1, keepdim=True) if renormalize else 1), ids
 
 
+def _gate_up(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str,
+    interleaved: bool,
+) -> torch.Tensor:
+    if activation == "relu2_no_mul":
+        return linear(x, weight, bias).relu().square()
+    if interleaved:
+        weight = torch.cat([weight[0::2], weight[1::2]])
+        bias = bias if bias is None else torch.cat([bias[0::2], bias[1::2]])
+    return linear(x, weight, bias, activation=activation)
+
+
 def fused_experts(
     x: torch.Tensor,
     w13: torch.Tensor,
@@ -37,6 +52,8 @@ def fused_experts(
     w13_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
     activation: str = "silu",
+    interleaved: bool = False,
+    weight_on_input: bool = False,
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -45,7 +62,8 @@ def fused_experts(
         if (expert := chosen if expert_map is None else int(expert_map[chosen])) >= 0:
             token, choice = (topk_ids == chosen).nonzero().unbind(1)
             up, down = (bias if bias is None else bias[expert] for bias in (w13_bias, w2_bias))
-            intermediate = linear(x[token], w13[expert], up, activation=activation)
-            result = linear(intermediate, w2[expert], down)
-            out.index_add_(0, token, topk_weights[token, choice, None] * result)
+            weight = topk_weights[token, choice, None].double()
+            before, after = (weight, 1) if weight_on_input else (1, weight)
+            intermediate = _gate_up(before * x[token], w13[expert], up, activation, interleaved)
+            out.index_add_(0, token, after * linear(intermediate, w2[expert], down))
     return out

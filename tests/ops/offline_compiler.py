@@ -21,7 +21,8 @@ from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
-from vllm_plugin.ops.shapes import FP8
+from vllm_plugin.ops.samples import EXPERT_VARIANTS, make_expert_variant
+from vllm_plugin.ops.shapes import FP8, ExpertsShape
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
 from vllm_plugin.ops.tiles import TilePolicy
@@ -113,6 +114,14 @@ def launch_experts(tokens, dtype=torch.bfloat16):
     topk = ops.route_experts(logits, 6, renormalize=True, **routing)
     w13, w2 = meta(64, 2816, 2048, dtype=dtype), meta(64, 2048, 1408, dtype=dtype)
     ops.fused_experts(x, w13, w2, *topk, expert_map=meta(64), add_to=x)
+
+
+def launch_expert_variants(tokens):
+    """At gpt-oss-20b's sizes, which are no multiple of a tile."""
+    for model in EXPERT_VARIANTS:
+        shape = ExpertsShape(32, 2880, 2880, 4, torch.bfloat16)
+        inputs, options = make_expert_variant(model, shape, tokens, "meta")
+        ops.fused_experts(*inputs, **options)
 
 
 def launch_quantised(rows):
@@ -221,6 +230,8 @@ def launch_variants():
     launch_layer_ops(300, torch.float32)
     if runtime.runtime_for("x", per_head).limits.fp8:
         launch_quantising_kernels()
+    for tokens in 1, 64, 8192:
+        launch_expert_variants(tokens)
     for tokens, rows in (256, 12), (512, 20):
         launch_experts(tokens)
         launch_matmuls(rows)

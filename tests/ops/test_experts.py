@@ -9,7 +9,13 @@ from tests.ops.helpers import DTYPES, far_apart, ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.samples import assert_experts_close, assert_rounded, make_experts
+from vllm_plugin.ops.samples import (
+    EXPERT_VARIANTS,
+    assert_experts_close,
+    assert_rounded,
+    make_expert_variant,
+    make_experts,
+)
 from vllm_plugin.ops.shapes import ExpertsShape
 from vllm_plugin.ops.tiles import ExpertTile, TilePolicy
 
@@ -78,6 +84,31 @@ def test_experts_equal_the_reference(either_path, dtype, activation):
     check(*make_experts(SHAPE._replace(dtype=dtype), 5, DEVICE), activation=activation)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("model", EXPERT_VARIANTS)
+def test_other_kinds_of_expert_equal_the_reference(either_path, model, dtype):
+    inputs, options = make_expert_variant(model, SHAPE._replace(dtype=dtype), 5, DEVICE)
+    check(*inputs, **options)
+
+
+@pytest.mark.parametrize(("activation", "rows"), [("silu", 96), ("relu2_no_mul", 48)])
+def test_a_weight_on_the_input_leaves_out_the_biases_which_may_be_views(
+    either_path, activation, rows
+):
+    x, w13, w2, *topk = make_experts(SHAPE, 5, DEVICE)
+    biases = {"w13_bias": randn(6, 128)[:, :rows], "w2_bias": randn(6, 128)[:, :80]}
+    check(x, w13[:, :rows], w2, *topk, **biases, activation=activation, weight_on_input=True)
+
+
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_an_expert_of_another_rank_adds_no_bias(either_path, weight_on_input):
+    (x, w13, w2, weights, _), options = make_expert_variant("gpt-oss", SHAPE, 3, DEVICE)
+    ids = ints([[0, -1, 2], [1, 0, 3], [5, 3, 2]])
+    options |= {"expert_map": ints([-1, 4, -1, 1, -1, 2]), "weight_on_input": weight_on_input}
+    weights[0] = options["w13_bias"][[0, 3, 5]] = options["w2_bias"][[0, 3, 5]] = torch.nan
+    assert not check(x, w13, w2, weights, ids, **options)[0].any()
+
+
 @settings(max_examples=8)
 @given(st.integers(0, 900), st.sampled_from([(3, 1), (7, 3), (19, 5)]))
 def test_any_batch_at_the_chosen_tiles(tokens, sizes):
@@ -126,10 +157,32 @@ def test_real_sizes(sizes):
         check(*make_experts(ExpertsShape(*sizes, torch.bfloat16), tokens, DEVICE))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        ("gpt-oss", (32, 2880, 2880, 4)),
+        ("Llama 4", (4, 5120, 8192, 1)),
+        ("Nemotron-H", (128, 2688, 1856, 6)),
+    ],
+)
+def test_other_kinds_of_expert_at_real_sizes(model, sizes):
+    for tokens in 1, 2, 20, 64, 250, 600, 3000:
+        shape = ExpertsShape(*sizes, torch.bfloat16)
+        inputs, options = make_expert_variant(model, shape, tokens, DEVICE)
+        check(*inputs, **options)
+
+
 def test_a_wrong_argument_is_named():
     x, w13, w2, weights, ids = make_experts(SHAPE, 2, DEVICE)
     with pytest.raises(ValueError, match=r"^w13"):
         ops.fused_experts(x, w13[:, :48], w2, weights, ids)
+    with pytest.raises(ValueError, match=r"^w13"):
+        ops.fused_experts(x, w13, w2, weights, ids, activation="relu2_no_mul")
+    with pytest.raises(ValueError, match=r"^interleaved"):
+        ops.fused_experts(x, w13, w2, weights, ids, activation="relu2_no_mul", interleaved=True)
+    with pytest.raises(ValueError, match=r"^w2_bias"):
+        ops.fused_experts(x, w13, w2, weights, ids, w2_bias=randn(6, 96))
     with pytest.raises(ValueError, match=r"^topk_weights"):
         ops.fused_experts(x, w13, w2, weights[:, :2], ids)
     with pytest.raises(ValueError, match=r"^top_k"):

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from vllm_plugin import ops
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
+from vllm_plugin.ops.moe.gate_up import UNQUANTISED_ACTIVATIONS
 from vllm_plugin.ops.moe.routing import SCORINGS
 
 
@@ -27,21 +28,22 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-def refuse_unsupported_experts(layer: Any, moe: Any) -> None:
-    if moe.activation.value not in ACTIVATIONS:
-        _refuse(f"the activation {moe.activation.value}")
-    if moe.has_bias:
-        _refuse("biases")
+def refuse_unsupported_experts(layer: Any, moe: Any, *, quantised: bool) -> None:
+    activation = moe.activation.value
+    if activation not in UNQUANTISED_ACTIVATIONS:
+        _refuse(f"the activation {activation}")
+    if quantised and activation not in ACTIVATIONS:
+        _refuse(f"quantised weights and the activation {activation}")
+    if quantised and moe.has_bias:
+        _refuse("quantised weights and biases")
     if any(getattr(layer, f"swiglu_{name}") is not None for name in ("limit", "alpha", "beta")):
         _refuse("a clamped or shifted SwiGLU")
-    if layer.apply_router_weight_on_input:
-        _refuse("routing weights on their input")
 
 
 @UnquantizedFusedMoEMethod.register_oot
 class TritonExpertsMethod(UnquantizedFusedMoEMethod):
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        refuse_unsupported_experts(layer, self.moe)
+        refuse_unsupported_experts(layer, self.moe, quantised=False)
         super().create_weights(layer, *args, **kwargs)
 
     @property
@@ -58,9 +60,13 @@ class TritonExpertsMethod(UnquantizedFusedMoEMethod):
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         """Run the routed experts. vLLM's layer runs the shared ones itself."""
+        activation = layer.activation.value
+        w13_bias, w2_bias = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
         return ops.fused_experts(
             x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids,
-            activation=layer.activation.value, expert_map=layer.expert_map,
+            w13_bias=w13_bias, w2_bias=w2_bias, activation=activation,
+            interleaved=activation == "swigluoai",  # vLLM's name implies gpt-oss's layout.
+            weight_on_input=layer.apply_router_weight_on_input, expert_map=layer.expert_map,
         )  # fmt: skip
 
 

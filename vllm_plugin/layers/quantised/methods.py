@@ -75,7 +75,7 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         if not self._is_gpt_oss:
-            refuse_unsupported_experts(layer, self.moe)
+            refuse_unsupported_experts(layer, self.moe, quantised=True)
         load, ranks = extra_weight_attrs["weight_loader"], self.moe.tp_size
         hidden, intermediate = hidden_size, intermediate_size_per_partition
         check_shape(self.scheme, layer.layer_name, [intermediate], hidden, False)
@@ -118,6 +118,18 @@ class QuantisedExpertsMethod(FusedMoEMethodBase):
         topk_ids: torch.Tensor,
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if not layer.apply_router_weight_on_input:
+            return self._run(layer, x, topk_weights, topk_ids)
+        # Each top-k id gets a row of its own, already scaled.
+        rows = (x[:, None] * topk_weights[..., None]).to(x.dtype).flatten(0, 1)
+        ids = topk_ids.reshape(-1, 1)
+        results = self._run(layer, rows, torch.ones_like(ids, dtype=torch.float32), ids)
+        top_k = topk_ids.shape[1]
+        return results if top_k == 1 else results.view(len(x), top_k, x.shape[1]).sum(1)
+
+    def _run(
+        self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor
     ) -> torch.Tensor:
         w13, w2 = layer.quantised
         biases = {"w13_bias": layer.w13_bias, "w2_bias": layer.w2_bias} if self._is_gpt_oss else {}
