@@ -5,6 +5,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 
 from vllm_plugin.compat.delta_rule import choose_triton_kernels
 from vllm_plugin.compat.reloads import reload_by_layer
+from vllm_plugin.compat.state_space import drop_racy_scan_configs
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
@@ -13,6 +14,7 @@ from vllm_plugin.layers.linear import replace_linear_methods
 
 def adopt(model: nn.Module) -> None:
     """Put routers and linear layers on our kernels, or refuse a model that needs compiled ones."""
+    drop_racy_scan_configs(model)
     replace_routers(model)
     replace_linear_methods(model)
     if any("quantised" in vars(layer) for layer in model.modules()):

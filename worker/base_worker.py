@@ -10,10 +10,11 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
 from vllm_plugin.compat.model_corrections import correct_model
-from vllm_plugin.compat.patches import WORKER_PATCHES, apply_patches
+from vllm_plugin.compat.patches import KIMI_LINEAR_PATCHES, WORKER_PATCHES, apply_patches
 from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
+from vllm_plugin.refusals.recurrent import KIMI_LINEAR
 from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.building import on_each_model
@@ -43,6 +44,8 @@ class TritonWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         apply_patches(WORKER_PATCHES)
+        if self.model_config.architecture == KIMI_LINEAR:
+            apply_patches(KIMI_LINEAR_PATCHES)
         with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]

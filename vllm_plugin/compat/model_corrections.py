@@ -1,6 +1,7 @@
 """Changes to models that vLLM has built, where no config could make them equal Transformers'."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from vllm_plugin.compat.model_quirks import DEEPSEEK
 
-_MLA_MODELS = (*DEEPSEEK, "Glm4MoeLiteForCausalLM", "MiniCPM3ForCausalLM")
+_MLA_MODELS = (*DEEPSEEK, "Glm4MoeLiteForCausalLM", "KimiLinearForCausalLM", "MiniCPM3ForCausalLM")
 _LATENT_EPS = 1e-6  # The two norms inside MLA ignore the config's.
 _ROUTING_BIAS = "e_score_correction_bias"
 
@@ -69,6 +70,19 @@ def _correct_gemma2(built: Any, model: ModelConfig) -> None:
     )
 
 
+def _correct_kimi_linear(built: Any, model: ModelConfig) -> None:
+    """Heed the config's epsilon after linear attention, and load a dense MLP by either name.
+
+    Transformers saves that MLP under the name of a mixture of experts.
+    """
+    load_weights, dense = built.load_weights, re.compile(r"block_sparse_moe(?=\.\w+_proj\.)")
+    built.load_weights = lambda weights: load_weights(
+        (dense.sub("mlp", name), weight) for name, weight in weights
+    )
+    for norm in _named(built, "o_norm"):
+        norm.eps = model.hf_config.rms_norm_eps
+
+
 def _tie_head(built: Any, model: ModelConfig) -> None:
     """vLLM's DeepSeek does not read tie_word_embeddings."""
     if model.hf_config.tie_word_embeddings and get_pp_group().world_size == 1:
@@ -119,6 +133,7 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     **dict.fromkeys(DEEPSEEK, _tie_head),
     "Gemma2ForCausalLM": _correct_gemma2,
     "Gemma3nForCausalLM": _correct_gemma3n,
+    "KimiLinearForCausalLM": _correct_kimi_linear,
     "LagunaForCausalLM": _correct_laguna,
     "PhiMoEForCausalLM": _correct_phimoe,
 }

@@ -8,7 +8,9 @@ from vllm.transformers_utils.config import iter_rope_parameters
 
 DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
 # By Transformers' model type
-_WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
+_WITHOUT_WINDOWS = (
+    *("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "nemotron_h", "olmo", "olmo2"),
+)
 _FULLY_ROTARY = ("gemma2", "granite", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
@@ -59,6 +61,22 @@ def _mimo_settings(config: Any) -> dict[str, Any]:
     }
 
 
+def _spell_out_kimi_linear(config: Any) -> None:
+    """Fill vLLM's own config class from a config that Transformers saved, under its names."""
+    saved = vars(config)
+    if config.linear_attn_config is not None or "layer_types" not in saved:
+        return
+    kinds = list(enumerate(config.layer_types, 1))
+    config.linear_attn_config = {
+        "kda_layers": [layer for layer, kind in kinds if kind == "linear_attention"],
+        "full_attn_layers": [layer for layer, kind in kinds if kind == "full_attention"],
+        "num_heads": saved["linear_num_heads"],
+        "head_dim": saved["linear_head_dim"],
+        "short_conv_kernel_size": saved["linear_conv_kernel_dim"],
+    }
+    saved.update(_leading_dense_layers(config), mla_use_nope=True)
+
+
 def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
     """Drop what Transformers' model ignores and vLLM would heed, as converted configs may have."""
     config = model.hf_text_config
@@ -86,6 +104,12 @@ def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
     if model.architecture == "MiMoV2FlashForCausalLM":
         # A checkpoint's sliding_window_size leaves out the query, which vLLM takes it to count.
         config.sliding_window_size = config.sliding_window
+    if model.architecture == "KimiLinearForCausalLM":
+        _spell_out_kimi_linear(config)
+    if config.model_type == "llama4_text":
+        # vLLM replaces the config's value with this one, or else decides by --max-model-len.
+        tuning = {"attn_temperature_tuning": config.attn_temperature_tuning}
+        model.override_generation_config = tuning | model.override_generation_config
     if model.architecture in DEEPSEEK:
         is_grouped = vars(config).get("topk_method", "greedy") != "greedy"
         for key in "n_group", "topk_group":

@@ -31,7 +31,7 @@ class Around:
     function: str
 
     def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())  # A class has members that are not for a function.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return pkgutil.resolve_name(self.function)(original, *args, **kwargs)
 
@@ -57,6 +57,31 @@ WORKER_PATCHES = (
         "vllm.model_executor.model_loader.base_loader.initialize_model",
         Around("vllm_plugin.worker.building:build_and_announce"),
         "No hook lies between building a model and loading its weights.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.fused_moe.config.FusedMoEConfig.__post_init__",
+        Around("vllm_plugin.compat.state_space:accept_ungated_experts"),
+        "It rejects experts without a gate on all but vLLM's built-in platforms.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.attention.chunked_local_attention"
+        ".create_chunked_local_attention_backend",
+        Around("vllm_plugin.worker.chunked_attention:chunked_backend"),
+        "Its metadata builder waits for the device in every step.",
+    ),
+)
+
+# Only for Kimi Linear, since the module is slow to import.
+KIMI_LINEAR_PATCHES = (
+    Patch(
+        "vllm.models.kimi_k3.nvidia.model.MultiHeadLatentAttention",
+        Around("vllm_plugin.layers.kimi:build_latent_attention"),
+        "It calls compiled kernels, and is no pluggable layer.",
+    ),
+    Patch(
+        "vllm.models.kimi_k3.nvidia.model.enable_kimi_k3_low_latency_gemm",
+        no_streams.do_nothing,
+        "It picks compiled matmuls by the device's capability, whatever the platform.",
     ),
 )
 

@@ -9,6 +9,12 @@ from vllm.platforms import current_platform
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
 from vllm_plugin.compat.model_quirks import settings_for_transformers
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.refusals.recurrent import (
+    KIMI_LINEAR,
+    MAMBA2_MODELS,
+    has_recurrent_layers,
+    unsupported_with_mamba2_or_kimi,
+)
 
 _OTHER_MODEL = "Serve another model"
 _BY_SETTING = {  # of the config, which asks for the feature
@@ -19,7 +25,7 @@ _BY_SETTING = {  # of the config, which asks for the feature
     "zero_expert_num": "routing to zero-computation experts",
 }
 _BY_ARCHITECTURE = {
-    "ErgoForCausalLM": "an expert MLP without a gate",
+    "ErgoForCausalLM": "a norm on each expert's output",
     "FlintForCausalLM": "FlashInfer's attention",
     "InklingForCausalLM": "FlashAttention with a relative position bias",
 }
@@ -27,17 +33,22 @@ if is_older_than("0.35.0"):  # Later releases have no DBRX.
     _BY_ARCHITECTURE["DbrxForCausalLM"] = "a layout of experts that vLLM cannot load"
 _SILU_EXPERTS = (  # vLLM's classes that do not read hidden_act for their experts
     "GraniteMoeForCausalLM",
+    "GraniteMoeHybridForCausalLM",
     "GraniteMoeSharedForCausalLM",
+    "Llama4ForCausalLM",
+    "Llama4ForConditionalGeneration",
     "MixtralForCausalLM",
     "PhiMoEForCausalLM",
     "Qwen3MoeForCausalLM",
 )
+_GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _DELTA_RULE_MODELS = (
     "Qwen3_5ForCausalLM",
     "Qwen3_5ForConditionalGeneration",
     "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 )
+_RECURRENT_MODELS = (*_DELTA_RULE_MODELS, *MAMBA2_MODELS, KIMI_LINEAR)
 _IMAGE_SPAN_MODELS = ("Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration")
 
 
@@ -54,7 +65,14 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     is_always_silu = name in _SILU_EXPERTS or (model.is_moe and model.using_transformers_backend())
     if is_always_silu and activation.startswith(("gelu", "relu")):
         yield f"experts with hidden_act {activation}, for which vLLM would take SiLU", _OTHER_MODEL
-    if (model.is_hybrid or model.is_attention_free) and name not in _DELTA_RULE_MODELS:
+    for setting, fixed in _GPT_OSS_SWIGLU.items() if name == "GptOssForCausalLM" else ():
+        if vars(model.hf_config).get(setting, fixed) != fixed:
+            yield f"a {setting} other than {fixed}, which vLLM's {name} ignores", _OTHER_MODEL
+    if name == "Llama4ForConditionalGeneration" and not (
+        model.multimodal_config is None or model.multimodal_config.language_model_only
+    ):
+        yield "Llama 4's images", "Pass --language-model-only"
+    if has_recurrent_layers(model) and name not in _RECURRENT_MODELS:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
@@ -71,11 +89,17 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
     if model.architecture == "Gemma3nForCausalLM" and model.enable_prompt_embeds:
         yield "--enable-prompt-embeds with Gemma 3n, whose layers need token ids", "Drop the flag"
-    if not model.is_hybrid:
+    chunk, block = model.attention_chunk_size, config.cache_config.block_size
+    if chunk and chunk % block:
+        what = f"attention in chunks of {chunk} tokens with --block-size {block}"
+        yield what, _OTHER_MODEL if chunk % 16 else "Pass --block-size 16"
+    if not has_recurrent_layers(model):
         return
+    yield from unsupported_with_mamba2_or_kimi(config)
     if model.dtype == torch.float32 and current_platform.device_type != "cpu":
-        yield "linear attention in float32 on a GPU", "Pass --dtype bfloat16"
+        yield "linear attention or state-space layers in float32 on a GPU", "Pass --dtype bfloat16"
     if config.lora_config is not None:
-        yield "--enable-lora with linear attention", "Merge the adapter into the weights"
+        what = "--enable-lora with linear attention or state-space layers"
+        yield what, "Merge the adapter into the weights"
     if speculation and speculation.method not in ("ngram", "ngram_gpu", "mtp"):
         yield f"speculation by {speculation.method} with linear attention", "Pass ngram or mtp"
