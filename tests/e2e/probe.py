@@ -194,7 +194,7 @@ class Probe:
         host = str(Path(vllm.__file__).resolve().parent) + "/"
         runner = self.model_runner
         builders = metadata_builders(runner)
-        workspace = next(w for each in builders for w in getattr(each, "_workspaces", ()))
+        workspace = next((w for each in builders for w in getattr(each, "_workspaces", ())), None)
         return {
             **{kind: dict(self.seen[kind]) for kind in ("launches", "compiles", "graphs")},
             "compiled_modules": sorted(
@@ -208,5 +208,5 @@ class Probe:
             "ops": vllm_plugin.ops.__file__,
             "whole_step_sizes": runner.fast_step and runner.fast_step.graphs.sizes,
             "prompt_graphs": type(runner.cudagraph_manager.breakable_cg_runner).__name__,
-            "prefill_rows": workspace.prefill.tile.rows,
+            "prefill_rows": workspace and workspace.prefill.tile.rows,
         }

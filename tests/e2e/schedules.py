@@ -13,6 +13,7 @@ from tests.e2e.seeded import TINY, assert_equal_in_fp32, random_prompts
 
 PROMPTS = random_prompts([75, 1, 7, 30], TINY["vocab_size"])
 _ENGINE = {"enable_prefix_caching": True, "max_num_batched_tokens": 50, "block_size": 16}
+_ENGINE["max_model_len"] = 256
 _GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 
 
@@ -24,7 +25,11 @@ def _scored(result):
 
 
 def _continue_a_cached_prompt(llm):
-    (result,) = llm.generate({"prompt_token_ids": PROMPTS[0] + PROMPTS[2]}, _GREEDY)
+    """Blocks of a hybrid model grow until one holds a state."""
+    block = llm.llm_engine.vllm_config.cache_config.block_size
+    (prefix,) = random_prompts([max(block, 32) + 5], TINY["vocab_size"], seed=1)
+    llm.generate({"prompt_token_ids": prefix}, SamplingParams(max_tokens=1))
+    (result,) = llm.generate({"prompt_token_ids": prefix + PROMPTS[2]}, _GREEDY)
     assert result.num_cached_tokens > 0
     return [_scored(result)]
 

@@ -51,6 +51,20 @@ def test_vllm_still_chooses_a_backend_for_gemma4():
     assert "TRITON_ATTN" in source.partition("class Gemma4Config(")[2].partition("\nclass ")[0]
 
 
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("model_executor/layers/fused_moe/config.py", "is_act_and_mul=False is supported only"),
+        ("v1/attention/backends/utils.py", "seq_lens.cpu().numpy()"),
+        ("models/kimi_k3/nvidia/mla.py", "fused_mla_key_concat_kv_cache"),
+        ("models/kimi_k3/nvidia/low_latency_gemm.py", "is_device_capability((9, 0))"),
+    ],
+)
+@pytest.mark.skipif(is_older_than(SUPPORTED[-1]), reason="the newest release decides")
+def test_vllm_still_has_what_a_models_patch_avoids(path, cause):
+    assert cause in (HOST / path).read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("patch", INTERPRETED_DELTA_RULE_PATCHES, ids=lambda patch: patch.name)
 def test_vllms_linear_attention_still_refuses_a_cpu_or_float32(patch):

@@ -69,11 +69,11 @@ def test_block_sparse_attention(tmp_path):
     ("architecture", "model_type", "message"),
     [
         ("DeepseekV32ForCausalLM", "deepseek_v32", "sparse MLA"),
-        ("Mamba2ForCausalLM", "mamba2", "state-space"),
+        ("Lfm2ForCausalLM", "lfm2", "state-space"),
     ],
 )
 def test_an_architecture(tmp_path, architecture, model_type, message):
-    config = {"num_heads": 6} if model_type == "mamba2" else {}
+    config = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
     with pytest.raises(UnsupportedError, match=f"{message}.*{architecture}"):
         configure(tmp_path, architecture, model_type, config)
 

@@ -71,7 +71,7 @@ def _correct_gemma2(built: Any, model: ModelConfig) -> None:
 
 
 def _correct_kimi_linear(built: Any, model: ModelConfig) -> None:
-    """Heed the config's epsilon after linear attention, and load a dense MLP by either name.
+    """Route in fp32, heed the epsilon after linear attention, and load a dense MLP by either name.
 
     Transformers saves that MLP under the name of a mixture of experts.
     """
@@ -81,6 +81,8 @@ def _correct_kimi_linear(built: Any, model: ModelConfig) -> None:
     )
     for norm in _named(built, "o_norm"):
         norm.eps = model.hf_config.rms_norm_eps
+    for router in _named(built, "gate"):
+        router.float()
 
 
 def _tie_head(built: Any, model: ModelConfig) -> None:

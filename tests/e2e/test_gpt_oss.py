@@ -1,0 +1,31 @@
+"""gpt-oss with unquantised experts, whose rows of gate and up alternate."""
+
+import pytest
+
+from tests.e2e import forked
+from tests.e2e.architectures import build, prepare_child
+from tests.e2e.schedules import PROMPTS
+from tests.e2e.seeded import assert_equal_in_fp32, complete
+from tests.e2e.server import serve
+from tests.e2e.test_parallel import EP, needs
+from tests.e2e.test_reload import reload_path, with_other_weights
+
+pytestmark = pytest.mark.slow
+
+
+def test_answers_before_and_after_a_reload(tmp_path):
+    old = build("GptOssForCausalLM", tmp_path / "old")
+    new = with_other_weights(old)
+    with forked.engine(old, before=prepare_child) as call:
+        assert_equal_in_fp32(old, call(forked.complete, PROMPTS[2:]))
+        call(reload_path, new)
+        assert_equal_in_fp32(new, call(forked.complete, PROMPTS[2:]))
+
+
+@needs(2)
+@pytest.mark.parametrize("arguments", [[], [EP]], ids=["sliced experts", "whole experts"])
+def test_two_ranks_add_each_bias_once(tmp_path, arguments):
+    model = build("GptOssForCausalLM", tmp_path)
+    engine = "--dtype", "float32", "--skip-tokenizer-init", "--max-model-len", 128
+    with serve(model, *engine, "--max-num-seqs", 4, "-tp", 2, *arguments) as server:
+        assert_equal_in_fp32(model, complete(server, PROMPTS[2:], 3))

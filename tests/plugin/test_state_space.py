@@ -1,0 +1,72 @@
+"""What is refused or patched for Mamba2, Kimi Linear, Llama 4 and gpt-oss."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.e2e.tiny_configs import tiny_config
+from tests.plugin.test_refusals import configure
+from vllm_plugin.compat import state_space
+from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.errors import UnsupportedError
+
+pytestmark = pytest.mark.slow
+
+MAMBA2 = "Mamba2ForCausalLM", "mamba2"
+FALCON = "FalconH1ForCausalLM", "falcon_h1"
+KIMI = "KimiLinearForCausalLM", "kimi_linear"
+LLAMA4 = "Llama4ForCausalLM", "llama4_text"
+NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "arguments", "message"),
+    [
+        (MAMBA2, {"time_step_limit": (0.0, 0.1)}, {}, "time_step_limit"),
+        (MAMBA2, {"hidden_act": "gelu"}, {}, "Mamba2 layers with the activation gelu"),
+        (FALCON, {}, {"enable_lora": True}, "--enable-lora with .* state-space"),
+        (MAMBA2, {}, {"mamba_backend": "flashinfer"}, "--mamba-backend flashinfer"),
+        (MAMBA2, {}, {"speculative_config": NGRAM}, "speculation with Mamba2"),
+        (MAMBA2, {}, {"quantization": "fp8_per_tensor"}, "quantised weights in Mamba2"),
+        (MAMBA2, {}, {"data_parallel_size": 2}, "--data-parallel-size with Mamba2"),
+        pytest.param(MAMBA2, {}, {"mamba_ssm_cache_dtype": "int8"}, "dtype int8", marks=newest),
+        (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
+        (KIMI, {"q_lora_rank": 32}, {}, "Kimi Linear with q_lora_rank"),
+        pytest.param(
+            KIMI, {}, {"kda_prefill_backend": "flashinfer"}, "--kda-prefill", marks=newest
+        ),
+        (LLAMA4, {"attention_chunk_size": 48}, {"block_size": 32}, "chunks of 48.*--block-size 16"),
+        (("GptOssForCausalLM", "gpt_oss"), {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
+    ],
+)
+def test_a_setting_that_cannot_be_served_is_named(tmp_path, model, config, arguments, message):
+    with pytest.raises(UnsupportedError, match=message):
+        configure(tmp_path, *model, tiny_config(model[1]) | config, **arguments)
+
+
+def test_llama_4s_images_are_refused(tmp_path):
+    config = {"text_config": tiny_config("llama4_text")}
+    with pytest.raises(UnsupportedError, match=r"Llama 4's images\. Pass --language-model-only"):
+        configure(tmp_path, "Llama4ForConditionalGeneration", "llama4", config)
+
+
+@pytest.mark.parametrize(("capability", "is_dropped"), [(90, True), (80, False)])
+def test_the_scan_loses_its_pipelined_wgmma_configs_on_hopper(monkeypatch, capability, is_dropped):
+    """The first assertion fails once vLLM drops them on our platform too."""
+    from vllm.model_executor.layers.mamba.ops.ssd_chunk_scan import _chunk_scan_fwd_kernel as kernel
+
+    def has_racy_configs():
+        return any(
+            each.num_stages > 1 and each.num_warps % 4 == 0 and each.kwargs["BLOCK_SIZE_M"] >= 64
+            for each in kernel.configs
+        )
+
+    assert has_racy_configs()
+    device = SimpleNamespace(is_device_capability=lambda asked: asked == capability)
+    monkeypatch.setattr(state_space, "current_platform", device)
+    monkeypatch.setattr(kernel, "configs", kernel.configs)
+    state_space.drop_racy_scan_configs(type("MambaMixer2", (torch.nn.Module,), {})())
+    assert kernel.configs
+    assert has_racy_configs() != is_dropped
