@@ -80,6 +80,7 @@ class TritonPlatform(Platform):
     @classmethod
     def import_kernels(cls) -> None:
         """vLLM's compiled extensions stay unloaded."""
+        compat_config.hide_optional_extensions()
 
     @classmethod
     def import_ir_kernels(cls) -> None:

@@ -58,12 +58,11 @@ def test_a_reload_gives_the_new_weights_answers(tmp_path, architecture):
         assert_equal_in_fp32(new, call(forked.complete, PROMPTS[2:3]))
 
 
-@pytest.mark.parametrize("ranks", ["-tp", "-pp"])
 @pytest.mark.parametrize("architecture", EACH)
-def test_two_ranks(tmp_path, architecture, ranks):
+def test_two_ranks(tmp_path, architecture):
     model = build(architecture, tmp_path, **MODELS[architecture])
     engine = "--dtype", "float32", "--skip-tokenizer-init", "--max-model-len", 128
-    with serve(model, *engine, "--max-num-seqs", 4, ranks, 2) as server:
+    with serve(model, *engine, "--max-num-seqs", 4, "-tp", 2) as server:
         assert_equal_in_fp32(model, complete(server, PROMPTS[2:], 3))
 
 

@@ -31,6 +31,7 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         (MAMBA2, {}, {"speculative_config": NGRAM}, "speculation with Mamba2"),
         (MAMBA2, {}, {"quantization": "fp8_per_tensor"}, "quantised weights in Mamba2"),
         (MAMBA2, {}, {"data_parallel_size": 2}, "--data-parallel-size with Mamba2"),
+        (KIMI, {}, {"pipeline_parallel_size": 2}, "--pipeline-parallel-size with Kimi"),
         pytest.param(MAMBA2, {}, {"mamba_ssm_cache_dtype": "int8"}, "dtype int8", marks=newest),
         (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
         (KIMI, {"q_lora_rank": 32}, {}, "Kimi Linear with q_lora_rank"),

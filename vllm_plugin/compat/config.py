@@ -18,6 +18,12 @@ def ask_for_breakable_graphs() -> None:
     os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
 
+def hide_optional_extensions() -> None:
+    """Fail the import of sparse MLA's compiled top-k, which vLLM tries for any model with MLA."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("vllm._deepselect_C", None)
+
+
 def graph_defaults(config: "VllmConfig") -> Any:
     """Return the largest graph sizes, in the form that makes vLLM ask the platform for the rest.
 

@@ -106,6 +106,8 @@ def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
         config.sliding_window_size = config.sliding_window
     if model.architecture == "KimiLinearForCausalLM":
         _spell_out_kimi_linear(config)
+        # vLLM would pad each rank's share of an expert for its own kernels.
+        config.min_moe_intermediate_per_partition = 0
     if config.model_type == "llama4_text":
         # vLLM replaces the config's value with this one, or else decides by --max-model-len.
         tuning = {"attn_temperature_tuning": config.attn_temperature_tuning}

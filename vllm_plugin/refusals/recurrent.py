@@ -7,7 +7,6 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_plugin.compat.releases import is_older_than
-from vllm_plugin.refusals.flags import DROP
 
 MAMBA2_MODELS = (
     "FalconH1ForCausalLM",
@@ -72,5 +71,10 @@ def unsupported_with_mamba2_or_kimi(config: VllmConfig) -> Iterator[tuple[str, s
         yield f"quantised weights in {name}", "Serve an unquantised checkpoint"
     if config.speculative_config:
         yield f"speculation with {name}", "Drop --speculative-config"
-    if config.parallel_config.data_parallel_size > 1:
-        yield f"--data-parallel-size with {name}", DROP
+    parallel = config.parallel_config
+    for flag, size in (
+        ("--data-parallel-size", parallel.data_parallel_size),
+        ("--pipeline-parallel-size", parallel.pipeline_parallel_size),
+    ):
+        if size > 1:
+            yield f"{flag} with {name}", "Pass --tensor-parallel-size instead"
