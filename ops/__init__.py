@@ -5,6 +5,9 @@ from vllm_plugin.ops.activation.kernels import gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention.cache import write_kv_cache
 from vllm_plugin.ops.attention.paged import paged_attention
 from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
+from vllm_plugin.ops.linear_attention.delta_net import gated_delta_net
+from vllm_plugin.ops.linear_attention.layer import DeltaNetShape, DeltaNetWeights
+from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan, DeltaNetWorkspace, plan_delta_net
 from vllm_plugin.ops.matmul.linear import linear, quantised_linear
 from vllm_plugin.ops.moe.fused import fused_experts
 from vllm_plugin.ops.moe.quantised import quantised_experts
@@ -20,8 +23,13 @@ __all__ = [
     "AttentionPlan",
     "AttentionShape",
     "AttentionWorkspace",
+    "DeltaNetPlan",
+    "DeltaNetShape",
+    "DeltaNetWeights",
+    "DeltaNetWorkspace",
     "add_rms_norm",
     "fused_experts",
+    "gated_delta_net",
     "gelu",
     "gelu_and_mul",
     "layer_norm",
@@ -30,6 +38,7 @@ __all__ = [
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",
+    "plan_delta_net",
     "quantised_experts",
     "quantised_linear",
     "rms_norm",

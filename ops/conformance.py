@@ -9,6 +9,7 @@ import torch
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch, share_blocks
+from vllm_plugin.ops.linear_attention.samples import check_step
 from vllm_plugin.ops.matmul import samples as quantised
 from vllm_plugin.ops.samples import (
     assert_experts_close,
@@ -150,6 +151,11 @@ class Checks:
         expected = reference.paged_attention(q, cache, latents, *lengths, scale=0.05)
         assert_attention_close(out, expected)
 
+    def gated_delta_net(self) -> None:
+        requests = [(1, 17), (1, 49), (2, 30), (150, 150), (40, 130), (0, 0)]
+        for shape in ops.DeltaNetShape(1, 2, 128, 128, 4), ops.DeltaNetShape(2, 2, 32, 24, 4, True):
+            check_step(shape, requests, self.dtype, self.device)
+
     def route_experts(self) -> None:
         logits = self.randn(9, 96)
         biased = {
@@ -227,6 +233,7 @@ class Checks:
             "fused_experts": self.fused_experts,
             "quantised_linear": partial(quantised.check_linear, self.device, self.dtype),
             "quantised_experts": partial(quantised.check_experts, self.device, self.dtype),
+            "gated_delta_net": self.gated_delta_net,
             "sample": self.sample,
             "log_probabilities": self.log_probabilities,
             "paged_attention, heads of 128": partial(attention, heads=8, head_size=128),

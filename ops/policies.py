@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
 from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape
 from vllm_plugin.ops.tiles import (
     AnyQuantisedTile,
     AttentionTile,
+    DeltaNetTile,
     ExpertTile,
     MergeTile,
     PersistentTile,
@@ -47,6 +49,11 @@ class WrappedTiles(TilePolicy):
 
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         return self.base.merge(shape, tile, limits)
+
+    def delta_net(
+        self, shape: DeltaNetShape, dtype: torch.dtype, limits: DeviceLimits
+    ) -> DeltaNetTile:
+        return self.base.delta_net(shape, dtype, limits)
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
         return self.base.product(shape, rows, limits)

@@ -2,6 +2,7 @@
 
 from vllm_plugin.ops.activation.reference import gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention.reference import paged_attention
+from vllm_plugin.ops.linear_attention.reference import gated_delta_net
 from vllm_plugin.ops.matmul.reference import linear
 from vllm_plugin.ops.moe.reference import fused_experts, route_experts
 from vllm_plugin.ops.norm.reference import layer_norm, rms_norm
@@ -11,6 +12,7 @@ from vllm_plugin.ops.sampling.reference import filtered_probabilities, gumbel_no
 __all__ = [
     "filtered_probabilities",
     "fused_experts",
+    "gated_delta_net",
     "gelu",
     "gelu_and_mul",
     "gumbel_noise",

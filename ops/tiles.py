@@ -19,6 +19,8 @@ from vllm_plugin.ops.attention.tiles import (
     prefill_tile,
 )
 from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
+from vllm_plugin.ops.linear_attention.tiles import DeltaNetTile, delta_net_tile
 from vllm_plugin.ops.matmul.hopper import tiles as hopper_tiles
 from vllm_plugin.ops.matmul.hopper.tiles import PersistentTile, SmallMTile
 from vllm_plugin.ops.matmul.quantised import tiles as quantised_tiles
@@ -34,6 +36,7 @@ from vllm_plugin.ops.shapes import AttentionShape, ExpertsShape, ProductShape, n
 __all__ = [
     "AnyQuantisedTile",
     "AttentionTile",
+    "DeltaNetTile",
     "ExpertTile",
     "InterpreterTiles",
     "MergeTile",
@@ -84,6 +87,12 @@ class TilePolicy:
     def merge(self, shape: AttentionShape, tile: AttentionTile, limits: DeviceLimits) -> MergeTile:
         """Choose the tile that merges `tile`'s KV splits: few rows of many partials for decode."""
         return merge_tile(shape, tile)
+
+    def delta_net(
+        self, shape: DeltaNetShape, dtype: torch.dtype, limits: DeviceLimits
+    ) -> DeltaNetTile:
+        """Choose the gated delta net's chunk and launch options."""
+        return delta_net_tile(shape, dtype, limits)
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
         """Choose the matmul tile for an M of up to `rows`, or None for torch's matmul.

@@ -115,6 +115,24 @@ def launch_experts(tokens, dtype=torch.bfloat16):
     ops.fused_experts(x, w13, w2, *topk, expert_map=meta(64), add_to=x)
 
 
+def launch_delta_net(requests, tokens, dtype=torch.bfloat16, drafts=0):
+    """Qwen3.5's heads."""
+    shape = ops.DeltaNetShape(16, 2, 128, 128, 4)
+    sizes = {"max_tokens": 8192, "max_requests": 64, "drafts": drafts}
+    workspace = ops.DeltaNetWorkspace(shape, dtype, "meta", **sizes)
+    drafting = {"accepted": meta(requests), "has_drafts": meta(requests, dtype=torch.bool)}
+    plan = ops.plan_delta_net(
+        meta(requests + 1), meta(requests), meta(requests, 3 * requests), workspace,
+        max_query_len=tokens - requests + 1, block_size=528, **(drafting if drafts else {}),
+    )  # fmt: skip
+    conv, per_head, norm = (meta(*size, dtype=dtype) for size in ([8192, 4], [32], [128]))
+    ops.gated_delta_net(
+        meta(tokens, 12_288, dtype=dtype), meta(tokens, 64, dtype=dtype),
+        ops.DeltaNetWeights(conv, per_head.float(), per_head, norm),
+        meta(9, 3 + drafts, 8192, dtype=dtype), meta(9, 32, 128, 128, dtype=torch.float32), plan,
+    )  # fmt: skip
+
+
 def launch_quantised(rows):
     """offline_quantised.py has the other formats and tiles."""
     fp8, _ = make_weight("FP8 by channel", (4096, 4096), torch.bfloat16, "meta")
@@ -219,6 +237,8 @@ def launch_variants():
     launch_attention(QWEN3, 5, 300, 200, **features)
     launch_latent_attention(128, torch.bfloat16, max_query_len=1)
     launch_layer_ops(300, torch.float32)
+    launch_delta_net(5, 300, torch.float32)
+    launch_delta_net(5, 300, torch.float16, drafts=3)
     if runtime.runtime_for("x", per_head).limits.fp8:
         launch_quantising_kernels()
     for tokens, rows in (256, 12), (512, 20):
@@ -237,6 +257,7 @@ def report(chip, with_variants):
         launch_latent_attention(16, torch.bfloat16)
         launch_layer_ops(300, torch.bfloat16)
         launch_step_ops(300)
+        launch_delta_net(5, 300)
         launch_quantised(40)
         for tokens, rows in (1, 1), (64, 5), (8192, 64):
             launch_experts(tokens)
@@ -251,6 +272,7 @@ def report(chip, with_variants):
             launch_shared_prefixes(QWEN3, size + 1)
             launch_layer_ops(size, torch.bfloat16)
             launch_step_ops(size)
+            launch_delta_net(size, size * size)
             launch_quantised(32 + size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
             if with_variants or size <= 8:

@@ -1,0 +1,233 @@
+"""The layer for prompts, a chunk of tokens at a time, on tensor cores.
+
+Let S be the state before a chunk, d[t] its decay up to token t, and D[t, s] = d[t] / d[s]. The
+values that the chunk writes to the state are u = M (v - d k S^T), with the triangular
+M = (I + beta tril(D k k^T, -1))^-1 beta, and its output is d q S^T + tril(D q k^T) u.
+
+Two kernels compute, for all chunks at once, whatever does not depend on S. The third goes through
+each prompt's chunks in turn, with S in registers.
+"""
+
+import triton
+import triton.language as tl
+
+from vllm_plugin.ops.linear_attention.plan import (
+    CHUNKS,
+    PROMPTS,
+    TARGETS,
+    read_record,
+    read_sources,
+)
+from vllm_plugin.ops.linear_attention.steps import (
+    convolve,
+    gated_norm,
+    head_columns,
+    history_tokens,
+    l2_normalise,
+    load_gates,
+    load_inputs,
+    locate_inputs,
+    state_offsets,
+    store_history,
+)
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger
+
+
+@triton.jit
+def _read_chunk(chunk_ptr, records_ptr, RECORD: tl.constexpr, CHUNK: tl.constexpr):
+    """Return a chunk's prompt, its tokens there, their rows in the batch, and which exist."""
+    record_ptr = records_ptr + tl.load(chunk_ptr) * RECORD
+    start, count, _ = read_record(record_ptr)
+    token = tl.load(chunk_ptr + 1) + tl.arange(0, CHUNK)
+    return record_ptr, token, start + token, token < count
+
+
+@triton.jit
+def _load_head(rows_ptr, column, mask, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    dim = tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows_ptr[:, None] + column + dim, mask[:, None] & (dim < SIZE), other=0.0)
+
+
+@triton.jit
+def convolve_chunks_kernel(
+    qkvz_ptr, conv_ptr, history_ptr, qkv_ptr, counts_ptr, records_ptr, chunks_ptr,
+    qkvz_stride, history_strides,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Write the convolved q, k and v, with q and k normalised, one head of a chunk at a time."""
+    PARTS: tl.constexpr = KEY_HEADS * (2 + GROUP)
+    CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
+    pdl_wait_and_trigger(USE_PDL)
+
+    for item in range(tl.program_id(0), tl.load(counts_ptr + CHUNKS) * PARTS, tl.num_programs(0)):
+        chunk_ptr, part = chunks_ptr + item // PARTS * 2, item % PARTS
+        record_ptr, token, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
+        inputs = locate_inputs(record_ptr, qkvz_ptr, qkvz_stride, history_ptr, history_strides)
+        token, mask, rows_ptr = token[:, None], is_real[:, None], qkv_ptr + row[:, None] * CHANNELS
+        if part < 2 * KEY_HEADS:
+            head, is_query = part % KEY_HEADS * GROUP, part < KEY_HEADS
+            q_at, k_at, _, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+            keys = convolve(
+                inputs, qkvz_stride, history_strides, conv_ptr, tl.where(is_query, q_at, k_at),
+                part * K, token, mask, K, BLOCK_K, WIDTH,
+            )  # fmt: skip
+            keys = l2_normalise(keys) * tl.where(is_query, K**-0.5, 1.0)
+            key = tl.arange(0, BLOCK_K)[None, :]
+            tl.store(rows_ptr + part * K + key, keys, mask & (key < K))
+        else:
+            head = part - 2 * KEY_HEADS
+            _, _, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+            channel, value = 2 * KEY_HEADS * K + head * V, tl.arange(0, BLOCK_V)[None, :]
+            values = convolve(
+                inputs, qkvz_stride, history_strides, conv_ptr, v_at, channel, token, mask,
+                V, BLOCK_V, WIDTH,
+            )  # fmt: skip
+            tl.store(rows_ptr + channel + value, values, mask & (value < V))
+
+
+@triton.jit
+def _invert_unit_lower(lower, dtype: tl.constexpr):
+    """Invert I + `lower`, doubling the diagonal blocks whose inverse is known.
+
+    No element of the inverse is above 2, so fp16 serves, which has three more bits than bf16.
+    """
+    CHUNK: tl.constexpr = lower.shape[0]
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    apart = row ^ column  # below 2 ** n within a block of that size
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(dtype)
+    for level in tl.static_range(1, 8):
+        if (1 << level) < CHUNK:
+            corners = tl.where(apart >> level == 1, -lower, 0.0).to(dtype)
+            corners = tl.dot(corners, inverse, input_precision="ieee").to(dtype)
+            inverse += tl.dot(inverse, corners, input_precision="ieee").to(dtype)
+    return inverse
+
+
+@triton.jit
+def solve_chunks_kernel(
+    qkv_ptr, ba_ptr, a_log_ptr, dt_bias_ptr, matrices_ptr, decays_ptr,
+    counts_ptr, records_ptr, chunks_ptr, beta_scale, ba_stride,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr, BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Write each token's row of M and of tril(D q k^T), and its decays from and to the state."""
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
+    index = tl.arange(0, CHUNK)
+    pdl_wait_and_trigger(USE_PDL)
+
+    for item in range(tl.program_id(0), tl.load(counts_ptr + CHUNKS) * HEADS, tl.num_programs(0)):
+        chunk_ptr, head = chunks_ptr + item // HEADS * 2, item % HEADS
+        _, _, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
+        rows_ptr = qkv_ptr + row * CHANNELS
+        q = _load_head(rows_ptr, head // GROUP * K, is_real, K, BLOCK_K)
+        k = _load_head(rows_ptr, (KEY_HEADS + head // GROUP) * K, is_real, K, BLOCK_K)
+        _, _, _, _, b_at, a_at = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        gates_ptr = ba_ptr + row * ba_stride
+        beta, log_decay = load_gates(
+            gates_ptr + b_at, gates_ptr + a_at, is_real, a_log_ptr + head, dt_bias_ptr + head,
+            beta_scale,
+        )  # fmt: skip
+        log_decay = tl.cumsum(log_decay, 0)
+        at = (row * HEADS + head) * 2
+        tl.store(decays_ptr + at, tl.exp(log_decay), is_real)
+        tl.store(decays_ptr + at + 1, tl.exp(tl.min(log_decay) - log_decay), is_real)
+
+        is_causal = index[:, None] >= index[None, :]
+        between = tl.exp(tl.where(is_causal, log_decay[:, None] - log_decay[None, :], -1e4))
+        matrix_ptrs, mask = matrices_ptr + at[:, None] * CHUNK + index[None, :], is_real[:, None]
+        tl.store(matrix_ptrs + CHUNK, tl.dot(q, k.T, input_precision="ieee") * between, mask)
+        lower = tl.dot(k, k.T, input_precision="ieee") * between * beta[:, None]
+        inverse = _invert_unit_lower(lower, tl.float32 if k.dtype == tl.float32 else tl.float16)
+        tl.store(matrix_ptrs, inverse.to(tl.float32) * beta[None, :], mask)
+
+
+@triton.jit
+def _keep_history(
+    record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, column, channel,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Replace one head of a prompt's history, which no other program reads by now."""
+    _, count, has_drafts = read_record(record_ptr)
+    inputs = locate_inputs(record_ptr, qkvz_ptr, qkvz_stride, history_ptr, history_strides)
+    kept = history_tokens(count, has_drafts, WIDTH, BLOCK_ROWS)
+    values = load_inputs(
+        inputs, qkvz_stride, history_strides, column, channel, kept, kept < count,
+        SIZE, BLOCK, WIDTH,
+    )  # fmt: skip
+    tl.debug_barrier()
+    store_history(record_ptr, history_ptr, history_strides, channel, values, kept < count, SIZE)
+
+
+@triton.jit
+def scan_chunks_kernel(
+    qkvz_ptr, qkv_ptr, matrices_ptr, decays_ptr, norm_ptr, history_ptr, states_ptr, out_ptr,
+    counts_ptr, records_ptr, eps, qkvz_stride, history_strides, states_stride,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, GATE: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    STAGES: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Carry one value head's state through a prompt, and write its gated output.
+
+    Every matmul is transposed, so that what depends on the state is its left operand, which tensor
+    cores take from registers.
+    """
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
+    dtype: tl.constexpr = qkv_ptr.dtype.element_ty
+    index, dim = tl.arange(0, CHUNK), tl.arange(0, BLOCK_V)[None, :]
+    pdl_wait_and_trigger(USE_PDL)
+
+    for item in range(tl.program_id(0), tl.load(counts_ptr + PROMPTS) * HEADS, tl.num_programs(0)):
+        record_ptr, head = records_ptr + item // HEADS * RECORD, item % HEADS
+        start, count, _ = read_record(record_ptr)
+        source, _, _ = read_sources(record_ptr)
+        offsets, in_state = state_offsets(head, K, V, BLOCK_K, BLOCK_V)
+        state = tl.load(states_ptr + source * states_stride + offsets, in_state & (source > 0), 0.0)
+        state = state.to(tl.float32)  # [BLOCK_V, BLOCK_K]
+        q_at, k_at, v_at, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        q_channel, k_channel, v_channel, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
+
+        for first in tl.range(0, count, CHUNK, num_stages=STAGES):
+            row, is_real = start + first + index, first + index < count
+            rows_ptr, at = qkv_ptr + row * CHANNELS, (row * HEADS + head) * 2
+            q = _load_head(rows_ptr, q_channel, is_real, K, BLOCK_K)
+            k = _load_head(rows_ptr, k_channel, is_real, K, BLOCK_K)
+            v = _load_head(rows_ptr, v_channel, is_real, V, BLOCK_V)
+            z = _load_head(qkvz_ptr + row * qkvz_stride, z_at, is_real, V, BLOCK_V)
+            inverse = _load_head(matrices_ptr + at * CHUNK, 0, is_real, CHUNK, CHUNK)
+            scores = _load_head(matrices_ptr + at * CHUNK, CHUNK, is_real, CHUNK, CHUNK)
+            from_state = tl.load(decays_ptr + at, is_real, other=0.0)[None, :]
+            to_state = tl.load(decays_ptr + at + 1, is_real, other=0.0)[None, :]
+            last = start + tl.minimum(first + CHUNK, count) - 1
+            decay = tl.load(decays_ptr + (last * HEADS + head) * 2)
+
+            rounded = state.to(dtype)
+            errors = v.T - tl.dot(rounded, k.T, input_precision="ieee") * from_state
+            out = tl.dot(rounded, q.T, input_precision="ieee") * from_state  # [BLOCK_V, CHUNK]
+            written = tl.dot(errors.to(dtype), inverse.T, input_precision="ieee")
+            out = tl.dot(written.to(dtype), scores.T, out, input_precision="ieee")
+            state = tl.dot((written * to_state).to(dtype), k, state * decay, input_precision="ieee")
+            out = gated_norm(out.to(dtype).T, z, norm_ptr, eps, GATE, V)
+            out_ptrs = out_ptr + (row[:, None] * HEADS + head) * V + dim
+            tl.store(out_ptrs, out, is_real[:, None] & (dim < V))
+
+        target = tl.load(record_ptr + TARGETS).to(tl.int64)
+        tl.store(states_ptr + target * states_stride + offsets, state, in_state & (target > 0))
+        _keep_history(
+            record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, v_at, v_channel,
+            V, BLOCK_V, WIDTH, BLOCK_ROWS,
+        )  # fmt: skip
+        if head % GROUP == 0:
+            _keep_history(
+                record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, q_at, q_channel,
+                K, BLOCK_K, WIDTH, BLOCK_ROWS,
+            )  # fmt: skip
+            _keep_history(
+                record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, k_at, k_channel,
+                K, BLOCK_K, WIDTH, BLOCK_ROWS,
+            )  # fmt: skip
