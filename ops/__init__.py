@@ -1,7 +1,7 @@
 """The kernels. They need torch and Triton, and never import vLLM; see docs/kernels.md."""
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.activation.kernels import gelu, gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.activation.kernels import gate_and_mul, gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention.cache import write_kv_cache
 from vllm_plugin.ops.attention.paged import paged_attention
 from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
@@ -29,6 +29,7 @@ __all__ = [
     "DeltaNetWorkspace",
     "add_rms_norm",
     "fused_experts",
+    "gate_and_mul",
     "gated_delta_net",
     "gelu",
     "gelu_and_mul",

@@ -50,6 +50,9 @@ class Checks:
         expected = residual + reference.rms_norm(x, weight, 1e-6, weight_offset=1.0)
         ops.rms_norm_into(residual, x, weight, 1e-6, weight_offset=1.0)
         assert_rounded(residual, expected)
+        expected = (residual + reference.rms_norm(x, weight, 1e-6)) * weight[0]
+        ops.rms_norm_into(residual, x, weight, 1e-6, scale=weight[:1])
+        assert_rounded(residual, expected)
 
     def layer_norm(self) -> None:
         arguments = self.randn(7, 576) + 2, self.randn(576), self.randn(576), 1e-2
@@ -59,6 +62,15 @@ class Checks:
         for x in 2 * self.randn(7, 3000), self.randn(2, 3, 300)[..., 20:148]:
             expected = getattr(reference, name)(x, **options)
             assert_rounded(getattr(ops, name)(x, **options), expected)
+
+    def gate_and_mul(self) -> None:
+        heads, rows = 3 * self.randn(5, 6, 80), 3 * self.randn(7, 4000)
+        for gate, x, activation in (
+            (heads[:, 1::2], self.randn(5, 3, 80), "sigmoid"),
+            (self.randn(7, 1100), rows[:, 16:1116], "gelu_tanh"),
+        ):
+            expected = reference.gate_and_mul(gate, x, activation)
+            assert_rounded(ops.gate_and_mul(gate, x, activation), expected)
 
     def rotary_embedding(self) -> None:
         positions = torch.randint(100, (19,), device=self.device)
@@ -87,6 +99,29 @@ class Checks:
             ops.write_kv_cache(k, v, *caches, slots)
         expected_cache.flatten(0, 1)[slots[slots >= 0]] = torch.cat([k, v], 2)[slots >= 0]
         torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0)
+
+    def cache_write_with_options(self) -> None:
+        """Check M-RoPE and normalised values, and then a layer without keys of its own."""
+        positions, axes = (
+            torch.randint(*n, device=self.device) for n in ((48, (3, 4)), (3, (12,)))
+        )
+        table, weight = make_cos_sin_cache(48, 24, self.device), self.randn(80)
+        own_rows = table[positions[axes.repeat(2)].T, torch.arange(24, device=self.device)]
+        slots, norms = torch.arange(4, device=self.device), {"q_weight": weight, "k_weight": weight}
+        options: dict[str, Any] = norms | {"axes": axes, "norm_values": True}
+        for kv_heads in 2, 0:
+            qkv, cache = self.randn(4, 5 + 2 * kv_heads, 80), self.randn(1, 16, kv_heads, 160)
+            q, k, v = qkv.split_with_sizes([5, kv_heads, kv_heads], 1)
+            qk = reference.rotate(
+                slots, reference.rms_norm(torch.cat([q, k], 1), weight, 1e-6), own_rows
+            )
+            ops.norm_rotate_and_cache(
+                positions, q, k, v, table, *cache.chunk(2, 3), slots, **options
+            )
+            assert_rounded(q, qk[:, :5])
+            if kv_heads:
+                expected = torch.cat([qk[:, 5:], reference.rms_norm(v, None, 1e-6)], 2)
+                assert_rounded(cache[0, :4], expected)
 
     def attention(self, features: bool = False, **layer: Any) -> None:
         batch = make_paged_batch(
@@ -170,6 +205,13 @@ class Checks:
             expected_weights, expected_ids = reference.route_experts(logits, 6, **options)
             torch.testing.assert_close(ids.long(), expected_ids)
             assert_rounded(weights, expected_weights)
+        scales = self.randn(96)
+        weights, ids = ops.route_experts(
+            logits, 6, renormalize=True, logit_scale=0.25, expert_scales=scales
+        )
+        expected_weights, expected_ids = reference.route_experts(logits / 4, 6, renormalize=True)
+        torch.testing.assert_close(ids.long(), expected_ids)
+        assert_rounded(weights, expected_weights * scales[expected_ids])
 
     def fused_experts(self) -> None:
         for tokens in 1, 9, 40, 100, 400:  # one for each tile
@@ -224,9 +266,11 @@ class Checks:
             "silu_and_mul": partial(self.gated, "silu_and_mul"),
             "gelu_and_mul": partial(self.gated, "gelu_and_mul"),
             "gelu_and_mul, tanh": partial(self.gated, "gelu_and_mul", approximate="tanh"),
+            "gate_and_mul": self.gate_and_mul,
             "rotary_embedding": self.rotary_embedding,
             "write_kv_cache": partial(self.cache_write, fused=False),
             "norm_rotate_and_cache": partial(self.cache_write, fused=True),
+            "norm_rotate_and_cache, M-RoPE, normalised values": self.cache_write_with_options,
             "write_latent_cache": self.write_latent_cache,
             "linear": self.linear,
             "route_experts": self.route_experts,

@@ -1,6 +1,6 @@
 """Every op's float64 reference, from its folder. They check the kernels, and serve nothing."""
 
-from vllm_plugin.ops.activation.reference import gelu, gelu_and_mul, silu_and_mul
+from vllm_plugin.ops.activation.reference import gate_and_mul, gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention.reference import paged_attention
 from vllm_plugin.ops.linear_attention.reference import gated_delta_net
 from vllm_plugin.ops.matmul.reference import linear
@@ -12,6 +12,7 @@ from vllm_plugin.ops.sampling.reference import filtered_probabilities, gumbel_no
 __all__ = [
     "filtered_probabilities",
     "fused_experts",
+    "gate_and_mul",
     "gated_delta_net",
     "gelu",
     "gelu_and_mul",

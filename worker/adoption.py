@@ -1,14 +1,20 @@
-"""What vLLM's layer hooks cannot do, done to a model once it is loaded."""
+"""What the layer hooks that are registered with the platform leave to be done for a model."""
 
 from torch import nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import MLAAttention
 
-from vllm_plugin.compat.delta_rule import choose_triton_kernels
 from vllm_plugin.compat.reloads import reload_by_layer
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
 from vllm_plugin.layers.linear import replace_linear_methods
+
+
+def register_recurrent_layers(model: ModelConfig) -> None:
+    """Register the gated delta net before a model that may have it is built."""
+    if model.is_hybrid:
+        import vllm_plugin.attention.recurrent.layer  # noqa: F401
 
 
 def adopt(model: nn.Module) -> None:
@@ -18,7 +24,6 @@ def adopt(model: nn.Module) -> None:
     if any("quantised" in vars(layer) for layer in model.modules()):
         reload_by_layer(model)
     for parent in model.modules():
-        choose_triton_kernels(parent)
         has_latents = any(isinstance(child, MLAAttention) for child in parent.children())
         if has_latents and not isinstance(parent, TritonLatentAttention):
             raise UnsupportedError(

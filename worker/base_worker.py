@@ -15,7 +15,7 @@ from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.targets.folders import write_problem
-from vllm_plugin.worker.adoption import adopt
+from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
 from vllm_plugin.worker.fusing import Fusion, outside_a_step, step_down
@@ -43,6 +43,7 @@ class TritonWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         apply_patches(WORKER_PATCHES)
+        register_recurrent_layers(self.model_config)
         with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]

@@ -20,7 +20,9 @@ from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.mla.layer import MLAImpl
 from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadata
 from vllm_plugin.compat.batch import Batch
-from vllm_plugin.fusions.layer import FusedLayer
+from vllm_plugin.compat.delta_rule import is_delta_net
+from vllm_plugin.compat.multimodal import position_axes
+from vllm_plugin.fusions.layer import FusedLayer, LayerInputs
 from vllm_plugin.layers.linear import TritonHeadMethod, TritonLinearMethod
 from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
 from vllm_plugin.ops.shapes import M_BUCKETS, powers_of_2
@@ -90,18 +92,35 @@ def exercise_attention(model: nn.Module, config: VllmConfig, device: torch.devic
 
 def exercise_layers(layers: Sequence[FusedLayer], config: VllmConfig, device: torch.device) -> None:
     """Run each kind of fused layer at each batch size."""
-    hidden_size = config.model_config.get_hidden_size()
+    model, axes = config.model_config, position_axes(config.model_config)
+    embedding_size = vars(model.hf_text_config).get("hidden_size_per_layer_input") or 0
     for layer in one_of_each_kind(layers):
-        (attention,) = attention_layers(layer.module)
+        attention = attention_layers(layer.module)  # A delta net's layer has none.
+        with_attention = (step for each in attention for step in _steps(each, config, device))
         without_attention = ((tokens, None) for tokens in token_counts(config))
-        for tokens, metadata in itertools.chain(
-            _steps(attention, config, device), without_attention
-        ):
+        for tokens, metadata in itertools.chain(with_attention, without_attention):
             index = torch.zeros(tokens, dtype=torch.int64, device=device)
-            with scratch_step([attention], config, index, metadata):
-                layer(_zeros(config, device, tokens, hidden_size), index)
-        if isinstance(attention.impl, MLAImpl) and config.quant_config is not None:
-            attention.impl.warm_up(attention)
+            positions = index.expand(axes, -1) if axes else index
+            inputs = LayerInputs(positions, _zeros(config, device, tokens, embedding_size))
+            with scratch_step(attention, config, index, metadata):
+                layer(_zeros(config, device, tokens, model.get_hidden_size()), inputs)
+        for each in attention:
+            if isinstance(each.impl, MLAImpl) and config.quant_config is not None:
+                each.impl.warm_up(each)
+
+
+def exercise_delta_nets(model: nn.Module, config: VllmConfig, device: torch.device) -> None:
+    """Run each kind of gated delta net on a prompt. Its kernels need no weights."""
+    tokens = min(_PROMPT, config.scheduler_config.max_num_batched_tokens)
+    nets: Any = {module.shape: module for module in model.modules() if is_delta_net(module)}
+    for shape, layer in nets.items():
+        sizes = {"max_tokens": tokens, "max_requests": 1, "drafts": layer.num_spec}
+        workspace = ops.DeltaNetWorkspace(shape, config.model_config.dtype, device, **sizes)
+        blocks = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+        cache = [torch.zeros(2, *size, dtype=dtype, device=device) for size, dtype in blocks]
+        widths = shape.channels + shape.heads * shape.value_size, 2 * shape.heads
+        projections = (_zeros(config, device, tokens, width) for width in widths)
+        layer.run_plan(*projections, cache, ops.DeltaNetPlan(workspace, 1, tokens), None)
 
 
 def exercise_linears(

@@ -16,14 +16,16 @@ from torch import nn
 from torch.utils import _pytree
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.sequence import IntermediateTensors
 
 from vllm_plugin.attention.layer import PagedAttentionImpl
 from vllm_plugin.attention.mla.layer import MLAImpl
+from vllm_plugin.compat.delta_rule import is_delta_net
+from vllm_plugin.compat.multimodal import position_axes
 from vllm_plugin.fusions.calls import Forward
 from vllm_plugin.fusions.layer import FusedLayer
 from vllm_plugin.fusions.stack import Stack
-from vllm_plugin.layers.experts import TritonRouter
 from vllm_plugin.worker.op_watch import OpWatch
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
@@ -48,29 +50,39 @@ def relative_error(ours: torch.Tensor, vllms: torch.Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _taps(results: _Results, logits: torch.Tensor | None) -> Iterator[None]:
-    """Note the queries and the router's logits, and make what follows them the same both ways.
+def _taps(layer: nn.Module, results: _Results, logits: torch.Tensor | None) -> Iterator[None]:
+    """Note the inputs of attention and of the router, and make what follows the same both ways.
 
     Attention gives arbitrary values, and zeros to half of the tokens, which shows the MLP alone.
     Experts are chosen by `logits` if given, or a rounding error could choose others.
     """
-    route = TritonRouter.route
+    select = BaseRouter.select_experts
 
     def attend(q: torch.Tensor, out: torch.Tensor) -> None:
         results["queries"] = q.clone()
         out.copy_(_arbitrary(out))[: TOKENS // 2] = 0
 
-    def route_alike(router: TritonRouter, given: torch.Tensor) -> Any:
-        results["router logits"] = given.clone()
-        return route(router, given if logits is None else logits)
+    def attend_paged(_: Any, __: Any, q: Any, *args: Any, output: Any = None, **___: Any) -> None:
+        attend(q, args[-1] if output is None else output)
 
-    with (
-        mock.patch.object(
-            PagedAttentionImpl, "forward", lambda _, __, q, *a, output, **k: attend(q, output)
-        ),
-        mock.patch.object(MLAImpl, "attend", lambda _, __, q, out, scales: attend(q, out)),
-        mock.patch.object(TritonRouter, "route", route_alike),
-    ):
+    def mix(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
+        results["gates"] = ba.clone()
+        attend(qkvz, out)
+
+    def select_alike(router: Any, hidden_states: Any, router_logits: Any, *a: Any, **k: Any) -> Any:
+        scale = vars(router).get("logit_scale", 1.0)  # which vLLM applies before its router
+        results["router logits"] = router_logits * scale
+        given = router_logits if logits is None else logits / scale
+        return select(router, hidden_states, given, *a, **k)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, tap in (
+            (PagedAttentionImpl, "forward", attend_paged),
+            (MLAImpl, "attend", lambda _, __, q, out, scales: attend(q, out)),
+            (BaseRouter, "select_experts", select_alike),
+            *((module, "mix_into", mix) for module in layer.modules() if is_delta_net(module)),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, tap))
         yield
 
 
@@ -85,6 +97,8 @@ class FusionCheck:
         """Return the model's results with these forwards, at positions up to the last."""
         config, slots = self._config.model_config, torch.arange(TOKENS, device=self._device)
         positions = (config.max_model_len - 1) * slots**2 // (TOKENS - 1) ** 2
+        if axes := position_axes(config):
+            positions = torch.stack([positions.roll(axis) for axis in range(axes)])
         tokens = config.get_vocab_size() * (slots + 1) // (4 * TOKENS)
         received = None
         if not get_pp_group().is_first_rank:
@@ -110,11 +124,11 @@ class FusionCheck:
     ) -> _Results:
         results: _Results = {}
         args, kwargs = _pytree.tree_map_only(torch.Tensor, torch.clone, given)
-        (attention,) = attention_layers(layer.module)
-        attention.kv_cache.zero_()
-        with _taps(results, logits):
+        caches = [attention.kv_cache.zero_() for attention in attention_layers(layer.module)]
+        with _taps(layer.module, results, logits):
             total = self._stack.calls.total(run(*args, **kwargs))
-        results["cached keys and values"] = attention.kv_cache.clone()
+        if caches:
+            results["cached keys and values"] = torch.stack(caches)
         results["MLP's result"], results["result"] = total.chunk(2, -2)
         return results
 
@@ -143,7 +157,7 @@ class FusionCheck:
         """List how the fused layers differ from these forwards of vLLM's, where they have one."""
         found: list[str] = []
         calls, called = self._stack.calls, set()
-        identity = calls.forward(lambda stream, positions: None, copies_input=True)
+        identity = calls.forward(lambda stream, inputs: None, copies_input=True)
 
         def trial(index: int, layer: FusedLayer, *args: Any, **kwargs: Any) -> Any:
             called.add(layer.module)
@@ -164,7 +178,7 @@ class FusionCheck:
         `compare_layers` must have run.
         """
         bodies: Any = [
-            lambda stream, positions, index=index: stream.add_(self._added(index, stream))
+            lambda stream, inputs, index=index: stream.add_(self._added(index, stream))
             for index in range(len(self._stack.layers))
         ]
         ours = self._run_model(self._stack.forwards(bodies, copies_inputs=copies_inputs))

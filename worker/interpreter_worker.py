@@ -7,11 +7,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_plugin.compat.patches import (
-    INTERPRETED_DELTA_RULE_PATCHES,
-    INTERPRETER_PATCHES,
-    apply_patches,
-)
+from vllm_plugin.compat.patches import INTERPRETER_PATCHES, apply_patches
 from vllm_plugin.worker.base_worker import TritonWorker
 
 # Far more tokens than the interpreter gets through in an hour.
@@ -21,8 +17,6 @@ _USUAL_CACHE_BYTES = 1 << 30
 class InterpreterWorker(TritonWorker):
     def init_device(self) -> None:
         apply_patches(INTERPRETER_PATCHES)
-        if self.model_config.is_hybrid:
-            apply_patches(INTERPRETED_DELTA_RULE_PATCHES)
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config,

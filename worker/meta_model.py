@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_plugin.ops.precompile import record_launches
 from vllm_plugin.ops.runtime import Runtime
-from vllm_plugin.worker.adoption import adopt
+from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.scratch import attention_layers
 
 META = torch.device("meta")
@@ -34,6 +34,7 @@ def build_on_meta(config: VllmConfig, runtime: Runtime) -> Any:
     _pose_as_first_of(parallel.tensor_parallel_size)
     parallel.data_parallel_size, parallel.enable_expert_parallel = 1, False
     config.device_config.device = META
+    register_recurrent_layers(config.model_config)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with META:
             model = initialize_model(config)

@@ -2,7 +2,8 @@
 
 vLLM's piecewise graphs leave each attention layer to Python: for a short prompt, that takes longer
 than the step's kernels. Our attention reads only a plan, so a plan that is made inside the graph,
-to bounds that hold for every batch of its size, lets the graph be whole.
+to bounds that hold for every batch of its size, lets the graph be whole. A delta net's plan needs
+no bounds, so the graph reads the one that the runner has made.
 """
 
 from dataclasses import replace
@@ -15,12 +16,20 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder
+from vllm_plugin import ops
+from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
+from vllm_plugin.compat.runner import metadata_builders
 
 
 class MixedGraphs:
     """Stands in for the model where vLLM would run a piecewise graph, in capture and in steps."""
+
+    @staticmethod
+    def can_hold(runner: GPUModelRunner) -> bool:
+        kinds = {type(builder) for builder in metadata_builders(runner)}
+        return kinds - {RecurrentMetadataBuilder} == {PagedMetadataBuilder}
 
     def __init__(self, runner: GPUModelRunner) -> None:
         config, device, requests = runner.vllm_config, runner.device, runner.max_num_reqs
@@ -29,13 +38,17 @@ class MixedGraphs:
         self._seq_lens = torch.zeros(requests, dtype=torch.int32, device=device)
         # Builders of its own, since a drafter goes on to use the plans of the runner's.
         self._groups: list[tuple[list[str], PagedMetadataBuilder, torch.Tensor]] = []
+        self._recurrent: dict[str, ops.DeltaNetWorkspace] = {}
         for groups, table in zip(
             runner.attn_groups, runner.block_tables.input_block_tables, strict=True
         ):
             for group in groups:
-                names, spec = group.layer_names, group.metadata_builders[0].kv_cache_spec
-                builder = PagedMetadataBuilder(spec, names, config, device)
-                self._groups.append((names, builder, table))
+                names, runners = group.layer_names, group.metadata_builders[0]
+                if type(runners) is RecurrentMetadataBuilder:
+                    self._recurrent |= dict.fromkeys(names, runners.workspace)
+                else:
+                    builder = PagedMetadataBuilder(runners.kv_cache_spec, names, config, device)
+                    self._groups.append((names, builder, table))
         self._graphs = {
             cascade: BreakableCUDAGraphWrapper(partial(self._forward, cascade), config)
             for cascade in sorted({False, runner.cascade.is_possible})
@@ -46,6 +59,8 @@ class MixedGraphs:
         metadata: Any = context.attn_metadata
         batch = metadata[self._groups[0][0][0]].batch if metadata else None
         self._take_lengths(batch)
+        for workspace in {w for name, w in self._recurrent.items() if name not in (metadata or ())}:
+            workspace.clear()
         if context.batch_descriptor not in self._graphs[False].entries:
             for cascade, graphs in self._graphs.items():
                 if not graphs.entries:  # Kernels compile outside a capture.
@@ -64,11 +79,14 @@ class MixedGraphs:
         self._starts[:requests] = batch.query_start_loc[:requests]
         self._starts[requests:] = batch.query_start_loc[requests:]
 
-    def _plan(self, tokens: int, cascade: bool) -> dict[str, PagedMetadata]:
+    def _plan(self, tokens: int, cascade: bool) -> dict[str, Any]:
         requests = min(tokens, len(self._seq_lens))
         lengths = self._starts[: requests + 1], self._seq_lens[:requests]
         bounds = tokens, tokens, self._max_seq_len
-        metadata: dict[str, PagedMetadata] = {}
+        metadata: dict[str, Any] = {
+            name: ops.DeltaNetPlan(workspace, requests, max_query_len=tokens)
+            for name, workspace in self._recurrent.items()
+        }
         for names, builder, table in self._groups:
             batch = Batch(*lengths, table[:requests], *bounds, cascade=cascade)
             metadata |= dict.fromkeys(names, builder.plan(batch))

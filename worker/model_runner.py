@@ -6,11 +6,14 @@ import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.layer import MLAImpl
+from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat import optimisations
 from vllm_plugin.compat.runner import (
+    copies_states_in_vain,
     forget_image_features,
     full_graph_sizes,
     has_graphs_of_both_kinds,
@@ -50,6 +53,9 @@ class TritonModelRunner(GPUModelRunner):
                 adopt(model)
         if FixedTokenTypes.can_replace(self.model_state):
             self.model_state = FixedTokenTypes(self.model_state)
+        if optimisations.UNCOPIED_STATES not in turned_off() and copies_states_in_vain(self):
+            arguments = self.vllm_config, self.model, self.encoder_cache, self.device
+            self.model_state = DefaultModelState(*arguments)
         shared = self.rejection_sampler is not None or self.batch_sharder is not None
         is_on = optimisations.SAMPLER not in turned_off()
         if is_on and not shared and TritonSampler.can_replace(self.sampler):
@@ -59,12 +65,12 @@ class TritonModelRunner(GPUModelRunner):
         super().initialize_kv_cache(*args, **kwargs)
         tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
         is_on = optimisations.PINNED_BLOCK_TABLES not in turned_off()
-        if is_on and plain and TritonBlockTables.can_replace(tables, self.kernel_block_sizes):
+        groups = self.kernel_block_sizes, self.kv_cache_config.kv_cache_groups
+        if is_on and plain and TritonBlockTables.can_replace(tables, *groups):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
         self.cascade = CascadePolicy(self)
-        kinds = {type(builder) for builder in metadata_builders(self)}
         is_on = optimisations.PROMPT_GRAPHS not in turned_off()
-        if is_on and kinds == {PagedMetadataBuilder} and has_graphs_of_both_kinds(self):
+        if is_on and MixedGraphs.can_hold(self) and has_graphs_of_both_kinds(self):
             self.cudagraph_manager.breakable_cg_runner = MixedGraphs(self)
         self.fast_step = None
         if self.is_pooling_model:
@@ -113,9 +119,8 @@ class TritonModelRunner(GPUModelRunner):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run the kernels that vLLM's dummy steps miss: long prompts, split keys, the fast step."""
-        builders = [
-            each for each in metadata_builders(self) if isinstance(each, PagedMetadataBuilder)
-        ]
+        ours = PagedMetadataBuilder, RecurrentMetadataBuilder
+        builders = [each for each in metadata_builders(self) if isinstance(each, ours)]
         for builder in builders:
             builder.warming_up = True
         try:

@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _SMOOTH = """
-    add add_ mul mul_ neg sub sigmoid cat stack repeat_interleave clone copy_ _to_copy _unsafe_view
+    add add_ mul mul_ neg sub sigmoid gelu cat stack repeat_interleave clone copy_ _to_copy
+    _unsafe_view
 """
 
 

@@ -46,6 +46,9 @@ class Precompiler:
         if not self._config.model_config.is_hybrid:  # Its block size is not settled yet.
             with self._compiling(self._device.type), torch.device("cpu"):
                 exercise.exercise_attention(model, self._config, self._device)
+        else:
+            with self._compiling(self._device.type):
+                exercise.exercise_delta_nets(model, self._config, self._device)
         if self._config.model_config.runner_type == "generate":
             with self._compiling("meta"):
                 exercise.exercise_sampling(self._config)

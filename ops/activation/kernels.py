@@ -69,6 +69,47 @@ def _activation(x: torch.Tensor, activation: str, gated: bool = True) -> torch.T
     return out
 
 
+@triton.jit(do_not_specialize=["M"])
+def _gate_and_mul_kernel(
+    gate_ptr, x_ptr, out_ptr, M, gate_strides, x_strides,
+    HEADS: tl.constexpr, N: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token, head, mask = row // HEADS, row % HEADS, (row < M) & (column < N)
+    pdl_wait_and_trigger(USE_PDL)
+
+    gate = tl.load(gate_ptr + token * gate_strides[0] + head * gate_strides[1] + column, mask)
+    gate = tl.maximum(gate.to(tl.float32), -1e30, propagate_nan=tl.PropagateNan.ALL)
+    x = tl.load(x_ptr + token * x_strides[0] + head * x_strides[1] + column, mask).to(tl.float32)
+    x *= sigmoid(gate) if ACTIVATION == "sigmoid" else activate(gate, ACTIVATION)
+    tl.store(out_ptr + row * N + column, x, mask)
+
+
+@replaceable
+def gate_and_mul(gate: torch.Tensor, x: torch.Tensor, activation: str) -> torch.Tensor:
+    """Compute activation(gate) * x, for two tensors of [tokens, d] or [tokens, heads, d].
+
+    `activation` is "sigmoid", "silu", "gelu" or "gelu_tanh".
+    """
+    check_tensor("gate", gate, (None,) * (3 if gate.ndim == 3 else 2), FLOAT_DTYPES, gate.device)
+    check_tensor("x", x, tuple(gate.shape), (gate.dtype,), gate.device)
+    if activation not in (known := ("sigmoid", *ACTIVATIONS)):
+        raise ValueError(f"activation must be one of {known}, not {activation!r}")
+    runtime, out = runtime_for("gate", gate), x.new_empty(x.shape)
+    if out.numel():
+        gate, x = (each if each.ndim == 3 else each[:, None] for each in (gate, x))
+        rows, width = len(x) * x.shape[1], x.shape[2]
+        tile = runtime.tiles.rows(width, rows, runtime.limits, whole=False)
+        _gate_and_mul_kernel[(ceil_div(rows, tile.rows), ceil_div(width, tile.columns))](
+            gate, x, out, rows, gate.stride()[:2], x.stride()[:2],
+            HEADS=x.shape[1], N=width, ACTIVATION=activation, BLOCK_M=tile.rows,
+            BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
+        )  # fmt: skip
+    return out
+
+
 def _gelu_name(approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')

@@ -11,6 +11,7 @@ each prompt's chunks in turn, with S in registers.
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.activation.kernels import sigmoid
 from vllm_plugin.ops.linear_attention.plan import (
     CHUNKS,
     PROMPTS,
@@ -19,7 +20,6 @@ from vllm_plugin.ops.linear_attention.plan import (
     read_sources,
 )
 from vllm_plugin.ops.linear_attention.steps import (
-    convolve,
     gated_norm,
     head_columns,
     history_tokens,
@@ -49,6 +49,24 @@ def _load_head(rows_ptr, column, mask, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _convolve(
+    inputs, qkvz_stride, history_strides, conv_ptr, column, channel, token, mask,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Apply the causal convolution and SiLU to one head, at [rows, 1] tokens."""
+    dim = tl.arange(0, BLOCK)[None, :]
+    acc = tl.zeros([token.shape[0], BLOCK], tl.float32)
+    for tap in tl.static_range(WIDTH):
+        x = load_inputs(
+            inputs, qkvz_stride, history_strides, column, channel, token + (tap + 1 - WIDTH), mask,
+            SIZE, BLOCK, WIDTH,
+        )  # fmt: skip
+        weight = tl.load(conv_ptr + (channel + dim) * WIDTH + tap, dim < SIZE, other=0.0)
+        acc += x.to(tl.float32) * weight.to(tl.float32)
+    return acc * sigmoid(acc)
+
+
+@triton.jit
 def convolve_chunks_kernel(
     qkvz_ptr, conv_ptr, history_ptr, qkv_ptr, counts_ptr, records_ptr, chunks_ptr,
     qkvz_stride, history_strides,
@@ -69,7 +87,7 @@ def convolve_chunks_kernel(
         if part < 2 * KEY_HEADS:
             head, is_query = part % KEY_HEADS * GROUP, part < KEY_HEADS
             q_at, k_at, _, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
-            keys = convolve(
+            keys = _convolve(
                 inputs, qkvz_stride, history_strides, conv_ptr, tl.where(is_query, q_at, k_at),
                 part * K, token, mask, K, BLOCK_K, WIDTH,
             )  # fmt: skip
@@ -80,7 +98,7 @@ def convolve_chunks_kernel(
             head = part - 2 * KEY_HEADS
             _, _, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
             channel, value = 2 * KEY_HEADS * K + head * V, tl.arange(0, BLOCK_V)[None, :]
-            values = convolve(
+            values = _convolve(
                 inputs, qkvz_stride, history_strides, conv_ptr, v_at, channel, token, mask,
                 V, BLOCK_V, WIDTH,
             )  # fmt: skip

@@ -88,7 +88,8 @@ def gated_delta_net(
         "BLOCK_K": max(next_power_of_2(shape.key_size), 16), **runtime.launch_options,
     }  # fmt: skip
     values = {"WIDTH": shape.conv_width, "BLOCK_V": max(next_power_of_2(shape.value_size), 16)}
-    whole = sizes | values | {"GATE": weights.gate, "BLOCK_ROWS": next_power_of_2(history.shape[1])}
+    rows = next_power_of_2(max(history.shape[1], shape.conv_width))
+    whole = sizes | values | {"GATE": weights.gate, "BLOCK_ROWS": rows}
     strides = history.stride(), states.stride(0)
 
     def grid(items: int, for_each_multiprocessor: int) -> tuple[int]:

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.activation.kernels import sigmoid
 from vllm_plugin.ops.linear_attention.plan import SHORT, TARGETS, TOKENS, read_record, read_sources
 from vllm_plugin.ops.linear_attention.steps import (
-    convolve,
     gated_norm,
     head_columns,
     history_tokens,
@@ -17,6 +17,22 @@ from vllm_plugin.ops.linear_attention.steps import (
     store_history,
 )
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
+
+
+@triton.jit
+def _convolve(
+    inputs, qkvz_stride, history_strides, conv_ptr, column, channel, token,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """Apply the causal convolution and SiLU to one head of one token."""
+    tap, dim = tl.arange(0, TAPS)[:, None], tl.arange(0, BLOCK)[None, :]
+    x = load_inputs(
+        inputs, qkvz_stride, history_strides, column, channel, token + 1 - WIDTH + tap, tap < WIDTH,
+        SIZE, BLOCK, WIDTH,
+    )  # fmt: skip
+    weights = tl.load(conv_ptr + (channel + dim) * WIDTH + tap, (tap < WIDTH) & (dim < SIZE), 0.0)
+    x = tl.sum(x.to(tl.float32) * weights.to(tl.float32), axis=0)
+    return x * sigmoid(x)
 
 
 @triton.jit
@@ -68,25 +84,24 @@ def recurrent_delta_net_kernel(
             inputs, qkvz_stride, history_strides, v_at, v_channel, kept, is_kept, V, BLOCK_V, WIDTH
         )
         for index in range(count):
-            token, row = tl.full([1, 1], 0, tl.int32) + index, start + index
-            is_real = token < count
+            row = start + index
             z = tl.load(qkvz_ptr + row * qkvz_stride + z_at + dim, dim < V, other=0.0)
             gates_ptr = ba_ptr + row * ba_stride
             beta, log_decay = load_gates(
                 gates_ptr + b_at, gates_ptr + a_at, index < count, a_log_ptr + head,
                 dt_bias_ptr + head, beta_scale,
             )  # fmt: skip
-            q = convolve(
-                inputs, qkvz_stride, history_strides, conv_ptr, q_at, q_channel, token, is_real,
-                K, BLOCK_K, WIDTH,
+            q = _convolve(
+                inputs, qkvz_stride, history_strides, conv_ptr, q_at, q_channel, index,
+                K, BLOCK_K, WIDTH, BLOCK_ROWS,
             )  # fmt: skip
-            k = convolve(
-                inputs, qkvz_stride, history_strides, conv_ptr, k_at, k_channel, token, is_real,
-                K, BLOCK_K, WIDTH,
+            k = _convolve(
+                inputs, qkvz_stride, history_strides, conv_ptr, k_at, k_channel, index,
+                K, BLOCK_K, WIDTH, BLOCK_ROWS,
             )  # fmt: skip
-            v = convolve(
-                inputs, qkvz_stride, history_strides, conv_ptr, v_at, v_channel, token, is_real,
-                V, BLOCK_V, WIDTH,
+            v = _convolve(
+                inputs, qkvz_stride, history_strides, conv_ptr, v_at, v_channel, index,
+                V, BLOCK_V, WIDTH, BLOCK_ROWS,
             )  # fmt: skip
             if index == count - 1:
                 is_last = is_kept & _is_last_of_group(semaphores_ptr + item // GROUP, GROUP)
@@ -100,9 +115,9 @@ def recurrent_delta_net_kernel(
                     record_ptr, history_ptr, history_strides, v_channel, v_history, is_kept, V
                 )
 
-            q, k = l2_normalise(q) * K**-0.5, l2_normalise(k)
+            q, k = l2_normalise(q[None, :]) * K**-0.5, l2_normalise(k[None, :])
             state *= tl.exp(log_decay)
-            state += beta * (v.T - tl.sum(state * k, axis=1, keep_dims=True)) * k
+            state += beta * (v[:, None] - tl.sum(state * k, axis=1, keep_dims=True)) * k
             target = tl.load(record_ptr + TARGETS + tl.where(has_drafts, index, 0)).to(tl.int64)
             is_stored = (target > 0) & (has_drafts | (index == count - 1))
             tl.store(states_ptr + target * states_stride + offsets, state, in_state & is_stored)

@@ -1,4 +1,4 @@
-"""What the recurrent kernel and those for prompts share: the convolution, the gates, the norms.
+"""What the recurrent kernel and those for prompts share: inputs, history, gates and norms.
 
 A request's history is the last inputs of its convolution, which come before its token 0.
 """
@@ -49,24 +49,6 @@ def load_inputs(
     old = tl.load(history_ptr, mask & (dim < SIZE) & (token < 0) & has_history, other=0.0)
     qkvz_ptr += token.to(tl.int64) * qkvz_stride + column + dim
     return tl.load(qkvz_ptr, mask & (dim < SIZE) & (token >= 0), old.to(qkvz_ptr.dtype.element_ty))
-
-
-@triton.jit
-def convolve(
-    inputs, qkvz_stride, history_strides, conv_ptr, column, channel, token, mask,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Apply the causal convolution and SiLU to one head, at [rows, 1] tokens."""
-    dim = tl.arange(0, BLOCK)[None, :]
-    acc = tl.zeros([token.shape[0], BLOCK], tl.float32)
-    for tap in tl.static_range(WIDTH):
-        x = load_inputs(
-            inputs, qkvz_stride, history_strides, column, channel, token + (tap + 1 - WIDTH), mask,
-            SIZE, BLOCK, WIDTH,
-        )  # fmt: skip
-        weight = tl.load(conv_ptr + (channel + dim) * WIDTH + tap, dim < SIZE, other=0.0)
-        acc += x.to(tl.float32) * weight.to(tl.float32)
-    return acc * sigmoid(acc)
 
 
 @triton.jit

@@ -38,7 +38,8 @@ def _in_best_groups(ranks, TOP_GROUPS: tl.constexpr, BY_BEST_TWO: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _route_kernel(
-    logits_ptr, bias_ptr, weights_ptr, ids_ptr, num_tokens, logits_stride, scale,
+    logits_ptr, bias_ptr, expert_scales_ptr, weights_ptr, ids_ptr, num_tokens, logits_stride,
+    scale, logit_scale,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr,
@@ -59,6 +60,8 @@ def _route_kernel(
 
     mask = real & (token < num_tokens)
     logits = tl.load(logits_ptr + token * logits_stride + expert, mask, other=0.0).to(tl.float32)
+    if logit_scale is not None:
+        logits *= logit_scale
     logits = tl.where(real & (logits > _LEAST), tl.minimum(logits, -_LEAST), _LEAST)  # NaN too
     if SOFTMAX:
         scores = tl.where(real, tl.exp(logits - tl.max(logits, axis=1, keep_dims=True)), 0.0)
@@ -91,6 +94,8 @@ def _route_kernel(
     if RENORMALIZE:
         weights /= tl.sum(weights, axis=1, keep_dims=True) + 1e-20
     stored = (token < num_tokens) & (offs_top_k < TOP_K)
+    if expert_scales_ptr is not None:
+        weights *= tl.load(expert_scales_ptr + ids, stored).to(tl.float32)
     tl.store(weights_ptr + token * TOP_K + offs_top_k, weights * scale, stored)
     tl.store(ids_ptr + token * TOP_K + offs_top_k, ids, stored)
 
@@ -106,6 +111,8 @@ def route_experts(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    logit_scale: float = 1.0,
+    expert_scales: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Choose each token's top-k experts, best first; a tie goes to the lower id.
 
@@ -114,6 +121,8 @@ def route_experts(
     A weight is the expert's "softmax" or "sigmoid" score, times `scale`. `bias` is added to the
     scores for the choice alone. With `groups`, only experts of the `top_groups` best can be chosen:
     best by their highest score, or with a bias by the sum of their highest two.
+
+    Gemma 4's logits are first multiplied by `logit_scale`, and its weights last by `expert_scales`.
     """
     device = router_logits.device
     check_tensor("router_logits", router_logits, (None, None), FLOAT_DTYPES, device)
@@ -121,8 +130,9 @@ def route_experts(
     tokens, experts = router_logits.shape
     if scoring not in SCORINGS:
         raise ValueError(f"scoring must be one of {SCORINGS}, not {scoring!r}")
-    if bias is not None:
-        check_tensor("bias", bias, (experts,), FLOAT_DTYPES, device)
+    for name, tensor in ("bias", bias), ("expert_scales", expert_scales):
+        if tensor is not None:
+            check_tensor(name, tensor, (experts,), FLOAT_DTYPES, device)
     if not 0 < top_groups <= groups or experts % groups:
         raise ValueError(f"groups must divide {experts} and reach top_groups, not be {groups}")
     size = experts // groups
@@ -135,7 +145,8 @@ def route_experts(
         block_groups, members = next_power_of_2(groups), next_power_of_2(size)
         block_m, warps = runtime.tiles.routing(block_groups * members, tokens, runtime.limits)
         _route_kernel[(ceil_div(tokens, block_m),)](
-            router_logits, bias, weights, ids, tokens, router_logits.stride(0), float(scale),
+            router_logits, bias, expert_scales, weights, ids, tokens, router_logits.stride(0),
+            float(scale), None if logit_scale == 1 else float(logit_scale),
             TOP_K=top_k, SOFTMAX=scoring == "softmax", RENORMALIZE=bool(renormalize),
             GROUPS=groups, TOP_GROUPS=top_groups, GROUP_SIZE=size,
             BLOCK_M=block_m, BLOCK_GROUPS=block_groups, BLOCK_MEMBERS=members,

@@ -12,15 +12,15 @@ from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
 @triton.jit(do_not_specialize=["M", "num_heads"])
 def _norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, residual_out_ptr, M, num_heads, eps,
-    x_token_stride, x_head_stride, residual_token_stride, residual_head_stride,
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, residual_out_ptr, scale_ptr,
+    M, num_heads, eps, x_token_stride, x_head_stride, residual_token_stride, residual_head_stride,
     N: tl.constexpr, WEIGHT_OFFSET: tl.constexpr, SUBTRACT_MEAN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Normalise M rows of N: RMSNorm, or LayerNorm with SUBTRACT_MEAN.
 
     With `residual_out_ptr`, the residual is added before the norm and the sum is stored there.
-    Without `out_ptr`, the normalised row is added to the residual in place.
+    Without `out_ptr`, the normalised row is added to the residual in place, which is then scaled.
     """
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column = tl.arange(0, BLOCK_N)[None, :]
@@ -48,7 +48,10 @@ def _norm_kernel(
     if bias_ptr is not None:
         x += tl.load(bias_ptr + column, column < N).to(tl.float32)
     if out_ptr is None:
-        tl.store(residual_ptr + column, residual + x, mask)
+        x += residual
+        if scale_ptr is not None:
+            x *= tl.load(scale_ptr).to(tl.float32)
+        tl.store(residual_ptr + column, x, mask)
     else:
         tl.store(out_ptr + row * N + column, x, mask)
 
@@ -69,6 +72,7 @@ def _launch(
     residual_out: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     subtract_mean: bool = False,
+    scale: torch.Tensor | None = None,
 ) -> None:
     if not x.numel():
         return
@@ -78,7 +82,7 @@ def _launch(
     tokens, heads, width = x.shape
     tile = runtime.tiles.rows(width, tokens * heads, runtime.limits, whole=True)
     _norm_kernel[(ceil_div(tokens * heads, tile.rows),)](
-        x, residual, weight, bias, out, residual_out,
+        x, residual, weight, bias, out, residual_out, scale,
         tokens * heads, heads if per_head else None, eps,
         *x.stride()[:2], *(x if residual is None else residual).stride()[:2],
         N=width, WEIGHT_OFFSET=float(weight_offset), SUBTRACT_MEAN=subtract_mean,
@@ -113,12 +117,18 @@ def rms_norm_into(
     eps: float,
     *,
     weight_offset: float = 0.0,
+    scale: torch.Tensor | None = None,
 ) -> None:
-    """Add `rms_norm(x, ...)` in place to `stream`, the residual. Both are [rows, width]."""
+    """Add `rms_norm(x, ...)` in place to `stream`, the residual. Both are [rows, width].
+
+    The sum is multiplied by `scale`, a tensor of one element.
+    """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     runtime = _check(x, weight)
     check_tensor("stream", stream, tuple(x.shape), FLOAT_DTYPES, x.device)
-    _launch(runtime, x, stream, weight, checked_eps(eps), weight_offset, None)
+    if scale is not None:
+        check_tensor("scale", scale, (1,), FLOAT_DTYPES, x.device)
+    _launch(runtime, x, stream, weight, checked_eps(eps), weight_offset, None, scale=scale)
 
 
 @replaceable

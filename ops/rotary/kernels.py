@@ -75,15 +75,15 @@ def norm_and_rotate(
             store_cached(cache_ptr + nope_dim, nope, cache_mask & is_nope, cache_scale)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_positions", "num_blocks"])
+@triton.jit(do_not_specialize=["num_tokens", "num_positions", "num_blocks", "axis_stride"])
 def _rotary_kernel(
     positions_ptr, cos_sin_ptr, q_ptr, k_ptr, q_weight_ptr, k_weight_ptr, num_tokens, norm,
-    cos_sin_stride, num_positions, q_strides, k_strides,
+    cos_sin_stride, num_positions, axes_ptr, axis_stride, q_strides, k_strides,
     v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, v_strides, k_cache_strides, v_cache_strides,
     k_scale, v_scale, num_blocks,
     BLOCK_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, BLOCK_DV: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr, NEOX: tl.constexpr, BLOCK_M: tl.constexpr,
+    PAIRS: tl.constexpr, NEOX: tl.constexpr, NORM_VALUES: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, BLOCK_NOPE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Normalise and rotate q and k and, with `slots_ptr`, write k and v to the KV cache.
@@ -94,6 +94,9 @@ def _rotary_kernel(
     query_programs = tl.cdiv(num_tokens * HEADS, BLOCK_M)
     pdl_wait_and_trigger(USE_PDL)
 
+    if axes_ptr is not None:  # Each pair has a position, and so a row of the table, of its own.
+        pair = tl.arange(0, BLOCK_PAIRS)[None, :]
+        positions_ptr += tl.load(axes_ptr + pair, pair < PAIRS, other=0) * axis_stride
     if program < query_programs:
         token, head, mask = head_rows(program, num_tokens, HEADS, BLOCK_M)
         cos_sin = locate_cos_sin(
@@ -104,7 +107,7 @@ def _rotary_kernel(
             cos_sin, q_weight_ptr, norm, None, None, None,
             HEAD_SIZE, PAIRS, NEOX, BLOCK_PAIRS, BLOCK_NOPE,
         )  # fmt: skip
-    elif k_ptr is not None:
+    elif KV_HEADS > 0:
         token, head, mask = head_rows(program - query_programs, num_tokens, KV_HEADS, BLOCK_M)
         cos_sin = locate_cos_sin(
             positions_ptr, token, mask, cos_sin_ptr, cos_sin_stride, num_positions
@@ -124,7 +127,14 @@ def _rotary_kernel(
                 keys, mask, cos_sin, k_weight_ptr, norm, cached_keys, slot >= 0, k_scale,
                 HEAD_SIZE, PAIRS, NEOX, BLOCK_PAIRS, BLOCK_NOPE,
             )  # fmt: skip
-            copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, BLOCK_DV)
+            if NORM_VALUES:
+                dim = tl.arange(0, BLOCK_DV)[None, :]
+                is_cached = (slot >= 0) & (dim < VALUE_SIZE)
+                v = tl.load(values + dim, is_cached, other=0.0).to(tl.float32)
+                v *= tl.rsqrt(tl.sum(v * v, axis=1, keep_dims=True) / VALUE_SIZE + norm[0])
+                store_cached(cached_values + dim, v, is_cached, v_scale)
+            else:
+                copy_rows(values, cached_values, slot >= 0, v_scale, VALUE_SIZE, BLOCK_DV)
 
 
 class _CacheWrite(NamedTuple):
@@ -154,6 +164,8 @@ def _launch(
     norm_weights: tuple[torch.Tensor | None, torch.Tensor | None],
     norm: tuple[float, float],  # eps, and the norm weights' offset
     write: _CacheWrite,
+    axes: torch.Tensor | None = None,
+    norm_values: bool = False,
 ) -> None:
     tokens, heads, head_size = q.shape
     if not tokens:
@@ -165,11 +177,11 @@ def _launch(
     programs = ceil_div(tokens * heads, tile.rows) + ceil_div(tokens * kv_heads, tile.rows)
     _rotary_kernel[(programs,)](
         positions, cos_sin_cache, q, k, *norm_weights, tokens, norm,
-        cos_sin_cache.stride(0), num_positions, q.stride()[:2],
-        None if k is None else k.stride()[:2],
+        cos_sin_cache.stride(0), num_positions, axes, None if axes is None else positions.stride(0),
+        q.stride()[:2], None if k is None else k.stride()[:2],
         *write, BLOCK_DV=next_power_of_2(write.value_size),
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, PAIRS=rotary_dim // 2, NEOX=bool(neox),
-        BLOCK_M=tile.rows, BLOCK_PAIRS=next_power_of_2(rotary_dim // 2),
+        NORM_VALUES=norm_values, BLOCK_M=tile.rows, BLOCK_PAIRS=next_power_of_2(rotary_dim // 2),
         BLOCK_NOPE=next_power_of_2(head_size - rotary_dim),
         num_warps=tile.warps, **runtime.launch_options,
     )  # fmt: skip
@@ -228,15 +240,22 @@ def norm_rotate_and_cache(
     k_weight: torch.Tensor | None = None,
     eps: float = 1e-6,
     norm_offset: float = 0.0,
+    norm_values: bool = False,
     neox: bool = True,
+    axes: torch.Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
     """Fuse the Q/K `rms_norm`, `rotary_embedding` and `write_kv_cache` into one launch.
 
-    q and k change in place. Each is normalised head by head, and only if it has a weight.
+    q and k change in place. Each is normalised head by head, and only if it has a weight. With
+    `norm_values`, v is cached normalised, without a weight. k and v may have no heads.
+
+    For M-RoPE, `positions` is [axes, tokens], and `axes` names the axis of each rotated pair.
     """
-    runtime = check_rotary_args(positions, q, k, cos_sin_cache)
+    runtime = check_rotary_args(positions if axes is None else positions[0], q, k, cos_sin_cache)
+    if axes is not None:
+        check_tensor("axes", axes, (cos_sin_cache.shape[1] // 2,), INDEX_DTYPES, q.device)
     check_cache_write(k, v, k_cache, v_cache, slot_mapping)
     for name, weight in ("q_weight", q_weight), ("k_weight", k_weight):
         if weight is not None:
@@ -248,4 +267,5 @@ def norm_rotate_and_cache(
         k_cache.shape[0], k_cache.shape[1], v.shape[2],
     )  # fmt: skip
     norm = checked_eps(eps), float(norm_offset)
-    _launch(runtime, positions, q, k, cos_sin_cache, neox, (q_weight, k_weight), norm, write)
+    weights = q_weight, k_weight
+    _launch(runtime, positions, q, k, cos_sin_cache, neox, weights, norm, write, axes, norm_values)

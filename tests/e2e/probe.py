@@ -72,7 +72,9 @@ class Probe:
 
         def step(*args, **inputs):
             metadata = get_forward_context().attn_metadata or {}
-            has_prompts = any(each.batch.max_query_len > 1 for each in metadata.values())
+            has_prompts = any(
+                getattr(each, "batch", each).max_query_len > 1 for each in metadata.values()
+            )
             return (graphs if has_prompts else forward)(*args, **inputs)
 
         model.forward = step

@@ -1,4 +1,4 @@
-"""Gemma 4's text, in vLLM's implementation, gives Transformers' fp32 log-probabilities."""
+"""Gemma 4's text, in fused layers, gives Transformers' fp32 log-probabilities."""
 
 import pytest
 
@@ -34,8 +34,8 @@ EXPERTS = {
 @pytest.mark.parametrize(
     ("settings", "kernels"),
     [
-        pytest.param(SHARED_LAYERS, [], id="shared layers and per-layer embeddings"),
-        pytest.param(EXPERTS, ["grouped_matmul"], id="experts and keys as values"),
+        pytest.param(SHARED_LAYERS, ["gate_and_mul"], id="shared layers and per-layer embeddings"),
+        pytest.param(EXPERTS, ["route", "grouped_matmul"], id="experts and keys as values"),
     ],
 )
 def test_gemma4(tmp_path, settings, kernels):
@@ -43,7 +43,9 @@ def test_gemma4(tmp_path, settings, kernels):
     arguments = "--block-size", 16, "--max-cudagraph-capture-size", 8  # A replay counts no launch.
     report = check(model, *arguments, without=[{"sliding_window": 21}])
     assert report["model"] == "Gemma4ForCausalLM"
+    assert report["fused"]
     assert report["graphs"]["whole step"] > 0
     assert report["compiled_modules"] == []
-    kernels = [*kernels, "norm", "rotary", "write_kv_cache", "attention", "activation"]
+    kernels = [*kernels, "norm", "rotary", "attention"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
+    assert "write_kv_cache_kernel" not in report["launches"]

@@ -1,9 +1,10 @@
-"""Qwen3.5: our attention beside vLLM's kernels for linear attention, in one cache."""
+"""Qwen3.5 and Qwen3-Next: attention and the gated delta net, in one cache."""
 
 import pytest
 import safetensors.torch
 import torch
 
+from tests.e2e import forked
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -13,9 +14,9 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
+from tests.e2e.test_families import UNFUSED
 from tests.e2e.test_speculation import LOOKUP, drafting, seeded
 from tests.support import ON_GPU
-from vllm_plugin.compat.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 
@@ -32,22 +33,59 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 100, "--max-num-seqs", 4]
 PROMPTS = random_prompts([170, 1, 7, 61], TINY["vocab_size"])
-in_fp32 = pytest.mark.interpreter  # vLLM's kernels do not take it on a GPU
+TWO_KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+RECURRENT = {"recurrent_delta_net_kernel", *["scan_chunks_kernel"] * (not ON_GPU)}
 
 
-@in_fp32
-def test_states_carry_over_chunks_and_prefix_hits(tmp_path):
-    model = build_model(tmp_path, "qwen3_5_text", **QWEN3_5)
-    with serve(model, "--dtype", "float32", *ENGINE) as server:
+@pytest.mark.parametrize(
+    ("model_type", "settings", "arguments"),
+    [
+        pytest.param("qwen3_5_text", {}, [], id="dense"),
+        pytest.param("qwen3_5_text", {}, UNFUSED, id="unfused"),
+        pytest.param("qwen3_next", EXPERTS | TWO_KEY_HEADS, [], id="Qwen3-Next"),
+        pytest.param(
+            "qwen3_5_moe_text", EXPERTS | TWO_KEY_HEADS, ["-tp", 2], id="two ranks",
+            marks=pytest.mark.interpreter,
+        ),
+    ],
+)  # fmt: skip
+def test_states_carry_over_chunks_and_prefix_hits(tmp_path, model_type, settings, arguments):
+    model = build_model(tmp_path, model_type, **QWEN3_5 | settings)
+    with serve(model, "--dtype", "float32", *ENGINE, *arguments) as server:
         completions = complete(server, PROMPTS, 5)
         completions += complete(server, [PROMPTS[0] + PROMPTS[2]], 3, echo=False)
         assert server.metric("prefix_cache_hits_total") > 0
         report = server.call("report")
     assert_equal_in_fp32(model, completions)
-    assert "attention_kernel" in report["launches"]
+    assert report["fused"] == (arguments != UNFUSED)
+    assert report["graphs"]["whole step"] > 0
+    assert ON_GPU or report["launches"].keys() >= RECURRENT
 
 
-@in_fp32
+def test_fast_steps_cross_blocks_and_a_preempted_request_resumes(tmp_path):
+    settings = QWEN3_5 | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    model = build_model(tmp_path, "qwen3_5_text", **settings)
+    shared, *tails = random_prompts([32, 9, 14, 5], TINY["vocab_size"])
+    small = ["--block-size", 16, "--num-gpu-blocks-override", 18, "--max-model-len", 96]
+    with serve(model, "--dtype", "float32", *ENGINE, *small) as server:
+        prompts = [shared + tail for tail in tails]
+        completions = complete(server, prompts, 44, echo=False, together=True)
+        hits = server.metric("prefix_cache_hits_total")
+        # Its prefix ends among generated tokens, whose state a fast step left behind.
+        completions += complete(server, [completions[0][0][:83]], 3, echo=False)
+        assert server.metric("prefix_cache_hits_total") > hits
+        assert server.metric("num_preemptions_total") > 0
+        assert server.call("report")["graphs"]["whole step"] > 40
+    assert_equal_in_fp32(model, completions)
+
+
+def test_without_prefix_caching_and_with_the_other_layout_of_history(tmp_path):
+    model = build_model(tmp_path, "qwen3_5_text", **QWEN3_5)
+    variables = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+    with forked.engine(model, variables, max_model_len=200) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS[1:]))
+
+
 def test_experts_and_the_models_own_drafter(tmp_path):
     settings = QWEN3_5 | EXPERTS | {"vocab_size": 6, "mtp_num_hidden_layers": 1}
     model = build_model(tmp_path, "qwen3_5_moe_text", **settings)
@@ -70,9 +108,7 @@ def test_experts_and_the_models_own_drafter(tmp_path):
 
 
 def test_bf16_with_drafts_needs_no_compiled_kernel(tmp_path):
-    # Before 0.35, one of vLLM's kernels compiles only for values as wide as keys, as Qwen's are.
-    settings = QWEN3_5 | ({"linear_value_head_dim": 64} if is_older_than("0.35.0") else {})
-    model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **settings)
+    model = build_model(tmp_path, "qwen3_5_text", torch.bfloat16, **QWEN3_5)
     prompts = random_prompts([300, 200, 9] * (10 if ON_GPU else 1), TINY["vocab_size"])
     with serve(model, *ENGINE, *drafting(**LOOKUP)) as server:
         completions = complete(server, prompts, 6)

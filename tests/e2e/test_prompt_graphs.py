@@ -11,6 +11,7 @@ from tests.e2e import test_families, test_lora, test_mixes, test_speculation, te
 from tests.e2e.seeded import TINY, build_model
 from tests.e2e.test_families import ENGINE, build_family
 from tests.e2e.test_gemma4 import GEMMA4, SHARED_LAYERS
+from tests.e2e.test_hybrid import QWEN3_5
 from tests.e2e.test_parallel import EP, one_front_end
 from tests.support import environment
 
@@ -39,6 +40,11 @@ def test_experts_over_replicas(tmp_path, ranks_that_planned):
 def test_layers_that_share_a_cache_and_differ_in_heads(tmp_path, ranks_that_planned):
     model = build_model(tmp_path, "gemma4_text", **GEMMA4, **SHARED_LAYERS)
     test_families.check(model, "--block-size", 16)
+    assert ranks_that_planned() == 1
+
+
+def test_recurrent_states(tmp_path, ranks_that_planned):
+    test_families.check(build_model(tmp_path, "qwen3_5_text", **QWEN3_5), "--block-size", 16)
     assert ranks_that_planned() == 1
 
 

@@ -117,7 +117,7 @@ def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, sett
     (old, old_checkpoint), (new, new_checkpoint) = two_checkpoints(tmp_path, model_type, name)
     with engine(old_checkpoint, **settings) as call:
         first, fused = call(addresses), call(is_fused)
-        assert fused == (model_type != "gpt_oss" and "additional_config" not in settings)
+        assert fused == ("additional_config" not in settings)
         for reload, checkpoint, model in (
             (reload_path, new_checkpoint, new),
             (reload_tensors, old_checkpoint, old),

@@ -206,7 +206,10 @@ def launch_layer_ops(tokens, dtype):
     ops.norm_rotate_and_cache(index, q, k, v, table, *caches, index, **norms)
     cache = meta(64, 16, 640, dtype=dtype)
     ops.write_latent_cache(index, q, x[:, :640], weight[:512], table, cache, index)
-    ops.rms_norm_into(x, x, weight, 1e-6)
+    ops.rms_norm_into(x, x, weight, 1e-6, scale=weight[:1])
+    ops.gate_and_mul(k, v, "sigmoid")
+    on_axes = {"axes": meta(64), "norm_values": True}
+    ops.norm_rotate_and_cache(meta(3, tokens), q, k, v, table, *caches, index, **norms, **on_axes)
     ops.layer_norm(x, weight, weight, 1e-6)
 
 

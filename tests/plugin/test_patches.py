@@ -1,7 +1,6 @@
 """Each patch is still needed."""
 
 import importlib.util
-import pkgutil
 import re
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from tests.support import ROOT
 from vllm_plugin.compat.patches import (
     CONFIG_PATCHES,
     GPU_PATCHES,
-    INTERPRETED_DELTA_RULE_PATCHES,
     INTERPRETER_PATCHES,
 )
 from vllm_plugin.compat.releases import SUPPORTED, is_older_than
@@ -22,8 +20,11 @@ HOST = Path(importlib.util.find_spec("vllm").origin).parent
 RUNNER_SOURCE = "".join(path.read_text() for path in (HOST / "v1/worker/gpu").rglob("*.py"))
 
 
-def test_the_newest_release_needs_no_patch_on_a_gpu():
-    assert bool(GPU_PATCHES) == is_older_than("0.36.0")
+def test_vllm_still_warms_up_its_own_kernels_for_any_delta_net():
+    assert GPU_PATCHES[0].name.endswith(".qwen_triton_warmup")
+    assert len(GPU_PATCHES) == 1 + is_older_than("0.36.0")
+    source = (HOST / "model_executor/warmup/qwen_triton_warmup.py").read_text()
+    assert "hasattr(module" in source.partition("def _is_qwen_gdn_layer(")[2].partition("\ndef ")[0]
 
 
 def test_no_code_is_left_for_a_release_that_is_no_longer_supported():
@@ -49,13 +50,3 @@ def test_vllm_still_chooses_a_backend_for_gemma4():
     assert "Gemma4Config" in [patch.name.split(".")[-2] for patch in CONFIG_PATCHES]
     source = (HOST / "model_executor/models/config.py").read_text()
     assert "TRITON_ATTN" in source.partition("class Gemma4Config(")[2].partition("\nclass ")[0]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("patch", INTERPRETED_DELTA_RULE_PATCHES, ids=lambda patch: patch.name)
-def test_vllms_linear_attention_still_refuses_a_cpu_or_float32(patch):
-    arguments = [torch.zeros(1, 1, 1)] * (5 if "chunk" in patch.name else 3)
-    with pytest.raises(AssertionError) as refusal:
-        pkgutil.resolve_name(patch.name)(*arguments)
-    statement = str(refusal.traceback[-1].statement)
-    assert "is_cuda" in statement or "float32" in statement

@@ -9,10 +9,12 @@ PINNED_BLOCK_TABLES = "pinned block tables"
 SAMPLER = "the plugin's sampler"
 SHORT_VERIFICATION = "short draft verification"
 PROMPT_GRAPHS = "one-graph prompt steps"
+UNCOPIED_STATES = "recurrent states that move without a copy"
 
 _GPU = "vllm.v1.worker.gpu"
 _RUNNER = f"{_GPU}.model_runner.GPUModelRunner"
 _MODEL_STATE = f"{_GPU}.model_states.default.DefaultModelState"
+_HYBRID_STATE = f"{_GPU}.model_states.mamba_hybrid.MambaHybridModelState"
 
 BYPASSED = {
     FAST_STEP: (
@@ -24,6 +26,8 @@ BYPASSED = {
         f"{_MODEL_STATE}.compute_sample_logits",
         f"{_MODEL_STATE}.postprocess_state",
         f"{_GPU}.attn_utils.build_attn_metadata",
+        f"{_MODEL_STATE}.prepare_inputs_embeds",
+        f"{_GPU}.mm.rope.RopeState",
         f"{_GPU}.states.RequestState",
         f"{_GPU}.async_utils.AsyncOutput",
         f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.run_fullgraph",
@@ -35,6 +39,12 @@ BYPASSED = {
     PINNED_BLOCK_TABLES: (
         f"{_RUNNER}.prepare_attn",
         f"{_GPU}.block_table.BlockTables",
+    ),
+    UNCOPIED_STATES: (
+        f"{_HYBRID_STATE}.add_request",
+        f"{_HYBRID_STATE}.preprocess_state",
+        f"{_HYBRID_STATE}.prepare_attn",
+        f"{_HYBRID_STATE}.postprocess_state",
     ),
     SAMPLER: (
         f"{_GPU}.sample.sampler.Sampler",

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from vllm_plugin.compat import delta_rule, no_streams, views
+from vllm_plugin.compat import no_streams, views
 from vllm_plugin.compat.releases import is_older_than
 
 
@@ -72,16 +72,13 @@ INTERPRETER_PATCHES = [
     Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
 ]
 
-# Only for a model with linear attention, since the module is slow to import.
-INTERPRETED_DELTA_RULE_PATCHES = [
+GPU_PATCHES = [
     Patch(
-        f"{delta_rule.LAYER}.fla_chunk_gated_delta_rule",
-        delta_rule.chunks_in_any_dtype,
-        "Its launcher refuses float32, which the interpreter computes exactly.",
+        "vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup",
+        no_streams.do_nothing,
+        "It compiles vLLM's kernels for the gated delta net, whichever class the layer has.",
     ),
 ]
-
-GPU_PATCHES: list[Patch] = []
 
 if is_older_than("0.35.0"):
     INTERPRETER_PATCHES += [
@@ -104,11 +101,6 @@ if is_older_than("0.36.0"):
             lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
             "Gemma 4 sizes its batches of images by the free memory.",
         ),
-    ]
-    _ON_GPUS = "Its launcher asserts that the state is on a GPU. The kernel runs as it is."
-    INTERPRETED_DELTA_RULE_PATCHES += [
-        Patch(f"{delta_rule.LAYER}.gather_initial_states", delta_rule.gather_states, _ON_GPUS),
-        Patch(f"{delta_rule.LAYER}.scatter_states", delta_rule.scatter_states, _ON_GPUS),
     ]
 
 

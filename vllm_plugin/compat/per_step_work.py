@@ -7,6 +7,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_plugin.compat import optimisations
+from vllm_plugin.compat.multimodal import has_unknown_modalities
 from vllm_plugin.compat.runner import metadata_builders
 from vllm_plugin.compat.untested import turned_off
 
@@ -18,10 +19,11 @@ class Work(NamedTuple):
 
 def _optional_work(runner: GPUModelRunner) -> dict[str, Any]:
     """Map each feature to its component, which is None or False if the feature is off."""
-    config, state = runner.vllm_config, runner.model_state
+    config, model, state = runner.vllm_config, runner.model_config, runner.model_state
     rope_state = state.rope_state if isinstance(state, DefaultModelState) else None
     return {
-        "embeddings as input": runner.uses_inputs_embeds,
+        "embeddings as input": runner.uses_inputs_embeds
+        and (model.enable_prompt_embeds or has_unknown_modalities(model)),
         "positions of several dimensions": rope_state,
         "speculative decoding": config.speculative_config,
         "LoRA": config.lora_config,

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
+from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.releases import is_older_than
 
 _IS_BEFORE_0_35 = is_older_than("0.35.0")
@@ -39,6 +42,16 @@ def sample_dummy_rows(runner: GPUModelRunner) -> None:
     )
 
 
+def copies_states_in_vain(runner: GPUModelRunner) -> bool:
+    """Tell whether its model state only copies each recurrent state to its next block.
+
+    Without drafts, our delta net reads one block and writes the next by itself.
+    """
+    layers = (each for each in runner.get_model().modules() if isinstance(each, MambaBase))
+    is_plain = type(runner.model_state) is MambaHybridModelState and not runner.speculative_config
+    return is_plain and all(map(is_delta_net, layers))
+
+
 def full_graph_sizes(runner: GPUModelRunner) -> list[int]:
     """Return the batch sizes for which vLLM captures full CUDA graphs."""
     planned = runner.cudagraph_manager._capture_descs.get(CUDAGraphMode.FULL, [])
@@ -49,7 +62,7 @@ def has_graphs_of_both_kinds(runner: GPUModelRunner) -> bool:
     """Tell whether vLLM has piecewise graphs, and full ones too, so the model needs no break."""
     graphs = runner.cudagraph_manager
     both = graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE and graphs.use_breakable_cg
-    return bool(both) and type(runner.model_state) is DefaultModelState
+    return bool(both) and type(runner.model_state) in (DefaultModelState, MambaHybridModelState)
 
 
 def warm_up_one_graph_only(runner: GPUModelRunner) -> None:

@@ -11,20 +11,28 @@ from vllm_plugin.fusions.blocks.linear import Residual
 from vllm_plugin.fusions.blocks.norm import Norm
 
 
+class LayerInputs(NamedTuple):
+    """What a layer is given beside the residual."""
+
+    positions: torch.Tensor  # [tokens], or for M-RoPE [axes, tokens]
+    embedding: torch.Tensor | None = None  # [tokens, size], Gemma 4's for this layer
+
+
 class Block(Protocol):
     """Attention or an MLP."""
 
-    def __call__(self, norm: Norm | None, residual: Residual, positions: torch.Tensor) -> None:
+    def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
         """Add the block's result for the normalised residual to that residual."""
 
 
 class Branch(NamedTuple):
-    """residual += scale * norm_after(block(norm_before(residual)))"""
+    """residual = rescale * (residual + scale * norm_after(block(norm_before(residual))))"""
 
     norm_before: Norm | None
     block: Block
     norm_after: Norm | None = None
     scale: float = 1.0
+    rescale: torch.Tensor | None = None  # of one element; only with `norm_after` and no `scale`
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,6 @@ class FusedLayer:
     blocks: Sequence[nn.Module]  # it, and the modules within it whose forward is replaced too
     branches: Sequence[Branch]
 
-    def __call__(self, stream: torch.Tensor, positions: torch.Tensor) -> None:
-        for norm_before, block, norm_after, scale in self.branches:
-            block(norm_before, Residual(stream, norm_after, scale), positions)
+    def __call__(self, stream: torch.Tensor, inputs: LayerInputs) -> None:
+        for norm_before, block, norm_after, scale, rescale in self.branches:
+            block(norm_before, Residual(stream, norm_after, scale, rescale), inputs)

@@ -9,6 +9,7 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from vllm_plugin.compat.multimodal import has_unknown_modalities
 from vllm_plugin.fusions.blocks.rotary import ModelRotary, RotaryOfModel
 from vllm_plugin.fusions.calls import Body, Forward, calls_of
 from vllm_plugin.fusions.families import fuse_layer
@@ -23,7 +24,7 @@ def _check_engine(config: VllmConfig) -> None:
     obstacles = {
         "--additional-config": isinstance(options, dict) and not options.get(SWITCH, True),
         "pooling": model.runner_type != "generate",
-        "the model's other modalities": model.is_multimodal_model,
+        "the model's other modalities": has_unknown_modalities(model),
         "sequence-parallel experts": model.is_moe
         and config.parallel_config.use_sequence_parallel_moe,
     }
@@ -32,7 +33,10 @@ def _check_engine(config: VllmConfig) -> None:
 
 
 def _find_layers(model: nn.Module) -> tuple[nn.Module, nn.ModuleList]:
-    """Return the one list of layers that attend, and the module that holds it."""
+    """Return the one list of layers that attend, and the module that holds it.
+
+    Gemma 4 has parts of that list under other names too.
+    """
     found = [
         (owner, child)
         for owner in model.modules()
@@ -40,9 +44,11 @@ def _find_layers(model: nn.Module) -> tuple[nn.Module, nn.ModuleList]:
         if isinstance(child, nn.ModuleList)
         and any(isinstance(each, AttentionLayerBase) for each in child.modules())
     ]
-    if len(found) != 1:
-        raise UnrecognisedError(f"how {type(model).__name__} holds them")
-    return found[0]
+    everything = {layer for _, layers in found for layer in layers}
+    for owner, layers in found:
+        if everything <= {*layers}:
+            return owner, layers
+    raise UnrecognisedError(f"how {type(model).__name__} holds them")
 
 
 def _fuse(layer: nn.Module, rotary: RotaryOfModel) -> FusedLayer:
@@ -65,21 +71,17 @@ class Stack:
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         _check_engine(config)
-        owner, layers = _find_layers(model)
-        self._rotary = ModelRotary(owner, config.model_config.max_model_len)
+        model_config, (owner, layers) = config.model_config, _find_layers(model)
+        self._rotary = ModelRotary(owner, model_config.max_model_len)
         self.layers = [
             _fuse(layer, self._rotary.of_layer(index))
             for index, layer in enumerate(layers)
             if not isinstance(layer, PPMissingLayer)
         ]
-        kinds = {calls_of(layer.module) for layer in self.layers}
-        if len(kinds) != 1:
-            raise UnrecognisedError("their differing arguments")
-        self.calls = kinds.pop()()
+        self.calls = calls_of(layer.module for layer in self.layers)
         # The runner's own buffers must not be overwritten, nor sent on while it fills them again.
-        self._is_input_lent = (
-            config.model_config.enable_prompt_embeds or not get_pp_group().is_first_rank
-        )
+        has_embeddings = model_config.enable_prompt_embeds or model_config.is_multimodal_model
+        self._is_input_lent = has_embeddings or not get_pp_group().is_first_rank
 
     def forwards(self, bodies: Sequence[Body], *, copies_inputs: bool) -> dict[nn.Module, Forward]:
         """Return the forward to give each module, with one of `bodies` for each layer."""

@@ -38,4 +38,6 @@ class TritonMRotaryEmbedding(MRotaryEmbedding):
     def forward_oot(self, positions: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if positions.ndim == 1:
             return _forward_oot(self, positions, *args, **kwargs)
+        if positions.stride(0) == 0:  # The fast step's are the same on all axes.
+            return _forward_oot(self, positions[0], *args, **kwargs)
         return self.forward_cuda(positions, *args, **kwargs)

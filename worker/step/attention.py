@@ -3,6 +3,7 @@
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_plugin.attention.images import ImageMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.compat.batch import Batch
@@ -22,7 +23,8 @@ class PlanAttention(Stage):
     @staticmethod
     def claims(component: object) -> bool:
         # For local attention vLLM subclasses a builder, and rebuilds the batch on the host.
-        return type(component) in (TritonBlockTables, PagedMetadataBuilder, MLAMetadataBuilder)
+        builders = PagedMetadataBuilder, ImageMetadataBuilder, MLAMetadataBuilder
+        return type(component) in (TritonBlockTables, *builders)
 
     def run(self, step: Step) -> None:
         runner, tables, rows = self.runner, self.runner.block_tables.pinned, len(step.requests)
@@ -31,7 +33,7 @@ class PlanAttention(Stage):
         for index, groups in enumerate(runner.attn_groups):
             table, slots = tables.batch_tables[index][:rows], tables.slot_mappings[index, :rows]
             batch = Batch(*lengths, table, rows, 1, runner.max_model_len, cascade=step.cascade)
+            step.batches.append(batch)
             for group in groups:
-                names = group.layer_names
-                step.attn_metadata |= dict.fromkeys(names, group.metadata_builders[0].plan(batch))
-                step.slot_mappings |= dict.fromkeys(names, slots)
+                step.slot_mappings |= dict.fromkeys(group.layer_names, slots)
+        self.plan_groups(step)

@@ -52,13 +52,15 @@ class FastStep:
             return None
         request_ids = step.scheduled_cached_reqs.req_ids
         rows = len(request_ids)
-        if not 0 < rows == step.total_num_scheduled_tokens or step.has_structured_output_requests:
+        has_other_work = step.has_structured_output_requests or step.encoder_input_updates
+        if not 0 < rows == step.total_num_scheduled_tokens or has_other_work:
             return None
         if request_ids != self._request_ids and not self._take_requests(step):
             return None
 
         runner = self._runner
         runner.finish_requests(step)
+        runner.free_states(step)
         runner.update_requests(step)
         (logits, sampled), tokens = self.graphs.run(rows)
         logprobs = None

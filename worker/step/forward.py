@@ -20,7 +20,7 @@ class Forward(Stage):
         ):
             step.hidden_states = model(
                 input_ids=step.tokens,
-                positions=step.positions,
+                positions=step.rotary_positions,
                 inputs_embeds=None,
                 intermediate_tensors=None,
             )

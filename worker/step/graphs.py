@@ -63,6 +63,8 @@ class DecodeGraphs:
         padded[: len(requests)] = requests
         async_tensor_h2d(padded, out=self._requests)
         self._cascade = self._runner.cascade.pays_for(requests)
+        for stage in self._stages:
+            stage.set_requests(requests)
 
     def run(self, rows: int) -> tuple[Outputs, np.ndarray]:
         """Start a step. The array will hold its tokens on the host once it has ended."""

@@ -9,6 +9,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_plugin.compat.batch import Batch
 from vllm_plugin.ops.step.decode_state import DecodeState
 
 
@@ -23,6 +24,8 @@ class Step:
     tokens: torch.Tensor = field(init=False)
     positions: torch.Tensor = field(init=False)
     seq_lens: torch.Tensor = field(init=False)
+    rotary_positions: torch.Tensor = field(init=False)  # those that the model is given
+    batches: list[Batch] = field(default_factory=list)  # by KV-cache group
     attn_metadata: dict[str, Any] = field(default_factory=dict)  # by layer name
     slot_mappings: dict[str, torch.Tensor] = field(default_factory=dict)
     hidden_states: torch.Tensor = field(init=False)
@@ -47,6 +50,16 @@ class Stage(ABC):
     def admits(self, requests: np.ndarray) -> bool:
         """Tell whether it can serve these request indices. If not, vLLM's path takes the batch."""
         return True
+
+    def set_requests(self, requests: np.ndarray) -> None:  # noqa: B027
+        """Write to fixed buffers what the device needs to know of the next steps' requests."""
+
+    def plan_groups(self, step: Step) -> None:
+        """Give their metadata to the layers whose builder this stage claims."""
+        for batch, groups in zip(step.batches, self.runner.attn_groups, strict=True):
+            for group in groups:
+                if self.claims(builder := group.metadata_builders[0]):
+                    step.attn_metadata |= dict.fromkeys(group.layer_names, builder.plan(batch))
 
     @abstractmethod
     def run(self, step: Step) -> None:

@@ -5,11 +5,21 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.compat.per_step_work import per_step_work
 from vllm_plugin.worker.step.attention import PlanAttention
 from vllm_plugin.worker.step.forward import Forward
+from vllm_plugin.worker.step.positions import ShiftPositions
+from vllm_plugin.worker.step.recurrent import PlanStates
 from vllm_plugin.worker.step.sampling import Sample
 from vllm_plugin.worker.step.stage import Stage
 from vllm_plugin.worker.step.tokens import AppendTokens, ReadTokens
 
-STAGES: tuple[type[Stage], ...] = (ReadTokens, PlanAttention, Forward, Sample, AppendTokens)
+STAGES: tuple[type[Stage], ...] = (
+    ReadTokens,
+    ShiftPositions,
+    PlanAttention,
+    PlanStates,
+    Forward,
+    Sample,
+    AppendTokens,
+)
 
 
 def unclaimed_work(runner: GPUModelRunner) -> str | None:

@@ -31,7 +31,8 @@ class Residual(NamedTuple):
 
     stream: torch.Tensor
     norm: Norm | None
-    scale: float
+    scale: float = 1.0
+    rescale: torch.Tensor | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -39,11 +40,13 @@ class Residual(NamedTuple):
         return self.norm is None and self.scale == 1
 
     def add(self, result: torch.Tensor) -> None:
-        stream, norm, scale = self
+        stream, norm, scale, rescale = self
         if norm is None:
             stream.add_(result, alpha=scale)
         elif scale == 1:
-            ops.rms_norm_into(stream, result, norm.weight, norm.eps, weight_offset=norm.offset)
+            options: dict[str, Any] = {} if rescale is None else {"scale": rescale}
+            options["weight_offset"] = norm.offset
+            ops.rms_norm_into(stream, result, norm.weight, norm.eps, **options)
         else:
             stream.add_(norm(result), alpha=scale)
 
@@ -126,13 +129,22 @@ class Linear:
             return matmul(x, self.quantised, epilogue, NO_NORM if norm is None else norm.fused())
         return self.project(norm, x, activation)
 
-    def add_to(self, residual: Residual, x: Activations) -> None:
-        """Multiply, sum over the ranks, and add to the residual."""
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """Compute a router's logits, unrounded if it is a plain matmul."""
+        is_float = self.is_plain and self.quantised is None and self.layer.weight.dtype == x.dtype
+        if is_float and self.layer.bias is None:
+            return self.part(x, unrounded=True)
+        return self.own_forward(x)
+
+    def result(self, x: Activations) -> torch.Tensor:
+        """Multiply, and sum over the ranks."""
         if not self.is_plain:
-            residual.add(self.own_forward(x))
-        elif self.is_partial:  # Inside the sum over ranks, the stream would be rounded for each.
-            residual.add(tensor_model_parallel_all_reduce(self.part(x)))
-        elif residual.is_plain:
+            return self.own_forward(x)
+        return tensor_model_parallel_all_reduce(self.part(x)) if self.is_partial else self.part(x)
+
+    def add_to(self, residual: Residual, x: Activations) -> None:
+        """Add `result` to the residual. A sum over ranks would round that once for each rank."""
+        if self.is_plain and residual.is_plain and not self.is_partial:
             self.part(x, add_to=residual.stream)
         else:
-            residual.add(self.part(x))
+            residual.add(self.result(x))

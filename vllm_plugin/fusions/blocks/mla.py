@@ -1,9 +1,8 @@
 """Multi-head latent attention, with its norms fused into the matmuls and the cache write."""
 
-import torch
-
 from vllm_plugin.fusions.blocks.linear import Linear, Residual
 from vllm_plugin.fusions.blocks.norm import Norm, rms_norm
+from vllm_plugin.fusions.layer import LayerInputs
 from vllm_plugin.fusions.parts import Parts, unrecognised
 from vllm_plugin.layers.latent import TritonLatentAttention
 from vllm_plugin.ops.matmul.activation_quant import empty_quantised
@@ -25,7 +24,7 @@ class FusedMLA:
         self._latent_norm = rms_norm(parts.take("kv_a_layernorm"))
         self._output = Linear(parts.take("o_proj"))
 
-    def __call__(self, norm: Norm | None, residual: Residual, positions: torch.Tensor) -> None:
+    def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
         latent = self._down.project(norm, residual.stream)
         if rank := self._query_rank:
             q, latent = self._queries.project(self._query_norm, latent[:, :rank]), latent[:, rank:]
@@ -35,7 +34,7 @@ class FusedMLA:
         if self._value_size == CHUNK and self._output.prefers_block_scales(q):
             quantised = empty_quantised(q, len(q), q.shape[1] * CHUNK)
         out = self.attn.impl.cache_and_attend(
-            self.attn.layer_name, positions, q, latent,
+            self.attn.layer_name, inputs.positions, q, latent,
             self._latent_norm.weight, self._rope.cos_sin_cache,
             eps=self._latent_norm.eps, neox=self._rope.is_neox_style, quantised=quantised,
         )  # fmt: skip

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from vllm_plugin import ops
 from vllm_plugin.fusions.blocks.linear import Linear, Residual
 from vllm_plugin.fusions.blocks.norm import Norm
+from vllm_plugin.fusions.layer import LayerInputs
 from vllm_plugin.fusions.parts import Parts, unrecognised
 from vllm_plugin.ops.matmul.activation_quant import Activations, quantise_activations
 
@@ -52,5 +51,5 @@ class FusedMlp:
             return quantise_activations(x, self.down.quantised.group, activation=self.activation)
         return ops.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
 
-    def __call__(self, norm: Norm | None, residual: Residual, positions: torch.Tensor) -> None:
+    def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
         self.down.add_to(residual, self.intermediate(norm, residual.stream))

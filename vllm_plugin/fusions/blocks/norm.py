@@ -51,6 +51,13 @@ def rms_norm(module: Any) -> Norm:
     raise unrecognised(module)
 
 
+def weightless_eps(module: Any) -> float:
+    """Read an RMSNorm without a weight."""
+    if not _computes_as(module, RMSNorm) or module.has_weight or module.variance_size_override:
+        raise unrecognised(module)
+    return float(module.variance_epsilon)
+
+
 def any_norm(module: Any) -> Norm:
     """Read an RMSNorm or a LayerNorm."""
     if type(module).__name__ == "OlmoLayerNorm":  # It has no parameters.

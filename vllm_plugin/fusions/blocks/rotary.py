@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
 
@@ -17,14 +17,27 @@ _INTERLEAVED = ("ernie4_5", "glm", "glm4", "helium")
 class Rotary(NamedTuple):
     table: Callable[[], torch.Tensor]  # [positions, rotary_dim], cosines first
     neox: bool
+    axes: torch.Tensor | None = None  # for M-RoPE: the axis of positions that each pair takes
 
 
 # Returns the rotary embedding that the model computes for a layer, or None if it computes none.
 RotaryOfModel = Callable[[], Rotary | None]
 
 
+def _axes(module: Any) -> torch.Tensor:
+    """Read M-RoPE's sections, which either follow one another or take turns until they run out."""
+    sections = module.mrope_section
+    if not module.mrope_interleaved:
+        axes = [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+    else:
+        axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(sum(sections))]
+    return torch.tensor(axes, dtype=torch.int32)
+
+
 def own_rotary(module: Any) -> Rotary:
     """Read vLLM's module, whose table the worker may yet lengthen."""
+    if type(module).forward_native is MRotaryEmbedding.forward_native and module.mrope_section:
+        return Rotary(lambda: module.cos_sin_cache, module.is_neox_style, _axes(module))
     is_plain = isinstance(module, RotaryEmbedding)
     if not is_plain or type(module).forward_native is not RotaryEmbedding.forward_native:
         raise unrecognised(module)

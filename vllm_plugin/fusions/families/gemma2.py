@@ -18,7 +18,8 @@ def _norm_names(layer: Parts) -> list[str]:
 
 
 def matches(layer: Parts) -> bool:
-    return layer.names == {"self_attn", "mlp", *_norm_names(layer)}
+    is_gemma4 = layer.setting("layer_scalar", None) is not None
+    return layer.names == {"self_attn", "mlp", *_norm_names(layer)} and not is_gemma4
 
 
 def fuse(layer: Parts, rotary: RotaryOfModel) -> list[Branch]:

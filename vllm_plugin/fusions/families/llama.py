@@ -1,4 +1,4 @@
-"""A norm before each block: Llama, Mistral, Qwen, Phi-3, Granite, DeepSeek and their like."""
+"""A norm before each block: Llama, Qwen, Phi-3, Granite, DeepSeek, gpt-oss and the like."""
 
 import torch
 
@@ -10,11 +10,12 @@ from vllm_plugin.fusions.blocks.rotary import RotaryOfModel
 from vllm_plugin.fusions.layer import Branch
 from vllm_plugin.fusions.parts import Parts, UnrecognisedError
 
-_NAMES = {"input_layernorm", "self_attn", "post_attention_layernorm"}
+_NORMS = {"input_layernorm", "post_attention_layernorm"}
+_BLOCKS = {"self_attn", "mlp"}, {"self_attn", "block_sparse_moe"}, {"attn", "mlp"}
 
 
 def matches(layer: Parts) -> bool:
-    return layer.names in (_NAMES | {"mlp"}, _NAMES | {"block_sparse_moe"})
+    return any(layer.names == _NORMS | blocks for blocks in _BLOCKS)
 
 
 def fuse(layer: Parts, rotary: RotaryOfModel) -> list[Branch]:
@@ -24,7 +25,7 @@ def fuse(layer: Parts, rotary: RotaryOfModel) -> list[Branch]:
     if layer.setting("routed_scaling_factor", 1.0) != 1 and first.weight.dtype == torch.float16:
         # DeepSeek's layers then divide the residual by it, to keep that within float16's range.
         raise UnrecognisedError("routed_scaling_factor in float16")
-    parts = layer.block("self_attn")
+    parts = layer.block("self_attn", "attn")
     attention = FusedMLA(parts) if "mla_attn" in parts.names else FusedAttention(parts, rotary)
     mlp = feed_forward(layer.block("mlp", "block_sparse_moe"), scale)
     return [Branch(first, attention, scale=scale), Branch(second, mlp, scale=scale)]

@@ -1,0 +1,1 @@
+"""The gated delta net: its layer, and the backend that finds each request's state."""

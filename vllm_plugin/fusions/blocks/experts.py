@@ -1,0 +1,62 @@
+"""The routed experts of one of vLLM's MoE layers, whatever their weights' format."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from vllm_plugin import ops
+from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
+from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
+from vllm_plugin.ops.moe.quantised import (
+    EXPERT_ACTIVATIONS,
+    experts_take_quantised,
+    launch_quantised_experts,
+)
+
+
+class Experts:
+    def __init__(self, runner: Any) -> None:
+        if type(runner) is not MoERunner:
+            raise unrecognised(runner)
+        self._routed, moe = runner.routed_experts, runner.moe_config
+        if runner.activation.value not in EXPERT_ACTIVATIONS:
+            raise UnrecognisedError("their experts' activation")
+        if self._routed.apply_router_weight_on_input:
+            raise UnrecognisedError("the routing weights on their experts' input")
+        if runner.routed_input_transform is not None or runner.routed_output_transform is not None:
+            raise UnrecognisedError("the projections around their experts")
+        self.top_k: int = self._routed.top_k
+        self.is_partial = moe.tp_size > 1 or moe.ep_size > 1  # to be summed over the ranks
+        self.is_gathered = moe.dp_size > 1  # vLLM's layer gathers the replicas' tokens.
+        self._has_bias = moe.has_bias
+
+    def quantised_group(self, like: torch.Tensor) -> int | None:
+        """Return the group in which they would quantise an input like this one, if they would."""
+        w13: Any = vars(self._routed).get("quantised", [None])[0]
+        takes = w13 and experts_take_quantised(
+            w13, like, self.top_k, self._routed.global_num_experts
+        )
+        return w13.group if takes else None
+
+    def run(
+        self,
+        x: Activations,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        add_to: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Compute this rank's part of the weighted sum of the chosen experts."""
+        routed = self._routed
+        options = {"activation": routed.activation.value, "expert_map": routed.expert_map}
+        quantised = vars(routed).get("quantised")
+        w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
+        if isinstance(x, QuantisedActivations):
+            options["biases"] = (
+                (routed.w13_bias, routed.w2_bias) if self._has_bias else (None, None)
+            )
+            return launch_quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
+        if self._has_bias:
+            options |= {"w13_bias": routed.w13_bias, "w2_bias": routed.w2_bias}
+        op = ops.quantised_experts if quantised else ops.fused_experts
+        return op(x, w13, w2, weights, ids, add_to=add_to, **options)

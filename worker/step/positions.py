@@ -1,0 +1,34 @@
+"""The stage for M-RoPE, whose positions fall behind the token count at each image."""
+
+import numpy as np
+import torch
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.mm.rope import RopeState
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_plugin.worker.step.stage import Stage, Step
+
+
+class ShiftPositions(Stage):
+    """Adds each request's shift. After its prompt, a token has one position on all axes."""
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        super().__init__(runner)
+        self._state = runner.model_state.rope_state
+        self._shifts = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)
+
+    @staticmethod
+    def claims(component: object) -> bool:
+        return type(component) is RopeState
+
+    def set_requests(self, requests: np.ndarray) -> None:
+        if self._state is not None:
+            shifts = np.zeros(len(self._shifts), np.int64)
+            shifts[: len(requests)] = self._state.prefill_delta.np[requests]
+            async_tensor_h2d(shifts, out=self._shifts)
+
+    def run(self, step: Step) -> None:
+        step.rotary_positions = step.positions
+        if self._state is not None:
+            shifted = step.positions + self._shifts[: len(step.positions)]
+            step.rotary_positions = shifted.expand(self._state.num_dims, -1)
