@@ -11,7 +11,6 @@ each prompt's chunks in turn, with S in registers.
 import triton
 import triton.language as tl
 
-from vllm_plugin.ops.activation.kernels import sigmoid
 from vllm_plugin.ops.linear_attention.plan import (
     CHUNKS,
     PROMPTS,
@@ -20,13 +19,15 @@ from vllm_plugin.ops.linear_attention.plan import (
     read_sources,
 )
 from vllm_plugin.ops.linear_attention.steps import (
-    gated_norm,
+    convolve,
     head_columns,
-    history_tokens,
+    head_lanes,
     l2_normalise,
     load_gates,
-    load_inputs,
+    load_next_history,
     locate_inputs,
+    output_gain,
+    rms_normalise,
     state_offsets,
     store_history,
 )
@@ -49,60 +50,34 @@ def _load_head(rows_ptr, column, mask, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _convolve(
-    inputs, qkvz_stride, history_strides, conv_ptr, column, channel, token, mask,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Apply the causal convolution and SiLU to one head, at [rows, 1] tokens."""
-    dim = tl.arange(0, BLOCK)[None, :]
-    acc = tl.zeros([token.shape[0], BLOCK], tl.float32)
-    for tap in tl.static_range(WIDTH):
-        x = load_inputs(
-            inputs, qkvz_stride, history_strides, column, channel, token + (tap + 1 - WIDTH), mask,
-            SIZE, BLOCK, WIDTH,
-        )  # fmt: skip
-        weight = tl.load(conv_ptr + (channel + dim) * WIDTH + tap, dim < SIZE, other=0.0)
-        acc += x.to(tl.float32) * weight.to(tl.float32)
-    return acc * sigmoid(acc)
-
-
-@triton.jit
 def convolve_chunks_kernel(
-    qkvz_ptr, conv_ptr, history_ptr, qkv_ptr, counts_ptr, records_ptr, chunks_ptr,
-    qkvz_stride, history_strides,
+    qkvz_ptr, conv_ptr, history_ptr, qkv_ptr, counts_ptr, records_ptr, chunks_ptr, strides,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, USE_PDL: tl.constexpr,
+    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Write the convolved q, k and v, with q and k normalised, one head of a chunk at a time."""
     PARTS: tl.constexpr = KEY_HEADS * (2 + GROUP)
     CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
+    dim = tl.arange(0, BLOCK)[None, :]
     pdl_wait_and_trigger(USE_PDL)
 
     for item in range(tl.program_id(0), tl.load(counts_ptr + CHUNKS) * PARTS, tl.num_programs(0)):
         chunk_ptr, part = chunks_ptr + item // PARTS * 2, item % PARTS
         record_ptr, token, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
-        inputs = locate_inputs(record_ptr, qkvz_ptr, qkvz_stride, history_ptr, history_strides)
-        token, mask, rows_ptr = token[:, None], is_real[:, None], qkv_ptr + row[:, None] * CHANNELS
-        if part < 2 * KEY_HEADS:
-            head, is_query = part % KEY_HEADS * GROUP, part < KEY_HEADS
-            q_at, k_at, _, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
-            keys = _convolve(
-                inputs, qkvz_stride, history_strides, conv_ptr, tl.where(is_query, q_at, k_at),
-                part * K, token, mask, K, BLOCK_K, WIDTH,
-            )  # fmt: skip
-            keys = l2_normalise(keys) * tl.where(is_query, K**-0.5, 1.0)
-            key = tl.arange(0, BLOCK_K)[None, :]
-            tl.store(rows_ptr + part * K + key, keys, mask & (key < K))
-        else:
-            head = part - 2 * KEY_HEADS
-            _, _, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
-            channel, value = 2 * KEY_HEADS * K + head * V, tl.arange(0, BLOCK_V)[None, :]
-            values = _convolve(
-                inputs, qkvz_stride, history_strides, conv_ptr, v_at, channel, token, mask,
-                V, BLOCK_V, WIDTH,
-            )  # fmt: skip
-            tl.store(rows_ptr + channel + value, values, mask & (value < V))
+        inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
+        is_query, is_value = part < KEY_HEADS, part >= 2 * KEY_HEADS
+        head = tl.where(is_value, part - 2 * KEY_HEADS, part % KEY_HEADS * GROUP)
+        q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        column = tl.where(is_value, v_at, tl.where(is_query, q_at, k_at)) + dim
+        channel = tl.where(is_value, 2 * KEY_HEADS * K + head * V, part * K) + dim
+        is_lane, is_token = dim < tl.where(is_value, V, K), is_real[:, None]
+        x = convolve(
+            inputs, strides, conv_ptr, column, channel, is_lane, token[:, None], is_token, WIDTH
+        )
+        if not is_value:
+            x = l2_normalise(x) * tl.where(is_query, K**-0.5, 1.0)
+        tl.store(qkv_ptr + row[:, None] * CHANNELS + channel, x, is_lane & is_token)
 
 
 @triton.jit
@@ -128,7 +103,7 @@ def solve_chunks_kernel(
     qkv_ptr, ba_ptr, a_log_ptr, dt_bias_ptr, matrices_ptr, decays_ptr,
     counts_ptr, records_ptr, chunks_ptr, beta_scale, ba_stride,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr, BLOCK_K: tl.constexpr,
+    INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Write each token's row of M and of tril(D q k^T), and its decays from and to the state."""
@@ -141,8 +116,8 @@ def solve_chunks_kernel(
         chunk_ptr, head = chunks_ptr + item // HEADS * 2, item % HEADS
         _, _, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
         rows_ptr = qkv_ptr + row * CHANNELS
-        q = _load_head(rows_ptr, head // GROUP * K, is_real, K, BLOCK_K)
-        k = _load_head(rows_ptr, (KEY_HEADS + head // GROUP) * K, is_real, K, BLOCK_K)
+        q = _load_head(rows_ptr, head // GROUP * K, is_real, K, BLOCK)
+        k = _load_head(rows_ptr, (KEY_HEADS + head // GROUP) * K, is_real, K, BLOCK)
         _, _, _, _, b_at, a_at = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
         gates_ptr = ba_ptr + row * ba_stride
         beta, log_decay = load_gates(
@@ -164,30 +139,12 @@ def solve_chunks_kernel(
 
 
 @triton.jit
-def _keep_history(
-    record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, column, channel,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-):  # fmt: skip
-    """Replace one head of a prompt's history, which no other program reads by now."""
-    _, count, has_drafts = read_record(record_ptr)
-    inputs = locate_inputs(record_ptr, qkvz_ptr, qkvz_stride, history_ptr, history_strides)
-    kept = history_tokens(count, has_drafts, WIDTH, BLOCK_ROWS)
-    values = load_inputs(
-        inputs, qkvz_stride, history_strides, column, channel, kept, kept < count,
-        SIZE, BLOCK, WIDTH,
-    )  # fmt: skip
-    tl.debug_barrier()
-    store_history(record_ptr, history_ptr, history_strides, channel, values, kept < count, SIZE)
-
-
-@triton.jit
 def scan_chunks_kernel(
     qkvz_ptr, qkv_ptr, matrices_ptr, decays_ptr, norm_ptr, history_ptr, states_ptr, out_ptr,
-    counts_ptr, records_ptr, eps, qkvz_stride, history_strides, states_stride,
+    counts_ptr, records_ptr, eps, strides, states_stride,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, GATE: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    STAGES: tl.constexpr, USE_PDL: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Carry one value head's state through a prompt, and write its gated output.
 
@@ -197,26 +154,26 @@ def scan_chunks_kernel(
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
     dtype: tl.constexpr = qkv_ptr.dtype.element_ty
-    index, dim = tl.arange(0, CHUNK), tl.arange(0, BLOCK_V)[None, :]
+    index, dim = tl.arange(0, CHUNK), tl.arange(0, BLOCK)[None, :]
     pdl_wait_and_trigger(USE_PDL)
 
     for item in range(tl.program_id(0), tl.load(counts_ptr + PROMPTS) * HEADS, tl.num_programs(0)):
         record_ptr, head = records_ptr + item // HEADS * RECORD, item % HEADS
         start, count, _ = read_record(record_ptr)
         source, _, _ = read_sources(record_ptr)
-        offsets, in_state = state_offsets(head, K, V, BLOCK_K, BLOCK_V)
+        offsets, in_state = state_offsets(head, K, V, BLOCK, BLOCK)
         state = tl.load(states_ptr + source * states_stride + offsets, in_state & (source > 0), 0.0)
-        state = state.to(tl.float32)  # [BLOCK_V, BLOCK_K]
-        q_at, k_at, v_at, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        state = state.to(tl.float32)  # [values, keys]
+        _, _, _, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
         q_channel, k_channel, v_channel, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
 
-        for first in tl.range(0, count, CHUNK, num_stages=STAGES):
+        for first in range(0, count, CHUNK):
             row, is_real = start + first + index, first + index < count
             rows_ptr, at = qkv_ptr + row * CHANNELS, (row * HEADS + head) * 2
-            q = _load_head(rows_ptr, q_channel, is_real, K, BLOCK_K)
-            k = _load_head(rows_ptr, k_channel, is_real, K, BLOCK_K)
-            v = _load_head(rows_ptr, v_channel, is_real, V, BLOCK_V)
-            z = _load_head(qkvz_ptr + row * qkvz_stride, z_at, is_real, V, BLOCK_V)
+            q = _load_head(rows_ptr, q_channel, is_real, K, BLOCK)
+            k = _load_head(rows_ptr, k_channel, is_real, K, BLOCK)
+            v = _load_head(rows_ptr, v_channel, is_real, V, BLOCK)
+            z = _load_head(qkvz_ptr + row * strides[0], z_at, is_real, V, BLOCK)
             inverse = _load_head(matrices_ptr + at * CHUNK, 0, is_real, CHUNK, CHUNK)
             scores = _load_head(matrices_ptr + at * CHUNK, CHUNK, is_real, CHUNK, CHUNK)
             from_state = tl.load(decays_ptr + at, is_real, other=0.0)[None, :]
@@ -225,27 +182,21 @@ def scan_chunks_kernel(
             decay = tl.load(decays_ptr + (last * HEADS + head) * 2)
 
             rounded = state.to(dtype)
-            errors = v.T - tl.dot(rounded, k.T, input_precision="ieee") * from_state
-            out = tl.dot(rounded, q.T, input_precision="ieee") * from_state  # [BLOCK_V, CHUNK]
-            written = tl.dot(errors.to(dtype), inverse.T, input_precision="ieee")
+            minus_known = tl.dot(rounded, k.T, input_precision="ieee") * -from_state
+            out = tl.dot(rounded, q.T, input_precision="ieee") * from_state  # [values, tokens]
+            written = tl.dot(v.T, inverse.T, input_precision="ieee")
+            written = tl.dot(minus_known.to(dtype), inverse.T, written, input_precision="ieee")
             out = tl.dot(written.to(dtype), scores.T, out, input_precision="ieee")
             state = tl.dot((written * to_state).to(dtype), k, state * decay, input_precision="ieee")
-            out = gated_norm(out.to(dtype).T, z, norm_ptr, eps, GATE, V)
+            out = out.to(dtype).T.to(tl.float32)
+            out = rms_normalise(out, eps, V) * output_gain(z, norm_ptr + dim, dim < V, GATE)
             out_ptrs = out_ptr + (row[:, None] * HEADS + head) * V + dim
             tl.store(out_ptrs, out, is_real[:, None] & (dim < V))
 
         target = tl.load(record_ptr + TARGETS).to(tl.int64)
         tl.store(states_ptr + target * states_stride + offsets, state, in_state & (target > 0))
-        _keep_history(
-            record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, v_at, v_channel,
-            V, BLOCK_V, WIDTH, BLOCK_ROWS,
-        )  # fmt: skip
-        if head % GROUP == 0:
-            _keep_history(
-                record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, q_at, q_channel,
-                K, BLOCK_K, WIDTH, BLOCK_ROWS,
-            )  # fmt: skip
-            _keep_history(
-                record_ptr, qkvz_ptr, history_ptr, qkvz_stride, history_strides, k_at, k_channel,
-                K, BLOCK_K, WIDTH, BLOCK_ROWS,
-            )  # fmt: skip
+        lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
+        inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
+        history, is_kept = load_next_history(record_ptr, inputs, strides, lanes, WIDTH, BLOCK_ROWS)
+        tl.debug_barrier()  # A prompt that is shorter than the history moves part of it.
+        store_history(record_ptr, history_ptr, strides, lanes, history, is_kept, head % GROUP == 0)

@@ -85,21 +85,21 @@ def gated_delta_net(
     sizes = {
         "KEY_HEADS": shape.key_heads, "GROUP": shape.group, "K": shape.key_size,
         "V": shape.value_size, "INTERLEAVED": shape.interleaved, "RECORD": workspace.short.shape[1],
-        "BLOCK_K": max(next_power_of_2(shape.key_size), 16), **runtime.launch_options,
+        "BLOCK": shape.block, **runtime.launch_options,
     }  # fmt: skip
-    values = {"WIDTH": shape.conv_width, "BLOCK_V": max(next_power_of_2(shape.value_size), 16)}
-    rows = next_power_of_2(max(history.shape[1], shape.conv_width))
-    whole = sizes | values | {"GATE": weights.gate, "BLOCK_ROWS": rows}
-    strides = history.stride(), states.stride(0)
+    rows = next_power_of_2(history.shape[1])
+    whole = sizes | {"WIDTH": shape.conv_width, "GATE": weights.gate, "BLOCK_ROWS": rows}
+    strides = qkvz.stride(0), *history.stride()
 
     def grid(items: int, for_each_multiprocessor: int) -> tuple[int]:
         return (max(1, min(items, for_each_multiprocessor * multiprocessors)),)
 
+    limit = {} if tile.max_registers is None else {"maxnreg": tile.max_registers}
     recurrent_delta_net_kernel[grid(plan.requests * heads, tile.recurrent_programs)](
         qkvz, ba, *weights[:4], history, states, out,
         workspace.counts, workspace.short, workspace.semaphores, tokens, eps, beta_scale,
-        qkvz.stride(0), ba.stride(0), *strides, **whole, num_warps=tile.recurrent_warps,
-        num_stages=1,
+        strides, ba.stride(0), states.stride(0), **whole,
+        num_warps=tile.recurrent_warps, num_stages=1, **limit,
     )  # fmt: skip
     if not plan.may_have_prompts:
         return out
@@ -110,8 +110,8 @@ def gated_delta_net(
     lists = workspace.counts, workspace.prompts, workspace.chunks
     chunks = workspace.most_chunks(tokens, plan.requests)
     convolve_chunks_kernel[grid(chunks * (2 * shape.key_heads + heads), 4)](
-        qkvz, weights.conv, history, qkv, *lists, qkvz.stride(0), strides[0],
-        **sizes, **values, CHUNK=tile.chunk, num_warps=8, num_stages=1,
+        qkvz, weights.conv, history, qkv, *lists, strides,
+        **sizes, WIDTH=shape.conv_width, CHUNK=tile.chunk, num_warps=8, num_stages=1,
     )  # fmt: skip
     solve_chunks_kernel[grid(chunks * heads, 4)](
         qkv, ba, weights.a_log, weights.dt_bias, matrices, decays, *lists, beta_scale, ba.stride(0),
@@ -119,7 +119,7 @@ def gated_delta_net(
     )  # fmt: skip
     scan_chunks_kernel[grid(plan.requests * heads, 1)](
         qkvz, qkv, matrices, decays, weights.norm, history, states, out, *lists[:2], eps,
-        qkvz.stride(0), *strides, **whole, CHUNK=tile.chunk, STAGES=tile.scan_stages,
-        num_warps=tile.scan_warps, num_stages=1,
+        strides, states.stride(0), **whole, CHUNK=tile.chunk,
+        num_warps=tile.scan_warps, num_stages=tile.scan_stages,
     )  # fmt: skip
     return out

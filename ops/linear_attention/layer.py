@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_plugin.ops.shapes import next_power_of_2
+
 
 class DeltaNetShape(NamedTuple):
     """The sizes of a layer. Each key head, with its query, serves `group` value heads.
@@ -22,6 +24,11 @@ class DeltaNetShape(NamedTuple):
     @property
     def heads(self) -> int:
         return self.key_heads * self.group
+
+    @property
+    def block(self) -> int:
+        """The side of the square tile that holds a head's state."""
+        return next_power_of_2(max(self.key_size, self.value_size, 16))
 
     @property
     def channels(self) -> int:

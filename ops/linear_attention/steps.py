@@ -29,49 +29,77 @@ def head_columns(
 
 
 @triton.jit
-def locate_inputs(record_ptr, qkvz_ptr, qkvz_stride, history_ptr, history_strides):
-    """Return where a request's inputs are, for `load_inputs`."""
+def head_lanes(
+    head, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Lay a value head's q, k and v side by side, in parts of BLOCK lanes, with a fourth to spare.
+
+    Return each lane's part, its column of qkvz, its channel, and whether it has one.
+    """
+    part, dim = tl.arange(0, 4 * BLOCK) // BLOCK, tl.arange(0, 4 * BLOCK) % BLOCK
+    q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+    column = tl.where(part == 0, q_at, tl.where(part == 1, k_at, v_at)) + dim
+    q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
+    channel = tl.where(part == 0, q_at, tl.where(part == 1, k_at, v_at)) + dim
+    return part, column, channel, ((part < 2) & (dim < K)) | ((part == 2) & (dim < V))
+
+
+@triton.jit
+def locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides):
+    """Return where a request's inputs are. `strides` are qkvz's first, and the history's three."""
     start, _, _ = read_record(record_ptr)
     _, block, skipped = read_sources(record_ptr)
-    history_ptr += block * history_strides[0] + skipped * history_strides[1]
-    return qkvz_ptr + start * qkvz_stride, history_ptr, block > 0
+    history_ptr += block * strides[1] + skipped * strides[2]
+    return qkvz_ptr + start * strides[0], history_ptr, block > 0
 
 
 @triton.jit
-def load_inputs(
-    inputs, qkvz_stride, history_strides, column, channel, token, mask,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Load one head of the inputs at [rows, 1] tokens. Negative ones are in the history."""
+def load_inputs(inputs, strides, column, channel, token, mask, WIDTH: tl.constexpr):
+    """Load inputs of the convolution. Negative tokens are in the history."""
     qkvz_ptr, history_ptr, has_history = inputs
-    dim = tl.arange(0, BLOCK)[None, :]
-    history_ptr += (token + (WIDTH - 1)) * history_strides[1] + (channel + dim) * history_strides[2]
-    old = tl.load(history_ptr, mask & (dim < SIZE) & (token < 0) & has_history, other=0.0)
-    qkvz_ptr += token.to(tl.int64) * qkvz_stride + column + dim
-    return tl.load(qkvz_ptr, mask & (dim < SIZE) & (token >= 0), old.to(qkvz_ptr.dtype.element_ty))
+    history_ptr += (token + (WIDTH - 1)) * strides[2] + channel * strides[3]
+    old = tl.load(history_ptr, mask & (token < 0) & has_history, other=0.0)
+    qkvz_ptr += token.to(tl.int64) * strides[0] + column
+    return tl.load(qkvz_ptr, mask & (token >= 0), old.to(qkvz_ptr.dtype.element_ty))
 
 
 @triton.jit
-def history_tokens(count, has_drafts, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr):
-    """Return the tokens of the next history, [rows, 1]. With drafts it serves whichever stand."""
-    return tl.where(has_drafts, 1, count) - (WIDTH - 1) + tl.arange(0, BLOCK_ROWS)[:, None]
-
-
-@triton.jit
-def store_history(
-    record_ptr, history_ptr, history_strides, channel, values, mask, SIZE: tl.constexpr
+def convolve(
+    inputs, strides, conv_ptr, column, channel, is_lane, token, is_token, WIDTH: tl.constexpr
 ):
-    """Store one head of a request's next history."""
-    block = tl.load(record_ptr + TARGETS).to(tl.int64)
-    row, dim = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
-    history_ptr += block * history_strides[0] + row * history_strides[1]
-    mask = mask & (dim < SIZE) & (block > 0)
-    tl.store(history_ptr + (channel + dim) * history_strides[2], values, mask)
+    """Apply the causal convolution and SiLU."""
+    acc = 0.0
+    for tap in tl.static_range(WIDTH):
+        earlier = token + (tap + 1 - WIDTH)
+        x = load_inputs(inputs, strides, column, channel, earlier, is_lane & is_token, WIDTH)
+        weight = tl.load(conv_ptr + channel * WIDTH + tap, is_lane, other=0.0)
+        acc += x.to(tl.float32) * weight.to(tl.float32)
+    return acc * sigmoid(acc)
+
+
+@triton.jit
+def load_next_history(record_ptr, inputs, strides, lanes, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    """Return a request's next history and its mask. With drafts it serves whichever stand."""
+    _, count, has_drafts = read_record(record_ptr)
+    _, column, channel, is_lane = lanes
+    token = tl.where(has_drafts, 1, count) - (WIDTH - 1) + tl.arange(0, ROWS)[:, None]
+    mask = (token < count) & is_lane[None, :]
+    return load_inputs(inputs, strides, column[None, :], channel[None, :], token, mask, WIDTH), mask
+
+
+@triton.jit
+def store_history(record_ptr, history_ptr, strides, lanes, values, mask, with_keys):
+    """Store the next history of a head's v and, `with_keys`, of the q and k that it shares."""
+    part, _, channel, _ = lanes
+    block, row = tl.load(record_ptr + TARGETS).to(tl.int64), tl.arange(0, values.shape[0])[:, None]
+    history_ptr += block * strides[1] + row * strides[2] + channel[None, :] * strides[3]
+    tl.store(history_ptr, values, mask & (block > 0) & ((part == 2) | with_keys)[None, :])
 
 
 @triton.jit
 def l2_normalise(x):
-    return x * tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) + 1e-6)
+    return x * tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
@@ -87,13 +115,16 @@ def load_gates(b_ptr, a_ptr, mask, a_log_ptr, dt_bias_ptr, beta_scale):
 
 
 @triton.jit
-def gated_norm(out, z, norm_ptr, eps, GATE: tl.constexpr, V: tl.constexpr):
-    """Apply RMSNorm to rows of one head, and multiply by the gate."""
-    dim = tl.arange(0, out.shape[1])[None, :]
-    out, z = out.to(tl.float32), z.to(tl.float32)
-    out *= tl.rsqrt(tl.sum(out * out, axis=1, keep_dims=True) / V + eps)
-    out *= tl.load(norm_ptr + dim, dim < V, other=0.0).to(tl.float32) * sigmoid(z)
-    return out * z if GATE == "silu" else out
+def rms_normalise(x, eps, V: tl.constexpr):
+    return x * tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) / V + eps)
+
+
+@triton.jit
+def output_gain(z, norm_ptrs, mask, GATE: tl.constexpr):
+    """Return what multiplies the normalised output: the norm's weight, and the gate."""
+    z = z.to(tl.float32)
+    gain = tl.load(norm_ptrs, mask, other=0.0).to(tl.float32) * sigmoid(z)
+    return gain * z if GATE == "silu" else gain
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import torch
 
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
-from vllm_plugin.ops.shapes import next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -18,17 +17,17 @@ class DeltaNetTile:
     recurrent_programs: int  # for each multiprocessor
     scan_warps: int
     scan_stages: int
+    max_registers: int | None = None  # of the recurrent kernel
 
 
 def delta_net_tile(shape: DeltaNetShape, dtype: torch.dtype, limits: DeviceLimits) -> DeltaNetTile:
     """Give each thread 64 elements of a state. Exact fp32 has no use for tensor cores."""
     if limits.arch == "interpreter":
         return DeltaNetTile(64, 1, 1, 1, 1)
-    keys, values = next_power_of_2(shape.key_size), next_power_of_2(shape.value_size)
-    warps = min(max(keys * values // 2048, 1), 16)
-    if dtype == torch.float32 or max(keys, values) > 128:
+    warps = min(max(shape.block**2 // 2048, 1), 16)
+    if dtype == torch.float32 or shape.block > 128:
         return DeltaNetTile(0, warps, 4, warps, 1)
-    is_roomy = limits.shared_memory > 200_000
-    return DeltaNetTile(
-        64 if is_roomy else 32, warps, 4, max(values // 16, 4), 2 if is_roomy else 1
-    )
+    if limits.arch != "sm_90":
+        return DeltaNetTile(32, warps, 4, max(shape.block // 16, 4), 1)
+    # With two programs on a multiprocessor, one computes while the other's state arrives.
+    return DeltaNetTile(64, warps, 2, max(shape.block // 16, 4), 2, max_registers=128)
