@@ -39,6 +39,10 @@ class ReversedImages:
 class ImageMetadata(PagedMetadata):
     images: ReversedImages | None = None
 
+    @property
+    def fits_a_graph(self) -> bool:
+        return self.images is None
+
 
 def _without_window(shape: ops.AttentionShape) -> ops.AttentionShape:
     """Drop the sliding window, which limits only the keys before a query."""

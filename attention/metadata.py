@@ -22,6 +22,11 @@ class PagedMetadata:
     slot_mapping: torch.Tensor | None = None  # for an encoder's keys; vLLM sets cross-attention's
     lse: torch.Tensor | None = None  # for a layer that merges in more keys
 
+    @property
+    def fits_a_graph(self) -> bool:
+        """Whether the builder's `plan` gives all that the step needs, so a graph can make it."""
+        return True
+
 
 def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.AttentionPlan:
     return ops.plan_attention(

@@ -212,6 +212,16 @@ class Checks:
         expected_weights, expected_ids = reference.route_experts(logits / 4, 6, renormalize=True)
         torch.testing.assert_close(ids.long(), expected_ids)
         assert_rounded(weights, expected_weights * scales[expected_ids])
+        weights, ids = ops.route_experts(
+            logits[:, :95], 4, renormalize=True, shared_logits=logits[:, 95:]
+        )
+        expected_weights, expected_ids = reference.route_experts(
+            logits[:, :95], 4, renormalize=True
+        )
+        torch.testing.assert_close(
+            ids.long(), torch.nn.functional.pad(expected_ids, (0, 1), value=95)
+        )
+        assert_rounded(weights, torch.cat([expected_weights, logits[:, 95:].double().sigmoid()], 1))
 
     def fused_experts(self) -> None:
         for tokens in 1, 9, 40, 100, 400:  # one for each tile

@@ -26,6 +26,7 @@ from vllm_plugin.compat.multimodal import position_axes
 from vllm_plugin.fusions.calls import Forward
 from vllm_plugin.fusions.layer import FusedLayer
 from vllm_plugin.fusions.stack import Stack
+from vllm_plugin.layers.experts import TritonRouter
 from vllm_plugin.worker.op_watch import OpWatch
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
@@ -56,7 +57,7 @@ def _taps(layer: nn.Module, results: _Results, logits: torch.Tensor | None) -> I
     Attention gives arbitrary values, and zeros to half of the tokens, which shows the MLP alone.
     Experts are chosen by `logits` if given, or a rounding error could choose others.
     """
-    select = BaseRouter.select_experts
+    select, route = BaseRouter.select_experts, TritonRouter.route
 
     def attend(q: torch.Tensor, out: torch.Tensor) -> None:
         results["queries"] = q.clone()
@@ -69,17 +70,20 @@ def _taps(layer: nn.Module, results: _Results, logits: torch.Tensor | None) -> I
         results["gates"] = ba.clone()
         attend(qkvz, out)
 
-    def select_alike(router: Any, hidden_states: Any, router_logits: Any, *a: Any, **k: Any) -> Any:
+    def alike(router: Any, given: torch.Tensor) -> torch.Tensor:
         scale = vars(router).get("logit_scale", 1.0)  # which vLLM applies before its router
-        results["router logits"] = router_logits * scale
-        given = router_logits if logits is None else logits / scale
-        return select(router, hidden_states, given, *a, **k)
+        results["router logits"] = given * scale
+        return given if logits is None else logits / scale
+
+    def select_alike(router: Any, hidden_states: Any, router_logits: Any, *a: Any, **k: Any) -> Any:
+        return select(router, hidden_states, alike(router, router_logits), *a, **k)
 
     with contextlib.ExitStack() as stack:
         for owner, name, tap in (
             (PagedAttentionImpl, "forward", attend_paged),
             (MLAImpl, "attend", lambda _, __, q, out, scales: attend(q, out)),
             (BaseRouter, "select_experts", select_alike),
+            (TritonRouter, "route", lambda self, x, **more: route(self, alike(self, x), **more)),
             *((module, "mix_into", mix) for module in layer.modules() if is_delta_net(module)),
         ):
             stack.enter_context(mock.patch.object(owner, name, tap))

@@ -4,6 +4,8 @@ vLLM's piecewise graphs leave each attention layer to Python: for a short prompt
 than the step's kernels. Our attention reads only a plan, so a plan that is made inside the graph,
 to bounds that hold for every batch of its size, lets the graph be whole. A delta net's plan needs
 no bounds, so the graph reads the one that the runner has made.
+
+A step with images that attend both ways, or with MLA over a long context, runs without a graph.
 """
 
 from dataclasses import replace
@@ -17,7 +19,9 @@ from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin import ops
+from vllm_plugin.attention.images import ImageMetadataBuilder
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
+from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.compat.runner import metadata_builders
@@ -29,7 +33,8 @@ class MixedGraphs:
     @staticmethod
     def can_hold(runner: GPUModelRunner) -> bool:
         kinds = {type(builder) for builder in metadata_builders(runner)}
-        return kinds - {RecurrentMetadataBuilder} == {PagedMetadataBuilder}
+        paged = {PagedMetadataBuilder, ImageMetadataBuilder, MLAMetadataBuilder}
+        return bool(kinds & paged) and kinds <= paged | {RecurrentMetadataBuilder}
 
     def __init__(self, runner: GPUModelRunner) -> None:
         config, device, requests = runner.vllm_config, runner.device, runner.max_num_reqs
@@ -46,9 +51,11 @@ class MixedGraphs:
                 names, runners = group.layer_names, group.metadata_builders[0]
                 if type(runners) is RecurrentMetadataBuilder:
                     self._recurrent |= dict.fromkeys(names, runners.workspace)
-                else:
-                    builder = PagedMetadataBuilder(runners.kv_cache_spec, names, config, device)
-                    self._groups.append((names, builder, table))
+                    continue
+                if type(runners) is MLAMetadataBuilder:
+                    runners.graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
+                builder = type(runners)(runners.kv_cache_spec, names, config, device)
+                self._groups.append((names, builder, table))
         self._graphs = {
             cascade: BreakableCUDAGraphWrapper(partial(self._forward, cascade), config)
             for cascade in sorted({False, runner.cascade.is_possible})
@@ -57,11 +64,17 @@ class MixedGraphs:
     def __call__(self, **inputs: Any) -> Any:
         context = get_forward_context()
         metadata: Any = context.attn_metadata
-        batch = metadata[self._groups[0][0][0]].batch if metadata else None
+        planned = [metadata[names[0]] for names, _, _ in self._groups] if metadata else []
+        is_captured = context.batch_descriptor in self._graphs[False].entries
+        if not all(each.fits_a_graph for each in planned):
+            if is_captured:
+                return self._model(**inputs)
+            planned = []  # It is a capture's dummy step, and may hold only part of the batch.
+        batch = planned[0].batch if planned else None
         self._take_lengths(batch)
         for workspace in {w for name, w in self._recurrent.items() if name not in (metadata or ())}:
             workspace.clear()
-        if context.batch_descriptor not in self._graphs[False].entries:
+        if not is_captured:
             for cascade, graphs in self._graphs.items():
                 if not graphs.entries:  # Kernels compile outside a capture.
                     self._forward(cascade, **inputs)

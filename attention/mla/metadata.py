@@ -17,6 +17,10 @@ from vllm_plugin.ops.shapes import ceil_div
 
 # Both paths take equal FLOPs near 170 tokens, but the expanded one runs nearer peak throughput.
 MAX_ABSORBED_TOKENS = 64
+# A longer prompt is absorbed too if that lets its step be one CUDA graph, and costs no more than
+# this many pairs of a query head and a key in a layer. On Hopper that is 100 us, by estimate: less
+# than Python takes to launch the layer.
+_MOST_PAIRS_IN_A_GRAPH = 1 << 25
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,10 @@ class MLAMetadata(PagedMetadata):
     expanded_chunks: tuple[ExpandedChunk, ...] = ()
     workspace: ops.AttentionWorkspace | None = None
     only_plan: ops.AttentionPlan | None = None  # Several chunks share the workspace, so replan.
+
+    @property
+    def fits_a_graph(self) -> bool:
+        return not self.expanded_chunks
 
     def plan(self, chunk: ExpandedChunk) -> ops.AttentionPlan:
         assert self.workspace is not None
@@ -55,6 +63,10 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
         self.capacity = impl.max_expanded_tokens // self._block_size  # blocks in one chunk
         self.expanded = self._make_workspace(impl.expanded_shape)
         self._max_absorbed = max(MAX_ABSORBED_TOKENS, 1 + vllm_config.num_speculative_tokens)
+        self._heads = impl.absorbed_shape.heads
+        self.graph_tokens = (
+            0  # The runner sets it to the size of its largest graph of a whole step.
+        )
 
     def build(
         self,
@@ -65,8 +77,13 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
         batch = describe_batch(common_attn_metadata)
         if batch.max_query_len <= self._max_absorbed and not self.warming_up:
             return self.plan(batch)
-        # vLLM puts the shortest first. Another order expands more, and is still correct.
         starts, seq_lens = lengths_on_host(common_attn_metadata)
+        if batch.num_tokens <= self.graph_tokens and not self.warming_up:
+            counts = np.diff(starts).astype(np.int64)
+            pairs = counts * (seq_lens - counts // 2) * (counts > self._max_absorbed)
+            if pairs.sum() * self._heads <= _MOST_PAIRS_IN_A_GRAPH:
+                return self.plan(batch)
+        # vLLM puts the shortest first. Another order expands more, and is still correct.
         absorbed = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._max_absorbed))
         blocks = [ceil_div(length, self._block_size) for length in seq_lens[absorbed:].tolist()]
         chunks = divide_into_chunks(absorbed, blocks, self.capacity)

@@ -38,8 +38,8 @@ def _in_best_groups(ranks, TOP_GROUPS: tl.constexpr, BY_BEST_TWO: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _route_kernel(
-    logits_ptr, bias_ptr, expert_scales_ptr, weights_ptr, ids_ptr, num_tokens, logits_stride,
-    scale, logit_scale,
+    logits_ptr, bias_ptr, expert_scales_ptr, shared_ptr, weights_ptr, ids_ptr, num_tokens,
+    logits_stride, shared_stride, scale, logit_scale,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_MEMBERS: tl.constexpr,
@@ -60,6 +60,8 @@ def _route_kernel(
 
     mask = real & (token < num_tokens)
     logits = tl.load(logits_ptr + token * logits_stride + expert, mask, other=0.0).to(tl.float32)
+    if shared_ptr is not None:
+        shared = tl.load(shared_ptr + token * shared_stride, token < num_tokens).to(tl.float32)
     if logit_scale is not None:
         logits *= logit_scale
     logits = tl.where(real & (logits > _LEAST), tl.minimum(logits, -_LEAST), _LEAST)  # NaN too
@@ -96,8 +98,12 @@ def _route_kernel(
     stored = (token < num_tokens) & (offs_top_k < TOP_K)
     if expert_scales_ptr is not None:
         weights *= tl.load(expert_scales_ptr + ids, stored).to(tl.float32)
-    tl.store(weights_ptr + token * TOP_K + offs_top_k, weights * scale, stored)
-    tl.store(ids_ptr + token * TOP_K + offs_top_k, ids, stored)
+    COLUMNS: tl.constexpr = TOP_K if shared_ptr is None else TOP_K + 1
+    tl.store(weights_ptr + token * COLUMNS + offs_top_k, weights * scale, stored)
+    tl.store(ids_ptr + token * COLUMNS + offs_top_k, ids, stored)
+    if shared_ptr is not None:
+        tl.store(weights_ptr + token * COLUMNS + TOP_K, sigmoid(shared), token < num_tokens)
+        tl.store(ids_ptr + token * COLUMNS + TOP_K, GROUPS * GROUP_SIZE, token < num_tokens)
 
 
 @replaceable
@@ -113,6 +119,7 @@ def route_experts(
     scale: float = 1.0,
     logit_scale: float = 1.0,
     expert_scales: torch.Tensor | None = None,
+    shared_logits: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Choose each token's top-k experts, best first; a tie goes to the lower id.
 
@@ -123,6 +130,8 @@ def route_experts(
     best by their highest score, or with a bias by the sum of their highest two.
 
     Gemma 4's logits are first multiplied by `logit_scale`, and its weights last by `expert_scales`.
+    With `shared_logits` of [tokens, 1], each token has a further choice: the id after the last
+    expert's, with the sigmoid of that logit as its weight.
     """
     device = router_logits.device
     check_tensor("router_logits", router_logits, (None, None), FLOAT_DTYPES, device)
@@ -135,17 +144,22 @@ def route_experts(
             check_tensor(name, tensor, (experts,), FLOAT_DTYPES, device)
     if not 0 < top_groups <= groups or experts % groups:
         raise ValueError(f"groups must divide {experts} and reach top_groups, not be {groups}")
+    if shared_logits is not None:
+        check_tensor("shared_logits", shared_logits, (tokens, 1), FLOAT_DTYPES, device)
     size = experts // groups
     if not 0 < top_k <= top_groups * size:
         raise ValueError(f"top_k must be from 1 to {top_groups * size}, not {top_k}")
 
-    weights = router_logits.new_empty((tokens, top_k), dtype=torch.float32)
-    ids = router_logits.new_empty((tokens, top_k), dtype=torch.int32)
+    weights = router_logits.new_empty(
+        (tokens, top_k + (shared_logits is not None)), dtype=torch.float32
+    )
+    ids = weights.new_empty(weights.shape, dtype=torch.int32)
     if tokens:
         block_groups, members = next_power_of_2(groups), next_power_of_2(size)
         block_m, warps = runtime.tiles.routing(block_groups * members, tokens, runtime.limits)
         _route_kernel[(ceil_div(tokens, block_m),)](
-            router_logits, bias, expert_scales, weights, ids, tokens, router_logits.stride(0),
+            router_logits, bias, expert_scales, shared_logits, weights, ids, tokens,
+            router_logits.stride(0), None if shared_logits is None else shared_logits.stride(0),
             float(scale), None if logit_scale == 1 else float(logit_scale),
             TOP_K=top_k, SOFTMAX=scoring == "softmax", RENORMALIZE=bool(renormalize),
             GROUPS=groups, TOP_GROUPS=top_groups, GROUP_SIZE=size,

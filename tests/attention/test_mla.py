@@ -91,6 +91,18 @@ def make_step(builder, requests, chunks, dtype=torch.float32):
     return batch, batch.q[..., : NOPE + ROPE], batch.k_cache[:, :, 0], metadata
 
 
+@pytest.mark.parametrize(
+    ("graph_tokens", "heads", "chunks"), [(99, 3, 0), (64, 3, 1), (99, 20_000, 1)]
+)
+def test_a_prompt_is_absorbed_if_its_step_then_fits_a_graph_at_little_cost(
+    graph_tokens, heads, chunks
+):
+    _, _, builder = make_layer()
+    builder.graph_tokens, builder._heads = graph_tokens, heads
+    *_, metadata = make_step(builder, [(1, 500), (70, 70)], chunks)
+    assert metadata.fits_a_graph == (not chunks)
+
+
 @needs_fp8
 @every_path
 def test_every_path_quantises_its_output(requests, chunks):

@@ -69,6 +69,8 @@ class Probe:
         mixed_graphs.BreakableCUDAGraphWrapper = Uncaptured
         model, graphs = self.model_runner.model, mixed_graphs.MixedGraphs(self.model_runner)
         graphs._model = forward = model.forward
+        for builder in metadata_builders(self.model_runner):
+            builder.graph_tokens = self.model_runner.max_num_tokens
 
         def step(*args, **inputs):
             metadata = get_forward_context().attn_metadata or {}

@@ -63,8 +63,7 @@ def test_seeded_models_of_real_widths(tmp_path, model_type):
     model = build_model(tmp_path, model_type, torch.bfloat16, **REAL_WIDTHS[model_type])
     report = check_served_answers(model, "--skip-tokenizer-init")
     assert report["fused"]
-    is_latent = "kv_lora_rank" in FAMILIES[model_type].tiny
-    assert (report["prompt_graphs"] == "MixedGraphs") != is_latent
+    assert report["prompt_graphs"] == "MixedGraphs"
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert ("hopper_attention_kernel" in report["launches"]) == on_hopper
 

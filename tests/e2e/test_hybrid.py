@@ -30,10 +30,11 @@ QWEN3_5 = TINY | {
     "mamba_ssm_dtype": "float32",  # as Qwen's checkpoints have it
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
-EXPERTS |= {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
+EXPERTS |= {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 48}
 ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 100, "--max-num-seqs", 4]
 PROMPTS = random_prompts([170, 1, 7, 61], TINY["vocab_size"])
 TWO_KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+WIDER_SHARED = {"shared_expert_intermediate_size": 64}  # It cannot join the other experts.
 RECURRENT = {"recurrent_delta_net_kernel", *["scan_chunks_kernel"] * (not ON_GPU)}
 
 
@@ -42,7 +43,7 @@ RECURRENT = {"recurrent_delta_net_kernel", *["scan_chunks_kernel"] * (not ON_GPU
     [
         pytest.param("qwen3_5_text", {}, [], id="dense"),
         pytest.param("qwen3_5_text", {}, UNFUSED, id="unfused"),
-        pytest.param("qwen3_next", EXPERTS | TWO_KEY_HEADS, [], id="Qwen3-Next"),
+        pytest.param("qwen3_next", EXPERTS | TWO_KEY_HEADS | WIDER_SHARED, [], id="Qwen3-Next"),
         pytest.param(
             "qwen3_5_moe_text", EXPERTS | TWO_KEY_HEADS, ["-tp", 2], id="two ranks",
             marks=pytest.mark.interpreter,

@@ -48,6 +48,12 @@ def test_recurrent_states(tmp_path, ranks_that_planned):
     assert ranks_that_planned() == 1
 
 
+def test_latent_attention_absorbs_a_short_prompt(tmp_path, ranks_that_planned):
+    model = build_family(tmp_path, "deepseek_v3")
+    test_families.check(model, "--max-num-batched-tokens", 80)
+    assert ranks_that_planned() == 1
+
+
 def test_adapters(tmp_path, ranks_that_planned):
     test_lora.check(tmp_path, build_model(tmp_path / "model", "qwen3", **TINY))
     assert ranks_that_planned() == 1

@@ -11,7 +11,7 @@ from vllm.config import CUDAGraphMode
 from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
-from tests.e2e.test_hybrid import QWEN3_5
+from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
 from tests.e2e.test_quantised_layouts import PROMPTS, build, online
 from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
@@ -40,7 +40,15 @@ def two_checkpoints(folder, model_type, name):
     if model_type == "gpt_oss":
         first = build_model(folder / "model", model_type, **TINY, num_local_experts=4)
         return [(model, quantise_gpt_oss(model)) for model in (first, with_other_weights(first))]
-    first = build(folder, model_type, **CHANGES.get(model_type, {}))
+    if model_type == "qwen3_5_moe_text":  # Its fused layers join weights.
+        sizes = {
+            "hidden_size": 128,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+        }
+        first = build_model(folder / "model", model_type, **QWEN3_5 | EXPERTS | sizes)
+    else:
+        first = build(folder, model_type, **CHANGES.get(model_type, {}))
     models = first, with_other_weights(first)
     routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
     return [(model, quantise_model(model, name, routers) if name else model) for model in models]
@@ -106,6 +114,9 @@ def case(model_type, name, marks=slow, **settings):
         case("qwen2", "fp8 by tensor"),  # with biases, and a tied head
         case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **UNFUSED),
         case("qwen3", "fp8_per_tensor", enable_lora=True, **online("fp8_per_tensor")),
+        case("qwen3_5_moe_text", None),
+        case("qwen3_5_moe_text", None, **BY_LAYER),
+        case("qwen3_5_moe_text", "fp8 in blocks"),
         case("gemma2", None),
         case("gemma2", "gptq", **UNFUSED),
         case("gpt_bigcode", None, **BY_LAYER),

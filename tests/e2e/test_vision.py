@@ -43,6 +43,8 @@ def check(model, chunk, *arguments, before=None):
     # Those graphs hold only our attention, and hide its launches.
     assert report["prompt_graphs"] == "MixedGraphs" or "attention_kernel" in report["launches"]
     assert report["compiled_modules"] == []
+    assert report["fused"]
+    assert report["graphs"]["whole step"] > 0
     return answers, hits
 
 
@@ -57,7 +59,6 @@ def test_qwen3_vl(tmp_path):
     assert hits > 0
 
 
-@pytest.mark.interpreter
 def test_qwen3_5(tmp_path):
     check(seeded_vision.build_qwen(tmp_path, "qwen3_5", QWEN3_5 | rope(2, 1, 1)), 100)
 

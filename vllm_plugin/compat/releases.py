@@ -4,8 +4,7 @@ from importlib.metadata import version
 
 # Oldest first, each with what differs there from the newest.
 NOTES = {
-    "0.34.0": "A start takes longer, and a step of more than 512 tokens has no graph. On a GPU, "
-    "linear attention needs keys and values of one width, as Qwen3.5's are.",
+    "0.34.0": "A start takes longer, and a step of more than 512 tokens has no graph.",
     "0.35.0": "",
     "0.36.0": "",
 }

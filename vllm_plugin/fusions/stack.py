@@ -66,7 +66,7 @@ def _fuse(layer: nn.Module, rotary: RotaryOfModel) -> FusedLayer:
 class Stack:
     """This rank's layers with their fusions. Raises UnrecognisedError if one has none.
 
-    Making it changes nothing in the model, and needs no weights.
+    Making it needs no weights, and changes nothing in the model but where some of those are kept.
     """
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:

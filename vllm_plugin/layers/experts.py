@@ -101,8 +101,8 @@ class TritonRouter(BaseRouter):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.route(router_logits)
 
-    def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return ops.route_experts(logits, self.top_k, **self._settings)
+    def route(self, logits: torch.Tensor, **more: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return ops.route_experts(logits, self.top_k, **self._settings, **more)
 
     def scaled(self, factor: float) -> Self:
         """Return a router whose top-k weights are `factor` times this one's."""

@@ -1,15 +1,17 @@
-"""A gated delta net in four kernels: two projections with the norm, the layer, and its output."""
+"""A gated delta net in three kernels for decode: norm and projections, the layer, and output."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from vllm_plugin import ops
 from vllm_plugin.compat.delta_rule import is_delta_net
+from vllm_plugin.fusions.blocks.joining import join
 from vllm_plugin.fusions.blocks.linear import Linear, Residual
 from vllm_plugin.fusions.blocks.norm import Norm
 from vllm_plugin.fusions.layer import LayerInputs
 from vllm_plugin.fusions.parts import unrecognised
-from vllm_plugin.ops.matmul.activation_quant import Activations
 from vllm_plugin.ops.shapes import M_BUCKETS
 
 
@@ -19,15 +21,24 @@ class FusedDeltaNet:
             raise unrecognised(module)
         self._module, self._output = module, Linear(module.out_proj)
         self._qkvz, self._ba = Linear(module.in_proj_qkvz), Linear(module.in_proj_ba)
+        self._both: torch.Tensor | None = None
+        if self._qkvz.is_bare and self._ba.is_bare:
+            layers = module.in_proj_qkvz, module.in_proj_ba
+            self._both = join([layer.weight for layer in layers], layers)
+
+    def _project(self, norm: Norm, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self._both is not None:
+            both = ops.linear(x, self._both, settled_weight=True, **norm.arguments())
+            return both.split_with_sizes([self._qkvz.width, self._ba.width], 1)
+        if self._qkvz.takes_quantised(x):
+            normed = torch.empty_like(x)
+            quantised = norm.quantising(x, self._qkvz.quantised.group, normed)
+            return self._qkvz.project(None, quantised), self._ba.project(None, normed)
+        if len(x) > M_BUCKETS[-1]:  # No matmul of that size holds the norm.
+            x = norm(x)
+            return self._qkvz.project(None, x), self._ba.project(None, x)
+        return self._qkvz.project(norm, x), self._ba.project(norm, x)
 
     def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
-        x = residual.stream
-        for_qkvz: Activations = x
-        if norm is not None and self._qkvz.takes_quantised(x):
-            x = torch.empty_like(x)
-            for_qkvz, norm = norm.quantising(residual.stream, self._qkvz.quantised.group, x), None
-        elif norm is not None and len(x) > M_BUCKETS[-1]:  # No matmul of that size holds the norm.
-            for_qkvz = x = norm(x)
-            norm = None
-        ba = self._ba.project(norm, x)
-        self._output.add_to(residual, self._module.mix(self._qkvz.project(norm, for_qkvz), ba))
+        assert norm is not None
+        self._output.add_to(residual, self._module.mix(*self._project(norm, residual.stream)))

@@ -6,8 +6,11 @@ import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_plugin import ops
+from vllm_plugin.fusions.blocks.joining import append_expert, is_like_an_expert
+from vllm_plugin.fusions.blocks.mlp import FusedMlp
 from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.moe.quantised import (
     EXPERT_ACTIVATIONS,
     experts_take_quantised,
@@ -30,13 +33,32 @@ class Experts:
         self.is_partial = moe.tp_size > 1 or moe.ep_size > 1  # to be summed over the ranks
         self.is_gathered = moe.dp_size > 1  # vLLM's layer gathers the replicas' tokens.
         self._has_bias = moe.has_bias
+        self._ids: int = self._routed.global_num_experts
+        routed = self._routed
+        self._weights: Any = vars(routed).get("quantised") or (routed.w13_weight, routed.w2_weight)
+
+    def append(self, shared: FusedMlp) -> bool:
+        """Make a shared expert the last of these, if it is like them, and tell whether it was."""
+        routed, linears = self._routed, (shared.up, shared.down)
+        if routed.expert_map is not None or self.is_gathered or self._has_bias:
+            return False
+        if not all(each.is_plain and each.layer.bias is None for each in linears):
+            return False
+        matrices = [each.quantised or each.layer.weight for each in linears]
+        is_alike = all(map(is_like_an_expert, matrices, self._weights))
+        if not is_alike or shared.activation != routed.activation.value:
+            return False
+        owners = routed, *(each.layer for each in linears)
+        pairs = zip(self._weights, matrices, strict=True)
+        self._weights = [append_expert(*pair, owners) for pair in pairs]
+        self._ids, self.top_k = self._ids + 1, self.top_k + 1
+        return True
 
     def quantised_group(self, like: torch.Tensor) -> int | None:
         """Return the group in which they would quantise an input like this one, if they would."""
-        w13: Any = vars(self._routed).get("quantised", [None])[0]
-        takes = w13 and experts_take_quantised(
-            w13, like, self.top_k, self._routed.global_num_experts
-        )
+        w13 = self._weights[0]
+        is_quantised = isinstance(w13, QuantisedWeight)
+        takes = is_quantised and experts_take_quantised(w13, like, self.top_k, self._ids)
         return w13.group if takes else None
 
     def run(
@@ -49,8 +71,7 @@ class Experts:
         """Compute this rank's part of the weighted sum of the chosen experts."""
         routed = self._routed
         options = {"activation": routed.activation.value, "expert_map": routed.expert_map}
-        quantised = vars(routed).get("quantised")
-        w13, w2 = quantised or (routed.w13_weight, routed.w2_weight)
+        w13, w2 = self._weights
         if isinstance(x, QuantisedActivations):
             options["biases"] = (
                 (routed.w13_bias, routed.w2_bias) if self._has_bias else (None, None)
@@ -58,5 +79,5 @@ class Experts:
             return launch_quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
         if self._has_bias:
             options |= {"w13_bias": routed.w13_bias, "w2_bias": routed.w2_bias}
-        op = ops.quantised_experts if quantised else ops.fused_experts
+        op: Any = ops.quantised_experts if isinstance(w13, QuantisedWeight) else ops.fused_experts
         return op(x, w13, w2, weights, ids, add_to=add_to, **options)

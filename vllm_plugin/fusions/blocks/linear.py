@@ -78,6 +78,11 @@ class Linear:
         self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
         self._bias = None if self.is_partial and base.tp_rank else base.bias
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it only multiplies, by a weight that is not quantised, and has no bias."""
+        return self.is_plain and self.quantised is None and self.layer.bias is None
+
     def own_forward(self, x: Activations) -> torch.Tensor:
         result = self.layer(x)
         return result[0] if isinstance(result, tuple) else result
@@ -115,9 +120,7 @@ class Linear:
             return result if activation is None else activate_and_mul(result, activation)
         if norm is None:
             return self.part(x, activation=activation)
-        return self.part(
-            x, activation=activation, norm_weight=norm.weight, eps=norm.eps, norm_offset=norm.offset
-        )
+        return self.part(x, activation=activation, **norm.arguments())
 
     def gate(
         self, norm: Norm | None, x: Activations, activation: str, following: "Linear"
@@ -131,8 +134,7 @@ class Linear:
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         """Compute a router's logits, unrounded if it is a plain matmul."""
-        is_float = self.is_plain and self.quantised is None and self.layer.weight.dtype == x.dtype
-        if is_float and self.layer.bias is None:
+        if self.is_bare and self.layer.weight.dtype == x.dtype:
             return self.part(x, unrounded=True)
         return self.own_forward(x)
 

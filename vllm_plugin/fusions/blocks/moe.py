@@ -3,7 +3,9 @@
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
 
+from vllm_plugin import ops
 from vllm_plugin.fusions.blocks.experts import Experts
+from vllm_plugin.fusions.blocks.joining import join
 from vllm_plugin.fusions.blocks.linear import Linear, Residual
 from vllm_plugin.fusions.blocks.mlp import FusedMlp
 from vllm_plugin.fusions.blocks.norm import Norm
@@ -31,6 +33,29 @@ class FusedExperts:
             self._shared_gate = None if shared_gate is None else Linear(shared_gate)
         self._folded_scale = scale if self._shared is None else 1.0
         self._router = runner.router.scaled(runner.routed_scaling_factor * self._folded_scale)
+        self._both_gates: torch.Tensor | None = None
+        if self._shared is not None and self._shared_gate is not None:
+            self._append_shared(self._shared, self._shared_gate)
+
+    def _append_shared(self, shared: FusedMlp, gate: Linear) -> None:
+        """Where they fit, make the shared expert one more expert, and its gate one more logit."""
+        layers = self._gate.layer, gate.layer
+        is_bare = self._gate.is_bare and gate.is_bare
+        if (
+            is_bare
+            and layers[0].weight.dtype == layers[1].weight.dtype
+            and self._experts.append(shared)
+        ):
+            rows = 16 * (self._gate.width // 16 + 1)  # so that rows of logits stay aligned
+            self._both_gates = join([layer.weight for layer in layers], layers, rows)
+            self._shared = None
+
+    def _route(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._both_gates is None:
+            return self._router.route(self._gate.logits(x))
+        logits = ops.linear(x, self._both_gates, settled_weight=True, unrounded=True)
+        routed = self._gate.width
+        return self._router.route(logits[:, :routed], shared_logits=logits[:, routed : routed + 1])
 
     def _inputs(
         self, norm: Norm | None, residual: Residual
@@ -64,7 +89,7 @@ class FusedExperts:
             residual.add(runner(x, x if runner.gate is not None else self._gate.logits(x)))
             return
         x, routed_x, shared_x = self._inputs(norm, residual)
-        weights, ids = self._router.select_experts(x, self._gate.logits(x))
+        weights, ids = self._route(x)
         if self._folded_scale != 1:
             residual = residual._replace(scale=1.0)
         total = residual.stream if residual.is_plain and not experts.is_partial else None

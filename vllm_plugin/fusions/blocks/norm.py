@@ -26,6 +26,10 @@ class Norm(NamedTuple):
             return ops.layer_norm(x, self.weight, self.bias, self.eps)
         return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
 
+    def arguments(self) -> dict[str, Any]:
+        """Return it as keyword arguments of `ops.linear`, which leave out the bias."""
+        return {"norm_weight": self.weight, "eps": self.eps, "norm_offset": self.offset}
+
     def fused(self) -> InputNorm:
         """Return it as a matmul's argument, which leaves out the bias."""
         return InputNorm(self.weight, checked_eps(self.eps), self.offset)
