@@ -50,8 +50,12 @@ def two_checkpoints(folder, model_type, name):
     else:
         first = build(folder, model_type, **CHANGES.get(model_type, {}))
     models = first, with_other_weights(first)
-    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
-    return [(model, quantise_model(model, name, routers) if name else model) for model in models]
+    skipped = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    if model_type == "qwen3_5_moe_text":
+        small = "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_qkv"
+        small += "linear_attn.in_proj_z", "linear_attn.out_proj"
+        skipped += [f"model.layers.{layer}.{name}" for layer in range(3) for name in small]
+    return [(model, quantise_model(model, name, skipped) if name else model) for model in models]
 
 
 def addresses(llm):
@@ -216,7 +220,6 @@ def test_a_reload_on_two_ranks(tmp_path):
 
 
 @slow
-@pytest.mark.interpreter  # On a GPU, vLLM's kernels for linear attention take no fp32.
 def test_a_reload_of_a_quantised_hybrid(tmp_path):
     old = build_model(tmp_path / "model", "qwen3_5_text", **QWEN3_5)
     new, small = with_other_weights(old), ["re:.*in_proj_[ab]$", "re:.*conv1d"]
