@@ -16,7 +16,7 @@ from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.recurrent import KIMI_LINEAR
 from vllm_plugin.targets.folders import write_problem
-from vllm_plugin.worker.adoption import adopt
+from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
 from vllm_plugin.worker.fusing import Fusion, outside_a_step, step_down
@@ -46,6 +46,7 @@ class TritonWorker(Worker):
         apply_patches(WORKER_PATCHES)
         if self.model_config.architecture == KIMI_LINEAR:
             apply_patches(KIMI_LINEAR_PATCHES)
+        register_recurrent_layers(self.model_config)
         with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
         models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]

@@ -69,10 +69,14 @@ class Probe:
         mixed_graphs.BreakableCUDAGraphWrapper = Uncaptured
         model, graphs = self.model_runner.model, mixed_graphs.MixedGraphs(self.model_runner)
         graphs._model = forward = model.forward
+        for builder in metadata_builders(self.model_runner):
+            builder.graph_tokens = self.model_runner.max_num_tokens
 
         def step(*args, **inputs):
             metadata = get_forward_context().attn_metadata or {}
-            has_prompts = any(each.batch.max_query_len > 1 for each in metadata.values())
+            has_prompts = any(
+                getattr(each, "batch", each).max_query_len > 1 for each in metadata.values()
+            )
             return (graphs if has_prompts else forward)(*args, **inputs)
 
         model.forward = step

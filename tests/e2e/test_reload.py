@@ -11,7 +11,7 @@ from vllm.config import CUDAGraphMode
 from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
-from tests.e2e.test_hybrid import QWEN3_5
+from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
 from tests.e2e.test_quantised_layouts import PROMPTS, build, online
 from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
@@ -40,10 +40,22 @@ def two_checkpoints(folder, model_type, name):
     if model_type == "gpt_oss":
         first = build_model(folder / "model", model_type, **TINY, num_local_experts=4)
         return [(model, quantise_gpt_oss(model)) for model in (first, with_other_weights(first))]
-    first = build(folder, model_type, **CHANGES.get(model_type, {}))
+    if model_type == "qwen3_5_moe_text":  # Its fused layers join weights.
+        sizes = {
+            "hidden_size": 128,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+        }
+        first = build_model(folder / "model", model_type, **QWEN3_5 | EXPERTS | sizes)
+    else:
+        first = build(folder, model_type, **CHANGES.get(model_type, {}))
     models = first, with_other_weights(first)
-    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
-    return [(model, quantise_model(model, name, routers) if name else model) for model in models]
+    skipped = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    if model_type == "qwen3_5_moe_text":
+        small = "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_qkv"
+        small += "linear_attn.in_proj_z", "linear_attn.out_proj"
+        skipped += [f"model.layers.{layer}.{name}" for layer in range(3) for name in small]
+    return [(model, quantise_model(model, name, skipped) if name else model) for model in models]
 
 
 def addresses(llm):
@@ -106,6 +118,9 @@ def case(model_type, name, marks=slow, **settings):
         case("qwen2", "fp8 by tensor"),  # with biases, and a tied head
         case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **UNFUSED),
         case("qwen3", "fp8_per_tensor", enable_lora=True, **online("fp8_per_tensor")),
+        case("qwen3_5_moe_text", None),
+        case("qwen3_5_moe_text", None, **BY_LAYER),
+        case("qwen3_5_moe_text", "fp8 in blocks"),
         case("gemma2", None),
         case("gemma2", "gptq", **UNFUSED),
         case("gpt_bigcode", None, **BY_LAYER),
@@ -117,7 +132,7 @@ def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, sett
     (old, old_checkpoint), (new, new_checkpoint) = two_checkpoints(tmp_path, model_type, name)
     with engine(old_checkpoint, **settings) as call:
         first, fused = call(addresses), call(is_fused)
-        assert fused == (model_type != "gpt_oss" and "additional_config" not in settings)
+        assert fused == ("additional_config" not in settings)
         for reload, checkpoint, model in (
             (reload_path, new_checkpoint, new),
             (reload_tensors, old_checkpoint, old),
@@ -205,7 +220,6 @@ def test_a_reload_on_two_ranks(tmp_path):
 
 
 @slow
-@pytest.mark.interpreter  # On a GPU, vLLM's kernels for linear attention take no fp32.
 def test_a_reload_of_a_quantised_hybrid(tmp_path):
     old = build_model(tmp_path / "model", "qwen3_5_text", **QWEN3_5)
     new, small = with_other_weights(old), ["re:.*in_proj_[ab]$", "re:.*conv1d"]

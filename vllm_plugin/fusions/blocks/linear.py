@@ -31,7 +31,8 @@ class Residual(NamedTuple):
 
     stream: torch.Tensor
     norm: Norm | None
-    scale: float
+    scale: float = 1.0
+    rescale: torch.Tensor | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -39,11 +40,13 @@ class Residual(NamedTuple):
         return self.norm is None and self.scale == 1
 
     def add(self, result: torch.Tensor) -> None:
-        stream, norm, scale = self
+        stream, norm, scale, rescale = self
         if norm is None:
             stream.add_(result, alpha=scale)
         elif scale == 1:
-            ops.rms_norm_into(stream, result, norm.weight, norm.eps, weight_offset=norm.offset)
+            options: dict[str, Any] = {} if rescale is None else {"scale": rescale}
+            options["weight_offset"] = norm.offset
+            ops.rms_norm_into(stream, result, norm.weight, norm.eps, **options)
         else:
             stream.add_(norm(result), alpha=scale)
 
@@ -74,6 +77,11 @@ class Linear:
         self.quantised: Any = vars(layer).get("quantised") if self.is_plain else None
         self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
         self._bias = None if self.is_partial and base.tp_rank else base.bias
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it only multiplies, by a weight that is not quantised, and has no bias."""
+        return self.is_plain and self.quantised is None and self.layer.bias is None
 
     def own_forward(self, x: Activations) -> torch.Tensor:
         result = self.layer(x)
@@ -112,9 +120,7 @@ class Linear:
             return result if activation is None else activate_and_mul(result, activation)
         if norm is None:
             return self.part(x, activation=activation)
-        return self.part(
-            x, activation=activation, norm_weight=norm.weight, eps=norm.eps, norm_offset=norm.offset
-        )
+        return self.part(x, activation=activation, **norm.arguments())
 
     def gate(
         self, norm: Norm | None, x: Activations, activation: str, following: "Linear"
@@ -126,13 +132,21 @@ class Linear:
             return matmul(x, self.quantised, epilogue, NO_NORM if norm is None else norm.fused())
         return self.project(norm, x, activation)
 
-    def add_to(self, residual: Residual, x: Activations) -> None:
-        """Multiply, sum over the ranks, and add to the residual."""
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """Compute a router's logits, unrounded if it is a plain matmul."""
+        if self.is_bare and self.layer.weight.dtype == x.dtype:
+            return self.part(x, unrounded=True)
+        return self.own_forward(x)
+
+    def result(self, x: Activations) -> torch.Tensor:
+        """Multiply, and sum over the ranks."""
         if not self.is_plain:
-            residual.add(self.own_forward(x))
-        elif self.is_partial:  # Inside the sum over ranks, the stream would be rounded for each.
-            residual.add(tensor_model_parallel_all_reduce(self.part(x)))
-        elif residual.is_plain:
+            return self.own_forward(x)
+        return tensor_model_parallel_all_reduce(self.part(x)) if self.is_partial else self.part(x)
+
+    def add_to(self, residual: Residual, x: Activations) -> None:
+        """Add `result` to the residual. A sum over ranks would round that once for each rank."""
+        if self.is_plain and residual.is_plain and not self.is_partial:
             self.part(x, add_to=residual.stream)
         else:
-            residual.add(self.part(x))
+            residual.add(self.result(x))

@@ -26,6 +26,10 @@ class Norm(NamedTuple):
             return ops.layer_norm(x, self.weight, self.bias, self.eps)
         return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
 
+    def arguments(self) -> dict[str, Any]:
+        """Return it as keyword arguments of `ops.linear`, which leave out the bias."""
+        return {"norm_weight": self.weight, "eps": self.eps, "norm_offset": self.offset}
+
     def fused(self) -> InputNorm:
         """Return it as a matmul's argument, which leaves out the bias."""
         return InputNorm(self.weight, checked_eps(self.eps), self.offset)
@@ -49,6 +53,13 @@ def rms_norm(module: Any) -> Norm:
     if _computes_as(module, RMSNorm) and module.has_weight and not module.variance_size_override:
         return Norm(module.weight, module.variance_epsilon)
     raise unrecognised(module)
+
+
+def weightless_eps(module: Any) -> float:
+    """Read an RMSNorm without a weight."""
+    if not _computes_as(module, RMSNorm) or module.has_weight or module.variance_size_override:
+        raise unrecognised(module)
+    return float(module.variance_epsilon)
 
 
 def any_norm(module: Any) -> Norm:
