@@ -9,6 +9,7 @@ from tests.e2e.seeded import assert_equal_in_fp32, complete
 from tests.e2e.server import serve
 from tests.e2e.test_parallel import EP, needs
 from tests.e2e.test_reload import reload_path, with_other_weights
+from vllm_plugin.compat.releases import is_older_than
 
 pytestmark = pytest.mark.slow
 
@@ -18,8 +19,12 @@ def test_answers_before_and_after_a_reload(tmp_path):
     new = with_other_weights(old)
     with forked.engine(old, before=prepare_child) as call:
         assert_equal_in_fp32(old, call(forked.complete, PROMPTS[2:]))
-        call(reload_path, new)
-        assert_equal_in_fp32(new, call(forked.complete, PROMPTS[2:]))
+        if is_older_than("0.36.0"):  # Its reload by layer never sees gpt-oss's experts.
+            with pytest.raises(ValueError, match=r"The reload lacks .*w13_weight"):
+                call(reload_path, new)
+        else:
+            call(reload_path, new)
+            assert_equal_in_fp32(new, call(forked.complete, PROMPTS[2:]))
 
 
 @needs(2)

@@ -32,6 +32,7 @@ REAL_WIDTHS = {
         "num_attention_heads": 12, "num_key_value_heads": 4, "attention_multiplier": 0.08,
         "mamba_n_heads": 48, "mamba_d_state": 128, "position_embedding_type": "nope",
         "intermediate_size": 512, "num_local_experts": 16, "num_experts_per_tok": 6,
+        "max_position_embeddings": 4096,
     },
     "falcon_h1": {  # Falcon-H1 1.5B
         "num_hidden_layers": 2, "hidden_size": 2048, "intermediate_size": 4608, "head_dim": 128,

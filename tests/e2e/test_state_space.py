@@ -10,7 +10,9 @@ from tests.e2e.schedules import PROMPTS, assert_equal_on_any_schedule
 from tests.e2e.seeded import assert_equal_in_fp32, complete
 from tests.e2e.server import serve
 from tests.e2e.test_reload import reload_path, with_other_weights
+from tests.e2e.tiny_configs import HAS_OLD_MAMBA2
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.errors import UnsupportedError
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter]  # A GPU does not take them in fp32.
 
@@ -18,7 +20,9 @@ KIMI = "KimiLinearForCausalLM"
 needs_kimi = pytest.mark.skipif(is_older_than("0.36.0"), reason="Kimi Linear is refused")
 # Settings as published checkpoints have them, and chunks of the scan that a prompt outgrows.
 MODELS = {
-    "Mamba2ForCausalLM": {"n_groups": 2, "chunk_size": 32, "tie_word_embeddings": True},
+    "Mamba2ForCausalLM": {
+        "n_groups": 1 if HAS_OLD_MAMBA2 else 2, "chunk_size": 32, "tie_word_embeddings": True,
+    },
     "NemotronHForCausalLM": {
         "n_groups": 2, "chunk_size": 32, "routed_scaling_factor": 2.5, "n_group": 2,
     },
@@ -92,3 +96,20 @@ def test_kimi_linears_config_as_it_is_published(tmp_path):
     }  # fmt: skip
     (model / "config.json").write_text(json.dumps(config))
     assert_equal_when_served(model)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "cause"),
+    [
+        ({"q_lora_rank": 32}, {}, "Kimi Linear with q_lora_rank"),
+        pytest.param({}, {"kda_prefill_backend": "flashinfer"}, "--kda-prefill", marks=needs_kimi),
+    ],
+)
+def test_what_kimi_linear_cannot_have_is_refused(tmp_path, config, settings, cause):
+    """In a child, since vLLM replaces Transformers' config class where it reads this config."""
+    model = build(KIMI, tmp_path, **config)
+    with (
+        pytest.raises(UnsupportedError, match=cause),
+        forked.engine(model, before=prepare_child, **settings),
+    ):
+        pass

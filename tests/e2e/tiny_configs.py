@@ -1,11 +1,16 @@
 """A tiny, valid config for any of Transformers' text models."""
 
+import transformers
+from packaging.version import Version
 from transformers import AutoConfig
 
 from tests.e2e.catalogue import FAMILIES, LATENT, PLAIN_ROPE, SCALED
 from tests.e2e.seeded import TINY
 
 WINDOW = 20
+# Unlike later releases and vLLM, 5.22 clamps Nemotron-H's time steps and ignores Mamba2's groups in
+# its gated norm.
+HAS_OLD_MAMBA2 = Version(transformers.__version__) < Version("5.25")
 _LAYERS = TINY["num_hidden_layers"]
 _INNER = TINY["intermediate_size"]
 _ONE_OF_EACH = ["sliding_attention", "full_attention"]
@@ -98,7 +103,8 @@ _OWN = {
         "sliding_window": None,
     },
     "modernbert-decoder": {"local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
-    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 16}
+    | ({"time_step_min": 1e-8} if HAS_OLD_MAMBA2 else {}),
     "opt": {"word_embed_proj_dim": TINY["hidden_size"]},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},  # vLLM takes no other
     "qwen4_exp_text": {

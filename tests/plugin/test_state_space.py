@@ -1,4 +1,4 @@
-"""What is refused or patched for Mamba2, Kimi Linear, Llama 4 and gpt-oss."""
+"""What is refused or patched for Mamba2, Llama 4 and gpt-oss."""
 
 from types import SimpleNamespace
 
@@ -15,7 +15,6 @@ pytestmark = pytest.mark.slow
 
 MAMBA2 = "Mamba2ForCausalLM", "mamba2"
 FALCON = "FalconH1ForCausalLM", "falcon_h1"
-KIMI = "KimiLinearForCausalLM", "kimi_linear"
 LLAMA4 = "Llama4ForCausalLM", "llama4_text"
 NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
@@ -31,13 +30,9 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         (MAMBA2, {}, {"speculative_config": NGRAM}, "speculation with Mamba2"),
         (MAMBA2, {}, {"quantization": "fp8_per_tensor"}, "quantised weights in Mamba2"),
         (MAMBA2, {}, {"data_parallel_size": 2}, "--data-parallel-size with Mamba2"),
-        (KIMI, {}, {"pipeline_parallel_size": 2}, "--pipeline-parallel-size with Kimi"),
+        (FALCON, {}, {"pipeline_parallel_size": 2}, "--pipeline-parallel-size with Falcon"),
         pytest.param(MAMBA2, {}, {"mamba_ssm_cache_dtype": "int8"}, "dtype int8", marks=newest),
         (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
-        (KIMI, {"q_lora_rank": 32}, {}, "Kimi Linear with q_lora_rank"),
-        pytest.param(
-            KIMI, {}, {"kda_prefill_backend": "flashinfer"}, "--kda-prefill", marks=newest
-        ),
         (LLAMA4, {"attention_chunk_size": 48}, {"block_size": 32}, "chunks of 48.*--block-size 16"),
         (("GptOssForCausalLM", "gpt_oss"), {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
     ],
