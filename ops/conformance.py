@@ -116,7 +116,7 @@ class Checks:
                 slots, reference.rms_norm(torch.cat([q, k], 1), weight, 1e-6), own_rows
             )
             ops.norm_rotate_and_cache(
-                positions, q, k, v, table, *cache.chunk(2, 3), slots, **options
+                positions, q, k, v, table, cache[..., :80], cache[..., 80:], slots, **options
             )
             assert_rounded(q, qk[:, :5])
             if kv_heads:

@@ -37,7 +37,7 @@ def build_on_meta(config: VllmConfig, runtime: Runtime) -> Any:
     register_recurrent_layers(config.model_config)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with META:
-            model = initialize_model(config)
+            model = initialize_model(config).to(META)  # Some layers name their own device.
         for layer in attention_layers(model):
             layer.quant_method = None  # It would read the values of the KV cache's scales.
         with record_launches(runtime):  # vLLM dequantises one of MLA's weights by a matmul.

@@ -10,6 +10,7 @@ from torch import nn
 from tqdm import tqdm
 from vllm.config import VllmConfig, set_current_vllm_config
 
+from vllm_plugin.compat.config import with_final_block_size
 from vllm_plugin.compat.runner import sample_dummy_rows
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import Precompilation, record_launches
@@ -43,12 +44,11 @@ class Precompiler:
 
     def start_before_weights(self, model: nn.Module) -> None:
         """Start on the kernels that no weight's format decides, to compile while those load."""
-        if not self._config.model_config.is_hybrid:  # Its block size is not settled yet.
-            with self._compiling(self._device.type), torch.device("cpu"):
-                exercise.exercise_attention(model, self._config, self._device)
-        else:
-            with self._compiling(self._device.type):
-                exercise.exercise_delta_nets(model, self._config, self._device)
+        if self._config.model_config.is_hybrid:
+            self._config = with_final_block_size(self._config)
+        with self._compiling(self._device.type), torch.device("cpu"):
+            exercise.exercise_attention(model, self._config, self._device)
+            exercise.exercise_delta_nets(model, self._config, self._device)
         if self._config.model_config.runner_type == "generate":
             with self._compiling("meta"):
                 exercise.exercise_sampling(self._config)

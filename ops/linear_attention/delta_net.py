@@ -44,9 +44,9 @@ def _check(
         check_tensor(name, tensor, expected, FLOAT_DTYPES, device)
     if not (weights.conv.is_contiguous() and states[:1].is_contiguous()):
         raise ValueError("weights.conv, and each block of states, must be contiguous")
-    expected = len(states), shape.conv_width - 1 + workspace.drafts, shape.channels
-    if history.shape != expected or history.dtype not in FLOAT_DTYPES or history.device != device:
-        raise ValueError(f"history must be floats of shape {list(expected)} on {device}")
+    kept = len(states), shape.conv_width - 1 + workspace.drafts, shape.channels
+    if history.shape != kept or history.dtype not in FLOAT_DTYPES or history.device != device:
+        raise ValueError(f"history must be floats of shape {list(kept)} on {device}")
     if weights.gate not in GATES:
         raise ValueError(f"weights.gate must be one of {GATES}, not {weights.gate!r}")
 

@@ -90,4 +90,4 @@ def recurrent_delta_net_kernel(
             tl.store(out_ptr + (row * HEADS + head) * V + dim, out, dim < V)
 
     for padding in range(first_padding * HEADS + program, num_tokens * HEADS, programs):
-        tl.store(out_ptr + padding.to(tl.int64) * V + dim, 0.0, dim < V)
+        tl.store(out_ptr + tl.cast(padding, tl.int64) * V + dim, 0.0, dim < V)

@@ -16,11 +16,14 @@ import triton
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.platforms import current_platform
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadataBuilder
+from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
+from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
@@ -43,6 +46,11 @@ def run_steps(model, config):
             layer.kv_cache = meta(*sizes, dtype=dtype).transpose(1, 2)
     make = MLAMetadataBuilder if mla else PagedMetadataBuilder
     builder = make(SimpleNamespace(block_size=block_size), [*layers], config, META)
+    nets = {each.prefix: each for each in model.modules() if is_delta_net(each)}
+    for net in nets.values():
+        blocks = zip(net.get_state_shape(), net.get_state_dtype(), strict=True)
+        net.kv_cache = [meta(9, *shape, dtype=dtype) for shape, dtype in blocks]
+    recurrent = nets and RecurrentMetadataBuilder(config.cache_config, [*nets], config, META)
     for requests, tokens in (1, 1), (5, 5), (40, 40), (3, 200):  # The 40 share prefixes.
         index, longest = meta(tokens, dtype=torch.int64), tokens - requests + 1
         batch = Batch(meta(requests + 1), meta(requests), meta(requests, 7), tokens, longest, 9000)
@@ -54,6 +62,7 @@ def run_steps(model, config):
             steps += [replace(expanding, expanded_chunks=chunks * count) for count in (1, 2)]
         for step in steps:
             metadata, slots = (dict.fromkeys(layers, each) for each in (step, index))
+            metadata |= dict.fromkeys(nets, nets and recurrent.plan(batch))
             with set_forward_context(metadata, config, slot_mapping=slots):
                 model.compute_logits(model(index, index))
 
@@ -77,6 +86,7 @@ def main(folder, *flags):
     with mock.patch.object(fusion_check, "relative_error", return_value=0):  # There are no values.
         precompiler.start_on_layers(model, fusion)
     early = precompiler.wait(shows_progress=False)
+    current_platform.update_block_size_for_backend(config)
     if fusion:
         fusion.stack.install(copies_inputs=False)
     with record_launches(runtime) as launches, set_current_vllm_config(config):

@@ -5,12 +5,18 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from tests.e2e.catalogue import FAMILIES
+from tests.e2e.catalogue import FAMILIES, Entry
 from tests.e2e.quantised import settings_of
 from tests.e2e.seeded import TINY
+from tests.e2e.test_hybrid import QWEN3_5
 from tests.support import run_python, with_path
 
 slow = pytest.mark.slow
+HYBRID = {
+    "qwen3_5_text": Entry(
+        "Qwen3_5ForCausalLM", QWEN3_5 | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    )
+}
 # A CPU that leaves Triton's compiler on.
 TARGET = """
 from vllm_plugin.targets import Device, Hardware, hookimpl
@@ -23,7 +29,7 @@ def target_detect():
 @pytest.fixture
 def precompile(tmp_path, install_package):
     def run(model_type, quantisation=None, flags=(), **sizes):
-        entry = FAMILIES[model_type]
+        entry = (FAMILIES | HYBRID)[model_type]
         sizes = TINY | {"head_dim": 64} | entry.tiny | {"hidden_size": 256} | sizes
         config = AutoConfig.for_model(model_type, **sizes | {"intermediate_size": 512})
         config.architectures = [entry.architecture]
@@ -48,6 +54,14 @@ def test_fused_layers(precompile, model_type):
     expected = {"attention_kernel", "form_groups_kernel", "gemv_kernel", "small_m_kernel"}
     assert expected <= set(report["used"])
     assert report["missed"] == []
+
+
+@slow
+def test_a_hybrid_whose_block_size_is_settled_only_after_loading(precompile):
+    report = precompile("qwen3_5_text")
+    expected = {"attention_kernel", "recurrent_delta_net_kernel", "scan_chunks_kernel"}
+    assert expected <= set(report["used"])
+    assert report["missed"] == ["_plan_states_kernel"]  # It is left to the warm-up.
 
 
 @slow

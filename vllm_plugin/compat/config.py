@@ -1,5 +1,6 @@
 """vLLM settings that it chooses well only for its built-in platforms."""
 
+import copy
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,16 @@ def size_cache_from_measured_memory(config: "VllmConfig") -> None:
     if cache.enable_extensible_kv_cache is not False and not sized_by_hand:
         cache.enable_extensible_kv_cache = True
         cache._extensible_kv_cache_resolved = True
+
+
+def with_final_block_size(config: "VllmConfig") -> "VllmConfig":
+    """Return a copy with the block size that vLLM gives a hybrid model only after loading it."""
+    from vllm.platforms import current_platform
+
+    config = copy.copy(config)
+    config.cache_config = copy.copy(config.cache_config)
+    current_platform.update_block_size_for_backend(config)
+    return config
 
 
 def keep_images_in_one_chunk(config: "VllmConfig") -> None:

@@ -54,7 +54,7 @@ class FusedAttention:
             self._heads[1:] = kv_heads, kv_heads
         if self.qkv.width != sum(self._heads) * self._size:
             raise UnrecognisedError("their QKV projection, which gives more than q, k and v")
-        self._scale_group = 0
+        self._scale_group: int | None = None
         if type(attn.impl) is PagedAttentionImpl and not self._is_gated:
             self._scale_group = attention_scale_group(self._size, attn.num_heads // kv_heads)
         self._fused_norms: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 
 def _is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
     shares_memory = one.untyped_storage() is other.untyped_storage()
-    return shares_memory and one.storage_offset() == other.storage_offset()
+    return shares_memory and bool(one.storage_offset() == other.storage_offset())
 
 
 @torch.inference_mode(False)
