@@ -31,7 +31,7 @@ class AttentionWorkspace:
 
     `decode_query_len` is the most tokens that a decoding request brings: 1 plus its draft tokens.
     With `block_size`, batches of up to `sharing_requests` can use cascade attention, which reads
-    shared prefixes once.
+    shared prefixes once. Without `decodes`, even the shortest request takes the prefill pass.
     """
 
     def __init__(
@@ -44,12 +44,13 @@ class AttentionWorkspace:
         decode_query_len: int = 1,
         block_size: int | None = None,
         sharing_requests: int | None = None,
+        decodes: bool = True,
     ) -> None:
         probe = torch.empty(0, device=device)
         runtime = runtime_for("device", probe)
         self.shape, self.device = shape, probe.device
         self.max_tokens, self.max_requests = max_tokens, max_requests
-        self.plans_made = 0
+        self.plans_made, self.decodes = 0, decodes
 
         def max_tiles(tile: AttentionTile) -> int:
             return _max_query_tiles(shape, tile, max_tokens, max_requests + 1, _ANY_LENGTH)
@@ -65,6 +66,7 @@ class AttentionWorkspace:
             self.upcaster = CacheUpcaster(shape, self.prefill)
         prefix, decode = runtime.tiles.shared(shape, runtime.limits), self.decode.tile
         plain = shape.window is None and not shape.latent and decode_query_len == 1
+        plain = plain and decodes
         if block_size and plain and prefix and shape.group <= min(prefix.rows // 2, decode.rows):
             sizes = sharing_requests or max_requests, max_tiles(decode), block_size
             self.cascade = CascadePlanner(shape, (prefix, decode), runtime, sizes, self.device)
@@ -240,9 +242,9 @@ def plan_attention(
         decode, max_decode_len = cascade.decode, 1
     if not num_tokens:
         ranges = []
-    elif max_query_len <= max_decode_len:
+    elif max_query_len <= max_decode_len and workspace.decodes:
         ranges = [(decode, 1, _ANY_LENGTH)]
-    elif requests * max_query_len == num_tokens and not cascade:
+    elif (requests * max_query_len == num_tokens or not workspace.decodes) and not cascade:
         ranges = [(workspace.prefill, 1, _ANY_LENGTH)]
     else:
         ranges = [(workspace.prefill, max_decode_len + 1, _ANY_LENGTH), (decode, 1, max_decode_len)]

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from vllm_plugin import ops
 from vllm_plugin.ops import runtime
+from vllm_plugin.ops.attention.packed import packed_attention, plan_packed_attention
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
 from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.input_norm import InputNorm
@@ -77,6 +78,13 @@ def launch_attention(layer, requests, tokens, max_query_len, stored=None, **opti
         scale=0.1,
         **options,
     )
+
+
+def launch_packed_attention(sequences, tokens):
+    """A vision encoder's heads of 72, as views of one projection."""
+    shape = ops.AttentionShape(16, 16, 72, 72, torch.bfloat16)
+    plan = plan_packed_attention(meta(sequences + 1), shape, tokens)
+    packed_attention(*meta(tokens, 3, 16, 72, dtype=shape.dtype).unbind(1), plan, scale=0.1)
 
 
 def launch_shared_prefixes(layer, requests):
@@ -210,6 +218,7 @@ def launch_variants():
         launch_attention(layer, 5, 300, 200)
     launch_attention(QWEN3, 5, 40, 8)
     launch_shared_prefixes(GEMMA, 5)
+    launch_packed_attention(1, 1)
     for rows in 64, 256, 512, 8192:
         launch_invariant_matmuls(rows)
     for layer in GEMMA, LAYERS[0]:
@@ -253,6 +262,8 @@ def report(chip, with_variants):
             launch_step_ops(size)
             launch_quantised(32 + size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
+            if with_variants:
+                launch_packed_attention(size, size**3 + 16)
             if with_variants or size <= 8:
                 launch_experts(size**2)
                 launch_matmuls(size)
