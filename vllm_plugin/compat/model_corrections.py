@@ -10,6 +10,7 @@ from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
+from vllm_plugin.compat.encoders import adopt_encoders
 from vllm_plugin.compat.model_quirks import DEEPSEEK
 
 _MLA_MODELS = (*DEEPSEEK, "Glm4MoeLiteForCausalLM", "MiniCPM3ForCausalLM")
@@ -130,6 +131,7 @@ def correct_model(built: Any, model: ModelConfig) -> None:
         if type(built).__name__.startswith("Transformers"):  # A drafter may be vLLM's own.
             _list_packed_projections(built)
         return
+    adopt_encoders(built)
     name = model.architecture
     if name in _MLA_MODELS:
         _correct_mla(built, model)

@@ -3,4 +3,4 @@
 
 def register_layers() -> None:
     """Importing each module registers its layers, once."""
-    from vllm_plugin.layers import activation, experts, latent, norm, rotary  # noqa: F401
+    from vllm_plugin.layers import activation, experts, latent, norm, rotary, vision  # noqa: F401
