@@ -38,7 +38,11 @@ _DELTA_RULE_MODELS = (
     "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 )
-_IMAGE_SPAN_MODELS = ("Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration")
+_IMAGE_SPAN_MODELS = (
+    "Gemma3ForConditionalGeneration",
+    "Gemma4ForConditionalGeneration",
+    "Gemma4UnifiedForConditionalGeneration",
+)
 
 
 def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
