@@ -104,6 +104,27 @@ def build_gemma4(folder, text):
     )  # fmt: skip
 
 
+def build_gemma4_unified(folder, text):
+    """Gemma 4 12B's architecture, which embeds patches with no encoder. An image has up to 70."""
+    names = "boi", "eoi", "image", "boa", "eoa", "audio"
+    tokenizer = _tokenizer(**{f"{name}_token": f"<|{name}|>" for name in names})
+    patches = {"patch_size": 4, "max_soft_tokens": 70}
+    processor = transformers.Gemma4UnifiedProcessor(
+        transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        transformers.Gemma4UnifiedImageProcessor(**patches),
+        tokenizer,
+        transformers.Gemma4UnifiedVideoProcessor(**patches),
+        image_seq_length=70,
+    )
+    embedder = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
+    return _save(
+        folder, processor, "<|image|>", "gemma4_unified", text_config=text,
+        vision_config=embedder | {"patch_size": 4, "num_soft_tokens": 70},
+        video_token_id=processor.video_token_id,
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names[:3]},
+    )  # fmt: skip
+
+
 def letters(count, seed=0):
     return "".join(LETTERS[token] for token in random_prompts([count], len(LETTERS), seed)[0])
 
@@ -141,8 +162,12 @@ def chat(server, prompts, new_tokens=4):
         return list(pool.map(one, prompts))
 
 
-def transformers_scores(model, answers, dtype=torch.float32, causal=False):
-    """Of the tokens that `chat` reported. `causal` hides from the mask which are an image's."""
+def transformers_scores(model, answers, dtype=torch.float32, causal=False, generation_masks=False):
+    """Of the tokens that `chat` reported. `causal` hides from the mask which are an image's.
+
+    `generation_masks` takes those that the model's class makes for `generate`. Gemma 4 12B's keep
+    its full layers causal, as Transformers documents, and those of its bare `forward` do not.
+    """
     processor = transformers.AutoProcessor.from_pretrained(model)
     reference = transformers.AutoModelForImageTextToText.from_pretrained(
         model, dtype=dtype, attn_implementation="eager"
@@ -160,6 +185,11 @@ def transformers_scores(model, answers, dtype=torch.float32, causal=False):
         if causal:
             for name in {"token_type_ids", "mm_token_type_ids"} & inputs.keys():
                 inputs[name].zero_()
+        if generation_masks:
+            embeddings = torch.empty(*inputs.input_ids.shape, 0, dtype=dtype, device=DEVICE)
+            inputs["attention_mask"] = reference.create_masks_for_generate(
+                reference.config, embeddings, None, None, None, inputs.mm_token_type_ids
+            )
         with torch.inference_mode():
             logits = reference(**inputs).logits[0, -len(tokens) :].float()
         values.append(logits.log_softmax(1)[range(len(tokens)), tokens].cpu())
