@@ -6,10 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 
 from tests.e2e.quantised import CHECKPOINTS, quantise_matrix, settings_of
 from tests.plugin.test_refusals import configure
@@ -89,6 +90,16 @@ def test_a_cut_group_is_refused_and_a_missing_scale_is_noticed(tmp_path):
     load(layer, "fp8 in blocks", (128, 128), without="weight_scale_inv")
     with pytest.raises(ValueError, match="lacks some of that layer's weight_scale_inv"):
         layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_dummy_block_scales_are_stored_as_a_checkpoints_are(tmp_path):
+    options = {"quant_config": quant_config(tmp_path, "fp8 in blocks"), "prefix": "proj"}
+    with set_current_vllm_config(VllmConfig(load_config=LoadConfig(load_format="dummy"))):
+        layer = linear.ReplicatedLinear(256, 384, bias=False, **options)
+    initialize_single_dummy_weight(layer.weight_scale_inv.data)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert layer.scales.shape == (3, 2)
 
 
 def compressed(name, **weights):

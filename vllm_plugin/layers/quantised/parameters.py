@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import get_current_vllm_config_or_none
 
 from vllm_plugin.layers.quantised.layouts import (
     Stored,
@@ -41,6 +42,8 @@ class Matrix:
         self._weight: QuantisedWeight | None = None
         # A part that starts inside a block needs room for scales of its own, now or in a reload.
         self._by_row = any(part % CHUNK for part in (parts if is_sharded else parts[:-1]))
+        config = get_current_vllm_config_or_none()
+        self._starts_on_dummies = config is not None and config.load_config.load_format == "dummy"
         self._stored = stored_tensors(scheme, k, dtype)
         self._names = {stored.role: prefix + name for name, stored in self._stored.items()}
         self._unpaired: dict[tuple[Any, ...], dict[str, torch.Size]] = {}
@@ -158,6 +161,12 @@ class Matrix:
         That is always the first weight, whose addresses CUDA graphs hold. In a reload, vLLM copies
         the new parameters into the first ones, and puts those back.
         """
+        if self._weight is None and self._starts_on_dummies and self._scheme.rows == CHUNK:
+            # vLLM draws a scale for each row, which would take slower kernels than a checkpoint's.
+            scales = by_role["scales"]
+            scales.copy_(
+                scales[..., ::CHUNK, :].repeat_interleave(CHUNK, -2)[..., : scales.shape[-2], :]
+            )
         weight = convert(self._scheme, by_role, self._by_row)
         tensors = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
         for name, tensor in (tensors | {"semaphores": weight.semaphores}).items():
