@@ -40,7 +40,12 @@ def _save(folder, processor, image_text, model_type, **settings):
     processor.save_pretrained(folder)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    return save_seeded(transformers.AutoModelForImageTextToText.from_config(config), folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    save_seeded(model, folder)
+    # A logit bias would do too, but takes a request off the fast step.
+    model.get_output_embeddings().weight.data[len(LETTERS) :] *= 0.01
+    model.save_pretrained(folder)
+    return folder
 
 
 def build_qwen(folder, model_type, text, **tower):
@@ -153,7 +158,6 @@ def chat(server, prompts, new_tokens=4):
             max_completion_tokens=new_tokens,
             temperature=0,
             logprobs=True,
-            logit_bias=dict.fromkeys(map(str, range(len(LETTERS), TINY["vocab_size"])), -100),
             extra_body={"ignore_eos": True, "return_token_ids": True},
         ).choices
         return prompt, choice.token_ids, [entry.logprob for entry in choice.logprobs.content]
