@@ -49,7 +49,11 @@ _DELTA_RULE_MODELS = (
     "Qwen3_5MoeForConditionalGeneration",
 )
 _RECURRENT_MODELS = (*_DELTA_RULE_MODELS, *MAMBA2_MODELS, KIMI_LINEAR)
-_IMAGE_SPAN_MODELS = ("Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration")
+_IMAGE_SPAN_MODELS = (
+    "Gemma3ForConditionalGeneration",
+    "Gemma4ForConditionalGeneration",
+    "Gemma4UnifiedForConditionalGeneration",
+)
 
 
 def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
