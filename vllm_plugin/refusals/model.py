@@ -43,6 +43,7 @@ _SILU_EXPERTS = (  # vLLM's classes that do not read hidden_act for their expert
 )
 _GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _DELTA_RULE_MODELS = (
+    "Qwen3NextForCausalLM",
     "Qwen3_5ForCausalLM",
     "Qwen3_5ForConditionalGeneration",
     "Qwen3_5MoeForCausalLM",
@@ -100,8 +101,9 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if not has_recurrent_layers(model):
         return
     yield from unsupported_with_mamba2_or_kimi(config)
-    if model.dtype == torch.float32 and current_platform.device_type != "cpu":
-        yield "linear attention or state-space layers in float32 on a GPU", "Pass --dtype bfloat16"
+    is_fp32_on_gpu = model.dtype == torch.float32 and current_platform.device_type != "cpu"
+    if is_fp32_on_gpu and model.architecture not in _DELTA_RULE_MODELS:
+        yield f"{model.architecture} in float32 on a GPU", "Pass --dtype bfloat16"
     if config.lora_config is not None:
         what = "--enable-lora with linear attention or state-space layers"
         yield what, "Merge the adapter into the weights"
