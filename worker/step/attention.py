@@ -8,6 +8,7 @@ from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.worker.block_tables import TritonBlockTables
+from vllm_plugin.worker.chunked_attention import ChunkedMetadataBuilder
 from vllm_plugin.worker.step.stage import Stage, Step
 
 
@@ -22,7 +23,8 @@ class PlanAttention(Stage):
 
     @staticmethod
     def claims(component: object) -> bool:
-        # For local attention vLLM subclasses a builder, and rebuilds the batch on the host.
+        if type(component).__base__ is ChunkedMetadataBuilder:  # one class for each chunk size
+            return True
         builders = PagedMetadataBuilder, ImageMetadataBuilder, MLAMetadataBuilder
         return type(component) in (TritonBlockTables, *builders)
 

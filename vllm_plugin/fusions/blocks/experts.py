@@ -79,5 +79,10 @@ class Experts:
             return launch_quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
         if self._has_bias:
             options |= {"w13_bias": routed.w13_bias, "w2_bias": routed.w2_bias}
-        op: Any = ops.quantised_experts if isinstance(w13, QuantisedWeight) else ops.fused_experts
-        return op(x, w13, w2, weights, ids, add_to=add_to, **options)
+        if isinstance(w13, QuantisedWeight):
+            return ops.quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
+        if (
+            routed.activation.value == "swigluoai"
+        ):  # gpt-oss's rows stay as its checkpoint has them.
+            options["interleaved"] = True
+        return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
