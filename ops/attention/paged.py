@@ -100,7 +100,9 @@ def _launch(
         num_tiles = pass_.max_work_tiles * shape.kv_heads
         launched = False
         portable = slopes is not None or pass_.members is not None or cache_scales[0] is not None
-        if tile.hopper_keys and not portable and (lse is None or not shape.latent):
+        # Two warp groups share a row of 512 channels there, and these need all of it in one.
+        portable |= shape.value_size == 512 and (lse is not None or out_scales is not None)
+        if tile.hopper_keys and not portable:
             gluon_constants = constants._replace(block_n=tile.hopper_keys)
             copied = *q_parts, *k_parts, v_cache
             launched = hopper.try_launch(runtime, num_tiles, arguments, gluon_constants, copied)

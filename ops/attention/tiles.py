@@ -71,6 +71,8 @@ _CASCADE = {
     128: _cascade(64, 64, 4),  # tuned on an H200
     256: _cascade(64, 32, 8, lookahead=False),
 }
+# For 16-bit heads and caches of 512 exactly, the only wider ones that the Gluon kernel has.
+_HOPPER_512 = _prefill(64, 32, stages=2, programs=1, hopper_keys=64)
 _HOPPER_NOPE_ROPE = _hopper(64)
 # For heads of 128 in an FP8 cache.
 _HOPPER_FP8_DECODE, _HOPPER_FP8_PREFILL = _decode(keys=64, warps=2, programs=4), _hopper(128)
@@ -99,6 +101,8 @@ def prefill_tile(shape: AttentionShape, limits: DeviceLimits) -> AttentionTile:
         tile = _HOPPER_NOPE_ROPE
     elif on_hopper and key == 128 and shape.fp8_cache:
         tile = _HOPPER_FP8_PREFILL
+    elif on_hopper and (*shape.key_parts, shape.value_size) == (512, 0, 512):
+        tile = _HOPPER_512 if shape.dtype.itemsize == 2 and not shape.fp8_cache else tile
     return fit_attention_tile(tile, shape, limits)
 
 

@@ -1,16 +1,19 @@
 """The Gluon kernel. On Hopper, the rest of the attention suite runs it too."""
 
+import json
+
 import pytest
 import torch
 
 from tests.ops.helpers import batch_of, check_attention, ints, randn
 from tests.ops.test_mla import check_absorbed
-from tests.support import DEVICE, ON_GPU
+from tests.support import DEVICE, ON_GPU, run_python
 from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention import paged
 from vllm_plugin.ops.attention.samples import assert_attention_close
 
+SIZES = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
 on_hopper = pytest.mark.skipif(
     not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -22,7 +25,7 @@ def gluon_alone(monkeypatch):
 
 
 @on_hopper
-@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("features", [False, True])
 def test_persistent_programs_take_many_work_tiles_at_each_head_size(gluon_alone, sizes, features):
     layer = {"heads": 24, "kv_heads": 8, "head_size": sizes[0], "value_size": sizes[1]}
@@ -48,14 +51,14 @@ def test_two_calls_are_merged_by_their_lse(gluon_alone):
 
 
 @on_hopper
-@pytest.mark.parametrize("latent", [False, True])
-def test_a_thousand_graph_replays_under_load_give_the_same_bits(gluon_alone, latent):
-    if latent:
+@pytest.mark.parametrize("head_size", [128, 512, "latent"])
+def test_a_thousand_graph_replays_under_load_give_the_same_bits(gluon_alone, head_size):
+    if head_size == "latent":
         batch = batch_of([(1, 9 * n + 1) for n in range(150)], heads=128, kv_heads=1, head_size=576)
         (q, q_rest), (k, k_rest) = (each.split([512, 64], -1) for each in batch.tensors[:2])
         tensors, rope = (q, k, None), {"q_rest": q_rest, "k_rest": k_rest}
     else:
-        batch = batch_of([(600, 600), (600, 3000)], heads=24, kv_heads=8, head_size=128)
+        batch = batch_of([(600, 600), (600, 3000)], heads=24, kv_heads=8, head_size=head_size)
         tensors, rope = batch.tensors[:3], {}
 
     def attend():
@@ -72,3 +75,10 @@ def test_a_thousand_graph_replays_under_load_give_the_same_bits(gluon_alone, lat
         graph.replay()
         differences += (out != first).any()
     assert differences == 0
+
+
+@pytest.mark.slow
+def test_heads_of_512_compile_without_spills_and_leave_whole_rows_to_the_portable_kernel():
+    plain, lse, quantised = json.loads(run_python("-m", "tests.ops.offline_wide_heads").stdout)
+    assert plain == {"hopper_attention_kernel": 0}
+    assert list(lse) == list(quantised) == ["attention_kernel"]

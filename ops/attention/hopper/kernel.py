@@ -3,26 +3,34 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from vllm_plugin.ops.attention.hopper import mla, pipeline
+from vllm_plugin.ops.attention.hopper import pipeline
 from vllm_plugin.ops.attention.hopper.pipeline import WARP_GROUP_THREADS, WGMMA_M
 from vllm_plugin.ops.attention.hopper.prefill import consume
 from vllm_plugin.ops.attention.hopper.producer import CachePart, Operand, QueryPart, produce
+from vllm_plugin.ops.attention.hopper.wide import first_half, make_exchange, second_half
 from vllm_plugin.ops.attention.hopper.work_tiles import Outputs, make_scheduler
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 # Three warp groups share an SM's registers, at 168 a thread on average. The producer gets what the
 # consumers leave.
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
-_STAGES = gl.constexpr(2)
 
 
 @gluon.jit
-def _qk_part(q_ptr, q_strides, k_ptr, k_strides, SIZE: gl.constexpr, C: gl.constexpr):
+def _cache_part(ptr, strides, SIZE: gl.constexpr, STAGES: gl.constexpr, C: gl.constexpr):
+    """Allocate shared memory for SIZE channels of the keys or of the values."""
+    smem = pipeline.allocate_tiles(ptr.dtype.element_ty, STAGES, C.block_n, SIZE)
+    return CachePart(smem, ptr, *strides)
+
+
+@gluon.jit
+def _qk_part(
+    q_ptr, q_strides, k_ptr, k_strides, SIZE: gl.constexpr, STAGES: gl.constexpr, C: gl.constexpr
+):
     """Allocate shared memory for SIZE channels of the queries and of the keys."""
-    DTYPE: gl.constexpr = q_ptr.dtype.element_ty
-    q_smem = pipeline.allocate_tiles(DTYPE, 1 if C.absorbed else 2, WGMMA_M, SIZE)
-    k_smem = pipeline.allocate_tiles(DTYPE, _STAGES, C.block_n, SIZE)
-    return QueryPart(q_smem, q_ptr, q_strides), CachePart(k_smem, k_ptr, *k_strides)
+    TILES: gl.constexpr = 1 if C.value_size == 512 else 2
+    q_smem = pipeline.allocate_tiles(q_ptr.dtype.element_ty, TILES, WGMMA_M, SIZE)
+    return QueryPart(q_smem, q_ptr, q_strides), _cache_part(k_ptr, k_strides, SIZE, STAGES, C)
 
 
 @gluon.jit(
@@ -40,19 +48,28 @@ def hopper_attention_kernel(
 
     The arguments are the portable kernel's, without `members_ptr` and `overlap`.
     """
-    SIZE: gl.constexpr = C.head_size // 2 if C.absorbed else C.head_size
+    WIDE: gl.constexpr = C.value_size == 512  # The consumers divide the channels, not the rows.
+    WIDE_GQA: gl.constexpr = WIDE and not C.absorbed
+    # Q, K and V of 512 channels take 64 KiB each. K then loads during PV, and V during QK.
+    STAGES: gl.constexpr = 1 if WIDE_GQA else 2
+    SIZE: gl.constexpr = C.head_size // 2 if WIDE else C.head_size
     k_strides = k_head_stride, C.k_block_stride, C.k_token_stride
-    q, k = _qk_part(q_ptr, q_strides, k_ptr, k_strides, SIZE, C)
+    q, k = _qk_part(q_ptr, q_strides, k_ptr, k_strides, SIZE, STAGES, C)
     q_parts, k_parts = (q,), (k,)
     if C.rope_size:
         strides = k_rope_head_stride, C.rope_block_stride, C.rope_token_stride
-        q_rope, k_rope = _qk_part(q_rope_ptr, q_rope_strides, k_rope_ptr, strides, C.rope_size, C)
+        q_rope, k_rope = _qk_part(
+            q_rope_ptr, q_rope_strides, k_rope_ptr, strides, C.rope_size, STAGES, C
+        )
         q_parts, k_parts = (q, q_rope), (k, k_rope)  # type: ignore[assignment]
+    if WIDE:
+        q_half, k_half = _qk_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, SIZE, STAGES, C)
+        q_parts, k_parts = (q, q_half), (k, k_half)  # type: ignore[assignment]
     if C.absorbed:
-        q_half, k_half = _qk_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, SIZE, C)
         q_parts, k_parts = (q, q_half, q_rope), (k, k_half, k_rope)  # type: ignore[assignment]
     queries = Operand(pipeline.make_pipeline(0, 1, WARP_GROUP_THREADS + 1, 2), q_parts)
-    keys = Operand(pipeline.make_pipeline(1, _STAGES, WARP_GROUP_THREADS, 2), k_parts)
+    KEY_READERS: gl.constexpr = 1 if WIDE_GQA else 2
+    keys = Operand(pipeline.make_pipeline(1, STAGES, WARP_GROUP_THREADS, KEY_READERS), k_parts)
     scheduler = make_scheduler(work_tiles_ptr, C)
     table, scaling = (table_ptr, table_stride), (scale, softcap)
     outputs = Outputs(
@@ -61,21 +78,36 @@ def hopper_attention_kernel(
     REGISTERS: gl.constexpr = 224 if C.value_size == 256 else 216
     pdl_wait_and_trigger(USE_PDL)
 
+    if not C.absorbed:
+        v_strides = v_head_stride, C.v_block_stride, C.v_token_stride
+        v_parts = (_cache_part(v_ptr, v_strides, SIZE if WIDE else C.value_size, STAGES, C),)
+        if WIDE:
+            v_half = _cache_part(v_ptr + SIZE, v_strides, SIZE, STAGES, C)
+            v_parts = v_parts[0], v_half  # type: ignore[assignment]
+        values = Operand(pipeline.make_pipeline(2, STAGES, WARP_GROUP_THREADS, 2), v_parts)
+    if WIDE:
+        exchange = make_exchange(q_ptr.dtype.element_ty, C)
     if C.absorbed:
-        exchange = mla.make_exchange(q_ptr.dtype.element_ty, C)
         gl.warp_specialize(
             [
                 (produce, (scheduler, queries, keys, None, table, C)),
-                (mla.consume_first_half, (scheduler, queries, keys, exchange, scaling, outputs, C)),
-                (mla.consume_second_half, (scheduler, queries, keys, exchange, outputs, C)),
+                (first_half, (scheduler, queries, keys, None, exchange, scaling, outputs, C)),
+                (second_half, (scheduler, queries, keys, exchange, outputs, C)),
+            ],
+            [4, 4],
+            [REGISTERS, REGISTERS],
+        )
+    elif WIDE:
+        gl.warp_specialize(
+            [
+                (produce, (scheduler, queries, keys, values, table, C)),
+                (first_half, (scheduler, queries, keys, values, exchange, scaling, outputs, C)),
+                (second_half, (scheduler, queries, values, exchange, outputs, C)),
             ],
             [4, 4],
             [REGISTERS, REGISTERS],
         )
     else:
-        v_smem = pipeline.allocate_tiles(q_ptr.dtype.element_ty, _STAGES, C.block_n, C.value_size)
-        v = CachePart(v_smem, v_ptr, v_head_stride, C.v_block_stride, C.v_token_stride)
-        values = Operand(pipeline.make_pipeline(2, _STAGES, WARP_GROUP_THREADS, 2), (v,))
         gl.warp_specialize(
             [
                 (produce, (scheduler, queries, keys, values, table, C)),

@@ -19,6 +19,8 @@ def _supports_tile(constants: Constants) -> bool:
     sizes = constants.head_size, constants.rope_size, constants.value_size
     if constants.absorbed:
         return constants.block_m <= 64 and constants.block_n == _MLA_BLOCK_N.get(sizes)
+    if sizes == (512, 0, 512):
+        return constants.block_m == constants.block_n == 64
     return constants.block_m == 128 and 64 <= constants.block_n <= _MAX_BLOCK_N.get(sizes, 0)
 
 

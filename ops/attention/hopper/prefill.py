@@ -29,7 +29,11 @@ def issue_qk(queries, keys, step, consumer, C: gl.constexpr):
     scores = zeros(C.block_n)
     for index in gl.static_range(len(keys.parts)):
         q = queries.parts[index].smem.index(consumer)
-        k = keys.parts[index].smem.index(pipeline.stage_of(keys.pipe, step))
+        if keys.pipe.full.shape[0] == 1:
+            # A single stage's addresses would spill too. Only consumer 0 reads it.
+            k = keys.parts[index].smem.index(consumer)
+        else:
+            k = keys.parts[index].smem.index(pipeline.stage_of(keys.pipe, step))
         scores = warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=index > 0, is_async=True)
     return scores
 

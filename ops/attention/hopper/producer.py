@@ -46,7 +46,7 @@ class Operand(NamedTuple):
 @gluon.jit
 def _load_queries(parts, tile, C: gl.constexpr):
     """Start the asynchronous copy of a work tile's queries."""
-    for consumer in gl.static_range(1 if C.absorbed else 2):
+    for consumer in gl.static_range(1 if C.value_size == 512 else 2):
         row = consumer * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(1, _LAYOUT))
         query, head, valid = unpack_rows(
             tile.first_row + row, tile.kv_head, tile.query_len, C.group
@@ -90,8 +90,10 @@ def _load_kv_step(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
 def produce(scheduler, queries, keys, values, table, C: gl.constexpr):
     """Load each work tile's operands, and claim the next tile for the consumers.
 
-    V is loaded one step behind K, in the order of use. Absorbed MLA has no V.
+    K and V are loaded in the order of their use. That puts V one step behind K, except for values
+    of 512 channels, whose consumers finish each step before the next. Absorbed MLA has no V.
     """
+    V_LAGS: gl.constexpr = C.value_size < 512
     tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
     while tile.id < scheduler.num_tiles:
         table_ptr = table[0] + tile.request.to(gl.int64) * table[1]
@@ -106,9 +108,11 @@ def produce(scheduler, queries, keys, values, table, C: gl.constexpr):
         pipeline.producer_commit(queries.pipe, q_step)
 
         for n in range(1, steps + 1):
+            if values is not None and not V_LAGS:
+                _load_kv_step(values, step, table_ptr, tile, start_n, C)
             if n < steps:
                 _load_kv_step(keys, step + 1, table_ptr, tile, start_n + C.block_n, C)
-            if values is not None:
+            if V_LAGS:
                 _load_kv_step(values, step, table_ptr, tile, start_n, C)
             start_n, step = start_n + C.block_n, step + 1
         tile, q_step = work_tiles.load_tile(scheduler, next_id, C), q_step + 1

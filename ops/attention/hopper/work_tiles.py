@@ -164,7 +164,7 @@ def store_output(acc, row_max, row_sum, outputs, tile, row_offset, first_column,
             C.paired_scales,
         )  # fmt: skip
         out = out.to(out_ptrs.dtype.element_ty)
-        if not C.absorbed:  # MLA has no shared memory left for this.
+        if C.value_size < 512:  # Wider tiles leave no shared memory for this.
             out = gl.convert_layout(out, _store_layout(COLUMNS))
         vectorised = _output_pointers(out, outputs, tile, row_offset, first_column, C)
         gl.store(vectorised[5], out, vectorised[6])
