@@ -87,6 +87,16 @@ class WrappedTiles(TilePolicy):
     ) -> PersistentTile | None:
         return self.base.hopper_fused_quant(shape, m, limits)
 
+    def hopper_experts_block_m(
+        self, shape: QuantisedShape, tokens: int, top_k: int, experts: int, limits: DeviceLimits
+    ) -> int:
+        return self.base.hopper_experts_block_m(shape, tokens, top_k, experts, limits)
+
+    def hopper_experts(
+        self, shape: QuantisedShape, block_m: int, top_k: int, limits: DeviceLimits, *, gated: bool
+    ) -> SmallMTile | PersistentTile:
+        return self.base.hopper_experts(shape, block_m, top_k, limits, gated=gated)
+
     def tuned_quantised(
         self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits
     ) -> AnyQuantisedTile | None:

@@ -21,6 +21,7 @@ from vllm_plugin.ops.attention.tiles import (
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
 from vllm_plugin.ops.linear_attention.tiles import DeltaNetTile, delta_net_tile
+from vllm_plugin.ops.matmul.hopper import expert_tiles as hopper_expert_tiles
 from vllm_plugin.ops.matmul.hopper import tiles as hopper_tiles
 from vllm_plugin.ops.matmul.hopper.tiles import PersistentTile, SmallMTile
 from vllm_plugin.ops.matmul.quantised import tiles as quantised_tiles
@@ -143,6 +144,24 @@ class TilePolicy:
         return hopper_tiles.fused_quant_tile(
             shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
         )
+
+    def hopper_experts_block_m(
+        self, shape: QuantisedShape, tokens: int, top_k: int, experts: int, limits: DeviceLimits
+    ) -> int:
+        """Choose BLOCK_M for quantised experts on Hopper. `shape` is one expert's gate and up.
+
+        1 and 8 take the small-M kernel, and more the persistent one.
+        """
+        return hopper_expert_tiles.choose_block_m(shape.format.e4m3, tokens, top_k, experts)
+
+    def hopper_experts(
+        self, shape: QuantisedShape, block_m: int, top_k: int, limits: DeviceLimits, *, gated: bool
+    ) -> SmallMTile | PersistentTile:
+        """Choose the tile of one of those experts' matmuls, which must keep `block_m`.
+
+        At 1, the down projection needs a warp for each top-k id, and stages no row.
+        """
+        return hopper_expert_tiles.choose_tile(shape.format.e4m3, shape.k, gated, block_m, top_k)
 
     def tuned_quantised(
         self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits

@@ -4,15 +4,23 @@ import torch
 
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor
-from vllm_plugin.ops.matmul.activation_quant import Activations, empty_quantised
+from vllm_plugin.ops.matmul.activation_quant import (
+    Activations,
+    QuantisedActivations,
+    empty_quantised,
+)
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import can_prequantise, pays_in_portable_kernel
+from vllm_plugin.ops.matmul.hopper.launch import ExpertRows
+from vllm_plugin.ops.matmul.hopper.tiles import SMALL_M
 from vllm_plugin.ops.matmul.input_norm import NO_NORM
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M
+from vllm_plugin.ops.moe import quantised_hopper as hopper
 from vllm_plugin.ops.moe.fused import check_topk, combine_experts, sort_by_expert
-from vllm_plugin.ops.runtime import replaceable, runtime_for
+from vllm_plugin.ops.moe.quantised_hopper import Projection
+from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 
 EXPERT_ACTIVATIONS = (*ACTIVATIONS, "swigluoai")
@@ -26,9 +34,45 @@ def _tokens_per_expert(num_ids: int, ids: int) -> float:
 def experts_take_quantised(w13: QuantisedWeight, like: torch.Tensor, top_k: int, ids: int) -> bool:
     """Say whether the experts would themselves quantise an input like `like`."""
     runtime = runtime_for("x", like)
+    if block_m := hopper.choose_block_m(runtime, like, (w13,), top_k, ids):
+        return block_m > SMALL_M and can_prequantise(runtime, w13)
     m = _tokens_per_expert(len(like) * top_k, ids)
     block_m = runtime.tiles.quantised_block_m(m, like.dtype, runtime.limits)
     return block_m >= MIN_FP8_BLOCK_M and can_prequantise(runtime, w13)
+
+
+def _launch_portable(
+    runtime: Runtime,
+    x: Activations,
+    up: Projection,
+    down: Projection,
+    routing: tuple[torch.Tensor, torch.Tensor | None],
+    ranges: dict[str, int],
+    results: torch.Tensor,
+) -> None:
+    """Run both matmuls on the portable kernel, and write a row of `results` for each top-k id."""
+    num_ids, w2 = len(results), down.weight
+    sizes = ranges["IDS"], ranges["EXPERTS"], routing[0].shape[1]
+    gated: Activations | None = None
+    if len(x) == 1:
+        tiling = RowTiling(BLOCK_MS[0], num_ids, (*routing, None, None), *sizes)
+    else:
+        m = _tokens_per_expert(num_ids, ranges["IDS"])
+        block_m = runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits)
+        if isinstance(x, QuantisedActivations):
+            block_m = max(block_m, MIN_FP8_BLOCK_M)
+        if (
+            block_m >= MIN_FP8_BLOCK_M
+            and up.weight.fp8_inputs
+            and pays_in_portable_kernel(runtime, w2, m)
+        ):
+            block_m, gated = MIN_FP8_BLOCK_M, empty_quantised(x, num_ids, w2.k)
+        order, records = sort_by_expert(runtime, routing, ranges, block_m)
+        tiling = RowTiling(block_m, len(records) // 3, (None, None, order, records), *sizes)
+    if gated is None:
+        gated = results.new_empty((num_ids, w2.k))
+    launch_matmul(runtime, tiling, x, *up, NO_NORM, gated)
+    launch_matmul(runtime, tiling, gated, *down, NO_NORM, results)
 
 
 def launch_quantised_experts(
@@ -44,31 +88,27 @@ def launch_quantised_experts(
     biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None),
 ) -> torch.Tensor:
     """Compute `quantised_experts` without checking the arguments."""
-    runtime, experts, intermediate, hidden = runtime_for("x", x), len(w2.codes), w2.k, w13.k
+    runtime, experts, hidden, top_k = runtime_for("x", x), len(w2.codes), w13.k, topk_ids.shape[1]
     routing, topk_weights = (topk_ids.contiguous(), expert_map), topk_weights.contiguous()
     num_ids, ids = topk_ids.numel(), experts if expert_map is None else len(expert_map)
-    ranges, sizes = {"IDS": ids, "EXPERTS": experts}, (ids, experts, topk_ids.shape[1])
-    gated: Activations | None = None
-    if len(x) == 1:
-        tiling = RowTiling(BLOCK_MS[0], num_ids, (*routing, None, None), *sizes)
-    else:
-        m = _tokens_per_expert(num_ids, ids)
-        block_m = runtime.tiles.quantised_block_m(m, x.dtype, runtime.limits)
-        if (
-            block_m >= MIN_FP8_BLOCK_M
-            and w13.fp8_inputs
-            and pays_in_portable_kernel(runtime, w2, m)
-        ):
-            block_m, gated = MIN_FP8_BLOCK_M, empty_quantised(x, num_ids, intermediate)
-        order, records = sort_by_expert(runtime, routing, ranges, block_m)
-        tiling = RowTiling(block_m, len(records) // 3, (None, None, order, records), *sizes)
-    results = torch.empty((num_ids, hidden), dtype=x.dtype, device=x.device)
-    if gated is None:
-        gated = results.new_empty((num_ids, intermediate))
+    ranges = {"IDS": ids, "EXPERTS": experts}
     w13_bias, w2_bias = (bias if bias is None else bias.contiguous() for bias in biases)
-    launch_matmul(runtime, tiling, x, w13, Epilogue(w13_bias, activation), NO_NORM, gated)
-    launch_matmul(runtime, tiling, gated, w2, Epilogue(w2_bias), NO_NORM, results)
-    out = results.new_empty((len(x), hidden)) if add_to is None else add_to
+    up, down = Projection(w13, Epilogue(w13_bias, activation)), Projection(w2, Epilogue(w2_bias))
+    out = w2.codes.new_empty((len(x), hidden), dtype=x.dtype) if add_to is None else add_to
+    block_m = hopper.choose_block_m(runtime, x, (w13, w2), top_k, ids)
+    if block_m == 1:
+        assert isinstance(x, torch.Tensor)
+        rows = ExpertRows(num_ids, top_k, ids, *routing)
+        down = Projection(w2, Epilogue(w2_bias, residual=add_to))
+        hopper.launch_unsorted(runtime, x, up, down, rows, topk_weights, out)
+        return out
+    results = out.new_empty((num_ids, hidden))
+    if block_m is None:
+        _launch_portable(runtime, x, up, down, routing, ranges, results)
+    else:
+        order, records = sort_by_expert(runtime, routing, ranges, block_m)
+        rows = ExpertRows(len(records) // 3, top_k, order=order, records=records)
+        hopper.launch_sorted(runtime, x, up, down, rows, block_m, results)
     combine_experts(runtime, results, routing, ranges, topk_weights, out, add_to is not None)
     return out
 

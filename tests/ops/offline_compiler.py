@@ -158,6 +158,8 @@ def launch_quantised(rows):
     if chosen.limits.arch == "sm_90":  # the Gluon kernels
         ops.quantised_linear(x[:rows], fp8)
         ops.quantised_linear(x[: 2 + rows % 7], int4)
+        w13, w2 = (make_weight("MXFP4", (4, n, 128), x.dtype, "meta")[0] for n in (256, 128))
+        ops.quantised_experts(x[:, :128], w13, w2, x[:, :2], meta(len(x), 2))
     with runtime.using(replace(chosen, limits=replace(chosen.limits, tma=False))):
         ops.quantised_linear(x[:rows], fp8)
         ops.quantised_linear(x, int4)

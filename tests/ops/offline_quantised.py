@@ -51,6 +51,14 @@ def experts(name, tokens):
     ops.quantised_experts(x, w13, w2, topk.float(), topk, **biases, activation="swigluoai")
 
 
+def narrow_experts(name, tokens):
+    """Qwen3.5-35B-A3B's."""
+    x, topk = meta(tokens, 2048, dtype=BF16), meta(tokens, 8)
+    sizes = (256, 1024, 2048), (256, 2048, 512)
+    w13, w2 = (make_weight(name, size, BF16, "meta")[0] for size in sizes)
+    ops.quantised_experts(x, w13, w2, topk.float(), topk, add_to=x)
+
+
 def spilled_bytes(kernel):
     if "cubin" not in kernel.asm:
         return int(re.search(r"\.private_segment_fixed_size: +(\d+)", kernel.asm["amdgcn"])[1])
@@ -75,6 +83,10 @@ def report(chip):
             (fused_quantisation, "FP8 by channel", rows),
         ]
         cases += [(fused_quantisation, "FP8 in blocks", rows, 256)]
+    if chip == "sm_90":  # each tile of the Gluon kernels for experts
+        cases += [(experts, "MXFP4", tokens) for tokens in (8, 64, 128, 256)]
+        for name in "FP8 in blocks", "FP8 by channel", INT4:
+            cases += [(narrow_experts, name, tokens) for tokens in (1, 16, 128, 8192)]
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:
@@ -96,6 +108,8 @@ def report(chip):
         for rows in 1, 3, 17, 48, 65, 300, 8192:
             dense(INT4, rows)
         experts("MXFP4", 1001)
+        for tokens in (2, 7, 9, 33, 1000, 2049) if chip == "sm_90" else ():
+            narrow_experts("FP8 in blocks", tokens)
     return {"kernels": described, "late": len({kernel.hash for kernel in kernels} - warm)}
 
 

@@ -30,6 +30,7 @@ from vllm_plugin.ops.tiles import QuantisedTile, TilePolicy
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CASES = [(name, dtype) for name in SAMPLES for dtype in SAMPLES[name].dtypes]
 OWN = runtime.make_runtime(torch.device(DEVICE))
+PORTABLE = replace(OWN, limits=replace(OWN.limits, tma=False))
 needs_fp8 = pytest.mark.skipif(DEVICE == "cuda" and not OWN.limits.fp8, reason="the chip has none")
 
 
@@ -95,14 +96,14 @@ def test_the_tile_comes_from_the_policy_through_its_wrappers():
             return QuantisedTile(block_m, 32, warps=4, stages=1, fp8_inputs=False)
 
     weight, values = make_weight("MXFP4", (80, 64), BF16, DEVICE)
-    with runtime.using(replace(OWN, tiles=WrappedTiles(Narrow()))):
+    with runtime.using(replace(PORTABLE, tiles=WrappedTiles(Narrow()))):
         check_linear(randn(9, 64), weight, values)
     assert asked == [("mxfp4", 80, 64, 16)]
 
 
 def test_a_dequantised_weight_goes_to_a_targets_own_linear():
     weight, _ = make_weight("MXFP4", (16, 32), BF16, DEVICE)
-    with runtime.using(replace(OWN, kernels={"linear": lambda x, values, *_, **__: values})):
+    with runtime.using(replace(PORTABLE, kernels={"linear": lambda x, values, *_, **__: values})):
         assert ops.quantised_linear(randn(1024, 32), weight).shape == (16, 32)
 
 
@@ -217,9 +218,10 @@ def run_ptx(text, registers):
         return sum((a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows)
 
     known = {"shl": np.left_shift, "shr": np.right_shift, "and": np.bitwise_and}
-    for name, out, operands in re.findall(r"(\w+)\.b32 (\$0|t), ([^;{]+);", text):
+    known |= {"mul": np.multiply, "prmt": prmt, "lop3": lop3}
+    for name, out, operands in re.findall(r"(\w+)\.(?:b|lo\.u)32 (\$0|t), ([^;{]+);", text):
         values = [registers[o] if o in registers else int(o, 0) for o in operands.split(", ")]
-        registers[out] = (known | {"prmt": prmt, "lop3": lop3})[name](*values) & 0xFFFFFFFF
+        registers[out] = known[name](*values) & 0xFFFFFFFF
     return registers
 
 

@@ -19,10 +19,16 @@ from vllm_plugin.ops.samples import assert_matmul_close
 from vllm_plugin.ops.shapes import FP8
 
 CHANNELS, BLOCKS, AWQ = "FP8 by channel", "FP8 in blocks", "INT4 in groups of 128 with zero points"
-CASES = [(name, dtype) for name in SAMPLES if SAMPLES[name].on_hopper for dtype in (BF16, FP16)]
+CASES = [
+    (name, dtype)
+    for name, each in SAMPLES.items()
+    for dtype in (BF16, FP16)
+    if each.on_hopper and dtype in each.dtypes
+]
 FP8_TILES = [*tiles.FP8_TO_64, *tiles.FP8_BEYOND]
 INT4_TILES = sorted({*tiles.INT4_BEYOND}.union(*tiles.INT4_BY_ROWS.values()))
 TILES = [(CHANNELS, tile) for tile in FP8_TILES] + [(AWQ, tile) for tile in INT4_TILES]
+TILES += [("MXFP4", tile) for tile in INT4_TILES]
 TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]]
 
 

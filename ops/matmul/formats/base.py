@@ -30,7 +30,8 @@ class WeightFormat(str):
     # `dequantise` leaves out the scales, one for each row or chunk, and the kernel applies them.
     scales_accumulator: ClassVar[bool] = False
     e4m3: ClassVar[bool] = False  # FP8 tensor cores take the codes as they are.
-    # Hopper's Gluon kernels read it. They know E4M3 codes, and unsigned four-bit integers.
+    e2m1: ClassVar[bool] = False  # The scales are exponents, four bytes for each chunk.
+    # Hopper's Gluon kernels read it. They know E4M3, E2M1 and unsigned four-bit integers.
     on_hopper: ClassVar[bool] = False
     dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES  # of x; they must hold the scales
     # By (arch, BLOCK_M), where ptxas would hold the portable kernel to so few that it spills.

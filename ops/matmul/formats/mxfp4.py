@@ -3,10 +3,12 @@
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 from vllm_plugin.ops.matmul.formats.base import (
+    CHUNK,
     QuantisedWeight,
     WeightFormat,
     make_semaphores,
@@ -20,7 +22,8 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def pack(codes: torch.Tensor, exponents: torch.Tensor) -> QuantisedWeight:
-    """Make the weight from one code in each byte."""
+    """Make the weight from one code in each byte. Exponents are padded to whole chunks too."""
+    exponents = F.pad(exponents, (0, -exponents.shape[-1] % (CHUNK // MXFP4_GROUP)))
     stored = pack_planes(codes), exponents.contiguous(), None, make_semaphores(codes)
     return QuantisedWeight(FORMAT, codes.shape[-1], MXFP4_GROUP, *stored)
 
@@ -44,6 +47,8 @@ def _dequantise(
 class Mxfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
+    e2m1 = True
+    on_hopper = True
     dtypes = (torch.bfloat16, torch.float32)
     max_registers: ClassVar = {("sm_80", 64): 168}
     samples: ClassVar = {"MXFP4": {}}

@@ -8,30 +8,40 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vllm_plugin.ops.matmul.hopper.dequantise import biased_plane, biased_zero, load_groups
+from vllm_plugin.ops.matmul.hopper.dequantise import (
+    biased_plane,
+    biased_zero,
+    e2m1_plane,
+    e2m1_scale,
+    load_groups,
+)
 from vllm_plugin.ops.matmul.hopper.pipeline import advance, release
 from vllm_plugin.ops.matmul.hopper.work_tiles import (
     finish_tile,
+    locate_rows,
     locate_tile,
     quantise_and_store,
     weight_rows_of,
+    with_result_rows,
 )
 
 
 @gluon.jit
-def _consume_int4(
+def _consume_four_bits(
     pipe, work, results, scales_ptr, zeros_ptr, bias_ptr,
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """Run the INT4 main loop. The weight is the left operand, which may come from registers."""
+    """Run the INT4 or MXFP4 main loop. The weight is the left operand, from registers."""
     ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_m, 16])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
     stage, phase = 0, 0
     for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        m_start, rows = locate_rows(m_start, work, L, T)
+        rows = with_result_rows(rows, m_start, results, 64, T.block_m)
         n_start += CONSUMER * 64
         index = n_start + gl.arange(0, 64, gl.SliceLayout(1, LEFT))[:, None]
-        scale_row = weight_rows_of(index, L) * L.groups
+        scale_row = weight_rows_of(index, L) * L.groups + rows.expert * L.expert_scales
         next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, first, L)
         acc = gl.full([64, T.block_m], 0.0, gl.float32, ACC_LAYOUT)
         for step in range(first, last):
@@ -43,17 +53,21 @@ def _consume_int4(
             for plane in gl.static_range(4):
                 group = groups[plane * len(groups) // 4]
                 x = pipe.x.index(stage).slice(32 * plane, 32, 1).permute([1, 0])
-                codes = biased_plane(words, plane, x.dtype) - biased_zero(group, x.dtype)
-                pending = warpgroup_mma(codes * group[0].to(x.dtype), x, pending, is_async=True)
+                if L.e2m1:
+                    values = e2m1_plane(words, plane) * e2m1_scale(group[0], plane, x.dtype)
+                else:
+                    codes = biased_plane(words, plane, x.dtype) - biased_zero(group, x.dtype)
+                    values = codes * group[0].to(x.dtype)
+                pending = warpgroup_mma(values, x, pending, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[pending])
             release(pipe, stage)
             stage, phase = advance(stage, phase, T)
-        finish_tile(acc, work_tile, CONSUMER, m_start, n_start, work, results, bias_ptr, L, T)
+        finish_tile(acc, work_tile, CONSUMER, m_start, n_start, rows, work, results, bias_ptr, L, T)
 
 
 @gluon.jit
 def _load_block_scales(
-    x_scales_ptr, scales_ptr, rows, n_start, step, L: gl.constexpr, T: gl.constexpr
+    x_scales_ptr, scales_ptr, x_rows, n_start, step, L: gl.constexpr, T: gl.constexpr
 ):  # fmt: skip
     """Load the scales of x and of the weight for each chunk of a K step.
 
@@ -65,8 +79,8 @@ def _load_block_scales(
     for offset in gl.static_range(T.block_k // 128):
         chunk = gl.minimum(step * (T.block_k // 128) + offset, BLOCKS - 1)
         by_row, own, other = (), 1.0, 1.0  # type: tuple, float, float
-        for piece in gl.static_range(len(rows)):
-            at = rows[piece] * (BLOCKS // L.x_scale_chunks) + chunk // L.x_scale_chunks
+        for piece in gl.static_range(len(x_rows)):
+            at = x_rows[piece] * (BLOCKS // L.x_scale_chunks) + chunk // L.x_scale_chunks
             by_row += (gl.load(x_scales_ptr + at),)
         if L.group > 0:
             own = gl.load(scales_ptr + chunk + weight_rows_of(n_start, L) // 128 * BLOCKS)
@@ -105,24 +119,28 @@ def _consume_fp8(
     M_PIECES: gl.constexpr = T.block_m // 64
     PIECES: gl.constexpr = T.n_tiles if T.wide else M_PIECES  # along N, or along M
     FIRST_TILE: gl.constexpr = 0 if T.wide else CONSUMER % T.n_tiles
+    gl.static_assert(L.experts == 0 or M_PIECES == 1, "an FP8 tile of experts has 64 rows")
     zeros = gl.full([64, T.block_n], 0.0, gl.float32, ACC_LAYOUT)
     offs_n = gl.arange(0, T.block_n, gl.SliceLayout(0, ACC_LAYOUT))[None, :]
     stage, phase = 0, 0
     for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        m_start, rows = locate_rows(m_start, work, L, T)
+        own_ptr = scales_ptr + rows.expert * L.expert_scales
         m_start += CONSUMER % T.m_tiles * T.block_m
         n_start += FIRST_TILE * T.block_n
+        rows = with_result_rows(rows, m_start, results, T.block_n, 64)
         offs_m = m_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
-        rows, accs = (), (zeros,) * PIECES  # type: tuple, tuple
+        x_rows, accs = (), (zeros,) * PIECES  # type: tuple, tuple
         for piece in gl.static_range(M_PIECES):
-            rows += (gl.minimum(offs_m + 64 * piece, work.m - 1),)
+            x_rows += (gl.minimum(offs_m + 64 * piece, rows.end - 1),)
         if L.x_scale_chunks > 0:
-            next_scales = _load_block_scales(x_scales_ptr, scales_ptr, rows, n_start, first, L, T)
+            next_scales = _load_block_scales(x_scales_ptr, own_ptr, x_rows, n_start, first, L, T)
         for step in range(first, last):
             if L.x_scale_chunks > 0:
                 scales = next_scales
                 next_scales = _load_block_scales(
-                    x_scales_ptr, scales_ptr, rows, n_start, step + 1, L, T
+                    x_scales_ptr, own_ptr, x_rows, n_start, step + 1, L, T
                 )
             mbarrier.wait(pipe.full.index(stage), phase)
             x = pipe.x.index(stage * T.m_tiles + CONSUMER % T.m_tiles)
@@ -155,17 +173,17 @@ def _consume_fp8(
             acc, start = accs[piece], n_start + piece // M_PIECES * T.block_n
             if L.group == 0:
                 if piece % M_PIECES == 0:
-                    by_column = gl.load(scales_ptr + weight_rows_of(start + offs_n, L))
+                    by_column = gl.load(own_ptr + weight_rows_of(start + offs_n, L))
                 acc *= by_column
             if L.x_scale_chunks == 0:
-                acc *= gl.load(x_scales_ptr + rows[piece % M_PIECES])
+                acc *= gl.load(x_scales_ptr + x_rows[piece % M_PIECES])
             if results.out_scales_ptr is not None:
                 scaled += (acc,)
             else:
                 number, top = CONSUMER * PIECES + piece, m_start + piece % M_PIECES * 64
-                finish_tile(acc, work_tile, number, top, start, work, results, bias_ptr, L, T)
+                finish_tile(acc, work_tile, number, top, start, rows, work, results, bias_ptr, L, T)
         if results.out_scales_ptr is not None:
-            quantise_and_store(scaled, m_start, n_start, work, results, bias_ptr, L)
+            quantise_and_store(scaled, m_start, n_start, rows, results, bias_ptr, L)
 
 
 @gluon.jit
@@ -177,4 +195,4 @@ def consume(
     if L.fp8:
         _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
-        _consume_int4(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
+        _consume_four_bits(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

@@ -19,6 +19,27 @@ def load_groups(scales_ptr, zeros_ptr, scale_row, chunk, L: gl.constexpr):
     return groups
 
 
+@gluon.jit
+def _prefetch_line(ptrs):
+    PTX: gl.constexpr = "{ prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    gl.inline_asm_elementwise(PTX, "=r,l", [ptrs.to(gl.int64)], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_groups(scales_ptr, zeros_ptr, expert, row, first, last, L: gl.constexpr):
+    """Prefetch to L2 what `load_groups` will read of each weight row, from chunk `first` to `last`.
+
+    Loading it one K step ahead is too late to hide a memory read.
+    """
+    EACH: gl.constexpr = 128 // L.group if L.group > 0 else 0
+    STRIDE: gl.constexpr = 8 if L.e2m1 else 16
+    row = row // L.scale_rows + expert * (L.expert_scales // L.groups)
+    for group in range(first * EACH, gl.maximum(gl.minimum(last * EACH, L.groups), 1), STRIDE):
+        _prefetch_line(scales_ptr + row * L.groups + group)
+        if not L.fp8 and zeros_ptr is not None:
+            _prefetch_line(zeros_ptr + row * L.groups + group)
+
+
 @triton.constexpr_function
 def _base(dtype):
     """Return the bits of 1024 or 128, whose mantissas count in ones."""
@@ -39,6 +60,32 @@ def biased_plane(words, PLANE: gl.constexpr, dtype: gl.constexpr):
     return gl.inline_asm_elementwise(PTX, "=r,r", [words], gl.int16, True, 2).to(
         dtype, bitcast=True
     )
+
+
+@triton.constexpr_function
+def e2m1_ptx(plane):
+    """Write PTX in which a multiplication copies each code to bf16's sign and to bits 6 to 9."""
+    low = 4 * (plane % 2)
+    return (
+        f"shr.b32 $0, $1, {8 * (plane // 2)}; and.b32 $0, $0, {0xF000F << low:#x}; "
+        f"mul.lo.u32 $0, $0, {0x1040 >> low:#x}; and.b32 $0, $0, 0x81c081c0;"
+    )
+
+
+@gluon.jit
+def e2m1_plane(words, PLANE: gl.constexpr):
+    """Upcast 32 neighbouring E2M1 codes to bf16. Multiplying corrects the exponent's bias."""
+    bits = gl.inline_asm_elementwise(e2m1_ptx(PLANE), "=r,r", [words], gl.int16, True, 2)
+    bits = bits.to(gl.bfloat16, bitcast=True)
+    return bits * gl.full_like(bits, 2.0**126)
+
+
+@gluon.jit
+def e2m1_scale(exponents, PLANE: gl.constexpr, dtype: gl.constexpr):
+    """Return a plane's scale in bf16 or fp32, from the word that has a chunk's four exponents."""
+    exponent = exponents >> 8 * PLANE & 0xFF
+    bits = (exponent << 23) if dtype == gl.float32 else (exponent << 7).to(gl.int16)
+    return bits.to(dtype, bitcast=True)
 
 
 @triton.constexpr_function

@@ -1,6 +1,5 @@
 """When the Gluon kernels can stand in for the portable one, and their launches."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,44 +19,168 @@ from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import shape_of
 from vllm_plugin.ops.matmul.tuned import tuned_tile
 from vllm_plugin.ops.runtime import Runtime
-from vllm_plugin.ops.shapes import FP8, ceil_div
+from vllm_plugin.ops.shapes import FP8, ceil_div, next_power_of_2
 
 
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
 
-    fp8: bool  # otherwise the codes are four-bit integers
+    fp8: bool  # otherwise the codes have four bits
+    e2m1: bool  # otherwise four-bit codes are integers
     n: int  # after the gate
+    weight_rows: int
     k: int
     group: int
     groups: int
     scale_rows: int
+    expert_scales: int  # the scales of one matrix
     activation: str | None
     add: bool
-    x_scale_chunks: int = 0  # the activations' `chunks_per_scale`
+    x_scale_chunks: int  # the activations' `chunks_per_scale`
+    experts: int  # 0 for a dense matmul
+    ids: int
+    top_k: int
+    ranks: int  # top-k ids that a program sums, padded to a power of two
 
 
-def _launch_small_m(
+class ExpertRows(NamedTuple):
+    """How a kernel finds each M tile's expert and rows. The default is for a dense matmul."""
+
+    tiles: int = 1  # at most
+    top_k: int = 1
+    id_range: int = 1
+    ids: torch.Tensor | None = None
+    expert_map: torch.Tensor | None = None
+    order: torch.Tensor | None = None
+    records: torch.Tensor | None = None  # for the persistent kernel, from `gather_by_expert`
+    topk_weights: torch.Tensor | None = None  # With these, a tile is a token, summed over its ids.
+
+
+_DENSE = ExpertRows()
+
+
+def _describe(
+    x: Activations, weight: QuantisedWeight, epilogue: Epilogue, rows: ExpertRows
+) -> tuple[Layer, torch.Tensor]:
+    """Return the `Layer` and the scales. A chunk's four exponents are read as one word."""
+    scales, group, kind = weight.scales, weight.group, weight.format
+    if kind.e2m1:
+        scales, group = scales.view(torch.int32), CHUNK
+    layer = Layer(
+        kind.e4m3, kind.e2m1, weight.n // (1 if epilogue.activation is None else 2), weight.n,
+        weight.k, group, scales.shape[-1], weight.scale_rows, scales.shape[-2] * scales.shape[-1],
+        epilogue.activation, epilogue.residual is not None,
+        x.chunks_per_scale(weight) if isinstance(x, QuantisedActivations) else 0,
+        0 if weight.codes.ndim == 2 else len(weight.codes), rows.id_range, rows.top_k,
+        1 if rows.topk_weights is None else next_power_of_2(rows.top_k),
+    )  # fmt: skip
+    return layer, scales
+
+
+def launch_small_m(
     runtime: Runtime,
-    layer: Layer,
+    tile: tiles.SmallMTile,
     x: torch.Tensor,
     weight: QuantisedWeight,
-    bias: torch.Tensor | None,
-    norm: InputNorm,
+    epilogue: Epilogue,
     out: torch.Tensor,
+    rows: ExpertRows = _DENSE,
+    norm: InputNorm = NO_NORM,
 ) -> None:
+    """Launch the small-M kernel, which writes `out`. A residual must be `out` itself."""
     from vllm_plugin.ops.matmul.hopper.small_m import quantised_small_m_kernel
 
-    shape, gated = shape_of(weight, x.dtype, weight.group > 0), layer.activation is not None
-    tile = tuned_tile(runtime, x, weight, norm=norm.weight is not None, gated=gated, hopper=True)
-    tile = tile or runtime.tiles.hopper_small_m(shape, len(x), runtime.limits)
+    layer, scales = _describe(x, weight, epilogue, rows)
     if not tile.staged:
         x, norm = norm.apply(x), NO_NORM
-    quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n),)](
-        x, weight.codes, weight.scales, weight.zeros, bias, norm.weight, out,
+    quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n), rows.tiles)](
+        x, weight.codes, scales, weight.zeros, epilogue.bias, norm.weight, out,
+        rows.ids, rows.expert_map, rows.order, rows.records, rows.topk_weights,
         len(x), x.stride(0), out.stride(0), norm.eps, norm.offset, layer, tile,
         num_warps=tile.warps, maxnreg=tile.registers, **runtime.launch_options,
     )  # fmt: skip
+
+
+def launch_persistent(
+    runtime: Runtime,
+    tile: tiles.PersistentTile,
+    x: Activations,
+    weight: QuantisedWeight,
+    epilogue: Epilogue,
+    out: Activations,
+    rows: ExpertRows = _DENSE,
+) -> None:
+    """Launch the persistent kernel, which writes `out`. x is FP8 if the weight is."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    from vllm_plugin.ops.matmul.hopper.persistent import quantised_persistent_kernel
+
+    m, k, multiprocessors = len(x), weight.k, runtime.limits.multiprocessors
+    (layer, scales), (out, out_scales) = _describe(x, weight, epilogue, rows), output_tensors(out)
+    m_programs, n_programs = tile.grid(m, weight.n)
+    aux: torch.Tensor | None
+    if isinstance(x, QuantisedActivations):
+        aux, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.block_k
+    else:
+        aux, codes, words = weight.zeros, weight.codes, CHUNK // 4
+    size, stride = x.element_size(), codes.shape[-1]
+    x_desc = TensorDescriptor.from_tensor(
+        x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
+    )
+    # In 16 rows of a gated tile, 8 of the gate come before 8 of the up projection.
+    sixteens, eights = (16, 8) if layer.activation is None else (8, layer.n)
+    earlier_rows = max(layer.experts - 1, 0) * weight.n  # than the last expert's
+    weight_desc = TensorDescriptor(
+        codes,
+        [earlier_rows // sixteens + weight.n // 16, 2, 8, stride],
+        [sixteens * stride, eights * stride, stride, 1],
+        [tile.block_n // 16, 2, 8, words],
+        NVMMASharedLayout(min(128, words * size), 8 * size, rank=4),
+    )
+    pieces = m_programs * n_programs * tile.m_tiles * tile.n_tiles
+    splits = tiles.count_splits(tile, m_programs * n_programs, k, multiprocessors)
+    if layer.experts or pieces * ceil_div(tile.block_m, 64) > len(weight.semaphores):
+        splits = 1
+    work_tiles = (rows.tiles if layer.experts else m_programs) * n_programs * splits
+    scratch = pieces * splits * tile.block_m * tile.block_n if splits > 1 else 1
+    quantised_persistent_kernel[(min(work_tiles, multiprocessors * tile.resident),)](
+        x_desc, weight_desc, scales, aux, epilogue.bias, out, out_scales,
+        out.new_empty(scratch, dtype=torch.float32), weight.semaphores, rows.records, rows.order,
+        m, out.stride(0), splits, work_tiles, layer, tile,
+        num_warps=4, maxnreg=tile.registers, **runtime.launch_options,
+    )  # fmt: skip
+
+
+def reads(runtime: Runtime, weight: QuantisedWeight, dtype: torch.dtype) -> bool:
+    """Say whether the Gluon kernels run here, for this format and model's dtype."""
+    if runtime.limits.arch != "sm_90" or not runtime.limits.tma or interpreter.is_on():
+        return False
+    return weight.format.on_hopper and dtype.itemsize == 2 and triton_is_supported()
+
+
+def fits_persistent(runtime: Runtime, weight: QuantisedWeight, gated: bool) -> bool:
+    """Say whether the persistent kernel takes a weight of this shape and with these scales."""
+    if weight.n % 16:
+        return False
+    if not weight.format.e4m3:  # TMA copies 16 bytes at a time.
+        return weight.k % 8 == 0
+    in_blocks = weight.scale_rows == CHUNK and not (gated and weight.n % (2 * CHUNK))
+    return weight.fp8_inputs and runtime.limits.fp8 and (in_blocks or not weight.group)
+
+
+def supports(
+    runtime: Runtime, x: Activations, weight: QuantisedWeight, activation: str | None
+) -> bool:
+    """Say whether a Gluon kernel can run this dense matmul."""
+    if not reads(runtime, weight, x.dtype):
+        return False
+    if len(x) <= tiles.SMALL_M:
+        return weight.k % CHUNK == 0 and not isinstance(x, QuantisedActivations)
+    is_aligned = True
+    if not weight.format.e4m3 and isinstance(x, torch.Tensor):
+        is_aligned = (x.data_ptr() | 2 * x.stride(0)) % 16 == 0
+    return is_aligned and fits_persistent(runtime, weight, activation is not None)
 
 
 def fused_quant_tile(
@@ -68,81 +191,6 @@ def fused_quant_tile(
     return runtime.tiles.hopper_fused_quant(shape, len(x), runtime.limits)
 
 
-def _launch_persistent(
-    runtime: Runtime,
-    layer: Layer,
-    x: Activations,
-    weight: QuantisedWeight,
-    bias: torch.Tensor | None,
-    norm: InputNorm,
-    out: Activations,
-) -> None:
-    from triton.experimental.gluon.language import NVMMASharedLayout
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    from vllm_plugin.ops.matmul.hopper.persistent import quantised_persistent_kernel
-
-    m, k, multiprocessors = len(x), weight.k, runtime.limits.multiprocessors
-    out, out_scales = output_tensors(out)
-    tile = None if out_scales is None else fused_quant_tile(runtime, x, weight)
-    if tile is None:
-        assert out_scales is None, "the caller asks for a tile before it asks for quantisation"
-        shape = shape_of(weight, x.dtype, layer.x_scale_chunks > 0)
-        gated = layer.activation is not None
-        tuned = tuned_tile(runtime, x, weight, norm=False, gated=gated, hopper=True)
-        tile = tuned or runtime.tiles.hopper_persistent(shape, m, runtime.limits)
-    m_programs, n_programs = tile.grid(m, weight.n)
-    aux: torch.Tensor | None
-    if isinstance(x, QuantisedActivations):
-        aux, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.block_k
-    else:
-        x, aux, codes, words = norm.apply(x), weight.zeros, weight.codes, CHUNK // 4
-    size, stride = x.element_size(), codes.shape[1]
-    x_desc = TensorDescriptor.from_tensor(
-        x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
-    )
-    # In 16 rows of a gated tile, 8 of the gate come before 8 of the up projection.
-    sixteens, eights = (16, 8) if layer.activation is None else (8, layer.n)
-    weight_desc = TensorDescriptor(
-        codes,
-        [weight.n // 16, 2, 8, stride],
-        [sixteens * stride, eights * stride, stride, 1],
-        [tile.block_n // 16, 2, 8, words],
-        NVMMASharedLayout(min(128, words * size), 8 * size, rank=4),
-    )
-    pieces = m_programs * n_programs * tile.m_tiles * tile.n_tiles
-    splits = tiles.count_splits(tile, m_programs * n_programs, k, multiprocessors)
-    if pieces * ceil_div(tile.block_m, 64) > len(weight.semaphores):
-        splits = 1
-    work_tiles = m_programs * n_programs * splits
-    scratch = pieces * splits * tile.block_m * tile.block_n if splits > 1 else 1
-    quantised_persistent_kernel[(min(work_tiles, multiprocessors * tile.resident),)](
-        x_desc, weight_desc, weight.scales, aux, bias, out, out_scales,
-        out.new_empty(scratch, dtype=torch.float32), weight.semaphores,
-        m, out.stride(0), splits, work_tiles, layer, tile,
-        num_warps=4, maxnreg=tile.registers, **runtime.launch_options,
-    )  # fmt: skip
-
-
-def supports(
-    runtime: Runtime, x: Activations, weight: QuantisedWeight, activation: str | None
-) -> bool:
-    """Say whether a Gluon kernel can run this matmul."""
-    limits, is_small = runtime.limits, len(x) <= tiles.SMALL_M
-    if limits.arch != "sm_90" or not limits.tma or interpreter.is_on():
-        return False
-    if not weight.format.on_hopper or x.dtype.itemsize != 2 or not triton_is_supported():
-        return False
-    if is_small:
-        return weight.k % CHUNK == 0 and not isinstance(x, QuantisedActivations)
-    if weight.n % 16:
-        return False
-    if not weight.format.e4m3 and isinstance(x, torch.Tensor):  # TMA copies 16 bytes at a time.
-        return (x.data_ptr() | 2 * x.stride(0) | 2 * weight.k) % 16 == 0
-    in_blocks = weight.scale_rows == CHUNK and not (activation and weight.n % (2 * CHUNK))
-    return weight.fp8_inputs and limits.fp8 and (in_blocks or not weight.group)
-
-
 def launch_matmul(
     runtime: Runtime,
     x: Activations,
@@ -151,13 +199,24 @@ def launch_matmul(
     norm: InputNorm,
     out: Activations,
 ) -> None:
-    """Launch the Gluon kernel for a matmul that `supports` has accepted."""
-    bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
-    scales = weight.group, weight.scales.shape[1], weight.scale_rows
-    is_small, n = len(x) <= tiles.SMALL_M, weight.n // (1 if activation is None else 2)
-    if weight.format.e4m3 and not (is_small or isinstance(x, QuantisedActivations)):
-        x = quantise_activations(x, weight.group, norm)
-    x_scale_chunks = x.chunks_per_scale(weight) if isinstance(x, QuantisedActivations) else 0
-    layer = Layer(weight.format.e4m3, n, weight.k, *scales, activation, add, x_scale_chunks)
-    launch: Callable[..., None] = _launch_small_m if is_small else _launch_persistent
-    launch(runtime, layer, x, weight, bias, norm, out)
+    """Choose the Gluon kernel and its tile for a dense matmul that `supports` has accepted."""
+    m, gated, limits = len(x), epilogue.activation is not None, runtime.limits
+    if m <= tiles.SMALL_M:
+        assert isinstance(x, torch.Tensor) and isinstance(out, torch.Tensor)
+        has_norm, shape = norm.weight is not None, shape_of(weight, x.dtype, weight.group > 0)
+        tile = tuned_tile(runtime, x, weight, norm=has_norm, gated=gated, hopper=True)
+        tile = tile or runtime.tiles.hopper_small_m(shape, m, limits)
+        launch_small_m(runtime, tile, x, weight, epilogue, out, norm=norm)
+        return
+    if isinstance(x, torch.Tensor):
+        x = quantise_activations(x, weight.group, norm) if weight.format.e4m3 else norm.apply(x)
+    if isinstance(out, QuantisedActivations):
+        tile = fused_quant_tile(runtime, x, weight)
+        assert tile is not None, "the caller asks for a tile before it asks for quantisation"
+    else:
+        in_blocks = isinstance(x, QuantisedActivations) and x.chunks_per_scale(weight) > 0
+        tile = tuned_tile(runtime, x, weight, norm=False, gated=gated, hopper=True)
+        tile = tile or runtime.tiles.hopper_persistent(
+            shape_of(weight, x.dtype, in_blocks), m, limits
+        )
+    launch_persistent(runtime, tile, x, weight, epilogue, out)

@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from vllm_plugin.ops.gluon_copies import tma_load
-from vllm_plugin.ops.matmul.hopper.work_tiles import locate_tile
+from vllm_plugin.ops.matmul.hopper.dequantise import prefetch_groups
+from vllm_plugin.ops.matmul.hopper.work_tiles import locate_rows, locate_tile, weight_rows_of
 
 
 class Pipeline(NamedTuple):
@@ -65,12 +66,32 @@ def copy_weights(x_desc, weight_desc, pipe, stage, n_start, step, T: gl.constexp
 
 
 @gluon.jit
-def produce(x_desc, weight_desc, pipe, work, preloaded, L: gl.constexpr, T: gl.constexpr):
+def prefetch_scales(
+    scales_ptr, zeros_ptr, expert, n_start, first, last,
+    WARPS: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
+):  # fmt: skip
+    """Prefetch a work tile's scales to L2, a row for each thread of WARPS."""
+    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    for base in gl.static_range(0, T.block_n * T.n_tiles, 32 * WARPS):
+        row = weight_rows_of(n_start + base + thread, L)
+        prefetch_groups(scales_ptr, zeros_ptr, expert, row, first, last, L)
+
+
+@gluon.jit
+def produce(
+    x_desc, weight_desc, pipe, work, scales_ptr, aux_ptr, preloaded,
+    L: gl.constexpr, T: gl.constexpr,
+):  # fmt: skip
     """Load every K step of this program. The first `preloaded` have their weights on the way."""
     TILES: gl.constexpr = T.m_tiles
     stage, phase = 0, 1
     for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        if L.experts > 0:
+            m_start, rows = locate_rows(m_start, work, L, T)
+            prefetch_scales(scales_ptr, aux_ptr, rows.expert, n_start, first, last, 1, L, T)
+            # Each 16 of a gated tile advance 8 rows, so an expert's rows count twice.
+            n_start += rows.expert * (L.weight_rows if L.activation is None else 2 * L.weight_rows)
         for step in range(first, last):
             if preloaded <= 0:
                 mbarrier.wait(pipe.empty.index(stage), phase)

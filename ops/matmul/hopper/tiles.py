@@ -10,7 +10,7 @@ SMALL_M = 8
 # Each power of two up to this M has its tile, and the last serves all larger batches.
 MAX_M_BUCKET = 2048
 MAX_SPLIT_AREA = 8192  # A larger tile leaves no registers to reduce split-K.
-_MAX_STAGED_K = 16_384
+MAX_STAGED_K = 16_384
 _BYTES_A_MICROSECOND = 4e6
 _QUANTISE_TIME = 3  # microseconds, at the least, for a kernel that only quantises
 
@@ -91,7 +91,7 @@ INT4_BEYOND = (
 
 @functools.cache
 def small_m_tile(fp8: bool, is_gemv: bool, n: int, k: int) -> SmallMTile:
-    staged = is_gemv and k <= _MAX_STAGED_K
+    staged = is_gemv and k <= MAX_STAGED_K
     if not fp8:
         return SmallMTile(32 if n >= 4096 else 16, 8, 128, staged)
     if not staged:
