@@ -161,7 +161,7 @@ class TilePolicy:
 
         At 1, the down projection needs a warp for each top-k id, and stages no row.
         """
-        return hopper_expert_tiles.choose_tile(shape.format.e4m3, shape.k, gated, block_m, top_k)
+        return hopper_expert_tiles.choose_tile(shape, gated, block_m, top_k)
 
     def tuned_quantised(
         self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits

@@ -93,7 +93,8 @@ def launch_sorted(
         hopper.launch_small_m(runtime, up_tile, x, *up, plain := x.new_empty(size), rows)
         hopper.launch_small_m(runtime, down_tile, plain, *down, results, rows)
         return
-    assert rows.order is not None and rows.records is not None
+    assert rows.order is not None
+    assert rows.records is not None
     if w13.format.e4m3 and isinstance(x, torch.Tensor):
         x = quantise_activations(x, w13.group)
     x, records = gather_by_expert(runtime, x, rows.order, rows.records, rows.top_k)

@@ -202,7 +202,8 @@ def launch_matmul(
     """Choose the Gluon kernel and its tile for a dense matmul that `supports` has accepted."""
     m, gated, limits = len(x), epilogue.activation is not None, runtime.limits
     if m <= tiles.SMALL_M:
-        assert isinstance(x, torch.Tensor) and isinstance(out, torch.Tensor)
+        assert isinstance(x, torch.Tensor)
+        assert isinstance(out, torch.Tensor)
         has_norm, shape = norm.weight is not None, shape_of(weight, x.dtype, weight.group > 0)
         tile = tuned_tile(runtime, x, weight, norm=has_norm, gated=gated, hopper=True)
         tile = tile or runtime.tiles.hopper_small_m(shape, m, limits)
