@@ -226,10 +226,9 @@ def quantised_small_m_kernel(
         pdl_wait_and_trigger(USE_PDL)
     routing = Routing(ids_ptr, map_ptr, order_ptr, tiles_ptr, topk_weights_ptr)
     expert = find_expert(routing, _axes(T.block_n, WORDS, COPY if STAGES > 0 else LEFT)[0], L)
-    if L.experts > 0 and topk_weights_ptr is None:  # noqa: SIM102
-        if expert < 0:
-            pdl_wait_if_work(expert >= 0, USE_PDL)
-            return
+    if L.experts > 0 and topk_weights_ptr is None and expert < 0:
+        pdl_wait_if_work(expert >= 0, USE_PDL)
+        return
     words_ptr = _expert_codes(codes_ptr, expert, L)
     if STAGES > 0:
         SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(32, 1, WORDS // 32, [2, 1, 0])
