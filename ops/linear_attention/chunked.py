@@ -6,6 +6,9 @@ M = (I + beta tril(D k k^T, -1))^-1 beta, and its output is d q S^T + tril(D q k
 
 Two kernels compute, for all chunks at once, whatever does not depend on S. The third goes through
 each prompt's chunks in turn, with S in registers.
+
+The matmuls' operands are fp16 in a bf16 model too. In a run of equal tokens the terms of u nearly
+cancel, and with bf16's three fewer bits a head can be off by a tenth.
 """
 
 import triton
@@ -32,6 +35,10 @@ from vllm_plugin.ops.linear_attention.steps import (
     store_history,
 )
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
+
+# v, and so S and u, are held this much smaller, so that fp16 reaches 1e6. What it then loses, below
+# 1e-6, is lost beside the output norm's epsilon anyway. All other operands are at most 4.
+_HEADROOM = tl.constexpr(16.0)
 
 
 @triton.jit
@@ -75,17 +82,16 @@ def convolve_chunks_kernel(
         x = convolve(
             inputs, strides, conv_ptr, column, channel, is_lane, token[:, None], is_token, WIDTH
         )
-        if not is_value:
+        if is_value:
+            x /= _HEADROOM
+        else:
             x = l2_normalise(x) * tl.where(is_query, K**-0.5, 1.0)
         tl.store(qkv_ptr + row[:, None] * CHANNELS + channel, x, is_lane & is_token)
 
 
 @triton.jit
 def _invert_unit_lower(lower, dtype: tl.constexpr):
-    """Invert I + `lower`, doubling the diagonal blocks whose inverse is known.
-
-    No element of the inverse is above 2, so fp16 serves, which has three more bits than bf16.
-    """
+    """Invert I + `lower`, doubling the diagonal blocks whose inverse is known."""
     CHUNK: tl.constexpr = lower.shape[0]
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     apart = row ^ column  # below 2 ** n within a block of that size
@@ -134,7 +140,7 @@ def solve_chunks_kernel(
         matrix_ptrs, mask = matrices_ptr + at[:, None] * CHUNK + index[None, :], is_real[:, None]
         tl.store(matrix_ptrs + CHUNK, tl.dot(q, k.T, input_precision="ieee") * between, mask)
         lower = tl.dot(k, k.T, input_precision="ieee") * between * beta[:, None]
-        inverse = _invert_unit_lower(lower, tl.float32 if k.dtype == tl.float32 else tl.float16)
+        inverse = _invert_unit_lower(lower, k.dtype)
         tl.store(matrix_ptrs, inverse.to(tl.float32) * beta[None, :], mask)
 
 
@@ -163,7 +169,7 @@ def scan_chunks_kernel(
         source, _, _ = read_sources(record_ptr)
         offsets, in_state = state_offsets(head, K, V, BLOCK, BLOCK)
         state = tl.load(states_ptr + source * states_stride + offsets, in_state & (source > 0), 0.0)
-        state = state.to(tl.float32)  # [values, keys]
+        state = state.to(tl.float32) / _HEADROOM  # [values, keys]
         _, _, _, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
         q_channel, k_channel, v_channel, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
 
@@ -188,12 +194,13 @@ def scan_chunks_kernel(
             written = tl.dot(minus_known.to(dtype), inverse.T, written, input_precision="ieee")
             out = tl.dot(written.to(dtype), scores.T, out, input_precision="ieee")
             state = tl.dot((written * to_state).to(dtype), k, state * decay, input_precision="ieee")
-            out = out.to(dtype).T.to(tl.float32)
+            out = (out * _HEADROOM).to(z.dtype).T.to(tl.float32)
             out = rms_normalise(out, eps, V) * output_gain(z, norm_ptr + dim, dim < V, GATE)
             out_ptrs = out_ptr + (row[:, None] * HEADS + head) * V + dim
             tl.store(out_ptrs, out, is_real[:, None] & (dim < V))
 
         target = tl.load(record_ptr + TARGETS).to(tl.int64)
+        state *= _HEADROOM
         tl.store(states_ptr + target * states_stride + offsets, state, in_state & (target > 0))
         lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
         inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)

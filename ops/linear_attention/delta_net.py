@@ -104,8 +104,9 @@ def gated_delta_net(
     if not plan.may_have_prompts:
         return out
 
-    qkv = qkvz.new_empty((tokens, shape.channels))
-    matrices = qkvz.new_empty((tokens, heads, 2, tile.chunk))
+    operands = torch.float16 if qkvz.dtype == torch.bfloat16 else qkvz.dtype
+    qkv = qkvz.new_empty((tokens, shape.channels), dtype=operands)
+    matrices = qkv.new_empty((tokens, heads, 2, tile.chunk))
     decays = qkvz.new_empty((tokens, heads, 2), dtype=torch.float32)
     lists = workspace.counts, workspace.prompts, workspace.chunks
     chunks = workspace.most_chunks(tokens, plan.requests)

@@ -108,13 +108,29 @@ def test_rejected_drafts_leave_no_trace():
     request.check()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_prompt_of_one_repeated_token(dtype):
-    """Equal keys with beta near 1 make the powers of a chunk's triangular matrix largest."""
+@pytest.mark.parametrize(
+    ("dtype", "seed"), [(torch.float32, 0), (torch.float16, 0), *((BF16, s) for s in (4, 12, 20))]
+)
+def test_a_prompt_of_one_repeated_token(dtype, seed):
+    """Equal keys with beta near 1 make the powers of a chunk's triangular matrix largest.
+
+    With these seeds, bf16 operands would be off by up to 5%.
+    """
+    torch.manual_seed(seed)
     request = Request(dtype)
     qkvz, ba = (x.repeat(150, 1) for x in make_projections(SMALL, 1, dtype, DEVICE))
     ba[:, : SMALL.heads] = 6
     request.step(150, projections=(qkvz, ba))
+    request.check()
+
+
+@pytest.mark.parametrize("size", [2**-10, 2**15])
+def test_values_beyond_the_normal_range_of_fp16(size):
+    request = Request(BF16)
+    for count in 70, 30, 1:
+        qkvz, ba = make_projections(SMALL, count, BF16, DEVICE)
+        qkvz[:, 2 * SMALL.key_heads * SMALL.key_size : SMALL.channels] *= size
+        request.step(count, projections=(qkvz, ba))
     request.check()
 
 
