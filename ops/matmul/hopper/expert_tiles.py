@@ -1,4 +1,7 @@
-"""Tiles of the Hopper kernels for experts. They follow the dense ones, and are untimed."""
+"""Tiles of the Hopper kernels for experts.
+
+They were chosen on an H100, among a few each, with the experts of Qwen3.5-35B and gpt-oss-20b.
+"""
 
 from vllm_plugin.ops.matmul.hopper.tiles import (
     FP8_BEYOND,
@@ -14,7 +17,7 @@ from vllm_plugin.ops.shapes import next_power_of_2
 MAX_SUMMED_IDS = 16  # The kernel that sums a token's experts gives each a warp.
 
 # BLOCK_M, by the most tokens that an expert gets on average.
-_FP8_BLOCK_MS = {0.25: 1, 1: SMALL_M, 48: 64, None: 128}
+_FP8_BLOCK_MS = {0.25: 1, 2: SMALL_M, 48: 64, None: 128}
 _FOUR_BIT_BLOCK_MS = {0.25: 1, 2: SMALL_M, 8: 16, 20: 32, 48: 64, None: 128}
 UNSORTED_UP = SmallMTile(16, 4, 128, staged=True, stages=4)
 UNSORTED_DOWN = SmallMTile(16, 8, 128, stages=4, prefetch=2048)
