@@ -1,5 +1,7 @@
 """Qwen3.5 and Qwen3-Next: attention and the gated delta net, in one cache."""
 
+from unittest import mock
+
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +19,7 @@ from tests.e2e.server import serve
 from tests.e2e.test_families import UNFUSED
 from tests.e2e.test_speculation import LOOKUP, drafting, seeded
 from tests.support import ON_GPU
+from vllm_plugin import ops
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +84,21 @@ def test_without_prefix_caching_and_with_the_other_layout_of_history(tmp_path):
     variables = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     with forked.engine(model, variables, max_model_len=200) as call:
         assert_equal_in_fp32(model, call(forked.complete, PROMPTS[1:]))
+
+
+def ids_of_each_token(llm):
+    with mock.patch.object(ops, "fused_experts", wraps=ops.fused_experts) as experts:
+        completions = forked.complete(llm, PROMPTS[2:3])
+    return completions, {call.args[4].shape[1] for call in experts.call_args_list}
+
+
+@pytest.mark.parametrize(("shared", "ids"), [({}, 3), (WIDER_SHARED, 2)])
+def test_a_shared_expert_like_the_others_runs_among_them(tmp_path, shared, ids):
+    model = build_model(tmp_path, "qwen3_5_moe_text", **QWEN3_5 | EXPERTS | shared)
+    with forked.engine(model, enforce_eager=True) as call:
+        completions, counts = call(ids_of_each_token)
+    assert counts == {ids}
+    assert_equal_in_fp32(model, completions)
 
 
 def test_experts_and_the_models_own_drafter(tmp_path):

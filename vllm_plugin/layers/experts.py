@@ -60,14 +60,15 @@ class TritonExpertsMethod(UnquantizedFusedMoEMethod):
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         """Run the routed experts. vLLM's layer runs the shared ones itself."""
-        activation = layer.activation.value
-        w13_bias, w2_bias = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
-        return ops.fused_experts(
-            x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids,
-            w13_bias=w13_bias, w2_bias=w2_bias, activation=activation,
-            interleaved=activation == "swigluoai",  # vLLM's name implies gpt-oss's layout.
-            weight_on_input=layer.apply_router_weight_on_input, expert_map=layer.expert_map,
-        )  # fmt: skip
+        options = {"activation": layer.activation.value, "expert_map": layer.expert_map}
+        if self.moe.has_bias:
+            options |= {"w13_bias": layer.w13_bias, "w2_bias": layer.w2_bias}
+        if options["activation"] == "swigluoai":  # vLLM's name implies gpt-oss's layout.
+            options["interleaved"] = True
+        if layer.apply_router_weight_on_input:
+            options["weight_on_input"] = True
+        weights = layer.w13_weight, layer.w2_weight
+        return ops.fused_experts(x, *weights, topk_weights, topk_ids, **options)
 
 
 class TritonRouter(BaseRouter):

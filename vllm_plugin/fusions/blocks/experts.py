@@ -81,8 +81,6 @@ class Experts:
             options |= {"w13_bias": routed.w13_bias, "w2_bias": routed.w2_bias}
         if isinstance(w13, QuantisedWeight):
             return ops.quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
-        if (
-            routed.activation.value == "swigluoai"
-        ):  # gpt-oss's rows stay as its checkpoint has them.
+        if options["activation"] == "swigluoai":  # gpt-oss's rows stay as its checkpoint has them.
             options["interleaved"] = True
         return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
