@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -65,7 +66,8 @@ class TritonModelRunner(GPUModelRunner):
         super().initialize_kv_cache(*args, **kwargs)
         tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
         is_on = optimisations.PINNED_BLOCK_TABLES not in turned_off()
-        groups = self.kernel_block_sizes, self.kv_cache_config.kv_cache_groups
+        cache: KVCacheConfig = self.kv_cache_config
+        groups = self.kernel_block_sizes, cache.kv_cache_groups
         if is_on and plain and TritonBlockTables.can_replace(tables, *groups):
             self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
         self.cascade = CascadePolicy(self)

@@ -33,7 +33,7 @@ def test_conformance_fails_the_wrong_kernel_and_passes_the_rest(wrong_target):
     assert status == 1
     callers = ["linear", "quantised_linear"]
     assert re.findall(r"^FAIL  (\w+)", output, re.M) == ["rms_norm", *callers] * 3
-    assert "72 passed, 9 failed" in output
+    assert "84 passed, 9 failed" in output
 
 
 def test_conformance_needs_a_target():

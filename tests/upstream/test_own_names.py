@@ -46,7 +46,6 @@ RENAMED = {
     "ir/op.py": ["register_impl"],
     "model_executor/layers/fused_moe/routed_experts.py": ["swiglu_limit", "expert_map"],
     "model_executor/layers/fused_moe/router/grouped_topk_router.py": ["num_expert_group"],
-    "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py": ["gdn_decode_kernel"],
     "model_executor/models/qwen3_vl.py": ["deepstack_input_embeds_num_tokens"],
 }
 
@@ -103,6 +102,7 @@ def library_names(nodes):
             yield from (name for base in cls.__mro__ for name in vars(base))
     for instance in torch.nn.Module(), psutil.virtual_memory(), transformers.PretrainedConfig():
         yield from dir(instance)
+    yield from inspect.signature(triton.autotune).parameters  # An autotuner keeps them.
     for file in Path(transformers.__file__).parent.glob("**/configuration_*.py"):
         yield from re.findall(r"\n    (\w+): ", file.read_text())
 
