@@ -5,7 +5,8 @@ values that the chunk writes to the state are u = M (v - d k S^T), with the tria
 M = (I + beta tril(D k k^T, -1))^-1 beta, and its output is d q S^T + tril(D q k^T) u.
 
 Two kernels compute, for all chunks at once, whatever does not depend on S. The third goes through
-each prompt's chunks in turn, with S in registers.
+each prompt's chunks in turn, with S in registers. It is the only serial one, so the output's norm
+and gate are left to a fourth.
 
 The matmuls' operands are fp16 in a bf16 model too. In a run of equal tokens the terms of u nearly
 cancel, and with bf16's three fewer bits a head can be off by a tenth.
@@ -146,46 +147,50 @@ def solve_chunks_kernel(
 
 @triton.jit
 def scan_chunks_kernel(
-    qkvz_ptr, qkv_ptr, matrices_ptr, decays_ptr, norm_ptr, history_ptr, states_ptr, out_ptr,
-    counts_ptr, records_ptr, eps, strides, states_stride,
+    qkvz_ptr, qkv_ptr, matrices_ptr, decays_ptr, history_ptr, states_ptr, out_ptr,
+    counts_ptr, records_ptr, strides, states_stride,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, GATE: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr, USE_PDL: tl.constexpr,
+    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_ROWS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Carry one value head's state through a prompt, and write its gated output.
+    """Carry BLOCK_V rows of one value head's state through a prompt, and write their output.
 
     Every matmul is transposed, so that what depends on the state is its left operand, which tensor
     cores take from registers.
     """
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     CHANNELS: tl.constexpr = KEY_HEADS * (2 * K + GROUP * V)
+    PARTS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     dtype: tl.constexpr = qkv_ptr.dtype.element_ty
-    index, dim = tl.arange(0, CHUNK), tl.arange(0, BLOCK)[None, :]
+    index = tl.arange(0, CHUNK)
     pdl_wait_and_trigger(USE_PDL)
 
-    for item in range(tl.program_id(0), tl.load(counts_ptr + PROMPTS) * HEADS, tl.num_programs(0)):
-        record_ptr, head = records_ptr + item // HEADS * RECORD, item % HEADS
+    items = tl.load(counts_ptr + PROMPTS) * HEADS * PARTS
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+        record_ptr, head = records_ptr + item // (HEADS * PARTS) * RECORD, item // PARTS % HEADS
         start, count, _ = read_record(record_ptr)
         source, _, _ = read_sources(record_ptr)
-        offsets, in_state = state_offsets(head, K, V, BLOCK, BLOCK)
+        value = item % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)
+        offsets, in_state = state_offsets(head, value, K, V, BLOCK)
         state = tl.load(states_ptr + source * states_stride + offsets, in_state & (source > 0), 0.0)
         state = state.to(tl.float32) / _HEADROOM  # [values, keys]
-        _, _, _, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
         q_channel, k_channel, v_channel, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
 
         for first in range(0, count, CHUNK):
-            row, is_real = start + first + index, first + index < count
-            rows_ptr, at = qkv_ptr + row * CHANNELS, (row * HEADS + head) * 2
+            # With one 64-bit base and constant offsets, the addresses take few registers.
+            row, left = start + first, count - first
+            rows_ptr, is_real = qkv_ptr + row * CHANNELS + index * CHANNELS, index < left
+            base, at = (row * HEADS + head) * 2, index * (HEADS * 2)
+            matrix_ptrs, decay_ptr = matrices_ptr + base * CHUNK + at * CHUNK, decays_ptr + base
+            is_value = is_real[:, None] & (value < V)[None, :]
             q = _load_head(rows_ptr, q_channel, is_real, K, BLOCK)
             k = _load_head(rows_ptr, k_channel, is_real, K, BLOCK)
-            v = _load_head(rows_ptr, v_channel, is_real, V, BLOCK)
-            z = _load_head(qkvz_ptr + row * strides[0], z_at, is_real, V, BLOCK)
-            inverse = _load_head(matrices_ptr + at * CHUNK, 0, is_real, CHUNK, CHUNK)
-            scores = _load_head(matrices_ptr + at * CHUNK, CHUNK, is_real, CHUNK, CHUNK)
-            from_state = tl.load(decays_ptr + at, is_real, other=0.0)[None, :]
-            to_state = tl.load(decays_ptr + at + 1, is_real, other=0.0)[None, :]
-            last = start + tl.minimum(first + CHUNK, count) - 1
-            decay = tl.load(decays_ptr + (last * HEADS + head) * 2)
+            v = tl.load(rows_ptr[:, None] + v_channel + value[None, :], is_value, other=0.0)
+            inverse = _load_head(matrix_ptrs, 0, is_real, CHUNK, CHUNK)
+            scores = _load_head(matrix_ptrs, CHUNK, is_real, CHUNK, CHUNK)
+            from_state = tl.load(decay_ptr + at, is_real, other=0.0)[None, :]
+            to_state = tl.load(decay_ptr + at + 1, is_real, other=0.0)[None, :]
+            decay = tl.load(decay_ptr + (tl.minimum(left, CHUNK) - 1) * (HEADS * 2))
 
             rounded = state.to(dtype)
             minus_known = tl.dot(rounded, k.T, input_precision="ieee") * -from_state
@@ -194,16 +199,41 @@ def scan_chunks_kernel(
             written = tl.dot(minus_known.to(dtype), inverse.T, written, input_precision="ieee")
             out = tl.dot(written.to(dtype), scores.T, out, input_precision="ieee")
             state = tl.dot((written * to_state).to(dtype), k, state * decay, input_precision="ieee")
-            out = (out * _HEADROOM).to(z.dtype).T.to(tl.float32)
-            out = rms_normalise(out, eps, V) * output_gain(z, norm_ptr + dim, dim < V, GATE)
-            out_ptrs = out_ptr + (row[:, None] * HEADS + head) * V + dim
-            tl.store(out_ptrs, out, is_real[:, None] & (dim < V))
+            out = (out * _HEADROOM).to(out_ptr.dtype.element_ty).T
+            out_ptrs = out_ptr + (row * HEADS + head) * V + (index[:, None] * (HEADS * V) + value)
+            tl.store(out_ptrs, out, is_value)
 
         target = tl.load(record_ptr + TARGETS).to(tl.int64)
         state *= _HEADROOM
         tl.store(states_ptr + target * states_stride + offsets, state, in_state & (target > 0))
-        lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
-        inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
-        history, is_kept = load_next_history(record_ptr, inputs, strides, lanes, WIDTH, BLOCK_ROWS)
-        tl.debug_barrier()  # A prompt that is shorter than the history moves part of it.
-        store_history(record_ptr, history_ptr, strides, lanes, history, is_kept, head % GROUP == 0)
+        if item % PARTS == 0:
+            lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
+            inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
+            rows, is_kept = load_next_history(record_ptr, inputs, strides, lanes, WIDTH, BLOCK_ROWS)
+            tl.debug_barrier()  # A prompt that is shorter than the history moves part of it.
+            store_history(record_ptr, history_ptr, strides, lanes, rows, is_kept, head % GROUP == 0)
+
+
+@triton.jit
+def gate_chunks_kernel(
+    qkvz_ptr, norm_ptr, out_ptr, counts_ptr, records_ptr, chunks_ptr, eps, qkvz_stride,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    INTERLEAVED: tl.constexpr, RECORD: tl.constexpr, GATE: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Normalise and gate the output in place, one head of a chunk at a time."""
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    dim = tl.arange(0, BLOCK)[None, :]
+    pdl_wait_and_trigger(USE_PDL)
+
+    for item in range(tl.program_id(0), tl.load(counts_ptr + CHUNKS) * HEADS, tl.num_programs(0)):
+        chunk_ptr, head = chunks_ptr + item // HEADS * 2, item % HEADS
+        _, _, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
+        _, _, _, z_at, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        z = _load_head(qkvz_ptr + row * qkvz_stride, z_at, is_real, V, BLOCK)
+        out_ptrs = out_ptr + (row[:, None] * HEADS + head) * V + dim
+        mask = is_real[:, None] & (dim < V)
+        out = tl.load(out_ptrs, mask, other=0.0).to(tl.float32)
+        out = rms_normalise(out, eps, V) * output_gain(z, norm_ptr + dim, dim < V, GATE)
+        tl.debug_barrier()  # Several warps may read an element, and one writes it.
+        tl.store(out_ptrs, out, mask)

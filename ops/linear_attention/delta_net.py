@@ -5,6 +5,7 @@ import torch
 from vllm_plugin.ops.checks import check_tensor, checked_eps
 from vllm_plugin.ops.linear_attention.chunked import (
     convolve_chunks_kernel,
+    gate_chunks_kernel,
     scan_chunks_kernel,
     solve_chunks_kernel,
 )
@@ -12,7 +13,7 @@ from vllm_plugin.ops.linear_attention.layer import DeltaNetWeights
 from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan
 from vllm_plugin.ops.linear_attention.recurrent import recurrent_delta_net_kernel
 from vllm_plugin.ops.runtime import replaceable, runtime_for
-from vllm_plugin.ops.shapes import FLOAT_DTYPES, next_power_of_2
+from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
 GATES = ("silu", "sigmoid")
 
@@ -87,8 +88,7 @@ def gated_delta_net(
         "V": shape.value_size, "INTERLEAVED": shape.interleaved, "RECORD": workspace.short.shape[1],
         "BLOCK": shape.block, **runtime.launch_options,
     }  # fmt: skip
-    rows = next_power_of_2(history.shape[1])
-    whole = sizes | {"WIDTH": shape.conv_width, "GATE": weights.gate, "BLOCK_ROWS": rows}
+    of_history = {"WIDTH": shape.conv_width, "BLOCK_ROWS": next_power_of_2(history.shape[1])}
     strides = qkvz.stride(0), *history.stride()
 
     def grid(items: int, for_each_multiprocessor: int) -> tuple[int]:
@@ -98,7 +98,7 @@ def gated_delta_net(
     recurrent_delta_net_kernel[grid(plan.requests * heads, tile.recurrent_programs)](
         qkvz, ba, *weights[:4], history, states, out,
         workspace.counts, workspace.short, workspace.semaphores, tokens, eps, beta_scale,
-        strides, ba.stride(0), states.stride(0), **whole,
+        strides, ba.stride(0), states.stride(0), **sizes, **of_history, GATE=weights.gate,
         num_warps=tile.recurrent_warps, num_stages=1, **limit,
     )  # fmt: skip
     if not plan.may_have_prompts:
@@ -118,9 +118,14 @@ def gated_delta_net(
         qkv, ba, weights.a_log, weights.dt_bias, matrices, decays, *lists, beta_scale, ba.stride(0),
         **sizes, CHUNK=tile.chunk, num_warps=4, num_stages=1,
     )  # fmt: skip
-    scan_chunks_kernel[grid(plan.requests * heads, 1)](
-        qkvz, qkv, matrices, decays, weights.norm, history, states, out, *lists[:2], eps,
-        strides, states.stride(0), **whole, CHUNK=tile.chunk,
+    parts = ceil_div(shape.value_size, tile.scan_values)
+    scan_chunks_kernel[grid(plan.requests * heads * parts, 2)](
+        qkvz, qkv, matrices, decays, history, states, out, *lists[:2], strides, states.stride(0),
+        **sizes, **of_history, CHUNK=tile.chunk, BLOCK_V=tile.scan_values,
         num_warps=tile.scan_warps, num_stages=tile.scan_stages,
+    )  # fmt: skip
+    gate_chunks_kernel[grid(chunks * heads, 8)](
+        qkvz, weights.norm, out, *lists, eps, qkvz.stride(0),
+        **sizes, GATE=weights.gate, CHUNK=tile.chunk, num_warps=8, num_stages=1,
     )  # fmt: skip
     return out

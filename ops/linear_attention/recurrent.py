@@ -51,7 +51,7 @@ def recurrent_delta_net_kernel(
         record_ptr, head = records_ptr + item // HEADS * RECORD, item % HEADS
         start, count, has_drafts = read_record(record_ptr)
         source, _, _ = read_sources(record_ptr)
-        offsets, in_state = state_offsets(head, K, V, BLOCK, BLOCK)
+        offsets, in_state = state_offsets(head, tl.arange(0, BLOCK), K, V, BLOCK)
         state = tl.load(states_ptr + source * states_stride + offsets, in_state & (source > 0), 0.0)
         state = state.to(tl.float32)  # [values, keys]
 

@@ -128,9 +128,7 @@ def output_gain(z, norm_ptrs, mask, GATE: tl.constexpr):
 
 
 @triton.jit
-def state_offsets(
-    head, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
-):
-    """Return the offsets of a head's [V, K] state within its block, and their mask."""
-    value, key = tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
+def state_offsets(head, values, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Return the offsets of some rows of a head's [V, K] state within its block, and their mask."""
+    value, key = values[:, None], tl.arange(0, BLOCK_K)[None, :]
     return head * (V * K) + value * K + key, (value < V) & (key < K)

@@ -57,14 +57,15 @@ def test_a_state_that_is_forgotten_at_every_token():
     check_step(SMALL, [(1, 9), (100, 120)], torch.float32, DEVICE, weights)
 
 
+@pytest.mark.parametrize("shape", [SMALL, SHAPES["no powers of two"]])
 @pytest.mark.parametrize("chunk", [0, 16])
-def test_other_tiles(chunk):
+def test_other_tiles(chunk, shape):
     class Tiles(InterpreterTiles):
         def delta_net(self, shape, dtype, limits):
-            return DeltaNetTile(chunk, 4, 3, 4, 1)
+            return DeltaNetTile(chunk, 4, 3, 16, 4, 1)
 
     with runtime.using(runtime.make_runtime(torch.device(DEVICE), tiles=Tiles())):
-        check_step(SMALL, [(1, 9), (37, 37), (20, 60)], BF16, DEVICE)
+        check_step(shape, [(1, 9), (37, 37), (20, 60), (2, 9)], BF16, DEVICE)
 
 
 class Request:
