@@ -53,3 +53,5 @@ def check_engines(ours: dict[str, Any], stock: dict[str, Any], limits: Limits) -
     spread = statistics.stdev(stock["forced"])
     check_agreement(ours["forced"], stock["forced"], spread, limits)
     check_agreement(*while_alike(ours["greedy"], stock["greedy"], limits), spread, limits)
+    if "after-images" in stock:
+        check_engines(ours["after-images"], stock["after-images"], limits)

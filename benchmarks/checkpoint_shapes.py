@@ -9,6 +9,9 @@ from huggingface_hub import hf_hub_download
 Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
+# The model types that `seeded_checkpoint` makes, in the format that their config names.
+IMAGE_FAMILIES = "qwen3_vl", "qwen3_5", "qwen3_5_moe"
+PUBLISHED_FAMILIES = *IMAGE_FAMILIES, "gemma4", "gpt_oss"
 _DRAFT_VOCABULARY = 32_000
 _KEPT_IN_DRAFTER = (
     "head_dim",
@@ -21,11 +24,17 @@ _KEPT_IN_DRAFTER = (
 )
 
 
-def read_config(model: str) -> Config:
+def load_config(model: str) -> Config:
     """Read the config of a folder, or of a name on the Hugging Face Hub."""
     local = Path(model, "config.json")
     path = local if local.exists() else Path(hf_hub_download(model, "config.json"))
     config: Config = json.loads(path.read_text())
+    return config
+
+
+def read_config(model: str) -> Config:
+    """Read a config that `module_shapes` understands, or exit."""
+    config = load_config(model)
     others = "tie_word_embeddings", "attention_bias", "mlp_bias", "quantization_config"
     if config["model_type"] not in ("llama", "qwen3") or any(map(config.get, others)):
         raise SystemExit(

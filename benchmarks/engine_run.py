@@ -1,6 +1,7 @@
 """One engine's half of `benchmarks.engines`. VLLM_TRITON_TARGET says which."""
 
 import importlib
+import os
 import time
 import zlib
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from vllm import LLM, EngineArgs
 
-import benchmarks.seeded_loader  # noqa: F401  (A worker imports this module for `WorkerCalls`.)
+from benchmarks.checkpoint_shapes import load_config
 from benchmarks.measurements import Measurements
+from benchmarks.seeded_loader import takes_images  # A worker gets the loader by this import too.
 from benchmarks.step_profile import Recorder
+from benchmarks.stock_backends import describe_backends, fallback_flags, missing_libraries
 from benchmarks.verify_steps import StepCounter
 
 ENGINE: dict[str, Any] = {
@@ -25,6 +28,10 @@ ENGINE: dict[str, Any] = {
 }
 BATCH_SIZES = (1, 8, 64)
 TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
+
+
+def is_stock() -> bool:
+    return os.environ.get("VLLM_TRITON_TARGET") == "off"
 
 
 class WorkerCalls:
@@ -50,6 +57,9 @@ class WorkerCalls:
         vLLM takes those bytes from the KV cache.
         """
         return str(torch.cuda.get_device_name()), int(self.model_runner.model_memory_usage)
+
+    def backends(self) -> str:
+        return describe_backends(self.model_runner.get_model()) if is_stock() else ""
 
     def count_steps(self) -> None:
         self.step_counter = StepCounter(self.model_runner)
@@ -84,14 +94,19 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
         **{f"verify-{batch}": partial(measure.verify_ms, batch) for batch in BATCH_SIZES},
+        **{f"image-{batch}": partial(measure.step_ms, batch, images=True) for batch in BATCH_SIZES},
+        "short-prompt": measure.short_prompt_ms,
         "prompt": lambda: 1000 * measure.seconds(1, 8192, 1),
         "throughput": lambda: 128 * 256 / measure.seconds(128, 256, 256),
         "stream": partial(measure.stream_tokens_per_second, 128),
         "long-stream": partial(measure.stream_tokens_per_second, 1024),
+        "clients": measure.clients_tokens_per_second,
         "capacity": lambda: cache.num_gpu_blocks * cache.block_size,
         "weights": lambda: weight_bytes / 2**30,
     }
-    results = {"card": card, "forced": measure.forced_tokens(), "greedy": measure.greedy_tokens()}
+    results = {"card": card, "backends": llm.collective_rpc("backends")[0], **measure.answers()}
+    if takes_images(config.model_config):
+        results["after-images"] = measure.answers(images=True)
     results |= {case: measurements[case]() for case in cases}
     results["profile"] = measure.profile() if is_plain and "step-1" in cases else None
     return results
@@ -107,6 +122,8 @@ def prepare(
     """
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
+    if is_stock():
+        engine = engine | fallback_flags(load_config(model)["model_type"], missing_libraries())
     EngineArgs(model, **ENGINE | engine).create_engine_config()
     # By default an engine takes the whole card, so it has to wait for its turn.
     started = LLM(model, **ENGINE | engine) if "kv_cache_memory_bytes" in engine else None

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.agreement import check_engines
+from benchmarks.checkpoint_shapes import IMAGE_FAMILIES, load_config
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from benchmarks.step_profile import StepProfile
 from benchmarks.turns import TARGETS, Job, run_in_turn
-from benchmarks.variants import Variant
+from benchmarks.variants import Variant, stored_format
 
 MEASURES = {
     "step-1": ("decode step, batch 1", "ms"),
@@ -21,10 +22,14 @@ MEASURES = {
     "top-p-64": ("decode step, batch 64, top-p 0.9", "ms"),
     "verify-1": ("verify step, batch 1", "ms"),
     "verify-8": ("verify step, batch 8", "ms"),
+    "image-1": ("decode step after an image, batch 1", "ms"),
+    "image-8": ("decode step after an image, batch 8", "ms"),
+    "short-prompt": ("256-token prompt", "ms"),
     "prompt": ("8,192-token prompt", "ms"),
     "throughput": ("throughput, 128 x (256 in, 256 out)", "tokens/s"),
     "stream": ("stream of 128-token prompts", "tokens/s"),
     "long-stream": ("stream of 1,024-token prompts", "tokens/s"),
+    "clients": ("64 clients, 512 to 1,536 in, 128 to 384 out", "tokens/s"),
     "capacity": ("KV-cache capacity", "tokens"),
     "weights": ("memory that the weights take", "GiB"),
     "cold-start": ("start after imports, empty caches", "s"),
@@ -32,11 +37,13 @@ MEASURES = {
 }
 STARTS = ("cold-start", "warm-start")
 VERIFY_STEPS = ("verify-1", "verify-8")
+IMAGE_STEPS = ("image-1", "image-8")
+HEADLINE = ("step-1", "step-64", "short-prompt", "prompt", "clients")
 CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 PREPARE = "benchmarks.engine_run:prepare"
 
 
-def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
+def measurable(variant: Variant, kv_gib: float | None, family: str = "") -> list[str]:
     """List the cases that these flags can measure.
 
     A seeded drafter is hardly ever right, so its throughput in tokens says nothing.
@@ -45,7 +52,22 @@ def measurable(variant: Variant, kv_gib: float | None) -> list[str]:
     if not variant.drafts:
         cases = [case for case in MEASURES if case not in VERIFY_STEPS]
     left_out = ("capacity", *STARTS) if kv_gib else () if variant.is_plain else STARTS
-    return [case for case in cases if case not in left_out]
+    no_images = () if family in IMAGE_FAMILIES else IMAGE_STEPS
+    return [case for case in cases if case not in (*left_out, *no_images)]
+
+
+def choose_cases(
+    asked: list[str] | None, variant: Variant, kv_gib: float | None, family: str
+) -> list[str]:
+    possible = measurable(variant, kv_gib, family)
+    usual = IMAGE_STEPS if family == "qwen3_vl" else HEADLINE if variant.stored else possible
+    cases = asked or list(usual)
+    if others := [case for case in cases if case not in possible]:
+        raise SystemExit(
+            f"This model and these flags cannot measure {', '.join(others)}. "
+            f"Give --cases any of {', '.join(possible)}."
+        )
+    return cases
 
 
 def run_engines(
@@ -54,7 +76,9 @@ def run_engines(
     """Run both engines, and return the plugin's results, then stock vLLM's."""
     timed_starts, others = set(cases) & set(STARTS), [case for case in cases if case not in STARTS]
     with tempfile.TemporaryDirectory() as folder:
-        engine, adapter = variant.set_up(model, Path(folder))
+        images = any(case in IMAGE_STEPS for case in cases)
+        engine, adapter = variant.set_up(model, Path(folder), images)
+        model = engine.pop("model", model)
         if kv_gib:
             engine |= {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
         common = {"model": model, "engine": engine, "adapter": adapter, "repeats": repeats}
@@ -74,19 +98,17 @@ def run_engines(
 
 def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
-    own.add_argument("--cases", nargs="+", choices=MEASURES, help="by default, all that apply")
+    own.add_argument(
+        "--cases", nargs="+", choices=MEASURES, help="the default depends on the model"
+    )
     own.add_argument("--kv-gib", type=float, help="fixes each cache, and starts both at once")
     own.add_argument("--repeats", type=int, default=3, help="of each run; the median counts")
     Variant.add_flags(own)
     args = parse_arguments(__doc__, "engines", model=True, own=own)
+    config = load_config(args.model)
+    args.stored = stored_format(config)
     variant = Variant(*(getattr(args, name) for name in Variant._fields))
-    possible = measurable(variant, args.kv_gib)
-    cases = args.cases or possible
-    if others := [case for case in cases if case not in possible]:
-        raise SystemExit(
-            f"These flags cannot measure {', '.join(others)}. "
-            f"Give --cases any of {', '.join(possible)}."
-        )
+    cases = choose_cases(args.cases, variant, args.kv_gib, config["model_type"])
     ours, stock = run_engines(args.model, cases, args.kv_gib, variant, args.repeats)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{args.name}-raw.json").write_text(json.dumps({"plugin": ours, "stock": stock}))
@@ -97,7 +119,7 @@ def main() -> None:
         if key in cases
     ]
     setup = f"{Path(args.model).name} on {describe_setup(ours['card'], variant.describe())}"
-    Report(args.name, "Stock vLLM", setup, rows).write(args.out)
+    Report(args.name, "Stock vLLM", setup, rows, stock["backends"]).write(args.out)
     if ours["profile"]:
         profile = StepProfile(setup, step_us=1000 * ours["step-1"], **ours["profile"])
         profile.write(args.out / f"{args.name}-profile.json")

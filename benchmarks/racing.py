@@ -43,11 +43,13 @@ def race(
     like: torch.Tensor,
     rounds: int = 15,
     rounded_to: torch.dtype | None = None,
+    tolerance: float | None = None,
 ) -> list[float]:
     """Return each contender's median microseconds a layer. Exit unless their results agree.
 
     A contender is given a layer and a tensor `like` the result, and returns its result.
-    `rounded_to` is a coarser dtype that their numbers are quantised to on the way.
+    `rounded_to` is a coarser dtype that their numbers are quantised to on the way. `tolerance`
+    replaces the limit of a single rounding, for kernels that round many times.
     """
     graphs, results = [], []
     for run in contenders:
@@ -73,6 +75,6 @@ def race(
     limit = torch.finfo(rounded_to).eps if rounded_to else 2 * torch.finfo(like.dtype).eps
     for other in results[1:]:
         difference = disagreement(results[0], other)
-        if not difference <= limit:
+        if not difference <= (tolerance or limit):
             raise SystemExit(f"{case}: the results differ by {difference:.2e}")
     return [round(statistics.median(samples), 2) for samples in times]

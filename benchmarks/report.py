@@ -42,6 +42,7 @@ class Report:
     peer: str
     setup: str
     rows: list[Row]
+    note: str = ""  # under the table
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -69,9 +70,8 @@ class Report:
         lines += [
             (f"**{g}, geometric mean**", "", "", f"**{m:.2f}x**") for g, m in self.means().items()
         ]
-        return (
-            f"{self.setup}.\n\n{tabulate(lines, ['Case', 'Plugin', self.peer, 'Ratio'], 'github')}"
-        )
+        table = tabulate(lines, ["Case", "Plugin", self.peer, "Ratio"], "github")
+        return f"{self.setup}.\n\n{table}\n\n{self.note}".rstrip()
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,13 +11,15 @@ import torch
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.platforms import current_platform
 
-from benchmarks.checkpoint_shapes import Config, module_shapes, read_config
+from benchmarks.checkpoint_shapes import (
+    PUBLISHED_FAMILIES,
+    Config,
+    load_config,
+    module_shapes,
+    read_config,
+)
+from benchmarks.seeded_checkpoint import EMBEDDING_STD, LINEAR_SCALE, checkpoint_tensors
 from benchmarks.variants import INT4_GROUP, INT4_METHOD, SEEDED_FORMAT
-
-_LINEAR_SCALE = 1.28  # a weight's standard deviation is 0.02 at K = 4,096
-# About two layers' outputs. On a residual that starts near 0, the first layers magnify FP8's
-# rounding until correct engines differ by 0.5 of the logprobs' standard deviation.
-_EMBEDDING_STD = 4.0
 
 
 def _random_weight(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torch.Tensor:
@@ -28,7 +30,7 @@ def _random_weight(module: str, shape: tuple[int, ...], hidden: int, device: str
     # All matrices get the same largest value, so fused ones have the same FP8 codes whether each
     # part has a scale, as in the plugin, or they share one, as in stock vLLM.
     values.clamp_(-3, 3)
-    return values.mul_(_EMBEDDING_STD if "embed" in module else _LINEAR_SCALE * hidden**-0.5)
+    return values.mul_(EMBEDDING_STD if "embed" in module else LINEAR_SCALE * hidden**-0.5)
 
 
 def pack_int4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -50,11 +52,21 @@ def seeded_tensors(config: Config, int4: bool, device: str) -> Iterator[tuple[st
         yield from ((f"{module}.{suffix}", tensor) for suffix, tensor in stored.items())
 
 
+def takes_images(model_config: Any) -> bool:
+    media = model_config.multimodal_config
+    return media is not None and not media.language_model_only
+
+
 @register_model_loader(SEEDED_FORMAT)
 class SeededLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
         """Download nothing: only config.json is read."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        config, int4 = read_config(model_config.model), model_config.quantization == INT4_METHOD
-        model.load_weights(seeded_tensors(config, int4, current_platform.device_type))
+        config, device = load_config(model_config.model), current_platform.device_type
+        if config["model_type"] in PUBLISHED_FAMILIES:
+            tensors = checkpoint_tensors(config, takes_images(model_config), device)
+        else:
+            int4 = model_config.quantization == INT4_METHOD
+            tensors = seeded_tensors(read_config(model_config.model), int4, device)
+        model.load_weights(tensors)

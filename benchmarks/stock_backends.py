@@ -1,0 +1,33 @@
+"""Which of its back ends stock vLLM has, which it uses, and its flags for those that it lacks."""
+
+from typing import Any
+
+from vllm import model_inspection
+from vllm.utils.flashinfer import has_flashinfer
+from vllm.utils.import_utils import has_cutedsl, has_deep_gemm
+
+
+def missing_libraries() -> list[str]:
+    checks = {"FlashInfer": has_flashinfer, "DeepGEMM": has_deep_gemm, "CUTLASS DSL": has_cutedsl}
+    return [name for name, is_there in checks.items() if not is_there()]
+
+
+def fallback_flags(family: str, missing: list[str]) -> dict[str, str]:
+    """Choose Triton kernels where vLLM would pick a library without checking that it is there."""
+    if family.startswith("qwen3_5") and "FlashInfer" in missing:
+        return {"gdn_prefill_backend": "triton"}
+    if family == "gemma4" and "CUTLASS DSL" in missing:  # FlashAttention-4 is written in it.
+        return {"attention_backend": "TRITON_ATTN"}
+    return {}
+
+
+def describe_backends(model: Any) -> str:
+    collect = getattr(model_inspection, "collect_layer_backends", lambda _: [])  # Not in every vLLM
+    used = [f"{each.kind}: {each.backend}" for each in collect(model)]
+    for layer in model.modules():
+        if backend := getattr(layer, "gdn_prefill_backend", None):
+            used.append(f"delta rule on prompts: {backend}")
+    return (
+        f"Stock vLLM's back ends: {'; '.join(dict.fromkeys(used)) or 'not reported'}. "
+        f"Missing: {', '.join(missing_libraries()) or 'none'}."
+    )
