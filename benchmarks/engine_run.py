@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm import LLM, EngineArgs
 
-from benchmarks.checkpoint_shapes import load_config
+from benchmarks.checkpoint_shapes import PUBLISHED_FAMILIES, load_config
 from benchmarks.measurements import Measurements
 from benchmarks.seeded_loader import takes_images  # A worker gets the loader by this import too.
 from benchmarks.step_profile import Recorder
@@ -122,8 +122,8 @@ def prepare(
     """
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
-    if is_stock():
-        engine = engine | fallback_flags(load_config(model)["model_type"], missing_libraries())
+    if is_stock() and (family := load_config(model)["model_type"]) in PUBLISHED_FAMILIES:
+        engine = engine | fallback_flags(family, missing_libraries())
     EngineArgs(model, **ENGINE | engine).create_engine_config()
     # By default an engine takes the whole card, so it has to wait for its turn.
     started = LLM(model, **ENGINE | engine) if "kv_cache_memory_bytes" in engine else None

@@ -18,6 +18,7 @@ from benchmarks.verify_steps import Run, verify_step_ms
 STEPS, WARMUP_STEPS = 128, 8
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "detokenize": False}
 STREAM_OUTPUT_LENS = [16 + 37 * request % 97 for request in range(192)]  # so that few end together
+IMAGE_MARKS = "vision_start_token_id", "image_token_id", "vision_end_token_id"
 IMAGE_SIDE = 512  # 256 tokens of Qwen's
 CLIENT_REQUESTS, MOST_CLIENT_RUNS = 192, 5
 
@@ -38,7 +39,10 @@ class Measurements:
         self.add_request = partial(llm.llm_engine.add_request, lora_request=request)
         self.names = map("added-{}".format, itertools.count())
         self.random = random.Random(0)
-        self.vocabulary = range(llm.model_config.get_vocab_size())
+        model = llm.model_config
+        marks = (getattr(model.hf_config, name, None) for name in IMAGE_MARKS)
+        self.image_marks = [mark for mark in marks if mark is not None]
+        self.vocabulary = range(min([model.get_vocab_size(), *self.image_marks]))
 
     def prompts(self, count: int, length: int, images: bool = False) -> list[Any]:
         if images:
@@ -48,12 +52,10 @@ class Measurements:
 
     def image_prompt(self, length: int) -> Any:
         """Make a random image and `length` tokens after it, preprocessed so that no step waits."""
-        config = self.llm.model_config.hf_config
-        marks = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
-        text = self.random.choices(range(min(marks)), k=length)
+        tokens = self.image_marks + self.random.choices(self.vocabulary, k=length)
         image = Image.frombytes("RGB", (8, 8), self.random.randbytes(3 * 8 * 8))
         media = {"image": image.resize((IMAGE_SIDE, IMAGE_SIDE))}
-        prompt = {"prompt_token_ids": marks + text, "multi_modal_data": media}
+        prompt = {"prompt_token_ids": tokens, "multi_modal_data": media}
         return self.llm.renderer.render_cmpl([prompt])[0]
 
     def timed_runs(
