@@ -22,8 +22,10 @@ def fallback_flags(family: str, missing: list[str]) -> dict[str, str]:
 
 
 def describe_backends(model: Any) -> str:
-    collect = getattr(model_inspection, "collect_layer_backends", lambda _: [])  # Not in every vLLM
-    used = [f"{each.kind}: {each.backend}" for each in collect(model)]
+    used = []
+    if hasattr(model_inspection, "collect_layer_backends"):  # An older vLLM may lack it.
+        selected = model_inspection.collect_layer_backends(model)
+        used = [f"{each.kind}: {each.backend}" for each in selected]
     for layer in model.modules():
         if backend := getattr(layer, "gdn_prefill_backend", None):
             used.append(f"delta rule on prompts: {backend}")
