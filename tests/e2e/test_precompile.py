@@ -1,5 +1,6 @@
 """A GPU's way of loading, which runs the layers without their kernels first, tried on a CPU."""
 
+import numpy as np
 import pytest
 
 from tests.e2e import forked
@@ -9,6 +10,7 @@ from tests.e2e.test_quantised_layouts import PROMPTS, build
 from vllm_plugin.log import logger
 from vllm_plugin.worker.interpreter_worker import InterpreterWorker
 from vllm_plugin.worker.precompile import Precompiler
+from vllm_plugin.worker.sampler import needs_only_sampling
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
@@ -49,3 +51,15 @@ def test_it_runs_layers_that_lora_wraps_on_an_fp8_cache(tmp_path):
     settings = {"enable_lora": True, "dtype": "float16", "kv_cache_dtype": "fp8"}
     with forked.engine(build(tmp_path, "qwen3"), before=precompile_strictly, **settings) as call:
         assert call(forked.is_fused)
+
+
+def is_plain_after_precompiling(llm):
+    worker = llm.llm_engine.model_executor.driver_worker
+    worker.precompiler.start_on_sampler(worker.model_runner)
+    return needs_only_sampling(worker.model_runner.sampler, np.arange(2))
+
+
+def test_it_leaves_no_request_with_bad_words_that_were_never_written(tmp_path):
+    """vLLM's kernel would read a token from before their table, and write to that logit."""
+    with forked.engine(build(tmp_path, "llama"), before=precompile_strictly) as call:
+        assert call(is_plain_after_precompiling)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -34,12 +35,21 @@ def forget_image_features(runner: GPUModelRunner) -> None:
 
 
 def sample_dummy_rows(runner: GPUModelRunner) -> None:
-    """Run the head and the sampler with every setting on, as vLLM does to measure memory."""
+    """Run the head and the sampler with every setting on, and then turn those off again.
+
+    While launches are only recorded, the settings' tables are never filled. A later dummy step
+    would take an index from outside the table of bad words, and write wherever that points.
+    """
     model, rows = runner.model_config, min(2, runner.max_num_reqs, runner.max_num_tokens)
     hidden_size = model.get_hidden_size()
-    runner._dummy_sampler_run(
-        torch.zeros(rows, hidden_size, dtype=model.dtype, device=runner.device)
-    )
+    try:
+        runner._dummy_sampler_run(
+            torch.zeros(rows, hidden_size, dtype=model.dtype, device=runner.device)
+        )
+    finally:
+        for request in range(rows):
+            runner.sampler.add_request(request, SamplingParams(temperature=0))
+        runner.sampler.apply_staged_writes()
 
 
 def copies_states_in_vain(runner: GPUModelRunner) -> bool:
