@@ -27,6 +27,12 @@ def test_answers_before_and_after_a_reload(tmp_path):
             assert_equal_in_fp32(new, call(forked.complete, PROMPTS[2:]))
 
 
+def test_its_norms_take_the_configs_epsilon(tmp_path):
+    model = build("GptOssForCausalLM", tmp_path, rms_norm_eps=0.01)
+    with forked.engine(model, before=prepare_child) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS[2:3]))
+
+
 @needs(2)
 @pytest.mark.parametrize("arguments", [[], [EP]], ids=["sliced experts", "whole experts"])
 def test_two_ranks_add_each_bias_once(tmp_path, arguments):

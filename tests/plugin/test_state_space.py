@@ -1,4 +1,4 @@
-"""What is refused or patched for Mamba2, Llama 4 and gpt-oss."""
+"""What is refused or patched for Mamba2, Llama 4, Gemma 4 and gpt-oss."""
 
 from types import SimpleNamespace
 
@@ -16,6 +16,10 @@ pytestmark = pytest.mark.slow
 MAMBA2 = "Mamba2ForCausalLM", "mamba2"
 FALCON = "FalconH1ForCausalLM", "falcon_h1"
 LLAMA4 = "Llama4ForCausalLM", "llama4_text"
+GPT_OSS = "GptOssForCausalLM", "gpt_oss"
+GEMMA4 = "Gemma4ForCausalLM", "gemma4_text"
+ALL_FULL = {"layer_types": ["full_attention"] * 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
 
@@ -34,12 +38,22 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         pytest.param(MAMBA2, {}, {"mamba_ssm_cache_dtype": "int8"}, "dtype int8", marks=newest),
         (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
         (LLAMA4, {"attention_chunk_size": 48}, {"block_size": 32}, "chunks of 48.*--block-size 16"),
-        (("GptOssForCausalLM", "gpt_oss"), {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
+        (LLAMA4, ALL_FULL, {}, "layer_types that do not follow no_rope_layers"),
+        (GPT_OSS, {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
+        (GPT_OSS, ALL_FULL, {}, "layer_types other than sliding and full attention in turn"),
+        (GPT_OSS, {"rope_parameters": YARN | {"attention_factor": 1.0}}, {}, "attention_factor"),
+        (GEMMA4, {"use_bidirectional_attention": "all"}, {}, "use_bidirectional_attention: all"),
+        (GEMMA4, {"hidden_activation": "silu"}, {}, "hidden_activation silu in experts"),
     ],
 )
 def test_a_setting_that_cannot_be_served_is_named(tmp_path, model, config, arguments, message):
     with pytest.raises(UnsupportedError, match=message):
         configure(tmp_path, *model, tiny_config(model[1]) | config, **arguments)
+
+
+@pytest.mark.parametrize("model", [LLAMA4, GPT_OSS])
+def test_layer_types_are_free_where_no_window_is_outgrown(tmp_path, model):
+    configure(tmp_path, *model, tiny_config(model[1]) | ALL_FULL, max_model_len=16)
 
 
 def test_llama_4s_images_are_refused(tmp_path):

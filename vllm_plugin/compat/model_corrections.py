@@ -71,6 +71,12 @@ def _correct_gemma2(built: Any, model: ModelConfig) -> None:
     )
 
 
+def _correct_gpt_oss(built: Any, model: ModelConfig) -> None:
+    """vLLM's norms ignore the config's epsilon."""
+    for norm in _named(built, "input_layernorm", "post_attention_layernorm", "norm"):
+        norm.variance_epsilon = model.hf_config.rms_norm_eps
+
+
 def _correct_kimi_linear(built: Any, model: ModelConfig) -> None:
     """Route in fp32, heed the epsilon after linear attention, and load a dense MLP by either name.
 
@@ -136,6 +142,7 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     **dict.fromkeys(DEEPSEEK, _tie_head),
     "Gemma2ForCausalLM": _correct_gemma2,
     "Gemma3nForCausalLM": _correct_gemma3n,
+    "GptOssForCausalLM": _correct_gpt_oss,
     "KimiLinearForCausalLM": _correct_kimi_linear,
     "LagunaForCausalLM": _correct_laguna,
     "PhiMoEForCausalLM": _correct_phimoe,

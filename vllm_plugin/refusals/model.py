@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
 from vllm_plugin.compat.model_quirks import settings_for_transformers
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.refusals.ignored import ignored_settings
 from vllm_plugin.refusals.recurrent import (
     KIMI_LINEAR,
     MAMBA2_MODELS,
@@ -41,7 +42,6 @@ _SILU_EXPERTS = (  # vLLM's classes that do not read hidden_act for their expert
     "PhiMoEForCausalLM",
     "Qwen3MoeForCausalLM",
 )
-_GPT_OSS_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _DELTA_RULE_MODELS = (
     "Qwen3NextForCausalLM",
     "Qwen3_5ForCausalLM",
@@ -70,9 +70,8 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     is_always_silu = name in _SILU_EXPERTS or (model.is_moe and model.using_transformers_backend())
     if is_always_silu and activation.startswith(("gelu", "relu")):
         yield f"experts with hidden_act {activation}, for which vLLM would take SiLU", _OTHER_MODEL
-    for setting, fixed in _GPT_OSS_SWIGLU.items() if name == "GptOssForCausalLM" else ():
-        if vars(model.hf_config).get(setting, fixed) != fixed:
-            yield f"a {setting} other than {fixed}, which vLLM's {name} ignores", _OTHER_MODEL
+    for setting in ignored_settings(model):
+        yield f"{setting}, which vLLM's {name} ignores", _OTHER_MODEL
     if name == "Llama4ForConditionalGeneration" and not (
         model.multimodal_config is None or model.multimodal_config.language_model_only
     ):
