@@ -24,7 +24,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
-from vllm_plugin.compat.batch import cache_scales
+from vllm_plugin.compat.batch import cache_owner, cache_scales
 from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.compat.reloads import abandon_reload, set_cache_scales, unfinished_layers
 
@@ -121,6 +121,7 @@ def _scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
         layer: cache_scales(layer)
         for layer in compilation.static_forward_context.values()
         if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype in FP8_CACHES
+        if not cache_owner(layer)
     }
 
 

@@ -1,8 +1,11 @@
 """Gemma 4's text, in fused layers, gives Transformers' fp32 log-probabilities."""
 
 import pytest
+import torch
 
-from tests.e2e.seeded import TINY, build_model
+from tests.e2e import forked
+from tests.e2e.quantised import BY_TENSOR, quantise_model
+from tests.e2e.seeded import TINY, build_model, random_prompts
 from tests.e2e.test_families import check
 
 pytestmark = pytest.mark.slow
@@ -49,3 +52,22 @@ def test_gemma4(tmp_path, settings, kernels):
     kernels = [*kernels, "norm", "rotary", "attention"]
     assert {f"{name}_kernel" for name in kernels} <= report["launches"].keys()
     assert "write_kv_cache_kernel" not in report["launches"]
+
+
+def test_a_shared_fp8_cache_is_read_with_the_scales_that_wrote_it(tmp_path):
+    """So it makes no difference whether a checkpoint repeats them for the layers that only read."""
+    answers = []
+    for layers in 2, 4:
+        model = build_model(tmp_path / f"{layers}", "gemma4_text", **GEMMA4, **SHARED_LAYERS)
+        scales = {
+            f"model.layers.{layer}.self_attn.{part}_scale": torch.tensor([scale])
+            for layer in range(layers)
+            for part, scale in (("k", 0.25), ("v", 0.5))
+        }
+        checkpoint = quantise_model(
+            model, "compressed fp8 by channel", ["re:.*self_attn", "re:.*per_layer.*"], scales,
+            modules=r"mlp\.\w+_proj$", kv_cache_scheme=BY_TENSOR,
+        )  # fmt: skip
+        with forked.engine(checkpoint) as call:
+            answers.append(call(forked.complete, random_prompts([12], TINY["vocab_size"])))
+    torch.testing.assert_close(*answers, rtol=0, atol=0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
@@ -90,8 +91,15 @@ def typed(kv_cache: torch.Tensor) -> torch.Tensor:
     return kv_cache.view(torch.float8_e4m3fn) if kv_cache.dtype == torch.uint8 else kv_cache
 
 
+def cache_owner(layer: Any) -> str | None:
+    """Name the other layer whose cache this one reads, if it has none of its own."""
+    return vars(layer).get("kv_sharing_target_layer_name")
+
+
 def cache_scales(layer: Any) -> dict[str, Any]:
-    """Return a layer's KV scales as keyword arguments. Only an FP8 cache heeds them."""
+    """Return the KV scales that a layer's cache is written with. Only an FP8 cache heeds them."""
+    if owner := cache_owner(layer):
+        layer = get_forward_context().no_compile_layers[owner]
     return {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float}
 
 
