@@ -130,6 +130,18 @@ def check_topk(
         check_tensor("add_to", add_to, x.shape, (x.dtype,), x.device)
 
 
+def check_biases(
+    x: torch.Tensor,
+    w13_bias: torch.Tensor | None,
+    w2_bias: torch.Tensor | None,
+    experts: int,
+    w13_rows: int,
+) -> None:
+    for name, bias, size in ("w13_bias", w13_bias, w13_rows), ("w2_bias", w2_bias, x.shape[1]):
+        if bias is not None:
+            check_tensor(name, bias, (experts, size), (x.dtype,), x.device)
+
+
 @replaceable
 def fused_experts(
     x: torch.Tensor,
@@ -168,9 +180,7 @@ def fused_experts(
         raise ValueError(f"interleaved needs a gated activation, not {activation!r}")
     w13_rows = (1 + is_gated) * intermediate
     check_tensor("w13", w13, (experts, w13_rows, hidden), dtypes, device)
-    for name, bias, size in ("w13_bias", w13_bias, w13_rows), ("w2_bias", w2_bias, hidden):
-        if bias is not None:
-            check_tensor(name, bias, (experts, size), dtypes, device)
+    check_biases(x, w13_bias, w2_bias, experts, w13_rows)
     ids = experts if expert_map is None else expert_map.shape[0]
     if not (topk_ids.numel() and w2.numel() and ids):
         return x.new_zeros(x.shape) if add_to is None else add_to

@@ -18,7 +18,7 @@ from vllm_plugin.ops.matmul.input_norm import NO_NORM
 from vllm_plugin.ops.matmul.quantised.launch import RowTiling, launch_matmul
 from vllm_plugin.ops.matmul.quantised.tiles import BLOCK_MS, MIN_FP8_BLOCK_M
 from vllm_plugin.ops.moe import quantised_hopper as hopper
-from vllm_plugin.ops.moe.fused import check_topk, combine_experts, sort_by_expert
+from vllm_plugin.ops.moe.fused import check_biases, check_topk, combine_experts, sort_by_expert
 from vllm_plugin.ops.moe.quantised_hopper import Projection
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
@@ -132,15 +132,12 @@ def quantised_experts(
     "swigluoai" is gpt-oss's activation: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u
     between -7 and 7.
     """
-    device, dtypes = x.device, (x.dtype,)
-    check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
+    check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     hidden = x.shape[1]
     w2.check("w2", (None, hidden, None), x)
     experts, intermediate = len(w2.codes), w2.k
     w13.check("w13", (experts, 2 * intermediate, hidden), x)
-    for name, bias, size in ("w13_bias", w13_bias, 2 * intermediate), ("w2_bias", w2_bias, hidden):
-        if bias is not None:
-            check_tensor(name, bias, (experts, size), dtypes, device)
+    check_biases(x, w13_bias, w2_bias, experts, 2 * intermediate)
     check_topk(x, topk_weights, topk_ids, activation, EXPERT_ACTIVATIONS, expert_map, add_to)
     if not (topk_ids.numel() and experts and (expert_map is None or len(expert_map))):
         return x.new_zeros(x.shape) if add_to is None else add_to

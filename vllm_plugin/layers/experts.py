@@ -4,6 +4,8 @@ import copy
 from typing import Any, NoReturn, Self
 
 import torch
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
@@ -26,6 +28,18 @@ def _refuse(what: str) -> NoReturn:
         f"vllm-triton-platform does not support experts with {what}. "
         f"Serve another model, or {USE_STOCK}."
     )
+
+
+def expert_options(layer: RoutedExperts, moe: FusedMoEConfig) -> dict[str, Any]:
+    """Return those keyword arguments of `ops.fused_experts` that a layer needs."""
+    options = {"activation": layer.activation.value, "expert_map": layer.expert_map}
+    if moe.has_bias:
+        options |= {"w13_bias": layer.w13_bias, "w2_bias": layer.w2_bias}
+    if options["activation"] == "swigluoai":  # vLLM's name implies gpt-oss's layout.
+        options["interleaved"] = True
+    if layer.apply_router_weight_on_input:
+        options["weight_on_input"] = True
+    return options
 
 
 def refuse_unsupported_experts(layer: Any, moe: Any, *, quantised: bool) -> None:
@@ -60,14 +74,7 @@ class TritonExpertsMethod(UnquantizedFusedMoEMethod):
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         """Run the routed experts. vLLM's layer runs the shared ones itself."""
-        options = {"activation": layer.activation.value, "expert_map": layer.expert_map}
-        if self.moe.has_bias:
-            options |= {"w13_bias": layer.w13_bias, "w2_bias": layer.w2_bias}
-        if options["activation"] == "swigluoai":  # vLLM's name implies gpt-oss's layout.
-            options["interleaved"] = True
-        if layer.apply_router_weight_on_input:
-            options["weight_on_input"] = True
-        weights = layer.w13_weight, layer.w2_weight
+        weights, options = (layer.w13_weight, layer.w2_weight), expert_options(layer, self.moe)
         return ops.fused_experts(x, *weights, topk_weights, topk_ids, **options)
 
 

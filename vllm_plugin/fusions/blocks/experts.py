@@ -9,6 +9,7 @@ from vllm_plugin import ops
 from vllm_plugin.fusions.blocks.joining import append_expert, is_like_an_expert
 from vllm_plugin.fusions.blocks.mlp import FusedMlp
 from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
+from vllm_plugin.layers.experts import expert_options
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.moe.quantised import (
@@ -32,7 +33,7 @@ class Experts:
         self.top_k: int = self._routed.top_k
         self.is_partial = moe.tp_size > 1 or moe.ep_size > 1  # to be summed over the ranks
         self.is_gathered = moe.dp_size > 1  # vLLM's layer gathers the replicas' tokens.
-        self._has_bias = moe.has_bias
+        self._moe = moe
         self._ids: int = self._routed.global_num_experts
         routed = self._routed
         self._weights: Any = vars(routed).get("quantised") or (routed.w13_weight, routed.w2_weight)
@@ -40,7 +41,7 @@ class Experts:
     def append(self, shared: FusedMlp) -> bool:
         """Make a shared expert the last of these, if it is like them, and tell whether it was."""
         routed, linears = self._routed, (shared.up, shared.down)
-        if routed.expert_map is not None or self.is_gathered or self._has_bias:
+        if routed.expert_map is not None or self.is_gathered or self._moe.has_bias:
             return False
         if not all(each.is_plain and each.layer.bias is None for each in linears):
             return False
@@ -69,18 +70,12 @@ class Experts:
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Compute this rank's part of the weighted sum of the chosen experts."""
-        routed = self._routed
-        options = {"activation": routed.activation.value, "expert_map": routed.expert_map}
-        w13, w2 = self._weights
+        (w13, w2), options = self._weights, expert_options(self._routed, self._moe)
+        if not isinstance(w13, QuantisedWeight):
+            assert isinstance(x, torch.Tensor)
+            return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
+        options.pop("interleaved", None)  # Quantised weights are reordered as they load.
         if isinstance(x, QuantisedActivations):
-            options["biases"] = (
-                (routed.w13_bias, routed.w2_bias) if self._has_bias else (None, None)
-            )
+            options["biases"] = options.pop("w13_bias", None), options.pop("w2_bias", None)
             return launch_quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
-        if self._has_bias:
-            options |= {"w13_bias": routed.w13_bias, "w2_bias": routed.w2_bias}
-        if isinstance(w13, QuantisedWeight):
-            return ops.quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
-        if options["activation"] == "swigluoai":  # gpt-oss's rows stay as its checkpoint has them.
-            options["interleaved"] = True
-        return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
+        return ops.quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
