@@ -87,47 +87,37 @@ def build_gemma3(folder, text):
     return folder
 
 
-def build_gemma4(folder, text):
-    """An image has up to 70 tokens."""
+def _build_gemma4(folder, text, kind, model_type, vision):
+    """`kind` starts the names of Transformers' classes. An image has up to 70 tokens."""
     names = "boi", "eoi", "image", "boa", "eoa", "audio"
     tokenizer = _tokenizer(**{f"{name}_token": f"<|{name}|>" for name in names})
     patches = {"patch_size": 4, "max_soft_tokens": 70}
-    processor = transformers.Gemma4Processor(
-        transformers.Gemma4AudioFeatureExtractor(),
-        transformers.Gemma4ImageProcessor(**patches),
+    processor = getattr(transformers, f"{kind}Processor")(
+        getattr(transformers, f"{kind}AudioFeatureExtractor")(),
+        getattr(transformers, f"{kind}ImageProcessor")(**patches),
         tokenizer,
-        transformers.Gemma4VideoProcessor(**patches),
+        getattr(transformers, f"{kind}VideoProcessor")(**patches),
         image_seq_length=70,
     )
-    tower = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    tower |= {"head_dim": 16, "patch_size": 4, "position_embedding_size": 64}
     return _save(
-        folder, processor, "<|image|>", "gemma4", text_config=text,
-        vision_config=TOWER | tower | {"default_output_length": 70},
+        folder, processor, "<|image|>", model_type, text_config=text, vision_config=vision,
         video_token_id=processor.video_token_id,
         **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names[:3]},
     )  # fmt: skip
+
+
+def build_gemma4(folder, text):
+    tower = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    tower |= {"head_dim": 16, "patch_size": 4, "position_embedding_size": 64}
+    vision = TOWER | tower | {"default_output_length": 70}
+    return _build_gemma4(folder, text, "Gemma4", "gemma4", vision)
 
 
 def build_gemma4_unified(folder, text):
-    """Gemma 4 12B's architecture, which embeds patches with no encoder. An image has up to 70."""
-    names = "boi", "eoi", "image", "boa", "eoa", "audio"
-    tokenizer = _tokenizer(**{f"{name}_token": f"<|{name}|>" for name in names})
-    patches = {"patch_size": 4, "max_soft_tokens": 70}
-    processor = transformers.Gemma4UnifiedProcessor(
-        transformers.Gemma4UnifiedAudioFeatureExtractor(),
-        transformers.Gemma4UnifiedImageProcessor(**patches),
-        tokenizer,
-        transformers.Gemma4UnifiedVideoProcessor(**patches),
-        image_seq_length=70,
-    )
+    """Gemma 4 12B's architecture, which embeds patches with no encoder."""
     embedder = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
-    return _save(
-        folder, processor, "<|image|>", "gemma4_unified", text_config=text,
-        vision_config=embedder | {"patch_size": 4, "num_soft_tokens": 70},
-        video_token_id=processor.video_token_id,
-        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names[:3]},
-    )  # fmt: skip
+    vision = embedder | {"patch_size": 4, "num_soft_tokens": 70}
+    return _build_gemma4(folder, text, "Gemma4Unified", "gemma4_unified", vision)
 
 
 def letters(count, seed=0):
