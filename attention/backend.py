@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -46,6 +47,13 @@ class PagedAttentionBackend(AttentionBackend):
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER)
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        """Allow it for DFlash's block of drafts. Diffusion models need more than that."""
+        config = get_current_vllm_config_or_none()
+        speculation = config and config.speculative_config
+        return bool(speculation and speculation.method == "dflash")
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:

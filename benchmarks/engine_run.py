@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm import LLM, EngineArgs
+from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.checkpoint_shapes import PUBLISHED_FAMILIES, load_config
 from benchmarks.measurements import Measurements
@@ -28,6 +29,14 @@ ENGINE: dict[str, Any] = {
 }
 BATCH_SIZES = (1, 8, 64)
 TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
+PENALTY: dict[str, Any] = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+}
+# The list is longer than any run, so that no request ends early.
+SCHEMA = {"type": "array", "items": _PERSON, "minItems": 32}
 
 
 def is_stock() -> bool:
@@ -95,6 +104,8 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
         **{f"verify-{batch}": partial(measure.verify_ms, batch) for batch in BATCH_SIZES},
         **{f"image-{batch}": partial(measure.step_ms, batch, images=True) for batch in BATCH_SIZES},
+        "penalty-8": partial(measure.step_ms, 8, **PENALTY),
+        "schema-8": partial(measure.step_ms, 8, structured_outputs=StructuredOutputsParams(SCHEMA)),
         "short-prompt": measure.short_prompt_ms,
         "prompt": lambda: 1000 * measure.seconds(1, 8192, 1),
         "throughput": lambda: 128 * 256 / measure.seconds(128, 256, 256),

@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.agreement import check_engines
 from benchmarks.checkpoint_shapes import IMAGE_FAMILIES, load_config
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.seeded_tokenizer import write_tokenizer
 from benchmarks.step_profile import StepProfile
 from benchmarks.turns import TARGETS, Job, run_in_turn
 from benchmarks.variants import Variant, stored_format
@@ -20,6 +21,8 @@ MEASURES = {
     "step-64": ("decode step, batch 64", "ms"),
     "top-p-8": ("decode step, batch 8, top-p 0.9", "ms"),
     "top-p-64": ("decode step, batch 64, top-p 0.9", "ms"),
+    "penalty-8": ("decode step, batch 8, top-p, top-k and a presence penalty", "ms"),
+    "schema-8": ("decode step, batch 8, a JSON schema each", "ms"),
     "verify-1": ("verify step, batch 1", "ms"),
     "verify-8": ("verify step, batch 8", "ms"),
     "image-1": ("decode step after an image, batch 1", "ms"),
@@ -38,6 +41,7 @@ MEASURES = {
 STARTS = ("cold-start", "warm-start")
 VERIFY_STEPS = ("verify-1", "verify-8")
 IMAGE_STEPS = ("image-1", "image-8")
+SCHEMA_STEP = "schema-8"
 HEADLINE = ("step-1", "step-64", "short-prompt", "prompt", "clients")
 CACHES = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 PREPARE = "benchmarks.engine_run:prepare"
@@ -60,8 +64,14 @@ def choose_cases(
     asked: list[str] | None, variant: Variant, kv_gib: float | None, family: str
 ) -> list[str]:
     possible = measurable(variant, kv_gib, family)
-    usual = IMAGE_STEPS if family == "qwen3_vl" else HEADLINE if variant.stored else possible
-    cases = asked or list(usual)
+    usual = (
+        IMAGE_STEPS
+        if family == "qwen3_vl"
+        else HEADLINE
+        if variant.stored and not variant.drafts
+        else possible
+    )
+    cases = asked or [case for case in usual if case != SCHEMA_STEP]  # It needs a tokenizer.
     if others := [case for case in cases if case not in possible]:
         raise SystemExit(
             f"This model and these flags cannot measure {', '.join(others)}. "
@@ -79,6 +89,10 @@ def run_engines(
         images = any(case in IMAGE_STEPS for case in cases)
         engine, adapter = variant.set_up(model, Path(folder), images)
         model = engine.pop("model", model)
+        if SCHEMA_STEP in cases:
+            config = load_config(model)
+            write_tokenizer(Path(folder, "words"), config.get("text_config", config)["vocab_size"])
+            engine |= {"tokenizer": str(Path(folder, "words")), "skip_tokenizer_init": False}
         if kv_gib:
             engine |= {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
         common = {"model": model, "engine": engine, "adapter": adapter, "repeats": repeats}

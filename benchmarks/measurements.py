@@ -147,10 +147,7 @@ class Measurements:
         return {"forced": self.forced_tokens(images), "greedy": self.greedy_tokens(images)}
 
     def greedy_tokens(self, images: bool) -> list[list[tuple[int, float]]]:
-        """Return greedy (token, logprob) pairs, at batch sizes that reach each matmul kernel.
-
-        These cover the fast step, which forced tokens do not take.
-        """
+        """Return greedy (token, logprob) pairs, at batch sizes that reach each matmul kernel."""
         params = SamplingParams(**GREEDY, max_tokens=8, logprobs=0)
         sizes = (1, 1, 1, 8) if images else (1, 1, 1, 8, 16, 32, 64)
         batches = (self.prompts(size, 40, images) for size in sizes)

@@ -4,7 +4,6 @@ Each engine then quantises and repacks the same values by its own code. Importin
 """
 
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,8 +17,14 @@ from benchmarks.checkpoint_shapes import (
     module_shapes,
     read_config,
 )
-from benchmarks.seeded_checkpoint import EMBEDDING_STD, LINEAR_SCALE, checkpoint_tensors
-from benchmarks.variants import INT4_GROUP, INT4_METHOD, SEEDED_FORMAT
+from benchmarks.seeded_checkpoint import (
+    EMBEDDING_STD,
+    LINEAR_SCALE,
+    Tensors,
+    checkpoint_tensors,
+    random_nvfp4,
+)
+from benchmarks.variants import INT4_GROUP, NVFP4_FORMAT, SEEDED_FORMAT
 
 
 def _random_weight(module: str, shape: tuple[int, ...], hidden: int, device: str) -> torch.Tensor:
@@ -45,10 +50,26 @@ def pack_int4(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     }
 
 
-def seeded_tensors(config: Config, int4: bool, device: str) -> Iterator[tuple[str, torch.Tensor]]:
+def pack_int8(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Quantise to compressed-tensors' INT8 by channel, and return its tensors by suffix."""
+    scales = weight.float().abs().amax(1, keepdim=True) / 127
+    return {"weight": (weight / scales).round_().to(torch.int8), "weight_scale": scales}
+
+
+_PACKERS = {"pack-quantized": pack_int4, "int-quantized": pack_int8}
+
+
+def seeded_tensors(config: Config, stored_as: str, device: str) -> Tensors:
+    """Generate a dense model's tensors. `stored_as` is compressed-tensors' format, or empty."""
+    hidden = config["hidden_size"]
     for module, shape in module_shapes(config).items():
-        weight = _random_weight(module, shape, config["hidden_size"], device)
-        stored = pack_int4(weight) if int4 and module.endswith("_proj") else {"weight": weight}
+        is_quantised = stored_as and module.endswith("_proj")
+        if is_quantised and stored_as == NVFP4_FORMAT:
+            random = torch.Generator(device).manual_seed(zlib.crc32(module.encode()))
+            yield from random_nvfp4(f"{module}.weight", shape, LINEAR_SCALE * hidden**-0.5, random)
+            continue
+        weight = _random_weight(module, shape, hidden, device)
+        stored = _PACKERS[stored_as](weight) if is_quantised else {"weight": weight}
         yield from ((f"{module}.{suffix}", tensor) for suffix, tensor in stored.items())
 
 
@@ -64,9 +85,12 @@ class SeededLoader(BaseModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         config, device = load_config(model_config.model), current_platform.device_type
+        settings = model_config.model_arch_config.quantization_config or {}  # with the overrides
         if config["model_type"] in PUBLISHED_FAMILIES:
-            tensors = checkpoint_tensors(config, takes_images(model_config), device)
+            config = {"quantization_config": settings} | config if settings else config
+            is_drafter = model_config.architecture.endswith("MTP")
+            tensors = checkpoint_tensors(config, takes_images(model_config), device, is_drafter)
         else:
-            int4 = model_config.quantization == INT4_METHOD
-            tensors = seeded_tensors(read_config(model_config.model), int4, device)
+            stored_as = settings.get("format", "")
+            tensors = seeded_tensors(read_config(model_config.model), stored_as, device)
         model.load_weights(tensors)

@@ -83,13 +83,16 @@ class Recorder:
     def __init__(self, runner: Any) -> None:
         self.runner = runner
         self.host_seconds: list[float] = []
-        runner.execute_model = self._timed(runner.execute_model)
+        self.sampling_seconds: list[float] = []
+        runner.execute_model = self._timed(runner.execute_model, self.host_seconds)
+        runner.sample_tokens = self._timed(runner.sample_tokens, self.sampling_seconds)
 
-    def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
+    @staticmethod
+    def _timed(call: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = call(*args, **kwargs)
-            self.host_seconds.append(time.perf_counter() - start)
+            seconds.append(time.perf_counter() - start)
             return result
 
         return timed
@@ -97,7 +100,7 @@ class Recorder:
     def trace(self) -> None:
         import torch
 
-        del self.runner.execute_model
+        del self.runner.execute_model, self.runner.sample_tokens
         self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.profiler.start()
 
@@ -113,7 +116,8 @@ class Recorder:
         copy_ms = do_bench(lambda: copy.copy_(source[: len(copy)]), return_mode="median")
         return {
             "kernels": time_by_kernel([(e.time_range.end, e.name) for e in on_gpu]),
-            "host_us": 1e6 * statistics.median(self.host_seconds),
+            "host_us": 1e6
+            * sum(map(statistics.median, (self.host_seconds, self.sampling_seconds))),
             "weight_bytes": weight_bytes_a_token(model),
             "copy_bytes_per_us": 2 * copy.nbytes / copy_ms / 1000,
         }

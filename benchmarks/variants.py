@@ -17,23 +17,44 @@ from benchmarks.image_processor import write_processor
 from benchmarks.seeded_adapter import RANK, write_adapter
 
 SEEDED_FORMAT = "seeded"
-INT4_METHOD, INT4_GROUP = "compressed-tensors", 128
-_INT4_WEIGHTS = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group"}
-INT4_SETTINGS = {
-    "quant_method": INT4_METHOD,
-    "format": "pack-quantized",
-    "quantization_status": "compressed",
-    "ignore": ["lm_head"],
-    "config_groups": {
-        "group_0": {"targets": ["Linear"], "weights": _INT4_WEIGHTS | {"group_size": INT4_GROUP}}
-    },
+INT4_GROUP, NVFP4_FORMAT = 128, "nvfp4-pack-quantized"
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
+_NVFP4 = {"type": "float", "num_bits": 4, "symmetric": True, "strategy": "tensor_group"}
+
+
+def _compressed(stored_as: str, weights: Config, inputs: Config | None = None) -> Config:
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": stored_as,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+
+
+# The `quantization_config` of each format that no flag of vLLM's makes from bf16 weights.
+CHECKPOINTS = {
+    "int4": _compressed(
+        "pack-quantized", _INT8 | {"num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
+    ),
+    "nvfp4": _compressed(NVFP4_FORMAT, _NVFP4 | {"group_size": 16}),
+    "w8a8": _compressed(
+        "int-quantized",
+        _INT8 | {"strategy": "channel"},
+        _INT8 | {"strategy": "token", "dynamic": True},
+    ),
 }
+_MLPS = CHECKPOINTS["nvfp4"]["config_groups"]["group_0"] | {"targets": [r"re:.*mlp\..*_proj$"]}
+NVFP4_MLPS = CHECKPOINTS["nvfp4"] | {"config_groups": {"group_0": _MLPS}}  # experts included
 _WEIGHTS = {
     "fp8": "FP8 weights",
     "fp8_per_tensor": "FP8 weights",
     "fp8_per_channel": "FP8 weights by channel",
     "fp8_per_block": "FP8 weights in blocks",
     "int4": f"INT4 weights in groups of {INT4_GROUP}",
+    "nvfp4": "NVFP4 weights",
+    "w8a8": "INT8 weights and inputs",
 }
 _STORED = {"bf16": "bf16", "fp8": _WEIGHTS["fp8_per_block"], "mxfp4": "MXFP4 experts"}
 # The defaults ask more of a fixed cache: a recurrent state for each of 1,024 requests, and room for
@@ -81,9 +102,9 @@ class Variant(NamedTuple):
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
-        add("--quantization", choices=_WEIGHTS, help="as vLLM's, or an INT4 checkpoint")
+        add("--quantization", choices=_WEIGHTS, help="as vLLM's, or a seeded checkpoint's")
         add("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as vLLM's")
-        add("--drafts", type=int, choices=range(8), default=0, help="a step, from EAGLE-3")
+        add("--drafts", type=int, choices=range(8), default=0, help="a step, from EAGLE-3 or MTP")
         add("--lora", action="store_true", help="puts one adapter on every request")
 
     @property
@@ -93,13 +114,14 @@ class Variant(NamedTuple):
     @property
     def limits(self) -> Limits:
         uses_fp8 = "fp8" in (self.quantization or self.stored or "") or self.kv_cache_dtype == "fp8"
-        return FP8_LIMITS if uses_fp8 else BF16_LIMITS
+        # In W8A8 too, only stock vLLM quantises a small batch's inputs.
+        return FP8_LIMITS if uses_fp8 or self.quantization == "w8a8" else BF16_LIMITS
 
     def describe(self) -> str:
         parts = (
             _WEIGHTS[self.quantization] if self.quantization else _STORED[self.stored or "bf16"],
             self.kv_cache_dtype == "fp8" and "FP8 cache",
-            self.drafts and f"EAGLE-3 with {self.drafts} drafts",
+            self.drafts and f"{'MTP' if self.stored else 'EAGLE-3'} with {self.drafts} drafts",
             self.lora and f"a LoRA adapter of rank {RANK}",
         )
         return ", ".join(part for part in parts if part)
@@ -112,11 +134,18 @@ class Variant(NamedTuple):
             return {}, None
         if self == Variant(stored=self.stored):
             return _published_engine(load_config(model), folder, images), None
+        config = load_config(model)
+        if self == Variant("nvfp4", stored="bf16") and config["model_type"].startswith("qwen3_5"):
+            overrides = {"hf_overrides": {"quantization_config": NVFP4_MLPS}}
+            return _published_engine(config, folder, images) | overrides, None
+        if self == Variant(drafts=self.drafts, stored="bf16") and config["model_type"] == "qwen3_5":
+            drafts = {"method": "mtp", "num_speculative_tokens": self.drafts}
+            return _published_engine(config, folder, images) | {"speculative_config": drafts}, None
         config = read_config(model)
         engine: dict[str, Any] = {"load_format": SEEDED_FORMAT}
         engine["kv_cache_dtype"] = self.kv_cache_dtype
-        if self.quantization == "int4":
-            engine["hf_overrides"] = {"quantization_config": INT4_SETTINGS}
+        if self.quantization in CHECKPOINTS:
+            engine["hf_overrides"] = {"quantization_config": CHECKPOINTS[self.quantization]}
         elif self.quantization:
             engine["quantization"] = self.quantization
         if self.drafts:

@@ -8,6 +8,8 @@ from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, pl
 from vllm_plugin.ops.linear_attention.delta_net import gated_delta_net
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape, DeltaNetWeights
 from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan, DeltaNetWorkspace, plan_delta_net
+from vllm_plugin.ops.lora.adapters import Adapters
+from vllm_plugin.ops.lora.linear import add_lora, lora_linear
 from vllm_plugin.ops.matmul.linear import linear, quantised_linear
 from vllm_plugin.ops.moe.fused import fused_experts
 from vllm_plugin.ops.moe.quantised import quantised_experts
@@ -20,6 +22,7 @@ from vllm_plugin.ops.sampling.sample import sample
 from vllm_plugin.ops.shapes import AttentionShape
 
 __all__ = [
+    "Adapters",
     "AttentionPlan",
     "AttentionShape",
     "AttentionWorkspace",
@@ -27,6 +30,7 @@ __all__ = [
     "DeltaNetShape",
     "DeltaNetWeights",
     "DeltaNetWorkspace",
+    "add_lora",
     "add_rms_norm",
     "fused_experts",
     "gate_and_mul",
@@ -36,6 +40,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "log_probabilities",
+    "lora_linear",
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",

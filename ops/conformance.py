@@ -10,6 +10,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch, share_blocks
 from vllm_plugin.ops.linear_attention.samples import check_step
+from vllm_plugin.ops.lora import samples as lora
 from vllm_plugin.ops.matmul import samples as quantised
 from vllm_plugin.ops.samples import (
     EXPERT_VARIANTS,
@@ -298,6 +299,9 @@ class Checks:
             "fused_experts, biases, weights on the input, no gate": self.expert_variants,
             "quantised_linear": partial(quantised.check_linear, self.device, self.dtype),
             "quantised_experts": partial(quantised.check_experts, self.device, self.dtype),
+            "lora_linear": partial(lora.check_linear, self.device, self.dtype),
+            "add_lora": partial(lora.check_add, self.device, self.dtype),
+            "fused_experts, adapters": partial(lora.check_experts, self.device, self.dtype),
             "gated_delta_net": self.gated_delta_net,
             "sample": self.sample,
             "log_probabilities": self.log_probabilities,

@@ -45,6 +45,26 @@ def pdl_wait_or_overlap(has_work, overlap, USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_run_beside(USE_PDL: tl.constexpr) -> None:
+    """Go on beside the previous kernel, and trigger the next. Every program must `pdl_wait` later.
+
+    The previous kernel must be ours, so that all before it have ended, and the next must not read
+    its results. Until the wait, this one writes nothing and reads only what is older.
+    """
+    if USE_PDL:
+        gdc_launch_dependents()
+        # The L1 cache may be older than the kernel before the previous one.
+        tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel's writes, after `pdl_run_beside`."""
+    if USE_PDL:
+        gdc_wait()
+
+
+@triton.jit
 def prefetch_to_l2(ptrs, sizes) -> None:
     """Prefetch `sizes` bytes at each pointer into L2, both multiples of 16; one pointer a thread.
 

@@ -13,6 +13,7 @@ from vllm_plugin.ops.tiles import (
     AttentionTile,
     DeltaNetTile,
     ExpertTile,
+    LoraTile,
     MergeTile,
     PersistentTile,
     ProductTile,
@@ -107,6 +108,9 @@ class WrappedTiles(TilePolicy):
     ) -> tuple[ExpertTile, ExpertTile]:
         return self.base.experts(shape, tokens, limits)
 
+    def lora(self, tokens: int, dtype: torch.dtype, limits: DeviceLimits) -> LoraTile:
+        return self.base.lora(tokens, dtype, limits)
+
     def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
         return self.base.routing(experts, tokens, limits)
 
@@ -129,6 +133,10 @@ class InvariantTiles(WrappedTiles):
 
     def shared(self, shape: AttentionShape, limits: DeviceLimits) -> None:
         return None
+
+    def quantised_block_m(self, m: float, dtype: torch.dtype, limits: DeviceLimits) -> int:
+        """Take the tile for 32 rows, the largest that leaves x unquantised."""
+        return self.base.quantised_block_m(32, dtype, limits)
 
     def tuned_quantised(
         self, shape: QuantisedMatmulShape, max_m: int, limits: DeviceLimits

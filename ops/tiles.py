@@ -21,6 +21,7 @@ from vllm_plugin.ops.attention.tiles import (
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
 from vllm_plugin.ops.linear_attention.tiles import DeltaNetTile, delta_net_tile
+from vllm_plugin.ops.lora.tiles import LoraTile, lora_tile
 from vllm_plugin.ops.matmul.hopper import expert_tiles as hopper_expert_tiles
 from vllm_plugin.ops.matmul.hopper import tiles as hopper_tiles
 from vllm_plugin.ops.matmul.hopper.tiles import PersistentTile, SmallMTile
@@ -40,6 +41,7 @@ __all__ = [
     "DeltaNetTile",
     "ExpertTile",
     "InterpreterTiles",
+    "LoraTile",
     "MergeTile",
     "PersistentTile",
     "ProductTile",
@@ -182,6 +184,10 @@ class TilePolicy:
         """
         return expert_tiles(shape, tokens, limits)
 
+    def lora(self, tokens: int, dtype: torch.dtype, limits: DeviceLimits) -> LoraTile:
+        """Choose the tiles of LoRA's shrink and expand. One must serve all batches above 64."""
+        return lora_tile(tokens, dtype)
+
     def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
         """Choose a program's tokens and warps. Within one warp, reductions need no barrier."""
         return 1, max(1, experts // 512)
@@ -222,6 +228,9 @@ class InterpreterTiles(TilePolicy):
         hidden, inner = (min(next_power_of_2(size), 1024) for size in (shape.hidden, shape.inner))
         columns = min(hidden, (1 << 20) // (inner * next_power_of_2(shape.top_k)))
         return ExpertTile(rows, inner, hidden, 1), ExpertTile(rows, columns, inner, 1)
+
+    def lora(self, tokens: int, dtype: torch.dtype, limits: DeviceLimits) -> LoraTile:
+        return LoraTile(min(max(next_power_of_2(tokens), 16), 256), 2048, 512, splits=1, warps=1)
 
     def routing(self, experts: int, tokens: int, limits: DeviceLimits) -> tuple[int, int]:
         return min(next_power_of_2(tokens), 256), 1

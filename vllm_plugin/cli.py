@@ -1,13 +1,16 @@
 """`vllm-plugin`. Each command imports what it needs, so that `doctor` runs on a broken install."""
 
 import argparse
+import contextlib
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vllm_plugin import __version__
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.upstream import command as check_upstream
+from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 
 
 def _conformance(args: argparse.Namespace) -> int:
@@ -31,16 +34,51 @@ def _doctor(args: argparse.Namespace) -> int:
     return 0 if examine() else 1
 
 
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Redirect the file itself, since vLLM's log and gloo's C++ both write there."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _explain(args: argparse.Namespace) -> int:
+    from vllm_plugin.targets.selection import require_target
+
+    requested = requested_target()
+    if requested != "off":
+        os.environ[TARGET_VARIABLE] = "interpreter"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    with _stdout_to_stderr():
+        require_target()
+        from vllm_plugin.explain import explain
+
+        found = explain(args.words, for_gpu=requested != "interpreter")
+    print(found.as_json() if args.format == "json" else found.as_text())
+    return found.exit_status
+
+
 def _warm(args: argparse.Namespace) -> int:
     from vllm_plugin.prepare import warm
 
-    return warm(args.model, args.flags)
+    return warm(args.words)
 
 
 def _tune(args: argparse.Namespace) -> int:
     from vllm_plugin.prepare import tune
 
-    return tune(args.model, args.flags, args.only, args.out)
+    return tune(args.words, args.only, args.out)
+
+
+_TAKE_A_SERVE_LINE = (_explain, _warm, _tune)
+_SERVE_LINE = (
+    "MODEL and the flags are those of `vllm serve`, --config too. No weights are read or fetched."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,22 +89,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("doctor", _doctor, "check this install and machine, and say how to fix what fails"),
         ("conformance", _conformance, "check every kernel on the active target"),
         ("check-upstream", check_upstream.run, "check a plugin against a vLLM, without running it"),
-        ("warm", _warm, "compile a model's kernels ahead of time; takes vLLM's engine flags"),
-        ("tune", _tune, "find this card's fastest tiles for a model; takes vLLM's engine flags"),
+        ("explain", _explain, "say whether a `vllm serve` line will start, and on which tiers"),
+        ("warm", _warm, "compile the kernels of a `vllm serve` line ahead of time"),
+        ("tune", _tune, "find this card's fastest tiles for a `vllm serve` line"),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.set_defaults(run=run)
         if run is check_upstream.run:
             check_upstream.add_arguments(command)
-        if run in (_warm, _tune):
-            command.add_argument("model", help="a name or a folder; only its config is read")
+        if run in _TAKE_A_SERVE_LINE:
+            command.usage, command.epilog = "%(prog)s MODEL [flags] [options]", _SERVE_LINE
+        if run is _explain:
+            command.add_argument("--format", choices=("text", "json"), default="text")
         if run is _tune:
             command.add_argument("--only", choices=("products", "attention"))
             command.add_argument("--out", type=Path, help="another table than this card's own")
-    args, flags = parser.parse_known_args(arguments)
-    if flags and args.run not in (_warm, _tune):
-        parser.error(f"unrecognized arguments: {' '.join(flags)}")
-    args.flags = flags
+    args, words = parser.parse_known_args(arguments)
+    if words and args.run not in _TAKE_A_SERVE_LINE:
+        parser.error(f"unrecognized arguments: {' '.join(words)}")
+    if not words and args.run in _TAKE_A_SERVE_LINE:
+        parser.error(f"a model is required. {_SERVE_LINE}")
+    args.words = words
     try:
         return int(args.run(args))
     except UnsupportedError as error:

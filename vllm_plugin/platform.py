@@ -98,11 +98,11 @@ class TritonPlatform(Platform):
     def register_with_vllm() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-        from vllm_plugin.compat.patches import CONFIG_PATCHES, apply_patches
+        from vllm_plugin.compat.patches import CONFIG_PATCHES, METRICS_PATCHES, apply_patches
         from vllm_plugin.layers import register_layers
 
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
-        apply_patches(CONFIG_PATCHES)
+        apply_patches(CONFIG_PATCHES + METRICS_PATCHES)
         register_layers()
 
     @classmethod
@@ -183,8 +183,7 @@ class TritonPlatform(Platform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        """vLLM's LoRA kernels are Triton's."""
-        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+        return "vllm_plugin.layers.lora.TritonPunicaWrapper"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -10,33 +10,24 @@ from vllm_plugin.targets.selection import require_target, start_kernels
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
 
 
-def _engine_arguments(model: str, flags: Sequence[str]) -> "EngineArgs":
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+def config_without_weights(words: Sequence[str]) -> "VllmConfig":
+    """Return the config of a `vllm serve` command line, with dummy weights for the model's."""
+    from vllm_plugin.serve_arguments import engine_arguments, engine_config, parse_serve_line
 
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-plugin", add_help=False))
-    parsed = parser.parse_args([*flags, "--model", model, "--skip-tokenizer-init"])
-    return EngineArgs.from_cli_args(parsed)
-
-
-def _engine_config(arguments: "EngineArgs") -> "VllmConfig":
-    from vllm.usage.usage_lib import UsageContext
-
+    parsed = parse_serve_line(words)
+    parsed.load_format, parsed.model_loader_extra_config = "dummy", {}
     try:
-        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        return engine_config(engine_arguments(parsed), headless=parsed.headless)
     except (OSError, ValueError) as error:
-        raise UnsupportedError(f"vLLM cannot set up {arguments.model}: {error}") from error
+        raise UnsupportedError(f"vLLM cannot set up {parsed.model}: {error}") from error
 
 
-def warm(model: str, flags: Sequence[str]) -> int:
+def warm(words: Sequence[str]) -> int:
     """Start an engine as `vllm serve` would, but on dummy weights, so that none are fetched."""
     target = require_target()
-    arguments = _engine_arguments(model, flags)
-    arguments.load_format = "dummy"
-    config = _engine_config(arguments)
+    config = config_without_weights(words)
     if target.hardware.device_type == "cpu":
         print(f"The target {target.name} compiles nothing, so there is nothing to warm.")
         return 0
@@ -45,11 +36,11 @@ def warm(model: str, flags: Sequence[str]) -> int:
     from vllm.v1.engine.llm_engine import LLMEngine
 
     LLMEngine.from_vllm_config(config, disable_log_stats=True).engine_core.shutdown()
-    print(f"The kernels for {model} are in {triton.knobs.cache.dir}")
+    print(f"The kernels for {config.model_config.model} are in {triton.knobs.cache.dir}")
     return 0
 
 
-def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -> int:
+def tune(words: Sequence[str], only: str | None, out: Path | None) -> int:
     """Add the model's shapes to this card's table. Fails if any tile gave a wrong answer."""
     target, device = start_kernels(tuned=False)
     import torch
@@ -59,7 +50,7 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     from vllm_plugin.ops.tuning.sweep import Sweep
     from vllm_plugin.targets.tables import add_to_table, report_ignored, table_path
 
-    config = _engine_config(_engine_arguments(model, flags))
+    config = config_without_weights(words)
     from vllm_plugin.worker.tuning_cases import cases_to_tune
 
     runtime, card = runtime_for("device", torch.empty(0, device=device)), target.card(device)
@@ -69,7 +60,7 @@ def tune(model: str, flags: Sequence[str], only: str | None, out: Path | None) -
     # A table that cannot be added to is refused before the sweep.
     report_ignored(path, add_to_table(path, card, runtime.limits, {}))
     if not (cases := cases_to_tune(config, runtime, only)):
-        raise UnsupportedError(f"{model} has no {only} that can be tuned. Drop --only.")
+        raise UnsupportedError(f"The model has no {only} that can be tuned. Drop --only.")
     sweep, wrong = Sweep(runtime, device, list(cases)), 0
     for _ in tqdm(sweep.precompile(), "Compiling kernels"):
         pass

@@ -5,11 +5,12 @@ from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import MLAAttention
 
 from vllm_plugin.compat.reloads import reload_by_layer
-from vllm_plugin.compat.state_space import drop_racy_scan_configs
+from vllm_plugin.compat.state_space import choose_scan_tiles
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.layers.experts import replace_routers
 from vllm_plugin.layers.latent import TritonLatentAttention
 from vllm_plugin.layers.linear import replace_linear_methods
+from vllm_plugin.layers.lora import correct_lora_layers
 
 
 def register_recurrent_layers(model: ModelConfig) -> None:
@@ -20,9 +21,10 @@ def register_recurrent_layers(model: ModelConfig) -> None:
 
 def adopt(model: nn.Module) -> None:
     """Put routers and linear layers on our kernels, or refuse a model that needs compiled ones."""
-    drop_racy_scan_configs(model)
+    choose_scan_tiles(model)
     replace_routers(model)
     replace_linear_methods(model)
+    correct_lora_layers(model)
     if any("quantised" in vars(layer) for layer in model.modules()):
         reload_by_layer(model)
     for parent in model.modules():

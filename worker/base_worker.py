@@ -10,7 +10,12 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
 from vllm_plugin.compat.model_corrections import correct_model
-from vllm_plugin.compat.patches import KIMI_LINEAR_PATCHES, WORKER_PATCHES, apply_patches
+from vllm_plugin.compat.patches import (
+    KIMI_LINEAR_PATCHES,
+    LORA_PATCHES,
+    WORKER_PATCHES,
+    apply_patches,
+)
 from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
@@ -46,6 +51,8 @@ class TritonWorker(Worker):
         apply_patches(WORKER_PATCHES)
         if self.model_config.architecture == KIMI_LINEAR:
             apply_patches(KIMI_LINEAR_PATCHES)
+        if self.lora_config is not None:
+            apply_patches(LORA_PATCHES)
         register_recurrent_layers(self.model_config)
         with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
@@ -64,12 +71,16 @@ class TritonWorker(Worker):
 
     def _prepare(self, model: nn.Module) -> None:
         """Do what needs the model but not its weights."""
-        correct_model(model, self.model_config)
-        teach_quantised_names(model, self.model_config)
+        config, speculation = self.model_config, self.vllm_config.speculative_config
+        if self._has_built and speculation.method == "draft_model":
+            config = speculation.draft_model_config  # Other drafters go by their target's.
+        correct_model(model, config)
+        teach_quantised_names(model, config)
         if self._has_built:  # This is a drafter.
             return
         self._has_built = True
-        if envs.VLLM_BATCH_INVARIANT:  # to refuse early
+        # This refuses early. A quantised layer can be recognised only once it has its weights.
+        if envs.VLLM_BATCH_INVARIANT and self.vllm_config.quant_config is None:
             adopt(model)
             self._recognise(model)
         if self.precompiler is not None:

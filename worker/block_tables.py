@@ -1,11 +1,8 @@
 """Our pinned block tables, behind the interface of vLLM's."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from vllm.utils.platform_utils import is_uva_available
-from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -17,18 +14,6 @@ class TritonBlockTables(BlockTables):
     """Replaces the base's two kernels with `prepare`, and inherits its tables for dummy steps."""
 
     cp_size, cp_rank, cp_interleave = 1, 0, 1
-
-    @staticmethod
-    def can_replace(tables: BlockTables, kernel_block_sizes: list[int], groups: list[Any]) -> bool:
-        """Tell whether each group is plain: ours read as many blocks as a length fills."""
-        has_slots = zip(tables._slot_mapping_enabled, groups, strict=True)
-        return (
-            (tables.device.type == "cpu" or is_uva_available())
-            and tables.num_kv_cache_groups > 0
-            and tables.cp_size == 1
-            and all(has or isinstance(group.kv_cache_spec, MambaSpec) for has, group in has_slots)
-            and list(tables.block_sizes) == list(kernel_block_sizes)
-        )
 
     def __init__(self, replaced: BlockTables, steps_in_flight: int) -> None:
         self.block_sizes, self.device = replaced.block_sizes, replaced.device

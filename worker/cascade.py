@@ -2,12 +2,17 @@
 
 The device finds the groups. The host only guesses whether there are enough to pay for that, from
 its side of the block tables, so a wrong guess costs time and never an answer.
+
+The guess picks a CUDA graph, and so the batch's padding. Tensor-parallel ranks must therefore guess
+alike, whatever their cards and tile tables, or their collectives would not match.
 """
 
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
@@ -17,6 +22,13 @@ from vllm_plugin.worker.block_tables import TritonBlockTables
 # Keys of one head, for each multiprocessor, that cascading must spare. With heads of 128 that is
 # 35 MB on an H200, or about 8 us, which is an estimate of the extra pass and its merge.
 _LEAST_SPARED = 512
+
+
+def _most_of_any_rank(*values: int) -> list[int]:
+    group, most = get_tp_group(), torch.tensor(values, device="cpu")
+    if group.world_size > 1:
+        dist.all_reduce(most, dist.ReduceOp.MAX, group.cpu_group)
+    return most.tolist()
 
 
 class CascadePolicy:
@@ -29,18 +41,20 @@ class CascadePolicy:
             # vLLM's subclasses rebuild the batch.
             if type(builder) is PagedMetadataBuilder and builder.cascade_kv_heads
         ]
-        self.is_possible = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
+        can = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
+        group, builder = self._builders[0] if can else (0, None)
         limits = runtime_for("device", torch.empty(0, device=runner.device)).limits
-        self._least_spared = _LEAST_SPARED * limits.multiprocessors
+        cannot, multiprocessors, self._group, self._kv_heads = _most_of_any_rank(
+            not can, limits.multiprocessors, group, builder.cascade_kv_heads if builder else 0
+        )
+        self.is_possible = not cannot
+        self._least_spared = _LEAST_SPARED * multiprocessors
 
     def pays_for(self, requests: np.ndarray) -> bool:
         """Guess whether it pays for these decoding requests, by the first KV-cache group."""
         if not self.is_possible or len(requests) < 2:
             return False
-        group, builder = self._builders[0]
-        spared = (
-            self._tables.pinned.estimate_shared_keys(requests, group) * builder.cascade_kv_heads
-        )
+        spared = self._tables.pinned.estimate_shared_keys(requests, self._group) * self._kv_heads
         return bool(spared >= self._least_spared)
 
     def tell_builders(self, batch: InputBatch) -> None:

@@ -4,16 +4,31 @@ vLLM calls NCCL through ctypes on the current stream, so a graph can capture the
 interpreter runs the same class with gloo in NCCL's place.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from vllm import envs
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 
 from vllm_plugin.errors import UnsupportedError
+
+
+def _refuse_without_nccl() -> NoReturn:
+    """Load the library again to learn why it failed, which vLLM does not say."""
+    if not envs.VLLM_DISABLE_PYNCCL:
+        try:
+            NCCLLibrary()
+        except (OSError, AttributeError) as error:
+            raise UnsupportedError(
+                f"Several GPUs need NCCL or RCCL, and it could not be loaded: {error}. "
+                "Point VLLM_NCCL_SO_PATH at libnccl.so.2 or librccl.so.1."
+            ) from error
+    raise UnsupportedError("Several GPUs need NCCL or RCCL. Unset VLLM_DISABLE_PYNCCL.")
 
 
 class Communicator(CudaCommunicator):
@@ -33,10 +48,7 @@ class Communicator(CudaCommunicator):
         DeviceCommunicatorBase.__init__(self, cpu_group, device, **settings)
         self.pynccl_comm = PyNcclCommunicator(cpu_group, device) if on_gpu else Gloo(cpu_group)
         if self.pynccl_comm.disabled:
-            raise UnsupportedError(
-                "Several GPUs need NCCL, and it is switched off or could not be loaded. Unset "
-                "VLLM_DISABLE_PYNCCL, or point VLLM_NCCL_SO_PATH at libnccl.so.2."
-            )
+            _refuse_without_nccl()
         if self.use_all2all:
             self.all2all_manager = AgRsAll2AllManager(cpu_group)
 

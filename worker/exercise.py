@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, pad_vocab_size
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
@@ -26,6 +28,7 @@ from vllm_plugin.fusions.layer import FusedLayer, LayerInputs
 from vllm_plugin.layers.linear import TritonHeadMethod, TritonLinearMethod
 from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
 from vllm_plugin.ops.shapes import M_BUCKETS, powers_of_2
+from vllm_plugin.worker.dummy_adapters import adapter_selected, lora_layers
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
 _PROMPT = 300  # tokens, which attention takes in its pass for prompts
@@ -123,6 +126,11 @@ def exercise_delta_nets(model: nn.Module, config: VllmConfig, device: torch.devi
         layer.run_plan(*projections, cache, ops.DeltaNetPlan(workspace, 1, tokens), None)
 
 
+def _is_matmul(layer: Any) -> bool:
+    """vLLM also keeps the weight of a recurrent layer's convolution in a linear layer."""
+    return "quantised" in vars(layer) or layer.weight.ndim == 2
+
+
 def exercise_linears(
     model: nn.Module, fused: Sequence[FusedLayer], config: VllmConfig, device: torch.device
 ) -> None:
@@ -135,19 +143,41 @@ def exercise_linears(
         method = type(vars(module).get("quant_method"))
         is_head = method is TritonHeadMethod and (is_tied or isinstance(module, ParallelLMHead))
         is_linear = method in (TritonLinearMethod, QuantisedLinearMethod) and module not in within
-        # vLLM keeps the weight of a recurrent layer's convolution in a linear layer.
-        if is_head or (is_linear and ("quantised" in vars(module) or module.weight.ndim == 2)):
+        if is_head or (is_linear and _is_matmul(module)):
             kinds[_kind(module)] = module
     for layer in kinds.values():
         weight = vars(layer).get("quantised")
         for tokens in token_counts(config):
             if weight is not None:
+                if isinstance(layer, ParallelLMHead) and tokens > _MOST_LOGITS:
+                    break
                 x = _zeros(config, device, tokens, weight.k)
             elif tokens <= (_MOST_LOGITS if envs.VLLM_BATCH_INVARIANT else M_BUCKETS[-1]):
                 x = layer.weight.new_zeros(tokens, layer.weight.shape[-1])
             else:
                 break
             layer.quant_method.apply(layer, x, getattr(layer, "bias", None))
+
+
+def exercise_adapters(
+    model: nn.Module, fused: Sequence[FusedLayer], config: VllmConfig, device: torch.device
+) -> None:
+    """Run the fused layers with an adapter, and each kind of LoRA layer that is not within them."""
+    within = {module for layer in fused for module in layer.module.modules()}
+    others = {(type(each), _kind(each)): each for each in lora_layers(model) if each not in within}
+    with adapter_selected(model, 1, 0):
+        exercise_layers(fused, config, device)
+        for layer, tokens in itertools.product(others.values(), token_counts(config)):
+            if type(layer) is VocabParallelEmbeddingWithLoRA:
+                layer(torch.zeros(tokens, dtype=torch.int32, device=device))
+            elif type(layer) is LogitsProcessorWithLoRA and tokens <= 2 * M_BUCKETS[-1]:
+                x = _zeros(config, device, tokens, layer.hidden_size)
+                shape = tokens, pad_vocab_size(layer.vocab_size)
+                logits = x.new_empty(shape, dtype=config.model_config.head_dtype)
+                stacks = layer.lora_a_stacked, layer.lora_b_stacked
+                layer.punica_wrapper.add_lora_logits(logits, x, *stacks, 1.0)
+            elif isinstance(layer, BaseLinearLayerWithLoRA) and _is_matmul(layer.base_layer):
+                layer.apply(_zeros(config, device, tokens, layer.input_size))
 
 
 def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 The model runs on a few tokens. Each layer runs both ways on the arguments that the model gives it,
 and passes on a small made-up result, so that neither rounding errors nor a large residual build up.
+With LoRA they do so twice: with a made-up adapter on half of the tokens, and with none.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from vllm_plugin.fusions.calls import Forward
 from vllm_plugin.fusions.layer import FusedLayer
 from vllm_plugin.fusions.stack import Stack
 from vllm_plugin.layers.experts import TritonRouter
+from vllm_plugin.worker.dummy_adapters import adapter_filled, adapter_selected
 from vllm_plugin.worker.op_watch import OpWatch
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
@@ -159,6 +161,13 @@ class FusionCheck:
 
     def compare_layers(self, forwards: dict[nn.Module, Forward]) -> list[str]:
         """List how the fused layers differ from these forwards of vLLM's, where they have one."""
+        adapted = []
+        if (lora := self._config.lora_config) is not None:
+            with adapter_selected(self._model, TOKENS, slot := lora.max_loras - 1):
+                adapted = [f"{each} with an adapter" for each in self._compare(forwards, slot)]
+        return self._compare(forwards, None) or adapted
+
+    def _compare(self, forwards: dict[nn.Module, Forward], slot: int | None) -> list[str]:
         found: list[str] = []
         calls, called = self._stack.calls, set()
         identity = calls.forward(lambda stream, inputs: None, copies_input=True)
@@ -166,7 +175,10 @@ class FusionCheck:
         def trial(index: int, layer: FusedLayer, *args: Any, **kwargs: Any) -> Any:
             called.add(layer.module)
             if layer.module in forwards:
-                found.extend(self._differences(layer, forwards[layer.module], (args, kwargs)))
+                with contextlib.ExitStack() as stack:
+                    if slot is not None:
+                        stack.enter_context(adapter_filled(layer.module, slot, _arbitrary))
+                    found.extend(self._differences(layer, forwards[layer.module], (args, kwargs)))
             stream = calls.total(identity(*args, **kwargs))
             return calls.result(stream, self._added(index, stream))
 

@@ -48,5 +48,5 @@ class GpuWorker(TritonWorker):
     def compile_or_warm_up_model(self) -> Any:
         self.model_runner.warm_up()
         times = super().compile_or_warm_up_model()
-        self.model_runner.shorten_verification()
+        self.model_runner.is_warm = True
         return times

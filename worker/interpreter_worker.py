@@ -40,5 +40,5 @@ class InterpreterWorker(TritonWorker):
         return int(min(max(longest_request, _USUAL_CACHE_BYTES), free // 2))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.model_runner.shorten_verification()
+        self.model_runner.is_warm = True
         return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -15,15 +15,18 @@ from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat import optimisations
 from vllm_plugin.compat.runner import (
     copies_states_in_vain,
+    draft_model_builders,
     forget_image_features,
     full_graph_sizes,
     has_graphs_of_both_kinds,
+    has_plain_block_tables,
     metadata_builders,
     reads_blocks_past_the_length,
     warm_up_one_graph_only,
 )
 from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.log import logger
+from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.adoption import adopt
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.cascade import CascadePolicy
@@ -31,7 +34,7 @@ from vllm_plugin.worker.exercise import has_tiles_for_large_batches, token_count
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.mixed_graphs import MixedGraphs
 from vllm_plugin.worker.sampler import TritonSampler
-from vllm_plugin.worker.step.fast_step import FastStep, PendingTokens
+from vllm_plugin.worker.step.fast_step import FastStep
 from vllm_plugin.worker.step.stages import unclaimed_work
 from vllm_plugin.worker.token_types import FixedTokenTypes
 from vllm_plugin.worker.verification import TritonRejectionSampler
@@ -44,7 +47,10 @@ class TritonModelRunner(GPUModelRunner):
     model_state: Any
     has_fused_layers = False  # The worker sets it.
     fast_step: FastStep | None = None
-    _pending: PendingTokens | None = None  # a fast step's, until `sample_tokens` hands them over
+    is_warm = False  # Until the worker sets it, steps are vLLM's, which warm up its own path.
+    _engine_cause = "the warm-up"  # why no step is a fast one
+    _step_cause: str | None = None  # why the present step takes vLLM's path
+    _step_tokens = 0
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         check_invariance(self.model_config.dtype, self.device)
@@ -57,28 +63,37 @@ class TritonModelRunner(GPUModelRunner):
         if optimisations.UNCOPIED_STATES not in turned_off() and copies_states_in_vain(self):
             arguments = self.vllm_config, self.model, self.encoder_cache, self.device
             self.model_state = DefaultModelState(*arguments)
-        shared = self.rejection_sampler is not None or self.batch_sharder is not None
-        is_on = optimisations.SAMPLER not in turned_off()
-        if is_on and not shared and TritonSampler.can_replace(self.sampler):
+        self._replace_samplers()
+
+    def _replace_samplers(self) -> None:
+        """Put in ours for both or neither, since vLLM's rejection sampler filters logits itself."""
+        if optimisations.SAMPLER in turned_off() or self.batch_sharder is not None:
+            return
+        verifier = self.rejection_sampler
+        can_verify = optimisations.VERIFICATION not in turned_off() and (
+            TritonRejectionSampler.can_replace(verifier, self.speculative_config)
+        )
+        if TritonSampler.can_replace(self.sampler) and (verifier is None or can_verify):
             self.sampler = TritonSampler(self.sampler, self.device)
+            if can_verify:
+                self.rejection_sampler = TritonRejectionSampler(verifier, self.sampler)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        tables, plain = self.block_tables, not reads_blocks_past_the_length(self)
         is_on = optimisations.PINNED_BLOCK_TABLES not in turned_off()
-        cache: KVCacheConfig = self.kv_cache_config
-        groups = self.kernel_block_sizes, cache.kv_cache_groups
-        if is_on and plain and TritonBlockTables.can_replace(tables, *groups):
-            self.block_tables = TritonBlockTables(tables, self.vllm_config.max_concurrent_batches)
+        if is_on and not reads_blocks_past_the_length(self) and has_plain_block_tables(self):
+            in_flight = self.vllm_config.max_concurrent_batches
+            self.block_tables = TritonBlockTables(self.block_tables, in_flight)
         self.cascade = CascadePolicy(self)
         is_on = optimisations.PROMPT_GRAPHS not in turned_off()
         if is_on and MixedGraphs.can_hold(self) and has_graphs_of_both_kinds(self):
             self.cudagraph_manager.breakable_cg_runner = MixedGraphs(self)
         self.fast_step = None
         if self.is_pooling_model:
-            return
-        if work := unclaimed_work(self):
+            self._engine_cause = "a pooling model"
+        elif work := unclaimed_work(self):
             logger.info_once("Decode steps take vLLM's slower path, because of %s", work)
+            self._engine_cause = work
         else:
             self.fast_step = FastStep(self)
 
@@ -89,9 +104,14 @@ class TritonModelRunner(GPUModelRunner):
         return super().prepare_attn(input_batch)
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        if self.fast_step is not None:
-            self._pending = self.fast_step.try_step(scheduler_output)
-            if self._pending is not None:
+        self._step_cause = self._engine_cause
+        self._step_tokens = scheduler_output.total_num_scheduled_tokens
+        if self.fast_step is not None and self.is_warm and not kwargs.get("dummy_run"):
+            cause = self.fast_step.obstacle(scheduler_output)
+            if cause is None:
+                self.fast_step.start(scheduler_output)
+            self._step_cause = cause  # After a failure, vLLM's `sample_tokens` lets its error show.
+            if cause is None:
                 return None
         output = super().execute_model(scheduler_output, *args, **kwargs)
         if self.supports_mm_inputs:
@@ -99,12 +119,21 @@ class TritonModelRunner(GPUModelRunner):
         return output
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return super().sample_tokens(grammar_output)
-        if grammar_output is not None:
-            raise RuntimeError("a grammar mask came for a step that was announced without one")
-        return pending
+        if self.fast_step is not None and self._step_cause is None:
+            return self.fast_step.finish(grammar_output)
+        return self._labelled(super().sample_tokens(grammar_output))
+
+    def pool(self) -> Any:
+        return self._labelled(super().pool())
+
+    def _labelled(self, output: Any) -> Any:
+        """Say in the output of a step on vLLM's path why it went there."""
+        is_pending = isinstance(output, AsyncModelRunnerOutput)
+        result = output.model_runner_output if is_pending else output
+        if result is not None and result.req_ids:  # vLLM shares the one without requests.
+            stats = result.cudagraph_stats or graph_stats(self._step_tokens)
+            result.cudagraph_stats = with_path(stats, self._step_cause)
+        return output
 
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
@@ -122,7 +151,8 @@ class TritonModelRunner(GPUModelRunner):
     def warm_up(self) -> None:
         """Run the kernels that vLLM's dummy steps miss: long prompts, split keys, the fast step."""
         ours = PagedMetadataBuilder, RecurrentMetadataBuilder
-        builders = [each for each in metadata_builders(self) if isinstance(each, ours)]
+        every = *metadata_builders(self), *draft_model_builders(self)
+        builders = [each for each in every if isinstance(each, ours)]
         for builder in builders:
             builder.warming_up = True
         try:
@@ -139,16 +169,9 @@ class TritonModelRunner(GPUModelRunner):
                 layer.impl.warm_up(layer)
         if self.fast_step is not None:
             self.fast_step.graphs.warm_up()
-            if self.has_fused_layers:  # All of the model has now run.
+            # All of the model has now run, but with LoRA not its kernels for no adapter.
+            if self.has_fused_layers and self.lora_config is None:
                 warm_up_one_graph_only(self)
-
-    def shorten_verification(self) -> None:
-        """Install our check of greedy drafts, once vLLM's greedy warm-up has compiled its own."""
-        if optimisations.SHORT_VERIFICATION in turned_off():
-            return
-        replaced, speculation = self.rejection_sampler, self.vllm_config.speculative_config
-        if self.batch_sharder is None and TritonRejectionSampler.can_replace(replaced, speculation):
-            self.rejection_sampler = TritonRejectionSampler(replaced)
 
     def shutdown(self) -> None:
         self.fast_step = None

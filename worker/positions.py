@@ -50,7 +50,7 @@ def _positions_short_of(positions: int, name: str, module: nn.Module) -> int | N
 def cover_positions(model: Any, positions: int, *, is_drafter: bool) -> None:
     """Lengthen the language model's rotary tables, and refuse a length that others do not reach.
 
-    vLLM stops drafting at a drafter's own length.
+    vLLM has lowered `positions` to a drafter's own length.
     """
     if supports_multimodal(model) and not is_drafter:
         model = model.get_language_model()

@@ -68,6 +68,9 @@ class Precompiler:
                 kinds = (layer.module for layer in exercise.one_of_each_kind(layers))
                 exercise.exercise_layers(layers, self._config, self._device)
                 fusion.check.compare_layers({each: each.forward for each in kinds})
+        if self._config.lora_config is not None:
+            with self._compiling(self._device.type):
+                exercise.exercise_adapters(model, layers, self._config, self._device)
 
     def wait(self, *, shows_progress: bool) -> list[Any]:
         """Return the kernels once all are compiled."""

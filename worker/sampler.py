@@ -1,6 +1,7 @@
 """vLLM's sampler with our kernels for sampling and for logprobs.
 
-Penalties, logit bias, bad words and custom processors stay vLLM's, and run before sampling.
+vLLM's logits processors keep each request's penalties, biases and bad words. On vLLM's path they
+also apply them; the fast step does that with `DeviceRules`.
 """
 
 from typing import Any
@@ -11,17 +12,38 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 from vllm_plugin import ops
+from vllm_plugin.worker.rules import DeviceRules
 
 
-def needs_only_sampling(sampler: Sampler, requests: np.ndarray) -> bool:
-    """Tell whether no logits processor acts on these requests, and none names logprob tokens."""
-    chosen_tokens = sampler.logprob_token_ids_state.max_num_token_ids(requests)
-    return not chosen_tokens and not sampler.needs_logits_processing[requests].any()
+class CustomProcessor(LogitsProcessor):
+    """A user's logits processor, and the requests on which it has said that it acts."""
+
+    def __init__(self, processor: LogitsProcessor, max_num_reqs: int) -> None:
+        self._processor, self.acts_on = processor, np.zeros(max_num_reqs, bool)
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        acts: bool = self._processor.add_request(req_idx, sampling_params)
+        self.acts_on[req_idx] = acts
+        return acts
+
+    def apply_staged_writes(self) -> None:
+        self._processor.apply_staged_writes()
+
+    def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
+        return self._processor.apply(logits, ctx)
+
+
+def round_as_our_kernel(theirs: LogprobsTensors, logits: torch.Tensor) -> None:
+    """Compute vLLM's logprobs again: its kernel rounds differently, which neighbours would show."""
+    ours, _ = ops.log_probabilities(logits, theirs.logprob_token_ids.long())
+    theirs.logprobs.copy_(ours.masked_fill_(theirs.logprobs == -torch.inf, -torch.inf))
 
 
 class DeviceSettings(SamplingStates):
@@ -78,9 +100,26 @@ class TritonSampler(Sampler):
 
     def __init__(self, replaced: Sampler, device: torch.device) -> None:
         """Take over the sampler that the runner built, since it has no hook for the class."""
+        requests, vocab_size = replaced.req_states.max_num_reqs, replaced.sampling_states.vocab_size
+        # vLLM's rejection sampler goes on using `replaced`, so the two share all state.
+        replaced.sampling_states = DeviceSettings(requests, vocab_size, device)
+        self.rules = DeviceRules(replaced, device)
+        built_in, custom = replaced.logits_processors[:3], replaced.logits_processors[3:]
+        self.custom_processors = [CustomProcessor(each, requests) for each in custom]
+        replaced.logits_processors = [*built_in, *self.custom_processors]
         self.__dict__.update(vars(replaced))
-        states = replaced.sampling_states
-        self.sampling_states = DeviceSettings(states.max_num_reqs, states.vocab_size, device)
+        self._rules_changed = False
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
+        had_rules = self.needs_logits_processing[req_idx]
+        super().add_request(req_idx, sampling_params)
+        self._rules_changed |= bool(had_rules or self.needs_logits_processing[req_idx])
+
+    def apply_staged_writes(self) -> None:
+        super().apply_staged_writes()
+        if self._rules_changed:
+            self._rules_changed = False
+            self.rules.publish()
 
     def sample_logits(
         self, logits: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor
@@ -98,6 +137,19 @@ class TritonSampler(Sampler):
         if top:
             tokens = torch.cat([tokens, logits.topk(top).indices], dim=1)
         return LogprobsTensors(tokens, *ops.log_probabilities(logits, tokens))
+
+    def logprobs_for(
+        self, logits: torch.Tensor, sampled: torch.Tensor, requests: torch.Tensor, top: int,
+        named: int,
+    ) -> LogprobsTensors:  # fmt: skip
+        """Return the logprobs that rows want: the `top` best, or up to `named` of their choice."""
+        if not named:
+            return self.compute_logprobs(logits, sampled, top)
+        logprobs = compute_topk_scores(
+            logits, top, sampled, None, self.logprob_token_ids_state, requests, named
+        )
+        round_as_our_kernel(logprobs, logits)
+        return logprobs
 
     def sample(
         self,
@@ -124,10 +176,8 @@ class TritonSampler(Sampler):
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         output = super().__call__(logits, input_batch)
         top = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
-        if (theirs := output.logprobs_tensors) is not None:
-            # vLLM's kernel rounds differently, and a request must not notice its neighbours.
-            ours, _ = ops.log_probabilities(logits, theirs.logprob_token_ids.long())
-            theirs.logprobs.copy_(ours.masked_fill_(theirs.logprobs == -torch.inf, -torch.inf))
+        if output.logprobs_tensors is not None:
+            round_as_our_kernel(output.logprobs_tensors, logits)
         elif top >= 0:
             output.logprobs_tensors = self.compute_logprobs(logits, output.sampled_token_ids, top)
         return output

@@ -21,6 +21,9 @@ from vllm_plugin.worker.scratch import attention_layers
 
 def cases_to_tune(config: VllmConfig, runtime: Runtime, only: str | None) -> dict[Case, str]:
     """Return each case with a label to print. `only` is "products", "attention" or None."""
+    parallel = config.parallel_config
+    parallel.data_parallel_size, parallel.enable_expert_parallel = 1, False
+    config.lora_config = None  # Its layers need a batch's adapters to run.
     model, recorder = build_on_meta(config, runtime), CaseRecorder(runtime.tiles)
     cases: dict[Case, str] = {}
     if only != "attention":

@@ -41,7 +41,9 @@ def copy_rows(source_ptr, target_ptr, row_mask, scale, WIDTH: tl.constexpr, BLOC
     store_cached(target_ptr + column, tl.load(source_ptr + column, mask), mask, scale)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_blocks"])
+@triton.jit(
+    do_not_specialize=["num_tokens", "num_blocks"], do_not_specialize_on_alignment=["slots_ptr"]
+)
 def _write_kv_cache_kernel(
     k_ptr, v_ptr, k_cache_ptr, v_cache_ptr, slots_ptr, num_tokens, num_blocks, k_scale, v_scale,
     k_strides, v_strides, k_cache_strides, v_cache_strides,

@@ -1,4 +1,4 @@
-"""Activation quantisation: a matmul's input in FP8, fused with the norm or activation before it."""
+"""Activation quantisation: a matmul's input in FP8 or INT8, with the norm or activation before."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.activation.kernels import activate
-from vllm_plugin.ops.fp8 import scale_to_fit, to_codes
+from vllm_plugin.ops.fp8 import as_stored, scale_to_fit, to_codes
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, count_groups
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
@@ -19,9 +19,9 @@ _MAX_BLOCK_M = 256
 
 @dataclass(frozen=True)
 class QuantisedActivations:
-    """A matmul's input of [M, K], which an earlier kernel has quantised to FP8."""
+    """A matmul's input of [M, K], which an earlier kernel has quantised."""
 
-    codes: torch.Tensor  # FP8, padded with unwritten rows, since TMA is slow out of bounds
+    codes: torch.Tensor  # FP8 or INT8, with unwritten rows more: TMA is slow out of bounds
     scales: torch.Tensor  # fp32, one for each `group` elements of a row
     group: int  # a multiple of 128, or 0 for the whole row
     dtype: torch.dtype  # the model's
@@ -47,10 +47,17 @@ class QuantisedActivations:
 Activations = torch.Tensor | QuantisedActivations
 
 
-def empty_quantised(like: Activations, m: int, k: int, group: int = CHUNK) -> QuantisedActivations:
+def has_int8_inputs(weight: QuantisedWeight, dtype: torch.dtype) -> bool:
+    """Say whether a large batch is quantised to INT8 for this weight. An fp32 model stays exact."""
+    return weight.int8_inputs and dtype.itemsize == 2
+
+
+def empty_quantised(
+    like: Activations, m: int, k: int, group: int = CHUNK, dtype: torch.dtype = FP8
+) -> QuantisedActivations:
     """Allocate quantised activations of [m, k], for a model of `like`'s dtype and device."""
     padded_m = ceil_div(m, _MAX_BLOCK_M) * _MAX_BLOCK_M
-    codes = torch.empty((padded_m, k), dtype=FP8, device=like.device)
+    codes = torch.empty((padded_m, k), dtype=dtype, device=like.device)
     scales = codes.new_empty((m, count_groups(k, group)), dtype=torch.float32)
     return QuantisedActivations(codes, scales, group, like.dtype)
 
@@ -58,7 +65,7 @@ def empty_quantised(like: Activations, m: int, k: int, group: int = CHUNK) -> Qu
 def output_tensors(out: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the tensor that a kernel stores its result in, and the scales if it quantises."""
     if isinstance(out, QuantisedActivations):
-        return out.codes.view(torch.uint8), out.scales
+        return as_stored(out.codes), out.scales
     return out, None
 
 
@@ -88,9 +95,18 @@ def _quantise_activations_kernel(
         x = activate(x, ACTIVATION)
     if unquantised_ptr is not None:
         tl.store(unquantised_ptr + offs_m * K + offs_k, x, mask)
-    scale = scale_to_fit(tl.max(tl.abs(x), axis=2, keep_dims=True))
+    IS_INT8: tl.constexpr = codes_ptr.dtype.element_ty == tl.int8
+    largest = tl.max(tl.abs(x), axis=2, keep_dims=True)
+    scale = tl.maximum(largest, 1e-12) / 127.0 if IS_INT8 else scale_to_fit(largest)
     tl.store(scales_ptr + offs_m * GROUPS + group, scale, (offs_m < M) & (group < GROUPS))
-    tl.store(codes_ptr + offs_m * K + offs_k, to_codes(x, scale), mask)
+    code_ptrs = codes_ptr + offs_m * K + offs_k
+    tl.store(code_ptrs, _to_int8(x, scale) if IS_INT8 else to_codes(x, scale), mask)
+
+
+@triton.jit
+def _to_int8(values, scale):
+    """Quantise to INT8. Adding 1.5 * 2 ** 23 leaves the nearest integer in the lowest bits."""
+    return (values * (1.0 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -110,7 +126,8 @@ def quantise_activations(
 ) -> QuantisedActivations:
     """Apply the norm and the ungated activation, and quantise with a scale for each `group`.
 
-    `norm_bias` makes the norm a LayerNorm. `unquantised` also gets the result, in x's dtype.
+    `norm_bias` makes the norm a LayerNorm. `unquantised` also gets the result, in x's dtype. The
+    codes are FP8, unless `out` has INT8 ones.
     """
     runtime, (m, k) = runtime_for("x", x), x.shape
     if out is None:

@@ -16,9 +16,10 @@ from vllm_plugin.ops.matmul.hopper import launch as hopper
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.invariant import launch_invariant
 from vllm_plugin.ops.matmul.quantised import launch as portable
-from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
-from vllm_plugin.ops.matmul.quantised.tiles import DEQUANTISE_FROM_M, MIN_FP8_BLOCK_M
+from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight, pays_to_dequantise
+from vllm_plugin.ops.matmul.quantised.tiles import MIN_FP8_BLOCK_M
 from vllm_plugin.ops.matmul.small_m import launch_small_m
+from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.runtime import Runtime, runtime_for
 from vllm_plugin.ops.shapes import ProductShape, ceil_div, m_bucket
 
@@ -43,6 +44,25 @@ def matmul(
     return _plain(runtime, x, weight, epilogue, norm, settled_weight)
 
 
+def small_m_tile(
+    runtime: Runtime, x: torch.Tensor, weight: torch.Tensor, epilogue: Epilogue, norm: InputNorm
+) -> ProductTile | None:
+    """Return the policy's tile of the small-M kernels for a plain weight, if it has one."""
+    (m, k), gated = x.shape, epilogue.activation is not None
+    if not (max_m := m_bucket(m)) or not weight.numel() or runtime.invariant:
+        return None
+    shape = ProductShape(weight.shape[0], k, x.dtype, norm.weight is not None, gated)
+    return runtime.tiles.product(shape, max_m, runtime.limits)
+
+
+def plain_output(x: torch.Tensor, weight: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
+    """Return the tensor that a matmul on a plain weight writes to."""
+    if epilogue.residual is not None:
+        return epilogue.residual
+    n = weight.shape[0] // (1 if epilogue.activation is None else 2)
+    return x.new_empty((len(x), n), dtype=torch.float32 if epilogue.fp32 else x.dtype)
+
+
 def _plain(
     runtime: Runtime,
     x: torch.Tensor,
@@ -52,21 +72,14 @@ def _plain(
     settled: bool,
 ) -> torch.Tensor:
     """Take the small-M kernels where the policy has a tile, else the invariant one or torch's."""
-    (m, k), gated = x.shape, epilogue.activation is not None
-    tile, max_m = None, m_bucket(m)
-    if max_m and weight.numel() and not runtime.invariant:
-        shape = ProductShape(weight.shape[0], k, x.dtype, norm.weight is not None, gated)
-        tile = runtime.tiles.product(shape, max_m, runtime.limits)
+    tile = small_m_tile(runtime, x, weight, epilogue, norm)
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     fuses_norm = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm.weight is not None and not fuses_norm:
         x, norm = norm.apply(x), NO_NORM
     if tile is None and not runtime.invariant:
         return _through_torch(x, weight, epilogue)
-    out = epilogue.residual
-    if out is None:
-        dtype = torch.float32 if epilogue.fp32 else x.dtype
-        out = x.new_empty((m, weight.shape[0] // (1 + gated)), dtype=dtype)
+    out = plain_output(x, weight, epilogue)
     if tile is None:
         launch_invariant(runtime, x, weight, epilogue, out)
     else:
@@ -98,7 +111,7 @@ def _quantised(
     if isinstance(x, QuantisedActivations):
         assert has_fp8_inputs(runtime, weight), "this weight takes no quantised x"
         assert norm.weight is None, "the norm comes before x is quantised"
-    elif m >= DEQUANTISE_FROM_M and n and not (on_hopper or has_fp8_inputs(runtime, weight)):
+    elif n and not on_hopper and pays_to_dequantise(runtime, weight, x):
         return _dequantised(runtime, x, weight, epilogue, norm)
 
     quantise = epilogue.quantise and quantises_output(runtime, x, weight, epilogue, on_hopper)

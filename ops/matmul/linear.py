@@ -14,13 +14,14 @@ from vllm_plugin.ops.runtime import replaceable
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 
 
-def _check_fused(
+def check_fused(
     x: torch.Tensor,
     weight_rows: int,
     bias: torch.Tensor | None,
     norm_weight: torch.Tensor | None,
     activation: str | None,
     add_to: torch.Tensor | None,
+    unrounded: bool = False,
 ) -> None:
     """Check the norm and the epilogue of a matmul."""
     (m, k), device, dtypes = x.shape, x.device, (x.dtype,)
@@ -35,6 +36,8 @@ def _check_fused(
         raise ValueError(f"weight must have an even number of rows to gate, not {weight_rows}")
     if add_to is not None:
         check_tensor("add_to", add_to, (m, n), dtypes, device)
+    if unrounded and (activation is not None or bias is not None or add_to is not None):
+        raise ValueError("unrounded takes no bias, activation or add_to")
 
 
 @replaceable
@@ -63,9 +66,7 @@ def linear(
     """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     check_tensor("weight", weight, (None, x.shape[1]), (x.dtype,), x.device)
-    _check_fused(x, weight.shape[0], bias, norm_weight, activation, add_to)
-    if unrounded and (activation is not None or bias is not None or add_to is not None):
-        raise ValueError("unrounded takes no bias, activation or add_to")
+    check_fused(x, weight.shape[0], bias, norm_weight, activation, add_to, unrounded)
     epilogue = Epilogue(bias, activation, add_to, fp32=unrounded)
     norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     return cast(torch.Tensor, matmul(x, weight, epilogue, norm, settled_weight=settled_weight))
@@ -87,9 +88,10 @@ def quantised_linear(
 
     Where the weight and the chip allow FP8 inputs, more than 32 rows (8 on Hopper) are first
     quantised to FP8, with a scale for each row, or each 128 of K if the weight has block scales.
+    Where a weight allows INT8 inputs, more than 32 rows of 16 bits are quantised to that.
     """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)
     weight.check("weight", (None, x.shape[1]), x)
-    _check_fused(x, weight.n, bias, norm_weight, activation, add_to)
+    check_fused(x, weight.n, bias, norm_weight, activation, add_to)
     norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     return cast(torch.Tensor, matmul(x, weight, Epilogue(bias, activation, add_to), norm))

@@ -43,6 +43,10 @@ def check_linear(device: torch.device, dtype: torch.dtype) -> None:
     weight, values = make_weight("FP8 in blocks", (256, k), dtype, device)
     x = (torch.randint(-1, 2, (100, k), device=device) * 1.75).to(dtype)
     assert_matmul_close(ops.quantised_linear(x, weight), reference.linear(x, values), gated=False)
+    # Nor does quantising to INT8.
+    weight, values = make_weight("INT8 by channel", (256, k), dtype, device)
+    out = ops.quantised_linear(x, replace(weight, int8_inputs=True))
+    assert_matmul_close(out, reference.linear(x, values), gated=False)
 
 
 def check_experts(device: torch.device, dtype: torch.dtype) -> None:

@@ -3,16 +3,20 @@
 A program takes BLOCK_N rows of the weight over all of K, so there is no split-K. The RMS norm's
 divisor is the same along a row of x, so it is applied to the accumulator, and x is read once. Under
 a gated activation, a program's weight rows alternate between gate and up.
+
+With `lora`, the kernel before is LoRA's shrink, whose result only the epilogue needs. It too leaves
+out the norm's divisor.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.lora.epilogue import NO_EXPANSION, Expansion, expand, expand_one, token_slots
 from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.tiles import ProductTile
-from vllm_plugin.ops.pdl import pdl_wait_and_trigger, prefetch_to_l2
+from vllm_plugin.ops.pdl import pdl_run_beside, pdl_wait, pdl_wait_and_trigger, prefetch_to_l2
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -46,8 +50,17 @@ def _output_pointers(out_ptr, out_stride, M, N, BLOCK_M, OUT_N: tl.constexpr):
 
 
 @triton.jit
+def _wait_for_x(lora, USE_PDL: tl.constexpr):
+    if lora is None:
+        pdl_wait_and_trigger(USE_PDL)
+    else:
+        pdl_run_beside(USE_PDL)
+
+
+@triton.jit
 def gemv_kernel(
-    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps,
+    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps, lora,
+    RANK: tl.constexpr, SPLITS: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SETTLED: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -59,10 +72,12 @@ def gemv_kernel(
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     weight_ptrs, offs_k = weight_ptr + weight_row * weight_stride, tl.arange(0, BLOCK_K)[None, :]
     if not SETTLED:
-        pdl_wait_and_trigger(USE_PDL)
+        _wait_for_x(lora, USE_PDL)
     weights = _load_along_k(weight_ptrs, offs_k, K, EVEN_K, "evict_first")  # [BLOCK_N, BLOCK_K]
     if SETTLED:
-        pdl_wait_and_trigger(USE_PDL)
+        _wait_for_x(lora, USE_PDL)
+    if lora is not None:
+        slot = token_slots(lora, 0, True)
 
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     out_ptrs, mask = _output_pointers(out_ptr, 0, 1, N, 1, OUT_N)
@@ -83,6 +98,9 @@ def gemv_kernel(
         weights = next_weights
 
     acc = tl.sum(sums, axis=1, keep_dims=True)
+    if lora is not None:
+        pdl_wait(USE_PDL)
+        acc = expand_one(acc, lora, slot, weight_row, RANK, SPLITS)
     if norm_ptr is not None:
         acc *= tl.rsqrt(tl.sum(squares) / K + eps)
     acc = bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION, 1)
@@ -93,8 +111,8 @@ def gemv_kernel(
 
 @triton.jit(do_not_specialize=["M", "prefetch_bytes"])
 def small_m_kernel(
-    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps,
-    M, x_stride, out_stride, prefetch_bytes,
+    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps, lora,
+    M, x_stride, out_stride, prefetch_bytes, RANK: tl.constexpr, SPLITS: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, K_SLICES: tl.constexpr,
     THREADS: tl.constexpr, USE_PDL: tl.constexpr,
@@ -108,10 +126,12 @@ def small_m_kernel(
         thread = tl.arange(0, THREADS)
         starts = weight_ptr + _weight_rows(thread, N, ACTIVATION, BLOCK_N) * weight_stride
         prefetch_to_l2(starts, tl.where(thread < BLOCK_N, prefetch_bytes, 0))
-    pdl_wait_and_trigger(USE_PDL)
+    _wait_for_x(lora, USE_PDL)
 
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     offs_m = tl.arange(0, BLOCK_M)[None, :]
+    if lora is not None:
+        slots = token_slots(lora, offs_m, offs_m < M)
     weight_k = tl.arange(0, BLOCK_K // K_SLICES)[None, :]
     x_k = tl.arange(0, BLOCK_K // K_SLICES)[:, None]
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -135,6 +155,10 @@ def small_m_kernel(
 
     if K_SLICES > 1:
         acc, squares = tl.sum(acc, axis=0), tl.sum(squares, axis=0)
+    if lora is not None:
+        pdl_wait(USE_PDL)
+        PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
+        acc = expand(acc, lora, slots, 0, weight_row, offs_m, M, RANK, SPLITS, PARTS, True)
     if norm_ptr is not None:
         acc *= tl.rsqrt(tl.sum(squares, axis=0, keep_dims=True) / K + eps)
     acc = bias_and_gate(acc, bias_ptr, weight_row, ACTIVATION, 1)
@@ -152,24 +176,29 @@ def launch_small_m(
     norm: InputNorm,
     out: torch.Tensor,
     settled: bool,
+    expansion: Expansion = NO_EXPANSION,
 ) -> None:
-    """Launch the GEMV kernel or the small-M kernel, whichever the tile is for."""
+    """Launch the GEMV kernel or the small-M kernel, whichever the tile is for.
+
+    With an `expansion`, the last launch must have been its shrink.
+    """
     bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
     k, size = x.shape[1], x.element_size()
     grid = (ceil_div(weight.shape[0], tile.columns),)
     shared = (x, weight, bias, norm.weight, out, out.shape[1], k, weight.stride(0), norm.eps)
     options = {
+        "RANK": expansion.rank, "SPLITS": expansion.splits,
         "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
         "EVEN_K": k % tile.depth == 0, "BLOCK_N": tile.columns, "BLOCK_K": tile.depth,
         "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
     }  # fmt: skip
     if tile.rows == 1:
-        gemv_kernel[grid](*shared, SETTLED=settled, **options)
+        gemv_kernel[grid](*shared, expansion.lora, SETTLED=settled, **options)
         return
     aligned = not (weight.data_ptr() | weight.stride(0) * size) % 16
     prefetch_bytes = min(tile.prefetch, k) * size // 16 * 16 if aligned else 0
     small_m_kernel[grid](
-        *shared, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
+        *shared, expansion.lora, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
         BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns),
         **options,
     )  # fmt: skip

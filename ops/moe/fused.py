@@ -1,10 +1,14 @@
 """`fused_experts`: its argument checks and its launches."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
+from vllm_plugin.ops.lora.adapters import Adapters, check_adapters
+from vllm_plugin.ops.lora.epilogue import NO_EXPANSION, Expansion
+from vllm_plugin.ops.lora.shrink import launch_grouped_shrink
 from vllm_plugin.ops.moe import gemv, grouped
 from vllm_plugin.ops.moe.gate_up import UNGATED, UNQUANTISED_ACTIVATIONS
 from vllm_plugin.ops.moe.tiles import ExpertTile
@@ -29,6 +33,7 @@ class _Call(NamedTuple):
     up_offset: int  # in rows of w13, from a gate to its up row; 0 without a gate
     add: bool
     id_ranges: dict[str, int]
+    adapters: tuple[Adapters, Adapters] | None
 
 
 def _tile_options(tile: ExpertTile, runtime: Runtime) -> dict[str, Any]:
@@ -92,15 +97,24 @@ def _launch_grouped(
 ) -> None:
     order, tiles = sort_by_expert(runtime, call.routing, call.id_ranges, up.rows)
     records, results = len(tiles) // 3, call.x.new_empty((len(order), shape.hidden))
-    first = call.x, call.w13, call.w13_bias, call.input_weights
-    second = call.intermediate, call.w2, call.w2_bias, None
-    for tile, (source, weight, bias, input_weights), target, activation, up_offset in (
+    w13_adapters, w2_adapters = call.adapters or (None, None)
+    first = call.x, call.w13, call.w13_bias, call.input_weights, w13_adapters
+    second = call.intermediate, call.w2, call.w2_bias, None, w2_adapters
+    for tile, (source, weight, bias, input_weights, adapters), target, activation, up_offset in (
         (up, first, call.intermediate, call.activation, call.up_offset),
         (down, second, results, None, 0),
     ):
+        expansion = NO_EXPANSION
+        if adapters is not None:
+            lora_tile = runtime.tiles.lora(up.rows, source.dtype, runtime.limits)
+            shrunk = launch_grouped_shrink(
+                runtime, replace(lora_tile, rows=up.rows, depth=tile.depth), source, adapters.a,
+                adapters.slots, order, tiles, by_token=activation is not None,
+            )  # fmt: skip
+            expansion = Expansion.of(shrunk, adapters.b, adapters.slots)
         grouped.grouped_matmul_kernel[(records * ceil_div(target.shape[1], tile.columns),)](
             source, weight, bias, input_weights, order, tiles, target,
-            source.stride(0), weight.stride()[:2],
+            source.stride(0), weight.stride()[:2], expansion.lora, RANK=expansion.rank,
             TOP_K=shape.top_k, N=target.shape[1], K=source.shape[1],
             ACTIVATION=activation, UP_OFFSET=up_offset, BLOCK_M=up.rows,
             **_tile_options(tile, runtime),
@@ -157,6 +171,7 @@ def fused_experts(
     weight_on_input: bool = False,
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
+    adapters: tuple[Adapters, Adapters] | None = None,
 ) -> torch.Tensor:
     """Compute the weighted sum of each token's MLPs, for x of [tokens, hidden].
 
@@ -167,6 +182,9 @@ def fused_experts(
 
     `expert_map` turns an id into an index into those. An id or an index out of range, such as -1,
     adds nothing. With `add_to`, the result is added to that tensor in place, and it is returned.
+
+    `adapters` are LoRA's for w13 and w2. Those for w13 have one part, with rows in w13's order,
+    or two: gate and up.
     """
     device, dtypes = x.device, (x.dtype,)
     check_tensor("x", x, (None, None), FLOAT_DTYPES, device)
@@ -181,6 +199,11 @@ def fused_experts(
     w13_rows = (1 + is_gated) * intermediate
     check_tensor("w13", w13, (experts, w13_rows, hidden), dtypes, device)
     check_biases(x, w13_bias, w2_bias, experts, w13_rows)
+    if adapters is not None:
+        check_adapters(adapters[0], x, w13_rows, hidden, experts, "adapters[0]")
+        check_adapters(adapters[1], x, hidden, intermediate, experts, "adapters[1]")
+        if [part.shape[2] for part in adapters[0].b] not in ([w13_rows], [intermediate] * 2):
+            raise ValueError("adapters[0] must have one part, or one for gate and one for up")
     ids = experts if expert_map is None else expert_map.shape[0]
     if not (topk_ids.numel() and w2.numel() and ids):
         return x.new_zeros(x.shape) if add_to is None else add_to
@@ -195,9 +218,11 @@ def fused_experts(
         x.new_empty((topk_ids.numel(), intermediate)),
         x.new_empty(x.shape) if add_to is None else add_to,
         activation, 1 if interleaved else w13_rows - intermediate,
-        add_to is not None, {"IDS": ids, "EXPERTS": experts},
+        add_to is not None, {"IDS": ids, "EXPERTS": experts}, adapters,
     )  # fmt: skip
     shape = ExpertsShape(experts, hidden, intermediate, topk_ids.shape[1], x.dtype)
+    if adapters is not None:  # Only the grouped kernel expands.
+        tokens = max(tokens, 16)
     up, down = runtime.tiles.experts(shape._replace(experts=ids), tokens, runtime.limits)
     (_launch_gemv if up.rows == 1 else _launch_grouped)(runtime, shape, up, down, call)
     return call.out

@@ -7,6 +7,7 @@ batch always gives the same bits.
 import triton
 import triton.language as tl
 
+from vllm_plugin.ops.lora.epilogue import expand, token_slots
 from vllm_plugin.ops.moe.gate_up import add_expert_bias, gate_rows, gate_up_epilogue
 from vllm_plugin.ops.moe.gemv import load_expert_ids, load_topk_weights
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
@@ -64,7 +65,7 @@ def sort_by_expert_kernel(
 @triton.jit
 def grouped_matmul_kernel(
     x_ptr, weight_ptr, bias_ptr, input_weights_ptr, order_ptr, tiles_ptr, out_ptr,
-    x_stride, weight_strides,
+    x_stride, weight_strides, lora, RANK: tl.constexpr,
     TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ACTIVATION: tl.constexpr, UP_OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
@@ -73,7 +74,7 @@ def grouped_matmul_kernel(
 
     The first matmul reads rows by token and writes them in sorted order. The down projection reads
     those, and writes by top-k index. The weight is the MMA's left operand, so a tile of few tokens
-    wastes little.
+    wastes little. With `lora`, the epilogue expands what was shrunk in sorted order.
     """
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     record_ptr = tiles_ptr + tl.program_id(0) // N_TILES * 3
@@ -105,6 +106,14 @@ def grouped_matmul_kernel(
         if UP_OFFSET != 0:
             weights = tl.load(weight_ptrs + up_offset + k_start, weight_k < k_left, other=0.0)
             up = tl.dot(weights, x, up, input_precision="ieee")
+    if lora is not None:
+        slots = token_slots(lora, topk_index // TOP_K, offs_m < count)
+        gate_row, up_row = weight_row, weight_row + UP_OFFSET
+        if UP_OFFSET == 1 and len(lora[3]) == 2:  # Parts are never interleaved.
+            gate_row, up_row = weight_row // 2, weight_row // 2 + N
+        acc = expand(acc, lora, slots, expert, gate_row, sorted_index, 0, RANK, 1, 1, True)
+        if UP_OFFSET != 0:
+            up = expand(up, lora, slots, expert, up_row, sorted_index, 0, RANK, 1, 1, True)
     if ACTIVATION is None:
         acc = add_expert_bias(acc, bias_ptr, expert, weight_row, N)
     else:

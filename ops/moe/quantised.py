@@ -54,7 +54,7 @@ def _launch_portable(
     num_ids, w2 = len(results), down.weight
     sizes = ranges["IDS"], ranges["EXPERTS"], routing[0].shape[1]
     gated: Activations | None = None
-    if len(x) == 1:
+    if len(x) == 1 and not runtime.invariant:
         tiling = RowTiling(BLOCK_MS[0], num_ids, (*routing, None, None), *sizes)
     else:
         m = _tokens_per_expert(num_ids, ranges["IDS"])

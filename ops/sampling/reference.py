@@ -1,7 +1,45 @@
 """Sampling in plain float64 torch, for checking the kernels."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import torch
+
+
+def apply_rules(
+    logits: torch.Tensor,
+    prompt: Sequence[int],
+    output: Sequence[int],
+    *,
+    allowed: Sequence[int] = (),
+    biases: Mapping[int, float] | None = None,
+    repetition: float = 1.0,
+    frequency: float = 0.0,
+    presence: float = 0.0,
+    stops: Sequence[int] = (),
+    may_stop_early: bool = False,
+    bad_words: Sequence[Sequence[int]] = (),
+) -> torch.Tensor:
+    """Return one row of logits after a request's rules. `stops` are ruled out for `min_tokens`."""
+    logits, ids = logits.double().clone(), torch.arange(len(logits), device=logits.device)
+
+    def count(tokens: Sequence[int]) -> torch.Tensor:
+        return ids.new_tensor(tokens).bincount(minlength=len(ids)).double()
+
+    if allowed:
+        logits[count(allowed) == 0] = -torch.inf
+    for token, bias in (biases or {}).items():
+        logits[token] += bias
+    penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = penalised.where(count([*prompt, *output]) > 0, logits)
+    logits -= frequency * count(output) + presence * count(output).sign()
+    without_stops = logits.where(count(stops) == 0, -torch.inf)
+    if not may_stop_early or without_stops.max() > -torch.inf:
+        logits = without_stops
+    for *start, last in bad_words:
+        if len(start) <= len(output) and start == list(output[len(output) - len(start) :]):
+            logits[last] = -torch.inf
+    return logits
 
 
 def filtered_probabilities(

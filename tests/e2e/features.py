@@ -23,6 +23,13 @@ FEATURES = {
     "Speculation: n-gram": ["speculation.py::test_ngram"],
     "Speculation: EAGLE-3": ["speculation.py::test_eagle3"],
     "Speculation: MTP": ["speculation.py::test_deepseeks"],
+    "Speculation: DFlash": [
+        "drafts.py::test_a_random_schedule_gets_the_tokens_of_its_seeds[DFlash"
+    ],
+    "Speculation: a draft model": [
+        "drafts.py::test_a_random_schedule_gets_the_tokens_of_its_seeds[draft model"
+    ],
+    "Sampling rules and grammars on the fast step": ["fast_step.py::test_they_are"],
     "LoRA, loaded at run time": ["lora.py"],
     "FP8 KV cache": ["fp8_cache.py"],
     "Embedding": ["encoders.py::test_embeddings"],

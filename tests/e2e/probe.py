@@ -43,8 +43,6 @@ class Probe:
         graphs.run_pw_graph = counting("graphs", "piecewise", graphs.run_pw_graph)
         if fast := self.model_runner.fast_step:
             fast.graphs.run = counting("graphs", "whole step", fast.graphs.run)
-        short = sys.modules["vllm_plugin.worker.verification"]
-        short.accept_matches = counting("draft_checks", "short", short.accept_matches)
         if folder := os.environ.get("PROBE_PLANNED_STEPS"):
             self._plan_prompts_as_a_graph_does(Path(folder, str(os.getpid())))
 
@@ -80,9 +78,6 @@ class Probe:
             return (graphs if has_prompts else forward)(*args, **inputs)
 
         model.forward = step
-
-    def draft_checks(self):
-        return dict(self.seen["draft_checks"])
 
     def watch_sharing(self):
         """From now on count the steps that look for shared prefixes, on each path."""
@@ -123,15 +118,15 @@ class Probe:
 
     def watch_drafts(self):
         """From now on keep every row of drafts that is proposed."""
-        self.proposed, drafter = [], self.model_runner.speculator
-        propose = drafter.propose
+        self.proposed, runner = [], self.model_runner
+        sample, states = runner.sample_tokens, runner.req_states
 
-        def keeping(*args, **kwargs):
-            drafts = propose(*args, **kwargs)
-            self.proposed += drafts.tolist()
-            return drafts
+        def keeping(grammars):
+            output = sample(grammars)
+            self.proposed += states.draft_tokens[list(states.index_to_req_id)].tolist()
+            return output
 
-        drafter.propose = keeping
+        runner.sample_tokens = keeping
 
     def drafts(self):
         return self.proposed

@@ -1,7 +1,8 @@
 """Quantised checkpoints of a seeded model, each beside a plain one with the same values.
 
 The compressed-tensors library rounds the weights, packs its own formats and reads them back. AWQ
-and GPTQ are packed by vLLM's helpers, and MXFP4 is read back by Transformers.
+and GPTQ are packed by vLLM's helpers, ModelOpt's differ in names, and gpt-oss's MXFP4 is read back
+by Transformers. test_quantisers.py has checkpoints that the tools themselves write.
 """
 
 import json
@@ -10,9 +11,10 @@ import shutil
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -22,11 +24,19 @@ BY_CHANNEL = BY_TENSOR | {"strategy": "channel"}
 IN_BLOCKS = BY_TENSOR | {"strategy": "block", "block_structure": [128, 128]}
 BY_TOKEN = BY_TENSOR | {"strategy": "token", "dynamic": True}
 BY_GROUP = BY_TOKEN | {"strategy": "group", "group_size": 128}
+NVFP4 = BY_TENSOR | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+NVFP4 |= {"scale_dtype": torch.float8_e4m3fn}
+MXFP8 = BY_TENSOR | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
+MXFP4, INT8 = MXFP8 | {"num_bits": 4}, {"type": "int"}
 
 
 def int4(group, symmetric):
     sharing = {"strategy": "group", "group_size": group} if group else {"strategy": "channel"}
     return {"type": "int", "num_bits": 4, "symmetric": symmetric, **sharing}
+
+
+def int8(group, symmetric):
+    return int4(group, symmetric) | {"num_bits": 8}
 
 
 # The method, the weights' settings and the inputs'.
@@ -43,10 +53,28 @@ CHECKPOINTS = {
     "awq": ("awq", int4(64, False), None),
     "gptq": ("gptq", int4(32, True), None),
     "gptq by channel": ("gptq", int4(0, True), None),
+    "gptq in eight bits": ("gptq", int8(64, True), None),
+    "gptq in eight bits by channel": ("gptq", int8(0, True), None),
+    "compressed w8a16": ("compressed-tensors", int8(128, True), None),
+    "compressed w8a16 with zero points": ("compressed-tensors", int8(32, False), None),
+    "compressed w8a8": ("compressed-tensors", BY_CHANNEL | INT8, BY_TOKEN | INT8),
+    "compressed w8a8 by tensor": ("compressed-tensors", BY_TENSOR | INT8, BY_TENSOR | INT8),
+    "compressed nvfp4": ("compressed-tensors", NVFP4, None),
+    "compressed mxfp4": ("compressed-tensors", MXFP4, None),
+    "compressed mxfp8": ("compressed-tensors", MXFP8, None),
+    "modelopt fp8": ("modelopt", BY_TENSOR, BY_TENSOR),
+    "modelopt nvfp4": ("modelopt", NVFP4, None),
     "fp8_per_tensor": ("online", BY_TENSOR, None),
     "fp8_per_channel": ("online", BY_CHANNEL, None),
     "fp8_per_block": ("online", IN_BLOCKS, None),
 }
+
+
+def _format(weights, inputs):
+    if weights["type"] == "int":
+        return "int-quantized" if inputs else "pack-quantized"
+    named = {"nvfp4-pack": NVFP4, "mxfp4-pack": MXFP4, "mxfp8": MXFP8}
+    return next((name for name, each in named.items() if each == weights), "float") + "-quantized"
 
 
 def _scheme(name):
@@ -55,7 +83,7 @@ def _scheme(name):
         targets=["Linear"],
         weights=QuantizationArgs(**weights),
         input_activations=inputs and QuantizationArgs(**inputs),
-        format="float-quantized" if weights["type"] == "float" else "pack-quantized",
+        format=_format(weights, inputs),
     )
 
 
@@ -73,24 +101,38 @@ def quantise_matrix(name, weight):
     from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, gptq_pack
 
     method, scheme = _scheme(name)
-    scale, zero = calculate_qparams(*_ranges(weight, scheme.weights), scheme.weights)
+    bits, is_nvfp4, given = scheme.weights.num_bits, "nvfp4" in name, {}
+    if is_nvfp4:
+        given["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    scale, zero = calculate_qparams(
+        *_ranges(weight, scheme.weights), scheme.weights, *given.values()
+    )
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
-    given = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+    given |= {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     stored = compressor.compress(given, scheme)
     if scheme.weights.block_structure:  # Version 0.17's `decompress` guesses the blocks' size.
         values = dequantize(stored["weight"], scale, args=scheme.weights)
+    elif is_nvfp4:  # `decompress` would round to bf16.
+        codes = unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape, torch.float32)
+        scales = {"scale": scale.float(), "global_scale": stored["weight_global_scale"]}
+        values = dequantize(codes, **scales, args=scheme.weights)
     else:
-        values = compressor.decompress(stored, scheme)["weight"]
+        values = compressor.decompress(stored, scheme)["weight"].to(weight.dtype)
     if method in ("awq", "gptq"):
-        codes = quantize(weight, scale, zero, scheme.weights, dtype=torch.int8).T + 8
-        stored = {"scales": scale.T, "qzeros": awq_pack(zero.T + 8, 4, *zero.T.shape)}
-        stored["qweight"] = (awq_pack if method == "awq" else gptq_pack)(codes, 4, *codes.shape)
+        middle = 1 << bits - 1
+        codes = quantize(weight, scale, zero, scheme.weights, dtype=torch.int8).T.int() + middle
+        zeros = zero.T.int() + middle - int(method == "gptq")  # GPTQ stores one less.
+        stored = {"scales": scale.T, "qzeros": awq_pack(zeros, bits, *zeros.shape)}
+        stored["qweight"] = (awq_pack if method == "awq" else gptq_pack)(codes, bits, *codes.shape)
     if method == "gptq":
-        stored["qzeros"].fill_(0x77777777)  # one less than the zero point
         stored["g_idx"] = torch.arange(len(codes)).int() // (len(codes) // scale.shape[1])
+    if method == "modelopt" and is_nvfp4:
+        stored["weight"] = stored.pop("weight_packed")
+        stored["weight_scale_2"] = 1 / stored.pop("weight_global_scale").reshape(())
+        stored["input_scale"] = torch.tensor(0.002)
     if method == "fp8" and scheme.weights.block_structure:
         stored["weight_scale_inv"] = stored.pop("weight_scale")
-    elif method == "fp8":
+    elif method in ("fp8", "modelopt") and not is_nvfp4:
         stored["weight_scale"] = scale.reshape(())
     if scheme.input_activations and not scheme.input_activations.dynamic:
         stored["input_scale"] = torch.full_like(stored["weight_scale"], 0.05)
@@ -101,7 +143,8 @@ def settings_of(name, left_out=(), **more):
     """`quantization_config`, or None where a flag asks for the format."""
     method, scheme = _scheme(name)
     weights, left_out = scheme.weights, ["lm_head", *left_out]
-    integers = {"quant_method": method, "bits": 4, "group_size": weights.group_size or -1}
+    integers = {"quant_method": method, "bits": weights.num_bits}
+    integers["group_size"] = weights.group_size or -1
     if method == "compressed-tensors":
         config = QuantizationConfig(
             config_groups={"group_0": scheme}, format=scheme.format, ignore=left_out,
@@ -111,6 +154,12 @@ def settings_of(name, left_out=(), **more):
     return {
         "awq": integers | {"zero_point": True, "version": "gemm"},
         "gptq": integers | {"sym": True, "desc_act": False},
+        "modelopt": {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4" if weights.num_bits == 4 else "FP8",
+            "ignore": left_out,
+            **more,
+        },
         "fp8": {
             "quant_method": "fp8",
             "activation_scheme": "static" if scheme.input_activations else "dynamic",

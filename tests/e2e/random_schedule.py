@@ -1,16 +1,30 @@
-"""One engine plays a seeded schedule twice, with and without the fast step, and writes both out.
-
-Run as a module, with the model, its dtype and the file to write.
-"""
+"""A seeded schedule of requests of every kind, which an engine plays with either path."""
 
 import collections
-import json
+import contextlib
+import pickle
 import random
-import sys
-from pathlib import Path
+import string
+from unittest import mock
 
-from vllm import LLM, SamplingParams
+import torch
+import triton
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
+
+from tests.e2e import forked, replayed
+from tests.support import ON_GPU, run_python
+from vllm_plugin.worker.step.sampling import Sample
+
+END, A, B, C, THINK, DONE = range(2, 8)  # The last five are the characters a, b, c, < and >.
+ENGINE = {
+    "skip_tokenizer_init": False, "enable_prefix_caching": True, "disable_log_stats": False,
+    "block_size": 16, "num_gpu_blocks_override": 11, "max_model_len": 96, "max_num_seqs": 6,
+    "max_num_batched_tokens": 32, "kv_cache_memory_bytes": 1 << 26,
+    "reasoning_config": {"reasoning_start_str": "<", "reasoning_end_str": "c>"},
+}  # fmt: skip
 
 PLAIN = [
     {"temperature": 0},
@@ -20,42 +34,76 @@ PLAIN = [
     {"temperature": 1.2, "top_k": 7},
     {"temperature": 1.5, "min_p": 0.1, "top_k": 50, "top_p": 0.9},
 ]
-FORBIDDEN = list(range(3, 160))
-# Each of these keeps its steps on vLLM's path, so its neighbours cross back and forth.
-PROCESSED = [
-    {"temperature": 1.0, "allowed_token_ids": [5, 6, 7, 8, 9, 10], "frequency_penalty": 2.0},
-    {"temperature": 1.0, "logit_bias": dict.fromkeys(FORBIDDEN, -100), "logprobs": 1},
-    {"temperature": 0, "repetition_penalty": 100.0},
-    {"temperature": 0, "logprob_token_ids": [11, 12]},
-    {"temperature": 1.0, "choice": ["abba", "baab"]},
+RULED = [
+    {"temperature": 1.0, "allowed_token_ids": [A, B, C, A], "frequency_penalty": 0.7},
+    {"temperature": 1.0, "regex": "(ab|cca){3}b", "logprobs": 2},
+    {"temperature": 1.0, "logit_bias": {A: 5, B: 4.5, C: -100}, "repetition_penalty": 1.3},
+    {"temperature": 0, "repetition_penalty": 3.0, "presence_penalty": 0.5, "logprobs": 1},
+    {"temperature": 0.9, "logit_bias": {END: 100}, "min_tokens": 7},
+    {"temperature": 2.0, "allowed_token_ids": [A, B, C], "bad_words": ["ab", "cca", "bb"]},
+    {"temperature": 1.0, "logit_bias": {THINK: -100, DONE: -100}, "thinking_token_budget": 5},
+    {"temperature": 0, "logprob_token_ids": [B, C]},
+    {"temperature": 1.0, "regex": "a(b|cc)", "min_tokens": 9, "presence_penalty": -1.0},
 ]
 
 
-def make_schedule(vocabulary, requests):
+def add_tokenizer(folder, size):
+    """Grammars, bad words and thinking budgets need one."""
+    pairs = [a + b for a in string.ascii_uppercase for b in string.ascii_uppercase]
+    letters = dict.fromkeys([*"abc<>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    words = ["<pad>", "<s>", "</s>", *letters, *pairs][:size]
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    return folder
+
+
+def spell(tokens):
+    return "".join("#abc<>"[token - END] if END <= token <= DONE else "?" for token in tokens)
+
+
+def make_schedule(vocabulary, longest=40, without=()):
     """For each step, the requests that arrive and those that are aborted."""
     generator = random.Random(0)
     prefixes = [generator.choices(range(3, vocabulary), k=size) for size in (0, 16, 32)]
     arrivals, aborts, step = collections.defaultdict(list), collections.defaultdict(list), 0
-    for number in range(requests):
-        step += generator.choice([0, 0, 2, 9])
+    for number in range(2 * len(RULED)):
+        step += generator.choice([0, 0, 2, longest // 4])
         tail = generator.choices(range(3, vocabulary), k=generator.randint(1, 17))
-        settings = {**PLAIN[number % 6], "max_tokens": generator.randint(15, 40)}
-        if number % 4 == 3:
-            settings = {**PROCESSED[number // 4 % 5], "max_tokens": 6}
+        settings = {**PLAIN[number // 2 % 6], "max_tokens": generator.randint(15, longest)}
+        if number % 2:
+            settings = {**RULED[number // 2], "max_tokens": 12}
+        settings = {name: value for name, value in settings.items() if name not in without}
+        if "thinking_token_budget" in settings:
+            tail += [THINK, A]
         arrivals[step].append((str(number), generator.choice(prefixes) + tail, settings))
-        if number in (1, 6, 13, 16):
-            aborts[step + generator.randint(3, 14)].append(str(number))
+        if number in (2, 6, 16):
+            aborts[step + generator.randint(3, 9)].append(str(number))
     return arrivals, aborts
 
 
-def parameters(name, choice=None, **settings):
-    grammar = choice and StructuredOutputsParams(choice=choice)
+def parameters(name, regex=None, **settings):
+    grammar = regex and StructuredOutputsParams(regex=regex)
+    may_end = bool(regex or "min_tokens" in settings)
     return SamplingParams(
-        seed=int(name), ignore_eos=not choice, structured_outputs=grammar, **settings
+        seed=int(name), ignore_eos=not may_end, structured_outputs=grammar, **settings
     )
 
 
-def play(engine, arrivals, aborts):
+def counters(llm):
+    """The engine's counters by name, and its steps by the reason for vLLM's path, or "fast"."""
+    counts = collections.Counter()
+    for metric in llm.get_metrics():
+        if metric.name == "vllm:plugin_steps":
+            counts[metric.labels["reason"] or metric.labels["path"]] += metric.value
+        elif type(metric).__name__ == "Counter":
+            counts[metric.name.removeprefix("vllm:")] += metric.value
+    return counts
+
+
+def _play(engine, arrivals, aborts):
     results, step = {}, 0
     while step <= max(arrivals) or engine.has_unfinished_requests():
         for name, prompt, settings in arrivals.get(step, ()):
@@ -66,7 +114,6 @@ def play(engine, arrivals, aborts):
             (output,) = result.outputs
             results[result.request_id].update(
                 tokens=list(output.token_ids),
-                text=output.text,
                 scores=[{t: s.logprob for t, s in at.items()} for at in output.logprobs or ()],
                 cached=result.num_cached_tokens,
                 finished=result.finished,
@@ -78,34 +125,50 @@ def play(engine, arrivals, aborts):
     return results
 
 
-def main(model, dtype, path):
-    llm = LLM(
-        model,
-        dtype=dtype,
-        block_size=16,
-        num_gpu_blocks_override=11,
-        max_model_len=96,
-        max_num_seqs=6,
-        max_num_batched_tokens=32,
-        gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=1 << 26,
-    )
-    engine = llm.llm_engine
-    runner = engine.model_executor.driver_worker.model_runner
-    counts, try_step = collections.Counter(), runner.fast_step.try_step
+@contextlib.contextmanager
+def _no_waits_or_compiles(fast_step):
+    def strictly(call):
+        def strict(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            result = call(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+            return result
 
-    def counting(step):
-        pending = try_step(step)
-        counts["fast_steps" if pending else "other_steps"] += 1
-        counts["preemptions"] += len(step.preempted_req_ids or ())
-        return pending
+        return strict
 
-    runner.fast_step.try_step = counting
-    schedule = make_schedule(llm.model_config.get_vocab_size(), 20)
-    fast = play(engine, *schedule)
-    runner.fast_step = None
-    Path(path).write_text(json.dumps({"fast": fast, "host": play(engine, *schedule), **counts}))
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: compiled.append(fn)
+    halves = {"start": strictly(fast_step.start), "finish": strictly(fast_step.finish)}
+    with mock.patch.multiple(fast_step, **halves):
+        yield
+    # vLLM compiles its kernel for `logprob_token_ids` for each number of them.
+    assert [fn.name for fn in compiled if not fn.module.endswith("sample.logprob")] == []
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def compile_vllms_kernels(llm, folder):
+    """Returns the names of those in the graphs. The interpreter accepts more types than a GPU."""
+    if ON_GPU:
+        return None
+    launches = replayed.launches_of_vllm(forked.runner(llm))
+    (path := folder / "launches.pickle").write_bytes(pickle.dumps(launches))
+    # Told that it has no GPU on purpose, vLLM still defines its kernels.
+    variables = {"VLLM_PLUGINS": "", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None}
+    run_python("-m", "tests.ops.offline_launches", path, **variables)
+    return {name.partition(":")[2] for name in launches}
+
+
+def play(llm, schedule, fast=True):
+    """Returns each request's results, and the counters. Fast steps are replays, with padding."""
+    runner, before = forked.runner(llm), counters(llm)
+    fast_step = runner.fast_step
+    if not fast:
+        runner.fast_step = None
+    elif not (ON_GPU or fast_step.graphs.sizes):
+        (sample,) = (stage for stage in fast_step.graphs.stages if type(stage) is Sample)
+        sample._part = 4  # as in a large batch
+        replayed.capture(runner, [1, 3, runner.max_num_reqs])
+    try:
+        with _no_waits_or_compiles(fast_step) if ON_GPU else contextlib.nullcontext():
+            return _play(llm.llm_engine, *schedule), counters(llm) - before
+    finally:
+        runner.fast_step = fast_step

@@ -42,7 +42,6 @@ def _save(folder, processor, image_text, model_type, **settings):
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     save_seeded(model, folder)
-    # A logit bias would do too, but takes a request off the fast step.
     model.get_output_embeddings().weight.data[len(LETTERS) :] *= 0.01
     model.save_pretrained(folder)
     return folder

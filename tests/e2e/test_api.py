@@ -1,6 +1,7 @@
 """Features of the API that reach the worker, and flags that change what it does in a step."""
 
 import base64
+import collections
 import gzip
 import io
 import json
@@ -8,11 +9,12 @@ import json
 import pytest
 import requests
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
+from tests.e2e.random_schedule import add_tokenizer
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
-from tests.e2e.test_fast_step import add_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("api")]
 
@@ -32,7 +34,7 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = build_model(tmp_path_factory.mktemp("api"), "qwen3", **TINY)
-    add_tokenizer(folder)
+    add_tokenizer(folder, TINY["vocab_size"])
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     return folder
 
@@ -87,6 +89,24 @@ def test_the_profiler_and_the_log_see_fast_steps(server, model):
     (trace,) = (model / "traces").glob("*.json.gz")
     assert b"_generation_1(1)" in gzip.decompress(trace.read_bytes())
     assert "1 generation requests" in server.log
+
+
+def steps_by_path(server):
+    families = text_string_to_metric_families(requests.get(f"{server.url}/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return collections.Counter(
+        {
+            (sample.labels["path"], sample.labels["reason"]): sample.value
+            for sample in samples
+            if sample.name == "vllm:plugin_steps_total"
+        }
+    )
+
+
+def test_the_metrics_count_each_step_by_its_path(server):
+    before = steps_by_path(server)
+    complete(server, [[5, 6]], 4, echo=False, presence_penalty=1.0)
+    assert steps_by_path(server) - before == {("vllm", "a prompt"): 1, ("fast", ""): 3}
 
 
 def test_flags_that_keep_vllms_sampler_and_inputs(model):

@@ -3,10 +3,10 @@
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 
 from tests.e2e import forked
+from tests.e2e.drafters import LOOKUP, build_qwen3_5
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -17,7 +17,7 @@ from tests.e2e.seeded import (
 )
 from tests.e2e.server import serve
 from tests.e2e.test_families import UNFUSED
-from tests.e2e.test_speculation import LOOKUP, drafting, seeded
+from tests.e2e.test_speculation import drafting
 from tests.support import ON_GPU
 from vllm_plugin import ops
 
@@ -102,19 +102,7 @@ def test_a_shared_expert_like_the_others_runs_among_them(tmp_path, shared, ids):
 
 
 def test_experts_and_the_models_own_drafter(tmp_path):
-    settings = QWEN3_5 | EXPERTS | {"vocab_size": 6, "mtp_num_hidden_layers": 1}
-    model = build_model(tmp_path, "qwen3_5_moe_text", **settings)
-    weights = safetensors.torch.load_file(model / "model.safetensors")
-    drafter = {
-        f"layers.0.{name.partition('.layers.1.')[2]}": weight.clone()
-        for name, weight in weights.items()
-        if ".layers.1." in name
-    }
-    drafter |= seeded(
-        fc=(96, 192), norm=(96,), pre_fc_norm_hidden=(96,), pre_fc_norm_embedding=(96,)
-    )
-    weights |= {f"mtp.{name}": weight for name, weight in drafter.items()}
-    safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
+    model, _ = build_qwen3_5(tmp_path, "qwen3_5_moe_text", **QWEN3_5 | EXPERTS | {"vocab_size": 6})
     with serve(model, "--dtype", "float32", *ENGINE, *drafting("mtp")) as server:
         completions = complete(server, random_prompts([120, 9, 30], 6), 12, echo=False)
         accepted = server.metric("spec_decode_num_accepted_tokens_total")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.e2e.catalogue import FAMILIES
+from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import (
     TINY,
     assert_as_close_as_transformers_bf16,
@@ -15,6 +16,7 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
+from tests.e2e.test_quantised import SIZES
 from tests.support import ON_GPU
 
 pytestmark = pytest.mark.slow
@@ -24,18 +26,22 @@ BATCHES, MOST_OTHERS, LENGTH = (200, 40, 700) if ON_GPU else (5, 4, 70)
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
 
-def among_random_batches(folder, model_type, **variables):
+def among_random_batches(folder, model_type, quantised=None, **variables):
     """The model, the prompt's completions, and the kernels that were compiled meanwhile.
 
     Some completions hit the prefix cache, and most are chunked.
     """
     family = FAMILIES[model_type]
     settings = family.real_widths if ON_GPU else TINY | family.tiny
-    model = build_model(folder, model_type, DTYPE, **settings)
+    if quantised and not ON_GPU:
+        settings |= SIZES[model_type]
+    model = build_model(folder / "model", model_type, DTYPE, **settings)
     engine = ["--skip-tokenizer-init", "--dtype", str(DTYPE).removeprefix("torch.")]
     engine += ["--max-num-seqs", MOST_OTHERS + 1, "--max-num-batched-tokens", LENGTH * 2 // 3]
     generator, (prompt,), completions = random.Random(0), random_prompts([LENGTH], 320), []
-    with serve(model, *engine, **variables) as server:
+    with serve(
+        quantise_model(model, quantised) if quantised else model, *engine, **variables
+    ) as server:
         for batch in range(BATCHES):
             others = generator.choices(range(1, LENGTH), k=generator.randint(0, MOST_OTHERS))
             prompts = random_prompts(others, 320, seed=batch + 1)
@@ -62,6 +68,14 @@ def test_a_prompt_has_one_set_of_log_probabilities(tmp_path, model_type):
     (assert_as_close_as_transformers_bf16 if ON_GPU else assert_equal_in_fp32)(
         model, completions[:1]
     )
+
+
+@pytest.mark.parametrize("name", ["fp8 in blocks", "compressed w8a8"])
+def test_so_it_has_with_quantised_weights(tmp_path, name):
+    _, completions, compiles = among_random_batches(
+        tmp_path, "qwen3_moe", name, VLLM_BATCH_INVARIANT=1
+    )
+    assert (count_answers(completions), compiles) == ((1, 1), {})
 
 
 def test_without_the_flag_it_has_several(tmp_path):

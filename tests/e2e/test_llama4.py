@@ -7,11 +7,12 @@ from transformers import Llama4Config, Llama4ForCausalLM, Llama4ForConditionalGe
 
 from tests.e2e import forked
 from tests.e2e.architectures import build, prepare_child
+from tests.e2e.drafters import LOOKUP
 from tests.e2e.quantised import quantise_matrix, save_pair, settings_of
 from tests.e2e.schedules import PROMPTS, assert_equal_on_any_schedule
 from tests.e2e.seeded import assert_equal_in_fp32, complete, random_prompts, save_seeded
 from tests.e2e.server import serve
-from tests.e2e.test_speculation import LOOKUP, drafting
+from tests.e2e.test_speculation import drafting
 from tests.e2e.tiny_configs import tiny_config
 
 pytestmark = pytest.mark.slow

@@ -79,6 +79,41 @@ QUANTISED = {  # the format, the changes, and what the message has
         {"add": {DOWN + "qzeros": torch.full((6, 16), 0x33333333, dtype=torch.int32)}},
         DOWN + "qzeros",
     ),
+    "no global scale": (
+        "modelopt nvfp4",
+        {"drop": [DOWN + "weight_scale_2"]},
+        DOWN + "weight_scale_2 is missing",
+    ),
+    "no global scale for a part": (
+        "compressed nvfp4",
+        {"drop": [LAYER + "self_attn.k_proj.weight_global_scale"]},
+        "k_proj.weight_global_scale is missing",
+    ),
+    "no exponents": (
+        "compressed mxfp4",
+        {"drop": [DOWN + "weight_scale"]},
+        DOWN + "weight_scale is missing",
+    ),
+    "NVFP4's scales in MXFP4": (
+        "compressed mxfp4",
+        {"add": {DOWN + "weight_scale": torch.ones(128, 12).to(torch.float8_e4m3fn)}},
+        DOWN + "weight_scale, of the shape",
+    ),
+    "smaller groups": (
+        "modelopt nvfp4",
+        {"add": {DOWN + "weight_scale": torch.ones(128, 24).to(torch.float8_e4m3fn)}},
+        DOWN + "weight_scale has the shape [128, 24]",
+    ),
+    "a scale for each input": (
+        "modelopt nvfp4",
+        {"add": {DOWN + "pre_quant_scale": torch.rand(192)}},
+        DOWN + "pre_quant_scale",
+    ),
+    "zero points of symmetric weights": (
+        "compressed w8a8",
+        {"add": {DOWN + "weight_zero_point": torch.ones(128, 1, dtype=torch.int8)}},
+        DOWN + "weight_zero_point",
+    ),
     "a narrower MLP, quantised as it loads": (
         "fp8_per_block",
         {"intermediate_size": 128},

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e import test_families, test_hybrid, test_lora, test_speculation, test_vision
+from tests.e2e.drafters import LOOKUP, build_deepseek, build_eagle3
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete
 from tests.e2e.server import serve
@@ -10,7 +11,7 @@ from tests.e2e.test_families import ENGINE, PROMPTS, build_family
 from tests.e2e.test_gemma4 import EXPERTS, GEMMA4
 from tests.e2e.test_parallel import EP, needs, one_front_end
 from tests.e2e.test_quantised import SIZES, build
-from tests.e2e.test_speculation import LOOKUP, build_deepseek, build_eagle3, drafting
+from tests.e2e.test_speculation import drafting
 
 pytestmark = pytest.mark.slow
 
@@ -57,13 +58,13 @@ def test_eagle3_on_two_ranks(tmp_path, arguments):
 
 @on_two_ranks("-pp 2")
 def test_drafts_cross_windows_and_stages(tmp_path, arguments):
-    test_speculation.check(build_family(tmp_path, "gemma2", vocab_size=6), *arguments, **LOOKUP)
+    test_speculation.check(build_family(tmp_path, "gemma2", vocab_size=8), *arguments, **LOOKUP)
 
 
 @on_two_ranks(f"-tp 2 {EP}", "-pp 2")
 def test_deepseek_in_fp8_with_its_drafter(tmp_path, arguments):
     sizes = SIZES["deepseek_v3"] | {"moe_intermediate_size": 256, "v_head_dim": 64}
-    model = build_deepseek(tmp_path / "model", **sizes)
+    model, _ = build_deepseek(tmp_path / "model", **sizes)
     checkpoint = quantise_model(model, "fp8 in blocks", ["model.layers.2.eh_proj"])
     test_speculation.check(model, *arguments, served=checkpoint, method="mtp")
 

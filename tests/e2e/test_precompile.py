@@ -1,6 +1,5 @@
 """A GPU's way of loading, which runs the layers without their kernels first, tried on a CPU."""
 
-import numpy as np
 import pytest
 
 from tests.e2e import forked
@@ -10,7 +9,6 @@ from tests.e2e.test_quantised_layouts import PROMPTS, build
 from vllm_plugin.log import logger
 from vllm_plugin.worker.interpreter_worker import InterpreterWorker
 from vllm_plugin.worker.precompile import Precompiler
-from vllm_plugin.worker.sampler import needs_only_sampling
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter]
 
@@ -56,7 +54,7 @@ def test_it_runs_layers_that_lora_wraps_on_an_fp8_cache(tmp_path):
 def is_plain_after_precompiling(llm):
     worker = llm.llm_engine.model_executor.driver_worker
     worker.precompiler.start_on_sampler(worker.model_runner)
-    return needs_only_sampling(worker.model_runner.sampler, np.arange(2))
+    return not worker.model_runner.sampler.needs_logits_processing.any()
 
 
 def test_it_leaves_no_request_with_bad_words_that_were_never_written(tmp_path):

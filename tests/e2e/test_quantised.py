@@ -26,9 +26,11 @@ SIZES = {
     "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
 }
 NOT_FOR_STOCK = {"compressed int4 by channel", "compressed fp8 weights alone"}  # in experts
+DENSE_FOR_STOCK = {"compressed w8a8 by tensor", "compressed w8a16 with zero points"}
 WIDE_HEADS = {"compressed fp8 by channel", "fp8 in blocks"}  # which attention rounds for o_proj
 # DeepGEMM and FlashInfer would compile kernels with nvcc.
 STOCK = {"VLLM_TRITON_TARGET": "off", "VLLM_USE_DEEP_GEMM": 0, "VLLM_USE_FLASHINFER_SAMPLER": 0}
+STATIC = BY_TENSOR | {"dynamic": False}
 LEFT_OUT = ["model.layers.1.self_attn.o_proj"]
 
 
@@ -52,6 +54,12 @@ def case(*values, marks=(slow,)):
         case("qwen3_moe", "compressed fp8 by channel", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "awq", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "compressed int4 by channel", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "modelopt nvfp4", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "compressed w8a8", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "compressed w8a16 with zero points", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "compressed mxfp4", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),
+        case("deepseek_v3", "compressed nvfp4", ["--max-num-batched-tokens", 80]),
+        case("mixtral", "gptq in eight bits", []),
         case("mixtral", "gptq", []),
         case("deepseek_v3", "fp8 in blocks", ["--max-num-batched-tokens", 80]),
     ],
@@ -99,6 +107,7 @@ def test_gpt_oss(tmp_path, arguments):
     ("name", "place", "arguments"),
     [
         ("compressed fp8 by channel", "{}_scale", []),
+        ("modelopt fp8", "{0}_proj.{0}_scale", []),
         ("fp8 by tensor", "{0}_proj.{0}_scale", ["--kv-cache-dtype", "fp8"]),
     ],
 )
@@ -109,7 +118,7 @@ def test_a_checkpoints_cache_scales_are_used(tmp_path, name, place, arguments):
         for layer, pair in enumerate(scales)
         for letter, scale in pair.items()
     }
-    checkpoint = quantise_model(model, name, extra=extra, kv_cache_scheme=BY_TENSOR)
+    checkpoint = quantise_model(model, name, extra=extra, kv_cache_scheme=STATIC)
     completions, _ = answers(checkpoint, "float32", *arguments)
     served = torch.cat([values for _, values in completions])
     attend = modeling_qwen3.eager_attention_forward
@@ -141,11 +150,15 @@ def for_stock(folder, name):
     # It rounds the router to blocks too, which needs a multiple of 16 experts.
     experts = {"num_experts": 16} if name == "fp8_per_block" else {}
     heads = {"head_dim": 128} if name in WIDE_HEADS else {}
-    model = build(folder, "qwen3" if method == "gptq" else "qwen3_moe", **experts, **heads)
+    is_dense = method == "gptq" or name in DENSE_FOR_STOCK
+    model = build(folder, "qwen3" if is_dense else "qwen3_moe", **experts, **heads)
     routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
     flags = ["--moe-backend", "emulation" if weights["type"] == "int" else "triton"]
     if weights.get("group_size") == 32:  # too few for Machete
         flags += ["--linear-backend", "triton"]
+    is_int8 = weights["type"] == "int" and weights["num_bits"] == 8
+    if is_int8 or "scale_dtype" in weights:  # Stock chooses, and may need Marlin for them.
+        flags = []
     return model, quantise_model(model, name, routers), flags
 
 

@@ -13,6 +13,8 @@ from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import MATRICES, quantise_matrix, quantise_model, save_pair, settings_of
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
 from tests.e2e.test_families import build_family
+from tests.e2e.test_hybrid import EXPERTS as HYBRID_EXPERTS
+from tests.e2e.test_hybrid import QWEN3_5
 from tests.e2e.test_vision import rope
 
 pytestmark = pytest.mark.slow
@@ -137,6 +139,64 @@ def test_qwen3_vls_stacked_experts_have_transposed_scales(tmp_path):
     with torch.inference_mode():
         exact = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
     torch.testing.assert_close(served, exact[range(len(served)), tokens[1:]], rtol=0, atol=2e-4)
+
+
+def by_expert(weights):
+    """Yields the weights, with each expert's matrices apart."""
+    for key, weight in weights.items():
+        stack, _, fused = key.rpartition(".")
+        if not stack.endswith("experts"):
+            yield key, weight
+            continue
+        parts = fused.split("_")[:-1]
+        for part, matrices in zip(parts, weight.chunk(len(parts), 1), strict=True):
+            yield from ((f"{stack}.{n}.{part}_proj.weight", m) for n, m in enumerate(matrices))
+
+
+@pytest.mark.parametrize("drafts", [False, True], ids=["alone", "with its drafter"])
+def test_qwen3_5_in_modelopts_mixed_precision(tmp_path, drafts):
+    """As NVIDIA publishes it: FP8 attention, NVFP4 MLPs and head, and an unquantised drafter."""
+    text = QWEN3_5 | HYBRID_EXPERTS | rope(2, 1, 1) | {"mtp_num_hidden_layers": 1}
+    model = seeded_vision.build_qwen(tmp_path / "model", "qwen3_5_moe", text)
+    reference = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    formats = {r"attn\.(\w+_proj|in_proj_(qkv|z))$": "FP8", r"mlp\..*_proj$|lm_head": "W4A16_NVFP4"}
+    stored = {
+        f"mtp.{n}.weight": torch.ones(96)
+        for n in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    stored["mtp.fc.weight"], layers = torch.randn(96, 192) / 14, {}
+    for key, weight in by_expert(reference.state_dict()):
+        module = key.removesuffix(".weight")
+        if ".layers.1." in key:
+            stored[f"mtp.layers.0.{key.partition('.layers.1.')[2]}"] = weight.clone()
+        if algorithm := next((a for rule, a in formats.items() if re.search(rule, module)), None):
+            name = "modelopt fp8" if algorithm == "FP8" else "modelopt nvfp4"
+            tensors, values = quantise_matrix(name, weight)
+            weight.copy_(values)
+            stored |= {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
+            layers[re.sub(r"(?<=experts)\..*", "", module)] = {"quant_algo": algorithm}
+        else:
+            stored[key] = weight
+    assert "lm_head" in layers
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "ignore": ["mtp*"]}
+    checkpoint = save_pair(model, stored, {}, settings | {"quantized_layers": layers})
+    options = (
+        {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if drafts else {}
+    )
+    with engine(checkpoint, skip_tokenizer_init=False, language_model_only=True, **options) as call:
+        ((tokens, served),) = call(complete, random_prompts([9], len(seeded_vision.LETTERS)))
+        assert call(is_fused)
+    with torch.inference_mode():
+        exact = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(1)
+    torch.testing.assert_close(served, exact[range(len(served)), tokens[1:]], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "compressed w8a8", "compressed mxfp8"])
+def test_dummy_weights_give_finite_answers(tmp_path, name):
+    checkpoint = quantise_model(build(tmp_path, "qwen3_moe", num_hidden_layers=1), name)
+    with engine(checkpoint, load_format="dummy", dtype="bfloat16") as call:
+        ((_, served),) = call(complete, PROMPTS)
+    assert served.isfinite().all()
 
 
 MISTRALS_NAMES = {

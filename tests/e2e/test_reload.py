@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import CUDAGraphMode
 
+from tests.e2e.drafters import build_deepseek
 from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, transformers_log_probabilities
 from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
 from tests.e2e.test_quantised_layouts import PROMPTS, build, online
-from tests.e2e.test_speculation import build_deepseek
 from tests.support import ON_GPU
 from vllm_plugin.compat.releases import is_older_than
 
@@ -119,6 +119,7 @@ def case(model_type, name, marks=slow, **settings):
         case("qwen2", "fp8_per_channel", **online("fp8_per_channel"), **UNFUSED),
         case("qwen3", "fp8_per_tensor", enable_lora=True, **online("fp8_per_tensor")),
         case("qwen3_5_moe_text", None),
+        case("qwen3_5_moe_text", None, enable_lora=True),
         case("qwen3_5_moe_text", None, **BY_LAYER),
         case("qwen3_5_moe_text", "fp8 in blocks"),
         case("gemma2", None),
@@ -141,7 +142,7 @@ def test_a_reload_replaces_the_weights_in_place(tmp_path, model_type, name, sett
             completions, fast_steps = call(decode)
             assert_answers_as(model, completions, settings)
             assert call(addresses) == first
-            assert fast_steps > 0 or "enable_lora" in settings
+            assert fast_steps > 0
 
 
 @slow
@@ -239,7 +240,7 @@ def drafters_weights(llm):
 @slow
 @pytest.mark.skipif(is_older_than("0.36.0"), reason="vLLM reloads a drafter only from then on")
 def test_a_drafter_in_the_checkpoint_is_reloaded_with_it(tmp_path):
-    old = build_deepseek(tmp_path / "model")
+    old, _ = build_deepseek(tmp_path / "model")
     new, name = with_other_weights(old), "fp8 by tensor"
     first, second = (quantise_model(m, name, modules=r"(?<!eh)_proj\w*$") for m in (old, new))
     drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}

@@ -1,6 +1,7 @@
 """Mamba2, its hybrids and Kimi Linear: vLLM's Triton kernels beside our attention and experts."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -53,6 +54,18 @@ def test_states_carry_over_chunks_prefix_hits_and_preemption(tmp_path, architect
     assert_equal_on_any_schedule(build(architecture, tmp_path, **MODELS[architecture]))
 
 
+def complete_without_autotuning(llm):
+    with mock.patch("triton.runtime.Autotuner._bench", side_effect=AssertionError("it searched")):
+        return forked.complete(llm, PROMPTS[2:])
+
+
+@pytest.mark.parametrize("architecture", [EACH[0], EACH[-1]])
+def test_no_kernel_is_autotuned(tmp_path, architecture):
+    model = build(architecture, tmp_path, **MODELS[architecture])
+    with forked.engine(model, before=prepare_child) as call:
+        assert_equal_in_fp32(model, call(complete_without_autotuning))
+
+
 @pytest.mark.parametrize("architecture", EACH)
 def test_a_reload_gives_the_new_weights_answers(tmp_path, architecture):
     old = build(architecture, tmp_path / "old", **MODELS[architecture])
@@ -98,18 +111,11 @@ def test_kimi_linears_config_as_it_is_published(tmp_path):
     assert_equal_when_served(model)
 
 
-@pytest.mark.parametrize(
-    ("config", "settings", "cause"),
-    [
-        ({"q_lora_rank": 32}, {}, "Kimi Linear with q_lora_rank"),
-        pytest.param({}, {"kda_prefill_backend": "flashinfer"}, "--kda-prefill", marks=needs_kimi),
-    ],
-)
-def test_what_kimi_linear_cannot_have_is_refused(tmp_path, config, settings, cause):
+def test_what_kimi_linear_cannot_have_is_refused(tmp_path):
     """In a child, since vLLM replaces Transformers' config class where it reads this config."""
-    model = build(KIMI, tmp_path, **config)
+    model = build(KIMI, tmp_path, q_lora_rank=32)
     with (
-        pytest.raises(UnsupportedError, match=cause),
-        forked.engine(model, before=prepare_child, **settings),
+        pytest.raises(UnsupportedError, match="Kimi Linear with q_lora_rank"),
+        forked.engine(model, before=prepare_child),
     ):
         pass

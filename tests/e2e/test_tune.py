@@ -60,7 +60,7 @@ from vllm_plugin import prepare
 from vllm_plugin.targets.selection import start_kernels
 target, device = start_kernels()
 flags = ["--dtype", "bfloat16", "-tp", "2"]
-config = prepare._engine_config(prepare._engine_arguments(sys.argv[1], flags))
+config = prepare.config_without_weights([sys.argv[1], *flags])
 from vllm_plugin.worker.tuning_cases import cases_to_tune
 print(*cases_to_tune(config, target.configure_kernels(device), "products").values(), sep="\\n")
 """
@@ -121,7 +121,7 @@ def test_after_warm_a_server_compiles_nothing(tmp_path):
     (tmp_path / "config").mkdir()
     shutil.copy(model / "config.json", tmp_path / "config")
     cache = {"TRITON_CACHE_DIR": tmp_path / "cache"}
-    vllm_plugin("warm", tmp_path / "config", *ENGINE, *SMALL_CACHE, **cache)
+    vllm_plugin("warm", tmp_path / "config", *ENGINE, *SMALL_CACHE, "--port", 9000, **cache)
     warmed = set((tmp_path / "cache").rglob("*.cubin"))
     with serve(model, *ENGINE, "--skip-tokenizer-init", **cache) as server:
         assert_equal_in_fp32(model, complete(server, PROMPTS, 5))

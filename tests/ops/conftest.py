@@ -5,7 +5,7 @@ import torch
 
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin.ops import runtime
-from vllm_plugin.ops.tiles import MergeTile, TilePolicy
+from vllm_plugin.ops.tiles import MergeTile, RowTile, TilePolicy
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,13 @@ def fresh_memory_is_poisoned(monkeypatch):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
             if 0 < tensor.numel() < 1 << 28:
-                tensor.fill_(torch.nan if tensor.is_floating_point() else 1 << 30)
+                tensor.fill_(
+                    torch.nan
+                    if tensor.is_floating_point()
+                    else 127
+                    if tensor.dtype == torch.int8
+                    else 1 << 30
+                )
             return tensor
 
         return allocate_poisoned
@@ -24,6 +30,16 @@ def fresh_memory_is_poisoned(monkeypatch):
     monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_chunks():
+    class Small(TilePolicy):
+        def vocabulary(self, size, limits):
+            return RowTile(1, 256, warps=4)
+
+    with runtime.using(replace(runtime.make_runtime(torch.device(DEVICE)), tiles=Small())):
+        yield
 
 
 class SplittingTiles(TilePolicy):

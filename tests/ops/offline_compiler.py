@@ -14,18 +14,30 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.ops.wgmma_races import races_of
 from vllm_plugin import ops
 from vllm_plugin.ops import runtime
 from vllm_plugin.ops.attention.packed import packed_attention, plan_packed_attention
 from vllm_plugin.ops.limits import DeviceLimits, nvidia_limits
+from vllm_plugin.ops.lora.samples import make_adapters, make_expert_adapters
 from vllm_plugin.ops.matmul.activation_quant import quantise_activations
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.samples import EXPERT_VARIANTS, make_expert_variant
+from vllm_plugin.ops.sampling.drafts import accept_drafts
+from vllm_plugin.ops.sampling.rules import (
+    BadWords,
+    Grammars,
+    Penalties,
+    SamplingRules,
+    TokenList,
+    apply_rules,
+)
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 from vllm_plugin.ops.tiles import TilePolicy
 from vllm_plugin.ops.tuning.candidates import matmul_tiles
 
@@ -178,6 +190,31 @@ def launch_quantising_kernels():
     quantise_activations(meta(300, 24_576, dtype=x.dtype), 0, activation="gelu_tanh")
 
 
+def launch_draft_ops(rows, width=4):
+    """A step with drafts, whose requests have rules."""
+    numbers, floats, index = (
+        meta(rows),
+        meta(rows, dtype=torch.float32),
+        meta(rows, dtype=torch.int64),
+    )
+    lists, tokens = TokenList(numbers, meta(rows, 1024)), meta(rows * width, dtype=torch.int64)
+    counts, token_ids = meta(rows, 151_936), meta(rows, 4096)
+    rules = SamplingRules(
+        lists, lists, meta(rows, 1024, dtype=torch.float32),
+        Penalties(floats, floats, floats, meta(rows, 4748), counts),
+        TokenList(numbers, meta(rows, 128)), numbers, numbers,
+        BadWords(numbers, meta(rows, 129), lists.tokens), numbers, token_ids,
+    )  # fmt: skip
+    logits = meta(rows * width, 151_936, dtype=torch.bfloat16)
+    apply_rules(logits, rules, Grammars(numbers, meta(rows, width, 4748)), index, tokens, tokens)
+    drafts = meta(rows, width - 1, dtype=torch.int64)
+    state = DecodeState(index, numbers, numbers, token_ids, meta(1), meta(3, rows), drafts)
+    begin_decode(state, index, tokens, tokens, numbers)
+    end_decode(state, index, accept_drafts(tokens, tokens, meta(rows + 1), width).tokens, counts)
+    gather_rows(token_ids, index, token_ids)
+    scatter_rows(drafts, index, drafts)
+
+
 def launch_step_ops(rows):
     floats, index = meta(rows, dtype=torch.float32), meta(rows, dtype=torch.int64)
     for dtype in torch.bfloat16, torch.float32:
@@ -187,6 +224,7 @@ def launch_step_ops(rows):
     state = DecodeState(index, meta(rows), meta(rows), meta(rows, rows), meta(1), meta(3, rows))
     begin_decode(state, index, index, index, meta(rows))
     end_decode(state, index, index)
+    launch_draft_ops(rows)
     sizes = {"max_requests": 300, "max_tokens": 8192, "steps_in_flight": 2}
     tables = PinnedBlockTables([16, 64], [512, 128], **sizes, pin=lambda size: (None, meta(*size)))
     tables.gather(index, meta(rows + 1), meta(rows), rows)
@@ -205,6 +243,23 @@ def launch_matmuls(rows):
     x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 8192))
     ops.linear(x, weight, norm_weight=x[0], activation="silu", settled_weight=True)
     ops.linear(x, weight[:4096], x[0], add_to=x)
+
+
+def launch_lora(rows, rank=16, dtype=torch.bfloat16):
+    """Qwen3-8B's gate and up, and its q, k and v."""
+    x, weight = (meta(size, 4096, dtype=dtype) for size in (rows, 24_576))
+    gated = make_adapters(x, [12_288] * 2, 4096, rank=rank)
+    ops.lora_linear(x, weight, gated, norm_weight=x[0], activation="silu")
+    if rows > 64:
+        ops.lora_linear(x, weight[:6144], make_adapters(x, [4096, 1024, 1024], 4096, rank=rank))
+
+
+def launch_expert_lora(tokens, rank=16, dtype=torch.bfloat16):
+    """Qwen3-30B-A3B's experts."""
+    x, topk = meta(tokens, 2048, dtype=dtype), meta(tokens, 8)
+    w13, w2 = meta(128, 1536, 2048, dtype=dtype), meta(128, 2048, 768, dtype=dtype)
+    adapters = make_expert_adapters(x, w2, [768, 768], rank=rank)
+    ops.fused_experts(x, w13, w2, topk.float(), topk, adapters=adapters)
 
 
 def launch_layer_ops(tokens, dtype):
@@ -269,6 +324,10 @@ def launch_variants():
     for tokens, rows in (256, 12), (512, 20):
         launch_experts(tokens)
         launch_matmuls(rows)
+    for rank, dtype in (1, torch.float16), (320, torch.bfloat16), (8, torch.float32):
+        for rows in 1, 64, 300:
+            launch_lora(rows, rank, dtype)
+        launch_expert_lora(8192, rank, dtype)
 
 
 def report(chip, with_variants):
@@ -287,6 +346,9 @@ def report(chip, with_variants):
         for tokens, rows in (1, 1), (64, 5), (8192, 64):
             launch_experts(tokens)
             launch_matmuls(rows)
+        for rows in 1, 5, 300:
+            launch_lora(rows)
+        launch_expert_lora(5)
         if with_variants:
             launch_variants()
         warm = {kernel.hash for kernel in kernels}
@@ -299,6 +361,9 @@ def report(chip, with_variants):
             launch_step_ops(size)
             launch_delta_net(size, size * size)
             launch_quantised(32 + size)
+            launch_lora(min(size, 8))
+            launch_lora(65 * size)
+            launch_expert_lora(size)
             launch_latent_attention(16, torch.bfloat16, size, size, 1)
             if with_variants:
                 launch_packed_attention(size, size**3 + 16)
@@ -307,6 +372,7 @@ def report(chip, with_variants):
                 launch_matmuls(size)
     return {
         "shared": [(kernel.name, kernel.metadata.shared) for kernel in kernels],
+        "races": sorted(k.name for k in {k.hash: k for k in kernels}.values() if races_of(k)),
         "late": sorted(kernel.name for kernel in kernels if kernel.hash not in warm),
     }
 

@@ -9,6 +9,7 @@ from tests.support import DEVICE
 from vllm_plugin.compat.views import shared_integers
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 
 BLOCK_SIZES, WIDTHS = [16, 48], [1500, 500]
 
@@ -101,6 +102,35 @@ def test_a_block_id_is_read_from_the_host_once():
 def test_a_row_cannot_overflow_into_the_next_group():
     with pytest.raises(ValueError, match="group 0 1501 blocks long"):
         make_tables().append(0, [[1] * 1501, []])
+
+
+def test_with_drafts_only_the_tokens_that_stand_are_appended_and_counted():
+    results, on_device = shared_integers((1, 9), torch.device(DEVICE))
+    token_ids, counts = ints([[1, 2, 0, 0, 0], [3, 4, 5, 0, 0]]), ints([[0] * 10] * 2)
+    last, drafts = ints([2, 5], torch.int64), ints([[7, 7], [8, -1]], torch.int64)
+    state = DecodeState(last, ints([1, 2]), ints([2, 3]), token_ids, ints([0]), on_device, drafts)
+    req_indices = ints([1, -1, 0], torch.int64)
+    tokens, positions, seq_lens = *ints([[99] * 9] * 2, torch.int64), ints([99] * 3)
+    begin_decode(state, req_indices, tokens, positions, seq_lens)
+    assert tokens.tolist() == [5, 8, -1, 0, -1, -1, 2, 7, 7]
+    assert positions.tolist() == [2, 3, 4, 0, 1, 2, 1, 2, 3]
+    assert seq_lens.tolist() == [5, 3, 4]
+    end_decode(state, req_indices, ints([6, -1, -1, 1, -1, -1, 7, 7, 9], torch.int64), counts)
+    assert token_ids.tolist() == [[1, 2, 7, 7, 9], [3, 4, 5, 6, 0]]
+    assert [part.tolist() for part in state[:3]] == [[9, 6], [4, 3], [5, 4]]
+    assert counts.tolist() == [[0, 0, 0, 0, 0, 0, 0, 2, 0, 1], [0, 0, 0, 0, 0, 0, 1, 0, 0, 0]]
+    assert results.tolist() == [[6, -1, -1, 0, 0, 0, 7, 7, 9]]
+
+
+def test_rows_are_copied_by_request_index_and_padding_touches_no_table():
+    memory = torch.arange(4 * 1100, device=DEVICE).view(4, 1100)
+    table, req_indices, batch = memory[1:], ints([2, -1, 0]), torch.empty_like(memory[1:])
+    expected = memory.clone()
+    gather_rows(table, req_indices, batch)
+    assert torch.equal(batch, torch.stack([table[2], 0 * table[0], table[0]]))
+    scatter_rows(table, req_indices, batch + 5)
+    expected[[1, 3]] += 5
+    assert torch.equal(memory, expected)
 
 
 def test_begin_and_end_decode_advance_requests_and_skip_padding():

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.ops.offline_compiler import CHIPS
+from tests.ops.wgmma_races import races
 from tests.support import run_python
 from vllm_plugin import ops
 
@@ -28,6 +29,7 @@ def test_kernels_compile_fit_shared_memory_and_ignore_the_batch_size(chip, exten
     limit = limits.shared_memory
     assert [(name, used) for name, used in report["shared"] if used > limit] == []
     assert report["late"] == []
+    assert report["races"] == []
 
 
 @pytest.mark.slow
@@ -36,7 +38,19 @@ def test_quantised_matmuls_fit_and_spill_nothing(chip):
     report = json.loads(run_python("-m", "tests.ops.offline_quantised", chip).stdout)
     kernels = report["kernels"]
     assert [k for k in kernels if k["shared"] > CHIPS[chip][1].shared_memory] == []
-    assert [k for k in kernels if k["spilled"]] == []
+    assert [k for k in kernels if k["spilled"] or k["races"]] == []
     assert report["late"] == 0
+    assert {k["integer MMA"] for k in kernels if "INT8 inputs" in k["case"]} == {True}
     if chip == "sm_90":
         assert [k for k in kernels if k["16 bits"] and not (k["wgmma"] or k["small M"])] == []
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["IMAD.MOV.U32 R10, RZ, RZ, R3"])])
+def test_a_write_under_a_running_wgmma_is_found(pending, found):
+    listing = f"""
+        /*0100*/ IMAD.MOV.U32 R10, RZ, RZ, R3 ;
+        /*0110*/ HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0 ;
+        /*0120*/ WARPGROUP.DEPBAR.LE gsb0, {pending:#x} ;
+        /*0130*/ @P0 BRA 0x100 ;
+    """
+    assert races(listing) == found

@@ -46,13 +46,13 @@ class Int8(WeightFormat):
 
 @pytest.mark.parametrize("m", [3, 1024])
 def test_a_new_format_serves_linear_layers(m):
-    weight, values = Int8("int8").make_sample((140, 160), BF16, DEVICE)
+    weight, values = Int8("example").make_sample((140, 160), BF16, DEVICE)
     check_linear(randn(m, 160), weight, values, norm_weight=randn(160), activation="silu")
 
 
 def test_a_new_format_serves_experts():
     x, w13, w2, *topk = make_experts(ExpertsShape(4, 160, 96, 2, BF16), 5, DEVICE)
-    samples = (Int8("int8").make_sample(each.shape, BF16, DEVICE) for each in (w13, w2))
+    samples = (Int8("example").make_sample(each.shape, BF16, DEVICE) for each in (w13, w2))
     weights, values = zip(*samples, strict=True)
     expected = reference.fused_experts(x, *values, *topk)
     assert_experts_close(ops.quantised_experts(x, *weights, *topk), expected)

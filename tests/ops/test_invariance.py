@@ -10,6 +10,7 @@ from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.matmul.invariant import tiles_agree
+from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.samples import assert_experts_close, assert_matmul_close, make_experts
 from vllm_plugin.ops.shapes import ExpertsShape
 from vllm_plugin.ops.tiles import ProductTile, TilePolicy
@@ -34,6 +35,35 @@ def test_matmuls(invariant, dtype, activation):
     for rows in slice(7, 8), slice(100, 113), slice(3, 90):
         part = ops.linear(x[rows], weight, **options, add_to=residual[rows].clone())
         assert torch.equal(part, whole[rows])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FP8 in blocks",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("INT8 by channel", "NVFP4")),
+    ],
+)
+def test_quantised_matmuls_and_experts(invariant, name):
+    """In fp32, since rounding to bf16 would hide most differences on the interpreter."""
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    limits = replace(
+        invariant.limits, multiprocessors=132, fp8=invariant.limits.fp8 or DEVICE == "cpu"
+    )
+    weight, values = make_weight(name, (32, 1024), dtype, DEVICE)  # a K that would be split
+    weight = replace(weight, int8_inputs="INT8" in name)
+    x = randn(1024, 1024, dtype=dtype)
+    options = {"norm_weight": x[0], "activation": "silu"}
+    few, _, _, shares, ids = make_experts(ExpertsShape(4, 128, 128, 2, dtype), 40, DEVICE)
+    w13, w2 = (make_weight(name, (4, n, 128), dtype, DEVICE)[0] for n in (256, 128))
+    with runtime.using(replace(invariant, limits=limits)):
+        whole = ops.quantised_linear(x, weight, **options)
+        assert_matmul_close(whole, reference.linear(x, values, **options), gated=True)
+        of_all = ops.quantised_experts(few, w13, w2, shares, ids)
+        for rows in slice(7, 8), slice(3, 39):
+            assert torch.equal(ops.quantised_linear(x[rows], weight, **options), whole[rows])
+            part = ops.quantised_experts(few[rows], w13, w2, shares[rows], ids[rows])
+            assert torch.equal(part, of_all[rows])
 
 
 def test_matmuls_over_several_launch_groups_with_offsets_that_pass_32_bits(invariant):

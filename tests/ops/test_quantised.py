@@ -1,5 +1,6 @@
 """Quantised matmuls equal float64 matmuls of the values that their codes stand for."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tests.ops.helpers import ints, randn
 from tests.support import DEVICE
 from vllm_plugin import ops
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.matmul.activation_quant import quantise_activations
+from vllm_plugin.ops.matmul.activation_quant import empty_quantised, quantise_activations
 from vllm_plugin.ops.matmul.formats import bits, fp8
 from vllm_plugin.ops.matmul.input_norm import InputNorm
 from vllm_plugin.ops.matmul.quantised.dequantise import dequantise_weight
@@ -74,7 +75,30 @@ def test_every_fp8_number_is_exact(dtype):
     assert torch.equal(out.T, codes.to(dtype))
 
 
-@pytest.mark.parametrize("name", ["FP8 in blocks", "INT4 in groups of 32 with zero points"])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_every_int8_number_is_exact(dtype):
+    codes = torch.arange(-128, 128, dtype=torch.int8, device=DEVICE).view(16, 16)
+    ones, x = torch.ones(16, 1, device=DEVICE), torch.eye(16, dtype=dtype, device=DEVICE)
+    assert torch.equal(ops.quantised_linear(x, weights.int8_weight(codes, ones)).T, codes.to(dtype))
+    zeros = codes[:, :1].flip(0)  # The differences reach 255.
+    out = ops.quantised_linear(x, weights.int8_weight(codes, ones, zeros))
+    assert torch.equal(out.T.int(), codes.int() - zeros)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_every_nvfp4_code_is_exact_with_every_scale(dtype):
+    scales = (torch.arange(128 * 8, device=DEVICE) % 127).byte().view(128, 8).view(FP8)
+    codes = torch.arange(16, dtype=torch.uint8, device=DEVICE).repeat(128, 8)
+    weight = weights.nvfp4_weight(codes, scales, torch.full((128, 1), 0.5, device=DEVICE))
+    out = ops.quantised_linear(torch.eye(128, dtype=dtype, device=DEVICE), weight)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+    expected = torch.cat([sizes, -sizes]).repeat(8) * scales.float().repeat_interleave(16, 1) / 2
+    assert torch.equal(out.T.float(), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["FP8 in blocks", "INT4 in groups of 32 with zero points", "NVFP4"]
+)
 def test_split_k_gives_the_same_bits_each_time(name):
     weight, values = make_weight(name, (80, 13 * 128 + 32), BF16, DEVICE)
     x, norm_weight, residual = randn(5, weight.k), randn(weight.k), randn(5, 80)
@@ -158,6 +182,32 @@ def test_many_rows_are_quantised_to_fp8_after_their_norm(name, n, activation):
     assert_matmul_close(out, expected, gated=activation is not None)
 
 
+def rounded_to_int8(x):
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+    return (x / scales).round(), scales
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [(BF16, 40), (FP16, 130), pytest.param(BF16, 1024, marks=pytest.mark.slow)]
+)
+def test_many_rows_are_quantised_to_int8_after_their_norm(dtype, rows):
+    weight, values = make_weight("INT8 by channel", (144, 1168), dtype, DEVICE)  # with split-K
+    weight, norm = replace(weight, int8_inputs=True), InputNorm(randn(1168, dtype=dtype), 1e-6)
+    x = randn(rows, 1168, dtype=dtype) * randn(rows, 1, dtype=dtype).exp()
+    x[7] = 0
+    rounded = quantise_activations(x, 0, norm, out=empty_quantised(x, *x.shape, 0, torch.int8))
+    codes, scales = rounded_to_int8(reference.rms_norm(x, norm.weight, norm.eps))
+    torch.testing.assert_close(rounded.scales.double(), scales, rtol=1e-5, atol=0)
+    assert (rounded.codes[:rows] != codes).float().mean() < 1e-3  # ties
+    options = {"bias": randn(144, dtype=dtype), "add_to": randn(rows, 144, dtype=dtype)}
+    expected = reference.linear(values_of(rounded), values, **options)
+    with chip(arch="sm_90", multiprocessors=132):
+        out = ops.quantised_linear(x, weight, norm_weight=norm.weight, **options)
+        check_linear(x[:32], weight, values)
+        check_linear(x[:40].float(), weight, values)
+    assert_matmul_close(out, expected, gated=False)
+
+
 def experts_of(name, tokens, dtype=BF16):
     x, _, _, *topk = make_experts(ExpertsShape(4, 160, 96, 2, dtype), tokens, DEVICE)
     w13, w2 = (make_weight(name, (4, *shape), dtype, DEVICE) for shape in ((192, 160), (160, 96)))
@@ -186,10 +236,16 @@ def test_experts_with_biases_a_clamp_and_some_on_another_rank(tokens):
     assert_experts_close(ops.quantised_experts(*quantised, **options), expected)
 
 
-@needs_fp8
-@pytest.mark.parametrize("name", ["FP8 by channel", "FP8 in blocks"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(n, marks=needs_fp8) for n in ("FP8 by channel", "FP8 in blocks")),
+        "INT8 by channel",
+    ],
+)
 def test_experts_quantise_many_tokens_as_linear_layers_do(name):
     (x, w13, w2, topk_weights, _), _ = experts_of(name, 40)
+    w13, w2 = (replace(w, int8_inputs="INT8" in name) for w in (w13, w2))
     ids, expected = ints([[3, 1], [1, 3]]).repeat(20, 1), 0
     with chip(fp8=True):
         out = ops.quantised_experts(x, w13, w2, topk_weights, ids)
@@ -229,11 +285,16 @@ def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
     words = np.random.default_rng(0).integers(1 << 32, size=4096).astype(np.uint32)
     halves, signed = words.view(np.int16).astype(int), words.view(np.int8).astype(int)
     for plane in range(4):
-        for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (12, 0x8000, 0):
+        for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (9, 0xE00, 0), (12, 0x8000, 0):
             shift -= 4 * plane
             out = run_ptx(bits.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
             expected = halves << 16 + shift >> 16 & mask | ones
             assert np.array_equal(out.astype(np.uint32).view(np.uint16), expected)
+    for shift, mask in itertools.product((0, -8), (0x7F, 0x80)):
+        out = run_ptx(bits.field_ptx(shift, mask, 0x6400), {"$1": words.astype(int)})["$0"]
+        assert np.array_equal(
+            out.astype(np.uint32).view(np.uint16), halves >> -shift & mask | 0x6400
+        )
     for shift, mask in (4, 0x87F0), (7, 0xBF80):
         out = run_ptx(fp8.bytes_ptx(shift, mask), {"t": (halves & 0xFFFF) * 0x10001})["t"]
         assert np.array_equal(out.astype(np.uint32).view(np.uint16), signed << shift & mask)
@@ -248,6 +309,13 @@ def test_bad_arguments_are_named():
         (lambda: ops.quantised_linear(randn(1, 64), weight, randn(8)), "bias must have shape"),
         (lambda: weights.int4_weight(codes, randn(16, 2), None, 48), "group must be one of"),
         (lambda: weights.int4_weight(codes, randn(16, 2), None, 32), "scales must have shape"),
+        (lambda: weights.int8_weight(codes, randn(16, 1)), "codes must .*int8"),
+        (
+            lambda: weights.int8_weight(codes.char(), randn(16, 3), None, 32, int8_inputs=True),
+            "int8_inputs needs one scale for each row",
+        ),
+        (lambda: weights.nvfp4_weight(codes, randn(16, 6), randn(16, 1)), "scales must .*e4m3"),
+        (lambda: weights.mxfp8_weight(codes.view(FP8), codes), "exponents must have shape"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -27,7 +27,9 @@ from vllm_plugin.ops.tuning.recording import CaseRecorder, describe
 from vllm_plugin.ops.tuning.rules import tile_fault
 from vllm_plugin.ops.tuning.table import Choice, DamagedTableError, Table
 
-FP8, INT4, MXFP4 = FORMATS
+FP8, INT4, MXFP4, NVFP4, INT8 = (
+    FORMATS[FORMATS.index(name)] for name in ("fp8", "int4", "mxfp4", "nvfp4", "grouped_int8")
+)
 PORTABLE = QuantisedMatmulShape(MXFP4, 4096, 4096, BF16, 32)
 AWQ = QuantisedMatmulShape(INT4, 8192, 4096, BF16, 128, zeros=True, hopper=True)
 BLOCKS = QuantisedMatmulShape(FP8, 8192, 4096, BF16, 128, 128, x_group=128, gated=True, hopper=True)
@@ -179,6 +181,8 @@ def run_sweep(monkeypatch, case, target=SPLITTING):
     [
         (QuantisedMatmulShape(INT4, 96, 1024, BF16, 32, zeros=True, norm=True, gated=True), 1),
         (QuantisedMatmulShape(MXFP4, 96, 160, torch.float32, 32), 16),
+        (QuantisedMatmulShape(NVFP4, 96, 160, BF16, 16, gated=True), 8),
+        (QuantisedMatmulShape(INT8, 96, 160, BF16, 32, zeros=True), 16),
         (QuantisedMatmulShape(FP8, 160, 256, torch.float16, 128), 8),
         pytest.param(QuantisedMatmulShape(FP8, 96, 256, BF16, 0, x_group=0), 64, marks=needs_fp8),
         pytest.param(BLOCKS._replace(n=256, k=256, hopper=False), 64, marks=needs_fp8),

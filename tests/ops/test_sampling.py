@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,22 +6,11 @@ from hypothesis import strategies as st
 from tests.ops.helpers import DTYPES, far_apart, ints, randn
 from tests.support import DEVICE, ON_GPU
 from vllm_plugin import ops
-from vllm_plugin.ops import reference, runtime
+from vllm_plugin.ops import reference
 from vllm_plugin.ops.samples import assert_rounded
-from vllm_plugin.ops.tiles import RowTile, TilePolicy
 
 GREEDY = (0, 0, 1, 0)  # temperature, top_k, top_p, min_p
 FILTERS = [(1, 0, 1, 0), (0.7, 5, 1, 0), (1.3, 0, 0.7, 0), (1, 0, 1, 0.2), (1.5, 9, 0.8, 0.05)]
-
-
-@pytest.fixture
-def small_chunks():
-    class Small(TilePolicy):
-        def vocabulary(self, size, limits):
-            return RowTile(1, 256, warps=4)
-
-    with runtime.using(replace(runtime.make_runtime(torch.device(DEVICE)), tiles=Small())):
-        yield
 
 
 def arguments(rows, seeds=None):

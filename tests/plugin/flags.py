@@ -27,8 +27,6 @@ REFUSED = {
     "use-replayssm": "",
     "diffusion-config": '{"canvas_length":32}',
     "engram-config": "{}",
-    "monokernel": "",
-    "enable-flashinfer-autotune": "",
     "enable-layerwise-nvtx-tracing": "",
     "mm-encoder-only": "",
     "mm-encoder-attn-dtype": "fp8",
@@ -36,21 +34,32 @@ REFUSED = {
 
 # The same, but other values work.
 PARTLY_REFUSED = {
-    "attention-backend": "FLASH_ATTN",
-    "attention-config": '{"mla_prefill_backend":"FLASH_ATTN"}',
+    "attention-config": '{"hisparse_config":{}}',
     "block-size": "8",
     "kv-cache-dtype": "fp8_e5m2",
-    "moe-backend": "cutlass",
-    "linear-backend": "cutlass",
-    "all2all-backend": "deepep_low_latency",
-    "mm-encoder-attn-backend": "FLASH_ATTN",
-    "gdn-prefill-backend": "flashinfer",
     "load-format": "sharded_state",
-    "ir-op-priority": '{"rms_norm":["vllm_c"]}',
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
-    "enable-lora": "--dtype float32",
+    "enable-lora": "--quantization fp8_per_tensor",
+}
+
+# An example of each flag that picks one of stock's kernels, and is dropped with a warning.
+KERNEL_CHOICES = {
+    "attention-backend": "FLASHINFER",
+    "mm-encoder-attn-backend": "FLASH_ATTN",
+    "moe-backend": "deep_gemm",
+    "linear-backend": "cutlass",
+    "all2all-backend": "deepep_low_latency",
+    "gdn-prefill-backend": "flashinfer",
+    "kda-prefill-backend": "flashkda",
+    "kda-decode-backend": "flashinfer",
+    "mamba-backend": "flashinfer",
+    "mamba-prefill-backend": "flashinfer",
+    "mamba-ssu-algorithm": "vertical",
+    "ir-op-priority": '{"rms_norm":["vllm_c"]}',
+    "enable-flashinfer-autotune": "",
+    "monokernel": "",
 }
 
 # They reach the worker, and the plugin's code or vLLM's portable code heeds them.
@@ -71,7 +80,8 @@ IN_THE_WORKER = """
     max-num-batched-tokens max-num-seqs async-scheduling async-scheduling-depth
     language-model-only enable-mm-embeds mm-encoder-tp-mode skip-mm-profiling video-pruning-rate
     video-pruning-method mm-ipc-gpu-memory-gb mm-device-do-normalize max-loras max-lora-rank
-    lora-split-k-reduction lora-dtype enable-tower-connector-lora max-cpu-loras fully-sharded-loras
+    max-expert-lora-rank enable-mixed-moe-lora-format enable-moe-shared-loras
+    lora-dtype enable-tower-connector-lora max-cpu-loras fully-sharded-loras
     lora-target-modules enable-lora-embedding-modules specialize-active-lora max-lora-cls-labels
     speculative-config spec-method spec-model spec-tokens cudagraph-capture-sizes
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config

@@ -6,18 +6,23 @@ import json
 import pytest
 import torch
 import transformers
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks import delta_net
 from benchmarks.agreement import BF16_LIMITS, FP8_LIMITS, check_engines
+from benchmarks.engine_run import SCHEMA
 from benchmarks.engines import choose_cases
-from benchmarks.measurements import Measurements, settled_seconds
+from benchmarks.measurements import GREEDY, Measurements, settled_seconds
 from benchmarks.report import Report, Row
 from benchmarks.seeded_checkpoint import checkpoint_tensors
+from benchmarks.seeded_tokenizer import write_tokenizer
 from benchmarks.stock_backends import fallback_flags
-from benchmarks.variants import Variant, stored_format
+from benchmarks.variants import NVFP4_MLPS, Variant, stored_format
 from tests.e2e import forked
+from tests.e2e.random_schedule import counters
 from tests.e2e.seeded import TINY
 from tests.e2e.test_gemma4 import EXPERTS as GEMMA_EXPERTS
 from tests.e2e.test_gemma4 import GEMMA4
@@ -75,6 +80,11 @@ def dequantised(config):
         scales = stored.pop(name).repeat_interleave(128, 0).repeat_interleave(128, 1)
         name = name.removesuffix("_scale_inv")
         stored[name] = stored[name].float() * scales
+    for name in [name.removesuffix("_packed") for name in stored if name.endswith("_packed")]:
+        codes = stored.pop(f"{name}_packed")
+        scales = stored.pop(f"{name}_scale").float() / stored.pop(f"{name}_global_scale")
+        codes = unpack_fp4_from_uint8(codes, len(codes), 2 * codes.shape[1], torch.float32)
+        stored[name] = codes * scales.repeat_interleave(16, 1)
     for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]:
         parts = stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales")
         stored[name] = convert_moe_packed_tensors(*parts)
@@ -116,28 +126,56 @@ def tokens_with_an_image(llm):
     return len(result.prompt_token_ids)
 
 
-def start(family, folder, images=False):
-    config = config_of(family)
+def start(config, folder, images=False, quantization=None, drafts=0, **more):
     (folder / "config.json").write_text(json.dumps(config))
-    engine, _ = Variant(stored=stored_format(config)).set_up(str(folder), folder, images)
-    engine |= {"max_num_seqs": 4, "max_model_len": 320, "max_num_batched_tokens": 320}
+    variant = Variant(quantization, drafts=drafts, stored=stored_format(config))
+    engine, _ = variant.set_up(str(folder), folder, images)
+    engine |= {"max_num_seqs": 4, "max_model_len": 320, "max_num_batched_tokens": 320} | more
     return forked.engine(engine.pop("model", folder), before=register_the_loader, **engine)
 
 
+def fast_steps_under_a_schema(llm):
+    schema = StructuredOutputsParams(SCHEMA)
+    settings = SamplingParams(**GREEDY, max_tokens=4, structured_outputs=schema)
+    (result,) = llm.generate([{"prompt_token_ids": [5, 6, 7]}], settings)
+    return llm.get_tokenizer().decode(result.outputs[0].token_ids), counters(llm)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", CONFIGS)
-def test_the_engine_loads_the_values_that_transformers_reads(tmp_path, family):
-    with start(family, tmp_path) as call:
+def test_a_seeded_mtp_drafts_under_a_schema_over_the_seeded_tokenizer(tmp_path):
+    config = config_of("qwen3_5_moe") | {"model_type": "qwen3_5"}
+    config |= {"architectures": ["Qwen3_5ForConditionalGeneration"]}
+    config["text_config"] = QWEN3_5 | {"mtp_num_hidden_layers": 1}
+    del config["quantization_config"]
+    write_tokenizer(tmp_path / "words", TINY["vocab_size"])
+    words = {"tokenizer": str(tmp_path / "words"), "skip_tokenizer_init": False}
+    with start(config, tmp_path, drafts=3, disable_log_stats=False, **words) as call:
+        text, counts = call(fast_steps_under_a_schema)
+    assert text.startswith("[")
+    assert counts["fast"] > 0
+    assert counts["spec_decode_num_draft_tokens"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flag"), [*((family, None) for family in CONFIGS), ("qwen3_5_moe", "nvfp4")]
+)
+def test_the_engine_loads_the_values_that_transformers_reads(tmp_path, family, flag):
+    config = config_of(family)
+    if flag:
+        del config["quantization_config"]
+    with start(config, tmp_path, quantization=flag) as call:
         ((tokens, ours),) = call(forked.complete, [[*range(20, 29)]], 2)
     tokens = torch.tensor(tokens, device=DEVICE)
-    logprobs = in_transformers(config_of(family))(tokens[None]).logits[0].log_softmax(1)
+    config |= {"quantization_config": NVFP4_MLPS} if flag else {}
+    logprobs = in_transformers(config)(tokens[None]).logits[0].log_softmax(1)
     expected = logprobs[:-1].gather(1, tokens[1:, None])[:, 0].cpu()
     torch.testing.assert_close(ours, expected, rtol=0, atol=0.03)
 
 
 @pytest.mark.slow
 def test_an_image_is_served_from_a_config_alone(tmp_path):
-    with start("qwen3_vl", tmp_path, images=True) as call:
+    with start(config_of("qwen3_vl"), tmp_path, images=True) as call:
         assert call(tokens_with_an_image) == 256 + 2 + 4
 
 

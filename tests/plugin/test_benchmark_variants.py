@@ -4,7 +4,6 @@ import json
 from types import SimpleNamespace
 
 import pytest
-import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -12,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.agreement import check_engines
 from benchmarks.checkpoint_shapes import module_shapes, read_config
 from benchmarks.engines import measurable
-from benchmarks.seeded_loader import pack_int4
-from benchmarks.variants import INT4_SETTINGS, Variant
+from benchmarks.seeded_loader import seeded_tensors
+from benchmarks.variants import CHECKPOINTS, Variant
 from benchmarks.verify_steps import Run, StepCounter, verify_step_ms
 from tests.e2e.seeded import TINY
 
@@ -35,13 +34,20 @@ def test_other_models_are_refused_before_an_engine_starts(tmp_path, change):
         Variant(lora=True).set_up(str(tmp_path), tmp_path)
 
 
-def test_compressed_tensors_reads_the_int4_weights_back():
-    weight = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
-    stored = pack_int4(weight)
-    scheme = QuantizationScheme(**INT4_SETTINGS["config_groups"]["group_0"])
-    compressor = BaseCompressor.get_value_from_registry(INT4_SETTINGS["format"])
-    error = (compressor.decompress(stored, scheme)["weight"] - weight).abs()
-    assert (error <= 0.501 * stored["weight_scale"].repeat_interleave(128, 1)).all()
+@pytest.mark.parametrize(("name", "step"), [("int4", 1 / 7), ("w8a8", 1 / 127), ("nvfp4", None)])
+def test_compressed_tensors_reads_the_seeded_weights_back(name, step):
+    """Integers are the bf16 weights, rounded. NVFP4 is drawn anew, at their size."""
+    config, settings = TINY | {"model_type": "qwen3", "hidden_size": 256}, CHECKPOINTS[name]
+    config["intermediate_size"], module = 128, "model.layers.0.mlp.up_proj."
+    weight = dict(seeded_tensors(config, "", "cpu"))[f"{module}weight"].float()
+    tensors = seeded_tensors(config, settings["format"], "cpu")
+    stored = {key.removeprefix(module): each for key, each in tensors if key.startswith(module)}
+    scheme = QuantizationScheme(**settings["config_groups"]["group_0"])
+    compressor = BaseCompressor.get_value_from_registry(settings["format"])
+    values = compressor.decompress(stored, scheme)["weight"].float()
+    assert values.std().item() == pytest.approx(weight.std().item(), rel=0.05)
+    if step:  # bf16 rounds INT4's quotient and its product too
+        assert (values - weight).abs().max() <= 0.56 * step * weight.abs().max()
 
 
 def test_the_set_up_line_names_the_formats():

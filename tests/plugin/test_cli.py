@@ -31,9 +31,9 @@ def wrong_target(install_package):
 def test_conformance_fails_the_wrong_kernel_and_passes_the_rest(wrong_target):
     status, output = vllm_plugin("conformance", **wrong_target)
     assert status == 1
-    callers = ["linear", "quantised_linear"]
+    callers = ["linear", "quantised_linear", "lora_linear"]
     assert re.findall(r"^FAIL  (\w+)", output, re.M) == ["rms_norm", *callers] * 3
-    assert "84 passed, 9 failed" in output
+    assert "90 passed, 12 failed" in output
 
 
 def test_conformance_needs_a_target():

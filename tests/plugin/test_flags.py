@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from transformers import AutoConfig
 from vllm import LLM
+from vllm.config import AttentionConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -40,7 +41,8 @@ def small_model(folder, **changes):
 
 def test_every_flag_is_classified_once(parser):
     lists = *OF_WHAT_IS_REFUSED, flags.IN_THE_WORKER, flags.NEVER_REACH_THE_PLUGIN
-    classified = Counter([*flags.REFUSED, *flags.PARTLY_REFUSED, *" ".join(lists).split()])
+    examples = *flags.REFUSED, *flags.PARTLY_REFUSED, *flags.KERNEL_CHOICES
+    classified = Counter([*examples, *" ".join(lists).split()])
     offered = [action.option_strings[0] for action in parser._actions if action.dest != "help"]
     assert len(offered) > 200
     assert SWITCHES.keys() == {f"--{flag}" for flag in flags.REFUSED} <= set(offered)
@@ -64,7 +66,7 @@ def test_a_flag_is_refused_by_name(tmp_path, parser, flag):
     ("words", "named"),
     [
         ('--aux-output-config {"enable_return_routed_experts":true}', "--enable-return-routed"),
-        ('--kernel-config {"monokernel":true}', "--monokernel"),
+        ("--additional-config.decode_backend latency_specialized", "decode_backend"),
         ("--load-format model_share", "--load-format model_share"),
         ("--kv-cache-dtype nvfp4_swa_fp8", "--kv-cache-dtype nvfp4"),
     ],
@@ -80,7 +82,7 @@ def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
         (
             {},
             "--enable-sleep-mode --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
-            ["torch.compile", "--enable-sleep-mode", "--enable-eplb", "--block-size 8", "cutlass"],
+            ["torch.compile", "--enable-sleep-mode", "--enable-eplb", "--block-size 8"],
         ),
         ({}, "--block-size 8 --kv-cache-dtype fp8_e5m2", ["--block-size 8", "fp8_e5m2"]),
         (
@@ -90,8 +92,8 @@ def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
         ),
         (
             {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}},
-            "--attention-backend FLASH_ATTN",
-            ["group_size=16", "FLASH_ATTN"],
+            "--load-format tensorizer",
+            ["group_size=16", "tensorizer"],
         ),
     ],
 )
@@ -111,10 +113,69 @@ def test_llm_is_refused_a_compiler(tmp_path, compilation):
 
 
 @pytest.fixture
-def idle(monkeypatch):
-    said = []
-    monkeypatch.setattr(logger, "warning_once", lambda *words: said.append(words))
-    return lambda: [flags for text, *flags in said if "do nothing" in text]
+def said(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logger, "warning_once", lambda *words: warnings.append(words))
+    return lambda phrase: [flags for text, *flags in warnings if phrase in text]
+
+
+@pytest.fixture
+def idle(said):
+    return lambda: said("do nothing")
+
+
+def kernel_settings(config):
+    speculation = config.speculative_config
+    return (
+        *(config.attention_config, config.kernel_config, config.mamba_config),
+        *(config.additional_config, config.parallel_config.all2all_backend),
+        speculation and (speculation.attention_backend, speculation.moe_backend),
+    )
+
+
+def test_flags_that_pick_stocks_kernels_change_nothing_and_draw_one_warning(tmp_path, parser, said):
+    plain, offered = small_model(tmp_path), parser._option_string_actions
+    given = {f"--{flag}": value for flag, value in flags.KERNEL_CHOICES.items()}
+    given = {flag: value for flag, value in given.items() if flag in offered}
+    words = [word for pair in given.items() for word in pair if word]
+    expected = kernel_settings(configure(parser, plain))
+    assert kernel_settings(configure(parser, plain + words)) == expected
+    [[named]] = said("its own kernels")
+    given["--ir-op-priority"] = "vllm_c"
+    assert set(named.split(", ")) == {" ".join(pair).strip() for pair in given.items()}
+    assert said("do nothing") == []
+
+
+def test_so_do_the_keys_that_pick_them(tmp_path, parser, said):
+    plain = [*small_model(tmp_path), "-sc.method", "ngram", "-sc.num_speculative_tokens", "2"]
+    keys = {
+        "--attention-config.backend FLASH_ATTN",
+        "--attention-config.mla_prefill_backend FLASHINFER",
+        "--kernel-config.moe_backend marlin",
+        "--kernel-config.enable_flashinfer_autotune true",
+        "--additional-config.gdn_prefill_backend flashinfer",
+    }
+    expected = kernel_settings(configure(parser, plain))
+    words = [*plain, *" ".join(keys).split(), "-sc.attention_backend", "FLASH_ATTN"]
+    assert kernel_settings(configure(parser, words)) == expected
+    [[named]] = said("its own kernels")
+    assert set(named.split(", ")) == keys | {"--speculative-config.attention_backend FLASH_ATTN"}
+
+
+def test_naming_the_kernels_that_run_here_draws_no_warning(tmp_path, parser, said):
+    words = "--attention-backend custom --moe-backend triton --mamba-backend triton "
+    words += "--no-enable-flashinfer-autotune --kernel-config.enable_jit_warmup false"
+    config = configure(parser, small_model(tmp_path) + words.split())
+    assert not config.kernel_config.enable_jit_warmup
+    assert said("") == []
+
+
+def test_a_callers_config_keeps_its_choice_of_kernels(tmp_path):
+    small_model(tmp_path)
+    own = AttentionConfig(backend="FLASHINFER")
+    arguments = AsyncEngineArgs(str(tmp_path), skip_tokenizer_init=True, attention_config=own)
+    assert arguments.create_engine_config().attention_config.backend is None
+    assert own.backend.name == "FLASHINFER"
 
 
 def test_one_warning_names_the_flags_that_do_nothing(tmp_path, parser, idle):
@@ -144,4 +205,4 @@ def test_llm_warns_of_those_and_of_no_others(tmp_path, parser, idle, monkeypatch
 
 def test_every_refused_flag_is_documented():
     page = (ROOT / "docs" / "refused.md").read_text()
-    assert [flag for flag in EXAMPLES if f"`--{flag}" not in page] == []
+    assert [flag for flag in EXAMPLES | flags.KERNEL_CHOICES if f"`--{flag}" not in page] == []

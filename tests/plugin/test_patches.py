@@ -22,7 +22,7 @@ RUNNER_SOURCE = "".join(path.read_text() for path in (HOST / "v1/worker/gpu").rg
 
 def test_vllm_still_warms_up_its_own_kernels_for_any_delta_net():
     assert GPU_PATCHES[0].name.endswith(".qwen_triton_warmup")
-    assert len(GPU_PATCHES) == 1 + is_older_than("0.36.0")
+    assert len(GPU_PATCHES) == 2 + is_older_than("0.36.0")
     source = (HOST / "model_executor/warmup/qwen_triton_warmup.py").read_text()
     assert "hasattr(module" in source.partition("def _is_qwen_gdn_layer(")[2].partition("\ndef ")[0]
 
@@ -56,6 +56,8 @@ def test_vllm_still_chooses_a_backend_for_gemma4():
     ("path", "cause"),
     [
         ("model_executor/layers/fused_moe/config.py", "is_act_and_mul=False is supported only"),
+        ("model_executor/models/registry.py", "_run_in_subprocess("),
+        ("lora/layers/fused_moe.py", "Old-style modular kernel not supported"),
         ("v1/attention/backends/utils.py", "seq_lens.cpu().numpy()"),
         ("models/kimi_k3/nvidia/mla.py", "fused_mla_key_concat_kv_cache"),
         ("models/kimi_k3/nvidia/low_latency_gemm.py", "is_device_capability((9, 0))"),

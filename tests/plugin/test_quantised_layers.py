@@ -8,6 +8,7 @@ import pytest
 import torch
 from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import vocab_parallel_embedding as vocabulary
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
@@ -19,6 +20,13 @@ from vllm_plugin.errors import UnsupportedError
 
 pytestmark = pytest.mark.xdist_group("refusals")
 BITMASK = {"format": "sparse-24-bitmask", "targets": ["Linear"]}
+MODELOPT = settings_of("modelopt nvfp4")
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": True}
+
+
+def mixed(algorithms):
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    return MODELOPT | {"quant_algo": "MIXED_PRECISION", "ignore": [], "quantized_layers": layers}
 
 
 def quant_config(folder, name):
@@ -113,13 +121,28 @@ def compressed(name, **weights):
     [
         (settings_of("awq") | {"group_size": 16}, "group_size=16"),
         (settings_of("awq") | {"version": "gemv"}, "version=gemv"),
-        (settings_of("gptq") | {"bits": 8}, "bits=8"),
+        (settings_of("awq") | {"bits": 8}, "bits=8"),
+        (settings_of("gptq") | {"bits": 3}, "bits=3"),
         (settings_of("gptq") | {"sym": False}, "sym=False"),
         (settings_of("gptq") | {"desc_act": True}, "desc_act=True"),
-        (settings_of("gptq") | {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic gptq.* bits=8"),
+        (settings_of("gptq") | {"dynamic": {"+:.*": {"bits": 2}}}, "dynamic gptq.* bits=2"),
         (settings_of("fp8 in blocks") | {"weight_block_size": [64, 64]}, "weight_block_size="),
-        (compressed("compressed int4", num_bits=8), "num_bits=8"),
-        (compressed("compressed int4", type="float"), "num_bits=4"),
+        (compressed("compressed int4", num_bits=3), "num_bits=3"),
+        (compressed("compressed int4", type="float"), "group_size=128"),
+        (compressed("compressed nvfp4", group_size=32), "group_size=32"),
+        (compressed("compressed w8a8", symmetric=False), "symmetric=False"),
+        (compressed("compressed w8a8", strategy="group", group_size=128), "strategy=group"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "ModelOpt.* quant_algo=NVFP4_AWQ"),
+        (MODELOPT | {"quant_algo": "W4A16_AWQ"}, "ModelOpt.* quant_algo=W4A16_AWQ"),
+        (MODELOPT | {"group_size": 32}, "ModelOpt.* group_size=32"),
+        (MODELOPT | {"weight_scale_encoding": "csf"}, "weight_scale_encoding=csf"),
+        (MODELOPT | {"kv_cache_scheme": {"type": "float", "num_bits": 4}}, "KV cache.* num_bits=4"),
+        (mixed({"layers.0.mlp.up_proj": "W4A8_AWQ"}), "quant_algo=W4A8_AWQ"),
+        (AUTO_ROUND | {"bits": 2}, "auto-round.* bits=2"),
+        (AUTO_ROUND | {"sym": False}, "auto-round.* sym=False"),
+        (AUTO_ROUND | {"act_bits": 8}, "auto-round.* act_bits=8"),
+        (AUTO_ROUND | {"data_type": "nv_fp"}, "auto-round.* data_type=nv_fp"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 3}}}, "auto-round.* bits=3"),
         (compressed("compressed fp8 by channel", type="int", num_bits=4), "input_activations="),
         (settings_of("compressed int4") | {"transform_config": {"a": 1}}, "transform_config"),
         (settings_of("fp8 in blocks") | {"fmt": "e5m2"}, "fmt=e5m2"),
@@ -145,6 +168,8 @@ def test_other_checkpoints_are_refused_with_what_works(tmp_path, settings, cause
         ("awq", {"quant_method": "awq_marlin", "w_bit": 4, "q_group_size": 64}),
         ("gptq", {"quant_method": "gptq_marlin", "pack_dtype": "torch.int32"}),
         ("gptq", {"quant_method": "GPTQ", "dynamic": {"+:.*": {"bits": 4}}}),
+        ("modelopt nvfp4", {"quant_method": "ModelOpt", "quant_algo": "nvfp4", "group_size": "16"}),
+        ("modelopt nvfp4", {"quant_method": "modelopt_fp4"}),
         ("compressed int4", {"quant_method": "compressed_tensors"}),
         ("compressed int4", {"sparsity_config": {"format": "dense"}}),
         ("compressed int4", {"sparsity_config": BITMASK | {"format": "dense"}}),
@@ -162,6 +187,18 @@ def test_settings_in_a_file_of_their_own_are_read(tmp_path, name, file):
     (tmp_path / f"{file}.json").write_text(json.dumps(settings_of(name)))
     found = configure(tmp_path, quantization=name).quant_config.scheme
     assert found == quant_config(tmp_path / "usual", name).scheme
+
+
+@pytest.mark.parametrize("name", ["modelopt fp8", "modelopt nvfp4"])
+def test_modelopts_own_file_is_read_and_turns_on_the_fp8_cache(tmp_path, name):
+    settings = {"quant_algo": settings_of(name)["quant_algo"], "group_size": 16}
+    settings |= {"kv_cache_quant_algo": "FP8", "exclude_modules": ["layers.1*"]}
+    file = {"producer": {"name": "modelopt"}, "quantization": settings}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(file))
+    config = configure(tmp_path)
+    assert config.quant_config.scheme == quant_config(tmp_path / "usual", name).scheme
+    assert config.cache_config.cache_dtype == "fp8_e4m3"
+    assert quantised_experts(config.quant_config) == [0]
 
 
 def only(targets):
@@ -184,6 +221,14 @@ def quantised_experts(config):
         ("gptq", {"modules_in_block_to_quantize": ["mlp.shared_experts.up_proj"]}, [0, 1, 10]),
         ("gptq", {"dynamic": {r"-:layers\.1\.": {}}}, [0, 10]),
         ("gptq", {"dynamic": {r"+:layers\.1\.": {}, "-:.*experts": {}}}, [1]),
+        ("gptq", {"dynamic": {r"-:layers\.1\..*_proj": {}}}, [0, 10]),
+        ("gptq", {"dynamic": {r"-:layers\.1\..*experts$": {}}}, [0, 10]),
+        ("gptq", AUTO_ROUND | {"extra_config": {r".*\.1\..*_proj": {"bits": 16}}}, [0, 10]),
+        ("gptq", AUTO_ROUND | {"extra_config": {"layers.0.mlp.experts": {"bits": 16}}}, [1, 10]),
+        ("gptq", AUTO_ROUND | {"block_name_to_quantize": "layers.10"}, [10]),
+        ("modelopt nvfp4", {"ignore": ["layers.1.mlp*"]}, [0, 10]),
+        ("modelopt nvfp4", mixed({"layers.1.mlp.experts": "NVFP4"}), [1]),
+        ("modelopt nvfp4", mixed({"layers.0.mlp.experts.0.up_proj": "FP8"}), [0]),
         ("awq", {"modules_to_not_convert": ["gate", "layers.1."]}, [0, 10]),
         ("fp8 in blocks", {"ignored_layers": ["layers.1.mlp.experts.3.up_proj"]}, [0, 10]),
         ("compressed int4", {"ignore": [r"re:layers\.1\..*_proj"]}, [0, 10]),
@@ -194,7 +239,8 @@ def quantised_experts(config):
 )
 def test_the_lists_choose_which_experts_are_quantised(tmp_path, name, lists, layers):
     config = configure(tmp_path, config={"quantization_config": settings_of(name) | lists})
-    assert quantised_experts(config.quant_config) == layers
+    with set_current_vllm_config(config):
+        assert quantised_experts(config.quant_config) == layers
 
 
 def test_a_model_may_have_fp8s_list_matched_by_suffix(tmp_path):
@@ -211,6 +257,87 @@ def test_a_gptq_rule_gives_layers_their_own_group_size(tmp_path):
     config = configure(tmp_path, config={"quantization_config": settings}).quant_config
     groups = [config.scheme_of(None, f"mlp.{name}_proj").group for name in ("up", "down")]
     assert groups == [32, 128]
+
+
+def test_gptq_rules_name_the_parts_of_a_fused_layer(tmp_path):
+    rules = {r"+:layers\.0\.[qkv]_proj": {"bits": 8}, r"+:layers\.1\.q_proj": {"bits": 8}}
+    settings = settings_of("gptq") | {"dynamic": rules}
+    config = configure(tmp_path, config={"quantization_config": settings}).quant_config
+    config.packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+    assert [config.scheme_of(None, f"layers.{n}.qkv_proj").bits for n in (0, 2)] == [8, 4]
+    with pytest.raises(UnsupportedError, match=r"different formats .* layers\.1\.qkv_proj"):
+        config.scheme_of(None, "layers.1.qkv_proj")
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if "fp8_per" not in name])
+def test_a_head_whose_vocabulary_is_padded(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(vocabulary, "get_tensor_model_parallel_world_size", lambda: 2)
+    monkeypatch.setattr(vocabulary, "get_tensor_model_parallel_rank", lambda: 1)
+    config = quant_config(tmp_path, name)
+    config.scheme_of_head = lambda *_: config.scheme
+    head = vocabulary.ParallelLMHead(328, 256, quant_config=config, prefix="lm_head")
+    assert_holds(head, torch.cat([load(head, name, (328, 256))[192:], torch.zeros(56, 256)]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_tied", "is_quantised"),
+    [
+        (settings_of("gptq"), False, False),
+        (settings_of("gptq") | {"lm_head": True}, False, True),
+        (settings_of("gptq") | {"lm_head": True}, True, False),
+        (settings_of("awq") | {"lm_head": True}, False, True),
+        (settings_of("compressed int4") | only(["lm_head"]) | {"ignore": []}, False, True),
+        (MODELOPT, False, False),
+        (mixed({"lm_head": "W4A16_NVFP4"}), False, True),
+        (AUTO_ROUND, False, False),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, False, True),
+    ],
+)
+def test_the_settings_choose_whether_the_head_is_quantised(
+    tmp_path, settings, is_tied, is_quantised
+):
+    given = {"quantization_config": settings, "tie_word_embeddings": is_tied}
+    with set_current_vllm_config(config := configure(tmp_path, config=given)):
+        head = mock.Mock(vocabulary.ParallelLMHead)
+        assert bool(config.quant_config.get_quant_method(head, "lm_head")) == is_quantised
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.parametrize(
+    ("name", "suffix", "tensor", "message"),
+    [
+        ("modelopt nvfp4", "weight_scale_2", torch.ones(2), r"one global scale, not \[2\]"),
+        ("modelopt nvfp4", "weight", torch.ones(128, 64), "uint8, not torch.float32"),
+        ("compressed mxfp8", "weight_scale", torch.ones(128, 4), "uint8, not torch.float32"),
+        ("compressed w8a8", "weight", torch.ones(128, 128), "int8, not torch.float32"),
+        ("modelopt fp8", "weight", torch.ones(128, 128).char(), "e4m3fn, not torch.int8"),
+        ("gptq in eight bits", "qzeros", torch.ones(2, 32).int(), "other zero points than 128"),
+    ],
+)
+def test_a_tensor_of_another_format_is_not_converted(tmp_path, name, suffix, tensor, message):
+    layer = linear.ReplicatedLinear(128, 128, quant_config=quant_config(tmp_path, name), prefix="p")
+    param = getattr(layer, suffix)
+    with pytest.raises(ValueError, match=message):
+        param.weight_loader(param, tensor)
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.parametrize("suffix", ["weight_scale", "weight_scale_2"])
+def test_a_missing_scale_of_nvfp4_is_named(tmp_path, suffix):
+    config = quant_config(tmp_path, "modelopt nvfp4")
+    layer = linear.ReplicatedLinear(128, 128, quant_config=config, prefix="proj")
+    load(layer, "modelopt nvfp4", (128, 128), without=suffix)
+    with pytest.raises(ValueError, match=f"lacks some of that layer's {suffix}[.]"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.parametrize("name", ["compressed mxfp4", "compressed mxfp8"])
+def test_scales_that_do_not_fit_fp16_are_refused(tmp_path, name):
+    options = {"quant_config": quant_config(tmp_path, name), "params_dtype": torch.float16}
+    with pytest.raises(UnsupportedError, match=r"MXFP. in float16.*Pass --dtype bfloat16"):
+        linear.ReplicatedLinear(128, 128, prefix="proj", **options)
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")
@@ -257,9 +384,3 @@ def test_the_online_flags(tmp_path):
     assert config.scheme_of(odd, "visual.down_proj") is None
     with pytest.raises(UnsupportedError, match="this --quantization-config"):
         configure(tmp_path, quantization="fp8_per_block", quantization_config={"moe": "mxfp8"})
-
-
-def test_batch_invariance_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(UnsupportedError, match="INVARIANT=1 with quantised weights"):
-        quant_config(tmp_path, "awq")

@@ -4,9 +4,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 from vllm import EngineArgs
+from vllm.config import AttentionConfig
 
 from tests.e2e.seeded import TINY
 from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.refusals import refuse_unsupported
 
 pytestmark = pytest.mark.xdist_group("refusals")
 
@@ -30,9 +32,7 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
         ({"dtype": torch.float64}, "dtype torch.float64. Pass --dtype bfloat16"),
         ({"quantization": "mxfp8"}, "mxfp8 quantisation. These work: FP8"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2. Pass --kv-cache-dtype auto"),
-        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN. Drop the flag"),
         ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
-        ({"enable_lora": True, "dtype": "float32"}, "--enable-lora in float32. Pass"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb. Drop"),
         (
             {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
@@ -43,6 +43,14 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
 def test_a_flag(tmp_path, arguments, message):
     with pytest.raises(UnsupportedError, match=f"{message}.*VLLM_TRITON_TARGET=off"):
         configure(tmp_path, **arguments)
+
+
+def test_a_choice_of_kernels_that_no_flag_made(tmp_path):
+    config = configure(tmp_path)
+    config.attention_config = AttentionConfig(backend="FLASH_ATTN")
+    config.kernel_config.moe_backend = "cutlass"
+    with pytest.raises(UnsupportedError, match=r"(?s)backend FLASH_ATTN.*--moe-backend cutlass"):
+        refuse_unsupported(config)
 
 
 def test_batch_invariance(tmp_path, monkeypatch):
@@ -79,9 +87,16 @@ def test_an_architecture(tmp_path, architecture, model_type, message):
 
 
 @pytest.mark.slow
-def test_lora_with_linear_attention(tmp_path):
-    with pytest.raises(UnsupportedError, match="--enable-lora with linear attention"):
-        configure(tmp_path, "Qwen3_5ForCausalLM", "qwen3_5_text", enable_lora=True)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data_parallel_size": 2}, "--enable-lora on experts over data-parallel ranks"),
+        ({"tensor_parallel_size": 2, "fully_sharded_loras": True}, "--fully-sharded-loras on"),
+    ],
+)
+def test_lora_on_experts(tmp_path, arguments, message):
+    with pytest.raises(UnsupportedError, match=message):
+        configure(tmp_path, "Qwen3MoeForCausalLM", "qwen3_moe", enable_lora=True, **arguments)
 
 
 def test_dynamic_rotary_scaling_ends_with_its_table(tmp_path):

@@ -5,9 +5,10 @@ from importlib import metadata
 import pytest
 from packaging.version import Version
 
+from tests.e2e.drafters import LOOKUP
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
-from tests.e2e.test_speculation import LOOKUP, drafting
+from tests.e2e.test_speculation import drafting
 from tests.support import run_python, with_path
 from tests.upstream.copies import add_statement, copy_vllm, rewrite
 from vllm_plugin.compat import optimisations, releases, untested
@@ -72,7 +73,7 @@ def serve_changed(folder, *arguments, **variables):
         server.client.completions.create(
             model="model", prompt=[7, 8, 9] * 4, temperature=0, max_tokens=12, extra_body=extras
         )
-        report = server.call("report", worker=-1) | server.call("draft_checks", worker=-1)
+        report = server.call("report", worker=-1)
         return server.log, report
 
 
@@ -109,6 +110,6 @@ def test_a_changed_rejection_sampler_checks_the_drafts(tmp_path):
     verifier = copy_vllm(tmp_path, UNTESTED) / f"{GPU}/spec_decode/rejection_sampler.py"
     add_statement(verifier, "__call__", "print('vLLM verifies', flush=True)")
     log, report = serve_changed(tmp_path, *drafting(**LOOKUP))
-    assert f"so these are off: {optimisations.SHORT_VERIFICATION}." in log
+    assert f"so these are off: {optimisations.VERIFICATION}." in log
     assert "vLLM verifies" in log
-    assert "short" not in report
+    assert "accept_drafts_kernel" not in report["launches"]

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from tests.e2e.tiny_configs import tiny_config
 from tests.plugin.test_refusals import configure
@@ -30,7 +29,6 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         (MAMBA2, {"time_step_limit": (0.0, 0.1)}, {}, "time_step_limit"),
         (MAMBA2, {"hidden_act": "gelu"}, {}, "Mamba2 layers with the activation gelu"),
         (FALCON, {}, {"enable_lora": True}, "--enable-lora with .* state-space"),
-        (MAMBA2, {}, {"mamba_backend": "flashinfer"}, "--mamba-backend flashinfer"),
         (MAMBA2, {}, {"speculative_config": NGRAM}, "speculation with Mamba2"),
         (MAMBA2, {}, {"quantization": "fp8_per_tensor"}, "quantised weights in Mamba2"),
         (MAMBA2, {}, {"data_parallel_size": 2}, "--data-parallel-size with Mamba2"),
@@ -77,6 +75,6 @@ def test_the_scan_loses_its_pipelined_wgmma_configs_on_hopper(monkeypatch, capab
     device = SimpleNamespace(is_device_capability=lambda asked: asked == capability)
     monkeypatch.setattr(state_space, "current_platform", device)
     monkeypatch.setattr(kernel, "configs", kernel.configs)
-    state_space.drop_racy_scan_configs(type("MambaMixer2", (torch.nn.Module,), {})())
+    state_space._drop_racy_scan_configs()
     assert kernel.configs
     assert has_racy_configs() != is_dropped

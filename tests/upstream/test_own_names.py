@@ -1,5 +1,6 @@
 """Every name of vLLM's that this plugin reads is checked."""
 
+import argparse
 import ast
 import builtins
 import importlib
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import packaging.version
+import prometheus_client
 import psutil
 import pytest
 import torch
@@ -28,14 +30,14 @@ RENAMED = {
         "masked_token_ids",
         "attn_groups",
         "rejection_sampler",
-        "uses_inputs_embeds",
+        "use_aux_hidden_state_outputs",
     ],
     f"{GPU}/model_states/default.py": ["rope_state"],
     f"{GPU}/model_states/encoder_only.py": ["encoder_attn_groups"],
     f"{GPU}/block_table.py": ["redirect_writes_to_null_block", "slot_mappings"],
     f"{GPU}/buffer_utils.py": ["np"],
     f"{GPU}/cudagraph_utils.py": ["needs_capture", "_warmup_for_capture", "_capture_descs"],
-    f"{GPU}/sample/sampler.py": ["compute_nans", "use_fp64_gumbel", "needs_logits_processing"],
+    f"{GPU}/sample/sampler.py": ["logits_processors", "use_fp64_gumbel", "needs_logits_processing"],
     f"{GPU}/sample/states.py": ["max_num_logprobs"],
     "v1/worker/utils.py": ["layer_names", "metadata_builders"],
     "v1/worker/gpu_worker.py": ["cudagraph_memory_estimate"],
@@ -65,10 +67,10 @@ def recorded():
 
 
 def members_read(nodes):
-    """Not those of modules: the loss of one is a finding without any record."""
+    """Not those of modules, whose loss is a finding without any record, or parsed flags."""
     imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
     bound = {alias.asname or alias.name for node in imports for alias in node.names}
-    modules = {name for name in bound if name.islower()} - {"current_platform"}
+    modules = {name for name in bound if name.islower()} - {"current_platform"} | {"args", "parsed"}
     for node in nodes:
         match node:
             case ast.Attribute(value=owner) if ast.unparse(owner) not in modules:
@@ -93,6 +95,7 @@ def library_names(nodes):
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
     modules = [builtins, torch.cuda, torch.nn, torch.return_types, packaging.version, triton.knobs]
+    modules += [triton.runtime, prometheus_client]
     for name in {"enum", "logging", *imported}:
         if name.partition(".")[0] in {"torch", "numpy", "psutil", *sys.stdlib_module_names}:
             modules.append(importlib.import_module(name))
@@ -100,7 +103,13 @@ def library_names(nodes):
         yield from vars(module)
         for cls in filter(inspect.isclass, list(vars(module).values())):
             yield from (name for base in cls.__mro__ for name in vars(base))
-    for instance in torch.nn.Module(), psutil.virtual_memory(), transformers.PretrainedConfig():
+    instances = [torch.nn.Module(), psutil.virtual_memory(), transformers.PretrainedConfig()]
+    instances += [
+        argparse.ArgumentParser(),
+        triton.Config({}),
+        triton.runtime.Heuristics(print, [], {}),
+    ]
+    for instance in instances:
         yield from dir(instance)
     yield from inspect.signature(triton.autotune).parameters  # An autotuner keeps them.
     for file in Path(transformers.__file__).parent.glob("**/configuration_*.py"):

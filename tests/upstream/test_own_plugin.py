@@ -11,11 +11,12 @@ import pytest
 from tests.upstream.copies import add_statement, copy_vllm, rewrite
 from tests.upstream.trees import vllm_files, write_tree
 from vllm_plugin.compat.optimisations import (
+    DRAFTING,
     FAST_STEP,
     PINNED_BLOCK_TABLES,
     PROMPT_GRAPHS,
     SAMPLER,
-    SHORT_VERIFICATION,
+    VERIFICATION,
 )
 from vllm_plugin.compat.releases import SUPPORTED
 from vllm_plugin.upstream import check, plugins, snapshot, sources
@@ -88,10 +89,10 @@ def test_a_newer_vllm_gets_a_break_for_a_hook_and_a_diff_for_a_body(tmp_path, fi
         [number] = re.findall(r"\n\+ +print\((\d)\)", finding["diff"])
         affected[int(number)].update(finding["optimisations"])
     assert affected == {
-        1: {PINNED_BLOCK_TABLES, FAST_STEP},
+        1: {PINNED_BLOCK_TABLES, FAST_STEP, DRAFTING},
         2: {FAST_STEP},
-        3: {SAMPLER, SHORT_VERIFICATION, FAST_STEP},
-        4: {SHORT_VERIFICATION},
+        3: {SAMPLER, VERIFICATION, FAST_STEP},
+        4: {VERIFICATION},
         5: {PROMPT_GRAPHS},
     }
 

@@ -16,6 +16,7 @@ import triton
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.platforms import current_platform
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
@@ -24,10 +25,12 @@ from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadataBuilder
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.compat.delta_rule import is_delta_net
+from vllm_plugin.compat.patches import LORA_PATCHES, apply_patches
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.worker import fusion_check
+from vllm_plugin.worker.dummy_adapters import adapter_selected
 from vllm_plugin.worker.fusing import Fusion
 from vllm_plugin.worker.meta_model import META, build_on_meta
 from vllm_plugin.worker.precompile import Precompiler
@@ -78,6 +81,11 @@ def main(folder, *flags):
     triton.runtime.driver.set_active(driver)
     runtime = Runtime(limits, LargestProducts())
     model, fusion = build_on_meta(config, runtime), None
+    if config.lora_config:
+        apply_patches(LORA_PATCHES)
+        with set_current_vllm_config(config):
+            manager = LRUCacheWorkerLoRAManager(config, META, model.embedding_modules)
+            manager.create_lora_manager(model, config)
     with contextlib.suppress(UnrecognisedError):
         fusion = Fusion(model, config, META)
 
@@ -91,6 +99,9 @@ def main(folder, *flags):
         fusion.stack.install(copies_inputs=False)
     with record_launches(runtime) as launches, set_current_vllm_config(config):
         run_steps(model, config)
+        with adapter_selected(model, 1, 0):
+            if config.lora_config:
+                run_steps(model, config)
     used = list(Precompilation(launches, META))
 
     errors = [repr(each) for each in early + used if isinstance(each, Exception)]

@@ -65,6 +65,15 @@ def test_a_hybrid_whose_block_size_is_settled_only_after_loading(precompile):
 
 
 @slow
+@pytest.mark.parametrize("model_type", ["qwen3", "mixtral"])
+def test_batches_with_adapters_and_without(precompile, model_type):
+    flags = {"enable_lora": True, "max_loras": 2}
+    report = precompile(model_type, flags=flags)
+    assert {"lora_shrink_kernel", "lora_expand_kernel", "gemv_kernel"} <= set(report["used"])
+    assert report["missed"] == []
+
+
+@slow
 def test_the_matmuls_and_attention_of_unfused_layers(precompile):
     report = precompile("qwen3", flags={"additional_config": {"fuse_layers": False}})
     ahead = {"attention_kernel", "gemv_kernel", "small_m_kernel"}

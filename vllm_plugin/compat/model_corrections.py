@@ -11,6 +11,7 @@ from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
+from vllm_plugin.compat import dflash
 from vllm_plugin.compat.encoders import adopt_encoders
 from vllm_plugin.compat.model_quirks import DEEPSEEK
 
@@ -151,6 +152,9 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
 
 def correct_model(built: Any, model: ModelConfig) -> None:
     """Set in vLLM's own model, or in its drafter, what no config can tell it."""
+    if type(built).__name__ == "DFlashQwen3ForCausalLM":
+        dflash.use_own_layers(built)
+        return
     if model.using_transformers_backend():
         if type(built).__name__.startswith("Transformers"):  # A drafter may be vLLM's own.
             _list_packed_projections(built)

@@ -7,12 +7,14 @@ table from the source, and follows each function or class into the helpers that 
 FAST_STEP = "the fast step"
 PINNED_BLOCK_TABLES = "pinned block tables"
 SAMPLER = "the plugin's sampler"
-SHORT_VERIFICATION = "short draft verification"
+VERIFICATION = "the plugin's verification of drafts"
+DRAFTING = "drafts on the fast step"
 PROMPT_GRAPHS = "one-graph prompt steps"
 UNCOPIED_STATES = "recurrent states that move without a copy"
 
 _GPU = "vllm.v1.worker.gpu"
 _RUNNER = f"{_GPU}.model_runner.GPUModelRunner"
+_DRAFTERS = f"{_GPU}.spec_decode"
 _MODEL_STATE = f"{_GPU}.model_states.default.DefaultModelState"
 _HYBRID_STATE = f"{_GPU}.model_states.mamba_hybrid.MambaHybridModelState"
 
@@ -35,6 +37,13 @@ BYPASSED = {
         f"{_GPU}.block_table.BlockTables",
         f"{_GPU}.sample.sampler.Sampler",
         f"{_GPU}.sample.states.SamplingStates",
+        f"{_GPU}.sample.logit_bias.LogitBiasState",
+        f"{_GPU}.sample.penalties.PenaltiesState",
+        f"{_GPU}.sample.bad_words.BadWordsState",
+        f"{_GPU}.sample.thinking_budget.ThinkingBudgetState",
+        f"{_GPU}.structured_outputs.StructuredOutputsWorker",
+        f"{_GPU}.lora_utils.LoraState",
+        "vllm.lora.model_manager.LoRAModelManager.set_adapter_mapping",
     ),
     PINNED_BLOCK_TABLES: (
         f"{_RUNNER}.prepare_attn",
@@ -50,8 +59,19 @@ BYPASSED = {
         f"{_GPU}.sample.sampler.Sampler",
         f"{_GPU}.sample.states.SamplingStates",
     ),
-    SHORT_VERIFICATION: (
-        f"{_GPU}.spec_decode.rejection_sampler.RejectionSampler",
+    DRAFTING: (
+        f"{_DRAFTERS}.ngram.speculator.NgramGPUSpeculator.propose",
+        f"{_DRAFTERS}.target_dependent_ar.speculator.TargetDependentARSpeculator.propose",
+        f"{_DRAFTERS}.standalone_ar.speculator.StandaloneARSpeculator.propose",
+        f"{_DRAFTERS}.dflash.speculator.DFlashSpeculator.propose",
+        f"{_DRAFTERS}.utils.DraftTokensHandler",
+        f"{_HYBRID_STATE}.preprocess_state",
+        f"{_HYBRID_STATE}.prepare_attn",
+        f"{_HYBRID_STATE}.postprocess_state",
+        f"{_GPU}.block_table.BlockTables",
+    ),
+    VERIFICATION: (
+        f"{_DRAFTERS}.rejection_sampler.RejectionSampler",
         f"{_GPU}.sample.sampler.Sampler",
         f"{_GPU}.sample.states.SamplingStates",
     ),

@@ -1,7 +1,7 @@
 """Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
 
-Only workers apply them, except those to the config. tests/plugin/test_patches.py fails once one is
-no longer needed.
+Only workers apply them, except those to the config, to the metrics and for `explain`.
+tests/plugin/test_patches.py fails once one is no longer needed.
 """
 
 import functools
@@ -52,6 +52,20 @@ CONFIG_PATCHES = (
     ),
 )
 
+_STATS_STAY_OFF = "The hook for loggers would turn statistics on against --disable-log-stats."
+METRICS_PATCHES = (
+    Patch(
+        "vllm.v1.metrics.loggers.PrometheusStatLogger.__init__",
+        Around("vllm_plugin.metrics:add_counter"),
+        _STATS_STAY_OFF,
+    ),
+    Patch(
+        "vllm.v1.metrics.loggers.PrometheusStatLogger.record",
+        Around("vllm_plugin.metrics:count_step"),
+        _STATS_STAY_OFF,
+    ),
+)
+
 WORKER_PATCHES = (
     Patch(
         "vllm.model_executor.model_loader.base_loader.initialize_model",
@@ -71,6 +85,14 @@ WORKER_PATCHES = (
     ),
 )
 
+LORA_PATCHES = (
+    Patch(
+        "vllm.lora.layers.fused_moe.FusedMoEWithLoRA.__init__",
+        Around("vllm_plugin.layers.lora:wrap_experts"),
+        "It wraps only experts that run on one of vLLM's modular kernels.",
+    ),
+)
+
 # Only for Kimi Linear, since the module is slow to import.
 KIMI_LINEAR_PATCHES = (
     Patch(
@@ -85,6 +107,15 @@ KIMI_LINEAR_PATCHES = (
     ),
 )
 
+# Only in `vllm-plugin explain`.
+EXPLAIN_PATCHES = (
+    Patch(
+        "vllm.model_executor.models.registry._run_in_subprocess",
+        Around("vllm_plugin.explain:inspect_in_this_process"),
+        "It imports vLLM anew to inspect a model's class, which would double the command's time.",
+    ),
+)
+
 _NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
 INTERPRETER_PATCHES = [
     Patch("torch.Event", no_streams.Event, _NO_STREAMS),
@@ -93,6 +124,7 @@ INTERPRETER_PATCHES = [
     Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
+    Patch("torch.accelerator.current_stream", no_streams.Stream, _NO_STREAMS),
     Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
     Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
 ]
@@ -102,6 +134,11 @@ GPU_PATCHES = [
         "vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup",
         no_streams.do_nothing,
         "It compiles vLLM's kernels for the gated delta net, whichever class the layer has.",
+    ),
+    Patch(
+        "vllm.distributed.device_communicators.pynccl_wrapper.NCCLLibrary.__init__",
+        Around("vllm_plugin.compat.nccl:load_without_unused_functions"),
+        "On all platforms but its own ROCm, it demands functions that only the newest NCCL has.",
     ),
 ]
 

@@ -1,9 +1,9 @@
-"""Quantised tensors whose names the loaders of vLLM's models do not know."""
+"""The names of quantised layers and tensors, where vLLM's differ from a checkpoint's."""
 
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.model_executor.models.utils import WeightsMapper
 
 _BLOCK = 128  # rows that share a scale
@@ -35,3 +35,16 @@ def teach_quantised_names(built: Any, model: ModelConfig) -> None:
     in_blocks = settings.get("weight_block_size") and _BLOCK % model.get_head_size() == 0
     if name == "MistralForCausalLM" and in_blocks:
         _keep_mistrals_block_scales(built)
+
+
+def modelopt_algorithm(config: Any, prefix: str) -> str | None:
+    """Return the `quant_algo` that a mixed-precision checkpoint lists for one of vLLM's layers."""
+    return config._resolve_quant_algo(prefix)
+
+
+def list_gate_and_up(config: Any) -> None:
+    """Name the parts of a Qwen3-MoE's dense MLP, which vLLM does after the config has its copy."""
+    model = get_current_vllm_config().model_config
+    if model is not None and model.hf_config.model_type == "qwen3_moe":
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"]}
+        config.packed_modules_mapping = parts | config.packed_modules_mapping

@@ -1,15 +1,19 @@
 """What the plugin needs to know of vLLM's runner, in private names or where releases differ."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.sampling_params import SamplingParams
+from vllm.utils.platform_utils import is_uva_available
+from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.workspace import use_workspace_lane
 
 from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.releases import is_older_than
@@ -89,9 +93,44 @@ def warm_up_one_graph_only(runner: GPUModelRunner) -> None:
     graphs._warmup_for_capture = once
 
 
+def has_plain_block_tables(runner: GPUModelRunner) -> bool:
+    """Tell whether each of vLLM's tables has the kernels' blocks, as many as a length fills."""
+    cache: KVCacheConfig = runner.kv_cache_config
+    tables, groups = runner.block_tables, cache.kv_cache_groups
+    # From 0.36 a group has no single spec; one without slots then keeps vLLM's step.
+    specs = [getattr(group, "kv_cache_spec", None) for group in groups]
+    has_slots = zip(tables._slot_mapping_enabled, specs, strict=True)
+    return (
+        (tables.device.type == "cpu" or is_uva_available())
+        and tables.num_kv_cache_groups > 0
+        and tables.cp_size == 1
+        and all(has or isinstance(spec, MambaSpec) for has, spec in has_slots)
+        and list(tables.block_sizes) == list(runner.kernel_block_sizes)
+    )
+
+
 def reads_blocks_past_the_length(runner: GPUModelRunner) -> bool:
     """Tell whether it has a drafter or a model state, such as cross-attention's, that may."""
     return runner.speculator is not None or type(runner.model_state) is not DefaultModelState
+
+
+def drafting(runner: GPUModelRunner) -> AbstractContextManager[Any]:
+    """Return the context in which a runner without pipeline stages calls its drafter."""
+    return use_workspace_lane(runner._draft_workspace_lane)
+
+
+def mark_table_rows_written(runner: GPUModelRunner, rows: int) -> None:
+    """Have vLLM clear these rows of the batch's block tables before it next pads a batch."""
+    tables = runner.block_tables
+    tables._num_dirty_rows = max(tables._num_dirty_rows, rows)
+
+
+def draft_model_builders(runner: GPUModelRunner) -> Iterator[Any]:
+    """Yield a draft model's builders. It plans its own prompts, where others take the model's."""
+    if runner.speculator is not None and runner.speculative_config.method == "draft_model":
+        for groups in runner.speculator.attn_groups:
+            for group in groups:
+                yield from group.metadata_builders
 
 
 def metadata_builders(runner: GPUModelRunner) -> Iterator[Any]:

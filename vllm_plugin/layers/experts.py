@@ -42,6 +42,19 @@ def expert_options(layer: RoutedExperts, moe: FusedMoEConfig) -> dict[str, Any]:
     return options
 
 
+def has_adapters(layer: RoutedExperts) -> bool:
+    return "lora_context" in vars(layer)
+
+
+def adapter_options(layer: RoutedExperts, x: torch.Tensor) -> dict[str, Any]:
+    """Return the keyword argument of `ops.fused_experts` for LoRA, if this batch needs it."""
+    if not has_adapters(layer) or not (lora := layer.lora_context).punica_wrapper.is_active:
+        return {}
+    slots = lora.punica_wrapper.token_slots[: len(x)]
+    w13 = ops.Adapters(lora.w13_lora_a_stacked, lora.w13_lora_b_stacked, slots)
+    return {"adapters": (w13, ops.Adapters(lora.w2_lora_a_stacked, lora.w2_lora_b_stacked, slots))}
+
+
 def refuse_unsupported_experts(layer: Any, moe: Any, *, quantised: bool) -> None:
     activation = moe.activation.value
     if activation not in UNQUANTISED_ACTIVATIONS:
@@ -75,6 +88,7 @@ class TritonExpertsMethod(UnquantizedFusedMoEMethod):
     ) -> torch.Tensor:
         """Run the routed experts. vLLM's layer runs the shared ones itself."""
         weights, options = (layer.w13_weight, layer.w2_weight), expert_options(layer, self.moe)
+        options |= adapter_options(layer, x)
         return ops.fused_experts(x, *weights, topk_weights, topk_ids, **options)
 
 

@@ -29,7 +29,6 @@ def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
     """Yield the features whose matmuls or sums are not the plugin's batch-invariant ones."""
     model, parallel = config.model_config, config.parallel_config
     obstacles = {
-        "quantised weights": model.quantization is not None,
         "MLA": model.use_mla,
         "LoRA": config.lora_config is not None,
         "a head of another dtype": model.head_dtype != model.dtype,

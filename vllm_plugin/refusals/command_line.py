@@ -13,6 +13,7 @@ from vllm_plugin.errors import RefusedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
 from vllm_plugin.refusals.idle_flags import defaults_of_changed, flag_of, idle_flags
+from vllm_plugin.refusals.kernel_choices import drop_kernel_choices
 
 
 def _without_quantisation(arguments: EngineArgs) -> EngineArgs:
@@ -44,6 +45,7 @@ def create_checked_config(
     vLLM stops at some refused flags, and at a refused quantisation, before the platform sees the
     rest. So those are taken out, and the config is made without them to learn what else is refused.
     """
+    dropped = drop_kernel_choices(arguments)
     rest, idle = copy.copy(arguments), idle_flags(arguments)
     refusals = list(unsupported_in_compilation(arguments.compilation_config))
     for name, default in defaults_of_changed(arguments).items():
@@ -57,6 +59,11 @@ def create_checked_config(
         except RefusedError as error:
             refusals += error.refusals
         else:
+            if dropped:
+                logger.warning_once(
+                    "vllm-triton-platform runs its own kernels, and not those that these pick: %s",
+                    ", ".join(dropped),
+                )
             if idle:
                 logger.warning_once("On vllm-triton-platform these do nothing: %s", ", ".join(idle))
             return config

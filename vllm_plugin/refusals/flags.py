@@ -16,7 +16,6 @@ DROP = "Drop the flag"
 
 # These hold vLLM's own modules or their weights' names, or load through code for its own platforms.
 _OTHER_LOADERS = (
-    "fastsafetensors",
     "instanttensor",
     "ipc_cache",
     "model_share",
@@ -25,7 +24,7 @@ _OTHER_LOADERS = (
     "sharded_state",
     "tensorizer",
 )
-_IR_PROVIDERS = {"triton_platform", "triton", "native"}
+IR_PROVIDERS = ("triton_platform", "triton", "native")
 
 
 def _media(config: VllmConfig) -> Any:
@@ -57,8 +56,6 @@ SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
     "--use-replayssm": lambda c: c.cache_config.use_replayssm,
     "--diffusion-config": lambda c: c.diffusion_config,
     "--engram-config": lambda c: c.engram_config,
-    "--monokernel": lambda c: c.kernel_config.monokernel,
-    "--enable-flashinfer-autotune": lambda c: c.kernel_config.enable_flashinfer_autotune,
     "--enable-layerwise-nvtx-tracing": (
         lambda c: c.observability_config.enable_layerwise_nvtx_tracing
     ),
@@ -70,7 +67,10 @@ if not is_older_than("0.36.0"):
 
 
 def _choices(config: VllmConfig) -> Iterator[tuple[str, Any, str]]:
-    """Each flag that picks an implementation, its value, and the one that is here."""
+    """Each flag that picks an implementation, its value, and the one that is here.
+
+    Such flags are dropped from the arguments, so this finds what reached the config another way.
+    """
     kernels, media = config.kernel_config, config.model_config.multimodal_config
     yield "--moe-backend", kernels.moe_backend, "triton"
     yield "--linear-backend", kernels.linear_backend, "triton"
@@ -92,13 +92,17 @@ def unsupported_in_compilation(compilation: CompilationConfig) -> Iterator[tuple
 def unsupported_in_flags(config: VllmConfig) -> Iterator[tuple[str, str]]:
     yield from ((flag, DROP) for flag, is_on in SWITCHES.items() if is_on(config))
     yield from unsupported_in_compilation(config.compilation_config)
+    if config.kernel_config.monokernel:
+        yield "decode_backend in --additional-config", "Drop it"
     for flag, value, ours in _choices(config):
         if value not in (None, "auto", ours):
             yield f"{flag} {value}", f"Drop the flag or pass {ours}"
     if (loader := config.load_config.load_format) in _OTHER_LOADERS:
         yield f"--load-format {loader}", "Drop the flag to load safetensors or PyTorch files"
+    if loader == "fastsafetensors" and config.device_config.device_type != "cuda":
+        yield "--load-format fastsafetensors without a GPU", DROP
     for providers in asdict(config.kernel_config.ir_op_priority).values():
-        for provider in set(providers) - _IR_PROVIDERS:
+        for provider in set(providers) - set(IR_PROVIDERS):
             yield f"{provider} in --ir-op-priority", DROP
     if config.attention_config.hisparse_config:
         yield "hisparse_config in --attention-config", "Drop it"

@@ -6,15 +6,16 @@ from vllm_plugin.errors import RefusedError
 
 # vLLM's names, once it has read the checkpoint
 METHODS = (
-    *("fp8", "compressed-tensors", "gpt_oss_mxfp4"),
+    *("fp8", "compressed-tensors", "gpt_oss_mxfp4", "inc"),
+    *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
     *("auto_awq", "awq", "awq_marlin", "auto_gptq", "gptq", "gptq_marlin"),
     *("fp8_per_tensor", "fp8_per_channel", "fp8_per_block"),
 )
 _WHAT_WORKS = (
-    "These work: FP8 by tensor, by channel or in blocks of 128x128 (fp8 and compressed-tensors "
-    "checkpoints, or --quantization fp8_per_tensor, fp8_per_channel or fp8_per_block); INT4 by "
-    "channel or in groups of 32, 64 or 128 (AWQ, symmetric GPTQ without desc_act, and "
-    "compressed-tensors); and gpt-oss's MXFP4"
+    "These work: FP8 by tensor, by channel or in blocks of 128x128 (fp8, compressed-tensors and "
+    "ModelOpt checkpoints, or --quantization fp8_per_tensor, fp8_per_channel or fp8_per_block); "
+    "INT4 and INT8 by channel or in groups of 32, 64 or 128 (compressed-tensors, AutoRound, "
+    "symmetric GPTQ without desc_act, and four-bit AWQ); and NVFP4, MXFP4 and MXFP8 checkpoints"
 )
 
 

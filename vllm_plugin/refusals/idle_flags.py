@@ -14,16 +14,15 @@ OF_WHAT_IS_REFUSED = """
     offload-num-in-group offload-prefetch-step offload-params dcp-comm-backend dcp-q-replicate
     dcp-kv-cache-interleave-size cp-kv-cache-interleave-size elastic-ep-max-dp-size eplb-config
     dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule fault-tolerance-config
-    all2all-timeout-seconds replayssm-buffer-len mamba-backend mamba-ssu-algorithm
-    mamba-prefill-backend enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds
-    kda-prefill-backend kda-decode-backend sparse-indexer-topk-backend swa-bounded-replay
+    all2all-timeout-seconds replayssm-buffer-len enable-mamba-cache-stochastic-rounding
+    mamba-cache-philox-rounds sparse-indexer-topk-backend swa-bounded-replay
     enable-hc-sp mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path
-    mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-every-wrap max-expert-lora-rank
-    enable-mixed-moe-lora-format enable-moe-shared-loras aux-output-config disable-cascade-attn
+    mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-every-wrap lora-split-k-reduction
+    aux-output-config disable-cascade-attn
 """.split()  # noqa: SIM905
 _ONLY_ON_A_GPU = ("gpu-memory-utilization", "cudagraph-capture-sizes", "max-cudagraph-capture-size")
 
-# The keys of these flags that are heeded or refused. Others tune a compiler or a backend of vLLM's.
+# The keys of these flags that are heeded, refused or dropped. Others tune a compiler or a backend.
 _HEEDED_KEYS = {
     "attention_config": (
         *("backend", "backend_per_kind", "mla_prefill_backend", "hisparse_config"),

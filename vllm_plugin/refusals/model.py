@@ -103,8 +103,9 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     is_fp32_on_gpu = model.dtype == torch.float32 and current_platform.device_type != "cpu"
     if is_fp32_on_gpu and model.architecture not in _DELTA_RULE_MODELS:
         yield f"{model.architecture} in float32 on a GPU", "Pass --dtype bfloat16"
-    if config.lora_config is not None:
-        what = "--enable-lora with linear attention or state-space layers"
+    if config.lora_config is not None and model.architecture not in _DELTA_RULE_MODELS:
+        what = "--enable-lora with Kimi's linear attention or state-space layers"
         yield what, "Merge the adapter into the weights"
-    if speculation and speculation.method not in ("ngram", "ngram_gpu", "mtp"):
-        yield f"speculation by {speculation.method} with linear attention", "Pass ngram or mtp"
+    if speculation and speculation.method not in ("ngram", "ngram_gpu", "mtp", "dflash"):
+        what = f"speculation by {speculation.method} with linear attention"
+        yield what, "Pass ngram, mtp or dflash"

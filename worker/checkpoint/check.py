@@ -40,6 +40,8 @@ def _first_lines(parts: Iterable[Iterator[str]]) -> list[str]:
 def _is_optional(destination: Destination, parameter: torch.Tensor) -> bool:
     """A cache's scales have defaults, as do tables of indices, such as a drafter's vocabulary."""
     module = destination.module
+    if parameter is module._parameters.get("mask_embedding"):  # DFlash reads it only if given.
+        return True
     if isinstance(module, AttentionLayerBase):
         return isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
     return not (parameter.is_floating_point() or hasattr(parameter, "weight_loader"))

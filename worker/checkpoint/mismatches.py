@@ -9,7 +9,7 @@ from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 # A layer's tensors that change what it computes. Loaders rightly drop others, such as `g_idx`.
-_COMPUTING = re.compile(r"bias|scales|q?weight(?!_shape|_g_idx).*")
+_COMPUTING = re.compile(r"bias|scales|pre_quant_scale|q?weight(?!_shape|_g_idx).*")
 _WEIGHT = re.compile(r"\.(q?weight|weight_packed)$")
 
 

@@ -3,14 +3,20 @@
 Both paths keep a request's state in vLLM's own tensors, so it may cross at any step.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin.worker.step.graphs import DecodeGraphs
-from vllm_plugin.worker.step.stages import STAGES
+from vllm_plugin.compat.runner import mark_table_rows_written
+from vllm_plugin.metrics import graph_stats, with_path
+from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
+
+_PROMPT = "a prompt"
 
 
 class PendingTokens(AsyncModelRunnerOutput):
@@ -25,63 +31,122 @@ class PendingTokens(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         self._ended.synchronize()
-        output = self.model_runner_output
-        output.sampled_token_ids = self._tokens[:, None].tolist()
+        output, (rows, width) = self.model_runner_output, self._tokens.shape
+        output.sampled_token_ids = self._tokens.tolist()
+        starts = None
+        if width > 1:
+            counts = (self._tokens >= 0).sum(1).tolist()
+            for tokens, count in zip(output.sampled_token_ids, counts, strict=True):
+                del tokens[count:]
+            starts = list(range(0, (rows + 1) * width, width))
         if self._logprobs is not None:
-            output.logprobs = self._logprobs.tolists()
+            output.logprobs = self._logprobs.tolists(starts)
         return output
 
     def get_kv_connector_output(self) -> None:
         return None
 
 
+class _Requests(NamedTuple):
+    """The requests that the device has been given. vLLM's handler of drafts reads these names."""
+
+    req_ids: list[str]
+    has_structured_output_reqs: bool
+
+
 class FastStep:
-    """Takes the steps in which every request decodes one token and no stage objects."""
+    """Takes the steps in which every request decodes, with all its drafts, and no stage objects."""
 
     def __init__(self, runner: GPUModelRunner) -> None:
-        self._runner, self._stages = runner, [stage(runner) for stage in STAGES]
-        self.graphs = DecodeGraphs(runner, self._stages)
+        self._runner, self.graphs = runner, DecodeGraphs(runner)
         self._needs_graphs = runner.cudagraph_manager.needs_capture()
-        self._request_ids: list[str] = []  # those that the device has been given
-        self._num_logprobs = -1  # the most that one of them wants; -1 is none
+        self._requests = _Requests([], False)
+        self._logprobs = -1, 0  # the most best tokens that one wants, or -1, and the most named
+        self._padded_rows = 0
 
-    def try_step(self, step: SchedulerOutput) -> PendingTokens | None:
-        """Start the step, or return None and leave it, untouched, to vLLM's path."""
+    def obstacle(self, step: SchedulerOutput) -> str | None:
+        """Name what leaves a step to vLLM's path. If there is nothing, `start` must follow."""
         if step.scheduled_new_reqs:
-            self._request_ids = []  # An id that comes back after preemption has another index.
-            return None
-        request_ids = step.scheduled_cached_reqs.req_ids
-        rows = len(request_ids)
-        has_other_work = step.has_structured_output_requests or step.encoder_input_updates
-        if not 0 < rows == step.total_num_scheduled_tokens or has_other_work:
-            return None
-        if request_ids != self._request_ids and not self._take_requests(step):
-            return None
+            # An id that comes back after preemption has another index.
+            self._requests = _Requests([], False)
+            return _PROMPT
+        if step.encoder_input_updates or not step.total_num_scheduled_tokens:
+            return _PROMPT
+        cached, width = step.scheduled_cached_reqs, self.graphs.width
+        requests = _Requests(cached.req_ids, step.has_structured_output_requests)
+        is_new = requests != self._requests or any(stage.is_stale() for stage in self.graphs.stages)
+        if is_new and (cause := self._take_requests(step)):
+            return cause
+        is_uniform = step.total_num_scheduled_tokens == width * len(cached.req_ids)
+        if width == 1:
+            return None if is_uniform else _PROMPT
+        if not is_uniform or step.num_spec_tokens_to_schedule != width - 1:
+            return "fewer drafts than configured"
+        # A graph keeps the limit that it was captured with, which vLLM may have lowered since.
+        if max(cached.num_computed_tokens) + 2 * width >= self._runner.max_model_len:
+            return "drafts at the end of the context"
+        return None
 
+    def _take_requests(self, step: SchedulerOutput) -> str | None:
+        """Make the step's requests the present ones, or name what keeps the fast step from them."""
+        cached, graphs, sampler = step.scheduled_cached_reqs, self.graphs, self._runner.sampler
+        states = self._runner.req_states
+        indices = np.array([states.req_id_to_index[request] for request in cached.req_ids])
+        if (states.prefill_len.np[indices] > cached.num_computed_tokens).any():
+            return _PROMPT
+        if len(indices) > (
+            max(graphs.sizes, default=0) if self._needs_graphs else graphs.most_rows
+        ):
+            return "more requests than the largest graph"
+        for stage in graphs.stages:
+            if not stage.admits(indices):
+                return stage.objection
+        has_grammars = step.has_structured_output_requests
+        has_rules = has_grammars or bool(sampler.needs_logits_processing[indices].any())
+        graphs.set_requests(indices, has_rules=has_rules)
+        self._requests = _Requests(list(cached.req_ids), has_grammars)
+        self._logprobs = (
+            sampler.sampling_states.max_num_logprobs(indices),
+            sampler.logprob_token_ids_state.max_num_token_ids(indices),
+        )
+        return None
+
+    @torch.inference_mode()
+    def start(self, step: SchedulerOutput) -> None:
+        """Start the forward pass, and for plain requests all of the step."""
         runner = self._runner
+        runner.draft_tokens_handler.begin_step(step)
         runner.finish_requests(step)
         runner.free_states(step)
         runner.update_requests(step)
-        (logits, sampled), tokens = self.graphs.run(rows)
-        logprobs = None
-        if self._num_logprobs >= 0:
-            logprobs = runner.sampler.compute_logprobs(
-                logits[:rows], sampled[:rows], self._num_logprobs
-            )
-            logprobs = logprobs.to_cpu_nonblocking()
-        return PendingTokens(ModelRunnerOutput(self._request_ids), tokens, logprobs)
+        runner.block_tables.apply_staged_writes()
+        self._padded_rows = self.graphs.run(len(self._requests.req_ids))
+        mark_table_rows_written(runner, self._padded_rows)
 
-    def _take_requests(self, step: SchedulerOutput) -> bool:
-        """Make the step's requests the present ones, if the fast step can serve them all."""
-        cached, runner = step.scheduled_cached_reqs, self._runner
-        if self._needs_graphs and len(cached.req_ids) > max(self.graphs.sizes, default=0):
-            return False
-        requests = runner.req_states
-        indices = np.array([requests.req_id_to_index[request] for request in cached.req_ids])
-        in_prompt = requests.prefill_len.np[indices] > cached.num_computed_tokens
-        if in_prompt.any() or not all(stage.admits(indices) for stage in self._stages):
-            return False
-        self.graphs.set_requests(indices)
-        self._request_ids = list(cached.req_ids)
-        self._num_logprobs = runner.sampler.sampling_states.max_num_logprobs(indices)
-        return True
+    @torch.inference_mode()
+    def finish(self, grammar_output: GrammarOutput | None) -> PendingTokens:
+        """Start what had to wait for the grammars' masks."""
+        graphs, (request_ids, has_grammars) = self.graphs, self._requests
+        if grammar_output is not None and not has_grammars:
+            raise RuntimeError("a grammar mask came for a step that was announced without one")
+        graphs.grammars.write(grammar_output, request_ids)
+        rows, width = len(request_ids), graphs.width
+        outputs = graphs.finish(rows)
+        logprobs = self._compute_logprobs(outputs, rows * width)
+        if width > 1:
+            drafts = self._runner.req_states.draft_tokens
+            # Only grammars need the drafts' ids on the host; otherwise vLLM reads their number.
+            drafts = drafts[outputs.requests[: rows * width : width]] if has_grammars else drafts
+            self._runner.draft_tokens_handler.set_draft_tokens(self._requests, drafts)
+        mode = CUDAGraphMode.FULL if graphs.sizes else CUDAGraphMode.NONE
+        stats = with_path(graph_stats(rows * width, (self._padded_rows - rows) * width, mode), None)
+        output = ModelRunnerOutput(request_ids, cudagraph_stats=stats)
+        return PendingTokens(output, outputs.on_host, logprobs)
+
+    def _compute_logprobs(self, outputs: Outputs, rows: int) -> LogprobsTensors | None:
+        top, named = self._logprobs
+        if top < 0 and not named:
+            return None
+        given = outputs.logits[:rows], outputs.sampled[:rows], outputs.requests[:rows]
+        logprobs = self._runner.sampler.logprobs_for(*given, max(top, 0), named)
+        return logprobs.to_cpu_nonblocking()

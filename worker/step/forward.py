@@ -18,11 +18,14 @@ class Forward(Stage):
             cudagraph_runtime_mode=step.graph_mode,
             slot_mapping=step.slot_mappings,
         ):
-            step.hidden_states = model(
+            output = model(
                 input_ids=step.tokens,
                 positions=step.rotary_positions,
                 inputs_embeds=None,
                 intermediate_tensors=None,
             )
+        if self.runner.use_aux_hidden_state_outputs:
+            output, step.aux_hidden_states = output
+        step.hidden_states = output
         step.logits = model.compute_logits(step.hidden_states)
         rule_out_masked_tokens(self.runner, step.logits)

@@ -1,7 +1,13 @@
-"""The CUDA graphs of the fast step: one for each batch size, which runs all of the stages."""
+"""The CUDA graphs of the fast step: two for each batch size.
+
+The first runs the model and, for a batch of plain requests, the rest of the step too. For any other
+batch its sampling stages see only padding, and the second graph runs those with the requests' rules
+and grammars. With drafts every step takes both.
+"""
 
 import bisect
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,30 +19,51 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.views import shared_integers, weak_view
-from vllm_plugin.ops.shapes import M_BUCKETS
+from vllm_plugin.ops.shapes import M_BUCKETS, ceil_div
 from vllm_plugin.ops.step.decode_state import DecodeState
-from vllm_plugin.worker.step.stage import Stage, Step
+from vllm_plugin.worker.step.grammars import GrammarMasks
+from vllm_plugin.worker.step.stage import Step
+from vllm_plugin.worker.step.stages import FORWARD_STAGES, SAMPLING_STAGES
 
 
 class Outputs(NamedTuple):
-    """A step's results on the device. They are valid until any graph is replayed."""
+    """A step's results, by token. Those on the device are valid until any graph is replayed."""
 
     logits: torch.Tensor
-    tokens: torch.Tensor
+    sampled: torch.Tensor
+    requests: torch.Tensor
+    on_host: np.ndarray  # [requests, width], the new tokens and then -1, once the step has ended
+
+
+class _Captured(NamedTuple):
+    first: torch.cuda.CUDAGraph
+    second: torch.cuda.CUDAGraph
+    logits: torch.Tensor
+    sampled: tuple[torch.Tensor, torch.Tensor]  # by each of the two
 
 
 class DecodeGraphs:
     """Runs the stages, eagerly until `capture`. The host only says which requests take part."""
 
-    def __init__(self, runner: GPUModelRunner, stages: Sequence[Stage]) -> None:
-        self._runner, self._stages = runner, stages
+    def __init__(self, runner: GPUModelRunner) -> None:
+        self._runner, self.width = runner, runner.decode_query_len
+        self._forward_stages = [stage(runner) for stage in FORWARD_STAGES]
+        self._sampling_stages = [stage(runner) for stage in SAMPLING_STAGES]
+        self.stages = self._forward_stages + self._sampling_stages
         rows, device, requests = runner.max_num_reqs, runner.device, runner.req_states
-        self._most_rows = min(rows, runner.max_num_tokens)
-        self._requests = torch.full((rows,), -1, dtype=torch.int64, device=device)
+        # A drafter may take one token more for each request.
+        self.most_rows = min(rows, runner.max_num_tokens // (self.width + (self.width > 1)))
+        self.grammars = GrammarMasks(self.most_rows, self.width, runner.vocab_size, device)
+
+        # By request; the same if the first graph samples them; and by token. Each is aligned.
+        rows = ceil_div(rows, 16) * 16
+        self._indices = torch.full(((2 + self.width) * rows,), -1, device=device)
+        parts = self._indices.split([rows, rows, self.width * rows])
+        self._requests, self._plain_requests, self._token_requests = parts
 
         # Steps write their tokens straight to the host, each in flight to a buffer of its own.
         buffers = runner.vllm_config.max_concurrent_batches + 1
-        self._results, results = shared_integers((buffers, rows), device)
+        self._results, results = shared_integers((buffers, rows * self.width), device)
         self._buffer = 0
         self._state = DecodeState(
             requests.last_sampled_tokens,
@@ -45,51 +72,106 @@ class DecodeGraphs:
             requests.all_token_ids.gpu,
             torch.zeros(1, dtype=torch.int32, device=device),
             results,
+            requests.draft_tokens if self.width > 1 else None,
         )
-        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Outputs]] = {}
+        self._graphs: dict[tuple[int, bool], _Captured] = {}
         self.sizes: list[int] = []
         self._cascade_sizes: list[int] = []
         self._cascade = False  # whether the present requests' shared prefixes are read once
+        self.has_rules = False  # whether they take the second graph
+        self._running: Step | _Captured | None = None
 
-    def _step(self, rows: int, cascade: bool, mode: CUDAGraphMode) -> Outputs:
-        step = Step(self._requests[:rows], cascade, mode, self._state)
-        for stage in self._stages:
+    def _first_half(self, rows: int, cascade: bool, mode: CUDAGraphMode) -> Step:
+        indices = self._requests[:rows], self._token_requests[: rows * self.width]
+        step = Step(*indices, cascade, mode, self._state)
+        for stage in self._forward_stages:
             stage.run(step)
-        return Outputs(step.logits, step.sampled)
+        if self.width == 1:
+            plain = copy.copy(step)
+            plain.requests = plain.token_requests = self._plain_requests[:rows]
+            step.sampled = self._sample(plain)
+        return step
 
-    def set_requests(self, requests: np.ndarray) -> None:
+    def _second_half(self, step: Step) -> torch.Tensor:
+        step = copy.copy(step)
+        step.grammars = self.grammars.on_device
+        return self._sample(step)
+
+    def _sample(self, step: Step) -> torch.Tensor:
+        for stage in self._sampling_stages:
+            stage.run(step)
+        return step.sampled
+
+    def set_requests(self, requests: np.ndarray, *, has_rules: bool) -> None:
         """Give the device the request indices of the steps that follow."""
+        self.has_rules = has_rules or self.width > 1
         padded = np.full(len(self._requests), -1, np.int64)
         padded[: len(requests)] = requests
-        async_tensor_h2d(padded, out=self._requests)
+        plain = np.full_like(padded, -1) if self.has_rules else padded
+        indices = np.concatenate([padded, plain, padded.repeat(self.width)])
+        async_tensor_h2d(indices, out=self._indices)
         self._cascade = self._runner.cascade.pays_for(requests)
-        for stage in self._stages:
+        for stage in self.stages:
             stage.set_requests(requests)
 
-    def run(self, rows: int) -> tuple[Outputs, np.ndarray]:
-        """Start a step. The array will hold its tokens on the host once it has ended."""
+    def run(self, rows: int) -> int:
+        """Start a step, and return its number of requests with the padding."""
         self._buffer = (self._buffer + 1) % len(self._results)
-        if self.sizes:
-            sizes = self._cascade_sizes if self._cascade else self.sizes
-            graph, outputs = self._graphs[sizes[bisect.bisect_left(sizes, rows)], self._cascade]
-            graph.replay()
+        if not self.sizes:
+            self._running = self._first_half(rows, self._cascade, CUDAGraphMode.NONE)
+            return rows
+        sizes = self._cascade_sizes if self._cascade else self.sizes
+        size = sizes[bisect.bisect_left(sizes, rows)]
+        self._running = self._graphs[size, self._cascade]
+        self._running.first.replay()
+        return size
+
+    def finish(self, rows: int) -> Outputs:
+        """Start the rest of the step that is running. Its grammars must have been written."""
+        running, self._running = self._running, None
+        if running is None:
+            raise RuntimeError("no fast step is running")
+        if isinstance(running, Step):
+            sampled = self._second_half(running) if self.has_rules else running.sampled
         else:
-            outputs = self._step(rows, self._cascade, CUDAGraphMode.NONE)
-        return outputs, self._results[self._buffer, :rows]
+            if self.has_rules:
+                running.second.replay()
+            sampled = running.sampled[self.has_rules]
+        on_host = self._results[self._buffer, : rows * self.width].reshape(rows, self.width)
+        return Outputs(running.logits, sampled, self._token_requests, on_host)
+
+    def _run_whole(self, rows: int) -> None:
+        self.run(rows)
+        self.finish(rows)
 
     def warm_up(self) -> None:
         """Run every kernel variant on rows of padding, which change no request's state."""
-        self.set_requests(np.empty(0, np.int64))
-        for rows in {min(rows, self._most_rows) for rows in (*M_BUCKETS, M_BUCKETS[-1] + 1)}:
-            self.run(rows)
+        self.set_requests(np.empty(0, np.int64), has_rules=True)
+        buckets = *M_BUCKETS, M_BUCKETS[-1] + 1
+        sizes = {*buckets, *(max(tokens // self.width, 1) for tokens in buckets)}
+        for rows in {min(rows, self.most_rows) for rows in sizes} - {0}:
+            self._run_whole(rows)
         if self._runner.cascade.is_possible:
             self._cascade = True
-            self.run(min(2, self._most_rows))
+            self._run_whole(min(2, self.most_rows))
             self._cascade = False
 
-    def capture(self, sizes: Iterable[int], pool: Any) -> None:
-        """Capture a graph of each size, the largest first, so that the others fit in its memory."""
-        largest_first = sorted({min(size, self._most_rows) for size in sizes}, reverse=True)
+    def _capture_both(self, rows: int, cascade: bool, pool: Any, stream: Any) -> _Captured:
+        if self.width > 1:  # A drafter's code is vLLM's, which expects a trial run of each size.
+            self._run_whole(rows)
+        with torch.cuda.graph(first := torch.cuda.CUDAGraph(), pool, stream):
+            step = self._first_half(rows, cascade, CUDAGraphMode.FULL)
+        # `step` keeps the first graph's results allocated, so the second does not overwrite them.
+        with torch.cuda.graph(second := torch.cuda.CUDAGraph(), pool, stream):
+            ruled = self._second_half(step)
+        plain = step.sampled if self.width == 1 else ruled
+        sampled = weak_view(plain), weak_view(ruled)
+        return _Captured(first, second, weak_view(step.logits), sampled)
+
+    def capture(self, token_counts: Iterable[int], pool: Any) -> None:
+        """Capture each size, the largest first, so that the others fit in its memory."""
+        sizes = {min(ceil_div(tokens, self.width), self.most_rows) for tokens in token_counts}
+        largest_first = sorted(sizes - {0}, reverse=True)
         # Cascade attention costs a launch a layer, so it has graphs of its own, of half the sizes.
         can_cascade = self._runner.cascade.is_possible
         cascading = [rows for rows in largest_first[::2] if can_cascade and rows > 1]
@@ -98,10 +180,8 @@ class DecodeGraphs:
             self.warm_up()
             quiet = not is_global_first_rank()
             for rows, cascade in tqdm(kinds, "Capturing whole decode steps", disable=quiet):
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, context.stream):
-                    outputs = Outputs(
-                        *map(weak_view, self._step(rows, cascade, CUDAGraphMode.FULL))
-                    )
-                self._graphs[rows, cascade] = graph, outputs
+                self._graphs[rows, cascade] = self._capture_both(
+                    rows, cascade, pool, context.stream
+                )
         torch.cuda.synchronize()
         self.sizes, self._cascade_sizes = largest_first[::-1], cascading[::-1]

@@ -15,7 +15,8 @@ class ShiftPositions(Stage):
     def __init__(self, runner: GPUModelRunner) -> None:
         super().__init__(runner)
         self._state = runner.model_state.rope_state
-        self._shifts = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)
+        tokens = runner.max_num_reqs * self.width
+        self._shifts = torch.zeros(tokens, dtype=torch.int64, device=runner.device)
 
     @staticmethod
     def claims(component: object) -> bool:
@@ -24,7 +25,8 @@ class ShiftPositions(Stage):
     def set_requests(self, requests: np.ndarray) -> None:
         if self._state is not None:
             shifts = np.zeros(len(self._shifts), np.int64)
-            shifts[: len(requests)] = self._state.prefill_delta.np[requests]
+            given = self._state.prefill_delta.np[requests].repeat(self.width)
+            shifts[: len(given)] = given
             async_tensor_h2d(shifts, out=self._shifts)
 
     def run(self, step: Step) -> None:

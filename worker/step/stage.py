@@ -10,17 +10,26 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.batch import Batch
+from vllm_plugin.ops.sampling.drafts import Verdict
+from vllm_plugin.ops.sampling.rules import Grammars
 from vllm_plugin.ops.step.decode_state import DecodeState
 
 
 @dataclass
 class Step:
-    """One decode step on the device, with a row for each request. Stages fill it in turn."""
+    """One decode step on the device. Stages fill it in turn.
 
-    requests: torch.Tensor  # each row's request index, or -1 for padding
+    Each request has `state.width` tokens in a row: its last one, and then its drafts.
+    """
+
+    requests: torch.Tensor  # the request indices, with -1 for padding
+    token_requests: torch.Tensor  # the same for each token
     cascade: bool  # whether attention reads shared prefixes once
     graph_mode: CUDAGraphMode
     state: DecodeState  # of all requests
+    grammars: Grammars | None = None  # set where the requests' sampling rules apply
+    query_starts: torch.Tensor = field(init=False)
+    drafted: torch.Tensor = field(init=False)  # `tokens`, but with -1 for a missing draft
     tokens: torch.Tensor = field(init=False)
     positions: torch.Tensor = field(init=False)
     seq_lens: torch.Tensor = field(init=False)
@@ -29,15 +38,20 @@ class Step:
     attn_metadata: dict[str, Any] = field(default_factory=dict)  # by layer name
     slot_mappings: dict[str, torch.Tensor] = field(default_factory=dict)
     hidden_states: torch.Tensor = field(init=False)
+    aux_hidden_states: list[torch.Tensor] | None = None  # of the layers that a drafter reads
     logits: torch.Tensor = field(init=False)
-    sampled: torch.Tensor = field(init=False)
+    sampled: torch.Tensor = field(init=False)  # a token for each row of logits
+    verdict: Verdict = field(init=False)  # only with drafts
 
 
 class Stage(ABC):
     """A part of a decode step. It is built only if all of the runner's per-step work is claimed."""
 
+    objection = ""  # what the requests have that `admits` turns away, as the metrics name it
+
     def __init__(self, runner: GPUModelRunner) -> None:
         self.runner = runner
+        self.width: int = runner.decode_query_len  # the tokens of each request
 
     @staticmethod
     def claims(component: object) -> bool:
@@ -54,12 +68,17 @@ class Stage(ABC):
     def set_requests(self, requests: np.ndarray) -> None:  # noqa: B027
         """Write to fixed buffers what the device needs to know of the next steps' requests."""
 
-    def plan_groups(self, step: Step) -> None:
+    def is_stale(self) -> bool:
+        """Tell whether `set_requests` must run again for the same requests. Every step asks."""
+        return False
+
+    def plan_groups(self, step: Step, *arguments: Any) -> None:
         """Give their metadata to the layers whose builder this stage claims."""
         for batch, groups in zip(step.batches, self.runner.attn_groups, strict=True):
             for group in groups:
                 if self.claims(builder := group.metadata_builders[0]):
-                    step.attn_metadata |= dict.fromkeys(group.layer_names, builder.plan(batch))
+                    plan = builder.plan(batch, *arguments)
+                    step.attn_metadata |= dict.fromkeys(group.layer_names, plan)
 
     @abstractmethod
     def run(self, step: Step) -> None:

@@ -63,6 +63,8 @@ class QuantisedWeight:
     zeros: torch.Tensor | None  # [..., N, groups]
     semaphores: torch.Tensor  # for split-K, so a weight serves one stream at a time
     fp8_inputs: bool = False  # large batches may be quantised to FP8 too
+    int8_inputs: bool = False  # or to INT8
+    row_scales: torch.Tensor | None = None  # fp32 [..., N, 1], a second factor of each row's values
 
     @property
     def n(self) -> int:
@@ -72,6 +74,11 @@ class QuantisedWeight:
     def scale_rows(self) -> int:
         """The rows of the weight that share a row of scales."""
         return 1 if self.scales.shape[-2] == self.n else CHUNK
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that hold its values, by their fields' names."""
+        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "row_scales")}
+        return {name: tensor for name, tensor in fields.items() if tensor is not None}
 
     def check(self, name: str, shape: tuple[int | None, ...], x: torch.Tensor) -> None:
         """Raise a ValueError unless this has `shape`, and can multiply `x`."""

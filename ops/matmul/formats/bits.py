@@ -64,3 +64,44 @@ def join_planes(planes):
     """Join four planes of [BLOCK_N, 32] into [BLOCK_N, 128]. Each value stays in its thread."""
     joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
     return tl.reshape(tl.permute(joined, [0, 2, 3, 1]), [planes[0].shape[0], 128])
+
+
+@triton.jit
+def spread_groups(groups, WIDTH: tl.constexpr):
+    """Give each of one, two or four [BLOCK_N, 1] an equal run of WIDTH columns.
+
+    Selecting by a column's index would send the MMA's operand through shared memory.
+    """
+    COUNT: tl.constexpr = len(groups)
+    ROWS: tl.constexpr = groups[0].shape[0]
+    if COUNT == 1:
+        joined = groups[0]
+    elif COUNT == 2:
+        joined = tl.join(groups[0], groups[1])
+    else:
+        joined = tl.join(tl.join(groups[0], groups[2]), tl.join(groups[1], groups[3]))
+    runs = tl.broadcast_to(tl.reshape(joined, [ROWS, COUNT, 1]), [ROWS, COUNT, WIDTH // COUNT])
+    return tl.reshape(runs, [ROWS, WIDTH])
+
+
+@triton.jit
+def upcast_e2m1(words, PLANE: tl.constexpr, dtype: tl.constexpr, PACKED_PTX: tl.constexpr):
+    """Upcast a plane of E2M1 codes. Multiplying corrects the exponent's bias."""
+    NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+    SHIFT: tl.constexpr = 9 if dtype == tl.float16 else 6
+    bits = extract_field(words, SHIFT - 4 * PLANE, 7 << SHIFT, 0, PACKED_PTX)
+    bits |= extract_field(words, 12 - 4 * PLANE, 0x8000, 0, PACKED_PTX)
+    rebias = tl.full([1, 1], 2.0**14 if dtype == tl.float16 else 2.0**126, NARROW)
+    return bits.to(NARROW, bitcast=True) * rebias
+
+
+@triton.jit
+def upcast_e8m0(exponent):
+    """Return 2 ** (exponent - 127) in bf16."""
+    return (exponent.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+
+
+def e2m1_values(codes: torch.Tensor) -> torch.Tensor:
+    """Return the numbers that E2M1 codes stand for, in float64."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=codes.device)
+    return torch.cat([sizes, -sizes])[codes.long()]

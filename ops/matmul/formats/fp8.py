@@ -60,10 +60,7 @@ def bytes_ptx(shift, mask):
 
 
 @triton.jit
-def _dequantise(
-    words, scales_ptr, zeros_ptr, scale_row, chunk, dtype: tl.constexpr,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, PACKED_PTX: tl.constexpr,
-):  # fmt: skip
+def upcast_e4m3(words, dtype: tl.constexpr, PACKED_PTX: tl.constexpr):
     """Upcast [BLOCK_N, 64] words to [BLOCK_N, 128]. Multiplying corrects the exponent's bias."""
     NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
     SHIFT: tl.constexpr = 7 if dtype == tl.float16 else 4
@@ -79,6 +76,14 @@ def _dequantise(
     bits = tl.reshape(tl.join(even, odd), [words.shape[0], 128])
     rebias = tl.full([1, 1], 2.0**8 if dtype == tl.float16 else 2.0**120, NARROW)
     return (bits.to(NARROW, bitcast=True) * rebias).to(dtype)
+
+
+@triton.jit
+def _dequantise(
+    words, scales_ptr, zeros_ptr, scale_row, chunk, dtype: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, PACKED_PTX: tl.constexpr,
+):  # fmt: skip
+    return upcast_e4m3(words, dtype, PACKED_PTX)
 
 
 class Fp8(WeightFormat):

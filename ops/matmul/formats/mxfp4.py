@@ -15,10 +15,16 @@ from vllm_plugin.ops.matmul.formats.base import (
     per_element,
     sample_scales,
 )
-from vllm_plugin.ops.matmul.formats.bits import extract_field, join_planes, pack_planes, plane_group
+from vllm_plugin.ops.matmul.formats.bits import (
+    e2m1_values,
+    join_planes,
+    pack_planes,
+    plane_group,
+    upcast_e2m1,
+    upcast_e8m0,
+)
 
 MXFP4_GROUP = 32
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def pack(codes: torch.Tensor, exponents: torch.Tensor) -> QuantisedWeight:
@@ -36,10 +42,7 @@ def _dequantise(
     planes = ()  # type: tuple
     for plane in tl.static_range(4):
         exponent = tl.load(scales_ptr + plane_group(scale_row, chunk, plane, GROUP, GROUPS))
-        bits = extract_field(words, 6 - 4 * plane, 0x01C0, 0, PACKED_PTX)
-        bits |= extract_field(words, 12 - 4 * plane, 0x8000, 0, PACKED_PTX)
-        values = bits.to(tl.bfloat16, bitcast=True) * tl.full([1, 1], 2.0**126, tl.bfloat16)
-        scale = (exponent.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+        values, scale = upcast_e2m1(words, plane, tl.bfloat16, PACKED_PTX), upcast_e8m0(exponent)
         planes += (values.to(dtype) * scale.to(dtype),)
     return join_planes(planes)
 
@@ -58,8 +61,7 @@ class Mxfp4(WeightFormat):
     ) -> tuple[QuantisedWeight, torch.Tensor]:
         powers = (sample_scales(shape, MXFP4_GROUP, device) / 3).log2().round()
         codes = torch.randint(16, shape, dtype=torch.uint8, device=device)
-        numbers = torch.tensor([*_E2M1, *(-number for number in _E2M1)], device=device)
-        values = numbers[codes.long()] * per_element(2**powers, shape[-1], MXFP4_GROUP)
+        values = e2m1_values(codes) * per_element(2**powers, shape[-1], MXFP4_GROUP)
         return pack(codes, (powers + 127).to(torch.uint8)), values
 
 

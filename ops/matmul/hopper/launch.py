@@ -156,6 +156,8 @@ def reads(runtime: Runtime, weight: QuantisedWeight, dtype: torch.dtype) -> bool
     """Say whether the Gluon kernels run here, for this format and model's dtype."""
     if runtime.limits.arch != "sm_90" or not runtime.limits.tma or interpreter.is_on():
         return False
+    if runtime.invariant:  # Each of them sums K in an order of its own.
+        return False
     return weight.format.on_hopper and dtype.itemsize == 2 and triton_is_supported()
 
 

@@ -20,26 +20,28 @@ from vllm_plugin.ops.matmul.quantised.steps import (
     times_block_scale,
 )
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger, prefetch_to_l2
+from vllm_plugin.ops.wgmma import wait_for_wgmma
 
 
 @triton.jit(do_not_specialize=["M", "group_m"])
 def quantised_matmul_kernel(
-    x_ptr, x_scales_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
-    out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, partials_ptr, semaphores_ptr,
+    x_ptr, x_scales_ptr, codes_ptr, scales_ptr, zeros_ptr, row_scales_ptr, bias_ptr, norm_ptr,
+    out_ptr, out_scales_ptr, ids_ptr, map_ptr, order_ptr, tiles_ptr, partials_ptr, semaphores_ptr,
     M, group_m, x_stride, out_stride, eps,
     FORMAT: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ROW_WORDS: tl.constexpr,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, SCALE_ROWS: tl.constexpr,
     X_SCALE_CHUNKS: tl.constexpr, IDS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PREFETCH: tl.constexpr,
-    PACKED_PTX: tl.constexpr, USE_PDL: tl.constexpr,
+    PACKED_PTX: tl.constexpr, WGMMA: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Compute one tile of the result. x and the result are each FP8 if their scales are given.
+    """Compute one tile of the result. x and the result are each quantised if they have scales.
 
     FORMAT is the `WeightFormat`. `group_m` tiles of x cross the weight together. X_SCALE_CHUNKS is
     the activations' `chunks_per_scale`.
     """
     X_IN_BLOCKS: tl.constexpr = X_SCALE_CHUNKS > 0
+    X_IS_INT8: tl.constexpr = x_ptr.dtype.element_ty == tl.int8
     OUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     WEIGHT_ROWS: tl.constexpr = N if ACTIVATION is None else 2 * N
     N_TILES: tl.constexpr = (N + OUT_N - 1) // OUT_N
@@ -77,6 +79,8 @@ def quantised_matmul_kernel(
     acc, squares = tl.zeros([BLOCK_N, BLOCK_M], tl.float32), tl.zeros([128, BLOCK_M], tl.float32)
     if X_IN_BLOCKS:  # With x on the left, a thread needs two of its scales, not 32.
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    if X_IS_INT8:
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.int32)
     for chunk in range(first, last):
         k_left = 128 if K % 128 == 0 else K - chunk * 128
         x = tl.load(x_ptrs + chunk * 128, in_x & (offs_k < k_left), other=0.0)  # [128, BLOCK_M]
@@ -102,14 +106,20 @@ def quantised_matmul_kernel(
             elif GROUP > 0:
                 scale = scale * tl.load(scales_ptr + scale_row.T + chunk)
             acc += tl.dot(x.T, weights.T) * scale
+        elif X_IS_INT8:
+            acc = tl.dot(weights, x, acc, out_dtype=tl.int32)
         elif FORMAT.scales_accumulator and GROUP > 0:
             scale = tl.load(scales_ptr + scale_row + chunk)
             acc += tl.dot(weights, x, input_precision="ieee") * scale
         else:
             acc = tl.dot(weights, x, acc, input_precision="ieee")
+            if WGMMA and x_scales_ptr is None:
+                acc = wait_for_wgmma(acc)
 
     if X_IN_BLOCKS:
         acc = acc.T
+    if X_IS_INT8:
+        acc = acc.to(tl.float32)
     squares, is_last = tl.sum(squares, axis=0, keep_dims=True), splits == 1
     if splits > 1:
         NORM: tl.constexpr = norm_ptr is not None
@@ -118,6 +128,8 @@ def quantised_matmul_kernel(
         acc *= tl.load(scales_ptr + scale_row)
         if x_scales_ptr is not None and not X_IN_BLOCKS:
             acc *= tl.load(x_scales_ptr + x_row, in_x, other=0.0)
+    if row_scales_ptr is not None:
+        acc *= tl.load(row_scales_ptr + expert * WEIGHT_ROWS + weight_row)
     if norm_ptr is not None:
         acc *= tl.rsqrt(squares / K + eps)
     if bias_ptr is not None:

@@ -22,13 +22,19 @@ class FusedDeltaNet:
         self._module, self._output = module, Linear(module.out_proj)
         self._qkvz, self._ba = Linear(module.in_proj_qkvz), Linear(module.in_proj_ba)
         self._both: torch.Tensor | None = None
-        if self._qkvz.is_bare and self._ba.is_bare:
-            layers = module.in_proj_qkvz, module.in_proj_ba
+        first, second = self._qkvz.adapters, self._ba.adapters
+        self._adapters = first.followed_by(second) if first and second else None
+        if self._qkvz.is_bare and self._ba.is_bare and bool(first) == bool(second):
+            layers = self._qkvz.layer, self._ba.layer
             self._both = join([layer.weight for layer in layers], layers)
 
     def _project(self, norm: Norm, x: torch.Tensor) -> Sequence[torch.Tensor]:
         if self._both is not None:
-            both = ops.linear(x, self._both, settled_weight=True, **norm.arguments())
+            if self._adapters and self._adapters.batch.is_active:
+                adapters = self._adapters.for_tokens(x)
+                both = ops.lora_linear(x, self._both, adapters, **norm.arguments())
+            else:
+                both = ops.linear(x, self._both, settled_weight=True, **norm.arguments())
             return both.split_with_sizes([self._qkvz.width, self._ba.width], 1)
         if self._qkvz.takes_quantised(x):
             normed = torch.empty_like(x)

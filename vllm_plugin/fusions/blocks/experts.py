@@ -6,10 +6,11 @@ import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_plugin import ops
+from vllm_plugin.fusions.blocks.adapters import unwrapped
 from vllm_plugin.fusions.blocks.joining import append_expert, is_like_an_expert
 from vllm_plugin.fusions.blocks.mlp import FusedMlp
 from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
-from vllm_plugin.layers.experts import expert_options
+from vllm_plugin.layers.experts import adapter_options, expert_options, has_adapters
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.moe.quantised import (
@@ -21,7 +22,7 @@ from vllm_plugin.ops.moe.quantised import (
 
 class Experts:
     def __init__(self, runner: Any) -> None:
-        if type(runner) is not MoERunner:
+        if type(runner := unwrapped(runner)) is not MoERunner:
             raise unrecognised(runner)
         self._routed, moe = runner.routed_experts, runner.moe_config
         if runner.activation.value not in EXPERT_ACTIVATIONS:
@@ -42,6 +43,8 @@ class Experts:
         """Make a shared expert the last of these, if it is like them, and tell whether it was."""
         routed, linears = self._routed, (shared.up, shared.down)
         if routed.expert_map is not None or self.is_gathered or self._moe.has_bias:
+            return False
+        if has_adapters(routed) or any(each.adapters for each in linears):
             return False
         if not all(each.is_plain and each.layer.bias is None for each in linears):
             return False
@@ -73,6 +76,7 @@ class Experts:
         (w13, w2), options = self._weights, expert_options(self._routed, self._moe)
         if not isinstance(w13, QuantisedWeight):
             assert isinstance(x, torch.Tensor)
+            options |= adapter_options(self._routed, x)
             return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
         options.pop("interleaved", None)  # Quantised weights are reordered as they load.
         if isinstance(x, QuantisedActivations):

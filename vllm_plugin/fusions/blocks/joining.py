@@ -36,16 +36,13 @@ def join(tensors: Sequence[torch.Tensor], owners: Sequence[nn.Module], rows: int
 
 
 def _tensors(weight: Any) -> dict[str, torch.Tensor]:
-    if not isinstance(weight, QuantisedWeight):
-        return {"weight": weight}
-    fields = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
-    return {name: tensor for name, tensor in fields.items() if tensor is not None}
+    return weight.tensors() if isinstance(weight, QuantisedWeight) else {"weight": weight}
 
 
 def _layout(weight: Any) -> Any:
     shapes = {name: (each.shape[-2:], each.dtype) for name, each in _tensors(weight).items()}
     if isinstance(weight, QuantisedWeight):
-        return shapes, weight.format, weight.k, weight.group, weight.fp8_inputs
+        return shapes, weight.format, weight.k, weight.group, weight.fp8_inputs, weight.int8_inputs
     return shapes
 
 

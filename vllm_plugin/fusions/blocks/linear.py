@@ -1,16 +1,16 @@
 """vLLM's linear layers on `matmul`, with their neighbours fused in.
 
-A layer that does more than multiply, such as one that LoRA wraps, runs its own forward.
+A layer that does more than multiply, such as one with fully sharded LoRA, runs its own forward.
 """
 
 from typing import Any, NamedTuple, cast
 
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 
 from vllm_plugin import ops
+from vllm_plugin.fusions.blocks.adapters import LinearAdapters, unwrapped
 from vllm_plugin.fusions.blocks.norm import Norm
 from vllm_plugin.fusions.parts import unrecognised
 from vllm_plugin.layers.linear import TritonLinearMethod
@@ -68,13 +68,14 @@ def _only_multiplies(layer: Any) -> bool:
 
 class Linear:
     def __init__(self, layer: Any) -> None:
-        base = layer.base_layer if isinstance(layer, BaseLayerWithLoRA) else layer
+        base = unwrapped(layer)
         if not isinstance(base, LinearBase) or base.skip_bias_add:
             raise unrecognised(layer)
-        self.layer = layer
+        self.layer, self._module = base, layer
+        self.adapters = LinearAdapters.of(layer)
         self.width = sum(base.output_partition_sizes)  # on this rank
-        self.is_plain = _only_multiplies(layer)
-        self.quantised: Any = vars(layer).get("quantised") if self.is_plain else None
+        self.is_plain = (layer is base or bool(self.adapters)) and _only_multiplies(base)
+        self.quantised: Any = vars(base).get("quantised") if self.is_plain else None
         self.is_partial = isinstance(base, RowParallelLinear) and base.tp_size > 1
         self._bias = None if self.is_partial and base.tp_rank else base.bias
 
@@ -83,8 +84,18 @@ class Linear:
         """Whether it only multiplies, by a weight that is not quantised, and has no bias."""
         return self.is_plain and self.quantised is None and self.layer.bias is None
 
+    @property
+    def active_adapters(self) -> LinearAdapters | None:
+        """Its adapters, if a token of this batch has one."""
+        return self.adapters if self.adapters and self.adapters.batch.is_active else None
+
+    @property
+    def _quantised_alone(self) -> Any:
+        """Its quantised weight, unless an adapter needs its input and output as they are."""
+        return None if self.active_adapters else self.quantised
+
     def own_forward(self, x: Activations) -> torch.Tensor:
-        result = self.layer(x)
+        result = self._module(x)
         return result[0] if isinstance(result, tuple) else result
 
     def part(self, x: Activations, **fused: Any) -> torch.Tensor:
@@ -92,18 +103,21 @@ class Linear:
         if isinstance(x, QuantisedActivations):
             epilogue = Epilogue(self._bias, fused.get("activation"), fused.get("add_to"))
             return cast(torch.Tensor, matmul(x, self.quantised, epilogue))
+        if adapters := self.active_adapters:
+            weight = self.layer.weight if self.quantised is None else self.quantised
+            return ops.lora_linear(x, weight, adapters.for_tokens(x), self._bias, **fused)
         if self.quantised is None:
             return ops.linear(x, self.layer.weight, self._bias, settled_weight=True, **fused)
         return ops.quantised_linear(x, self.quantised, self._bias, **fused)
 
     def takes_quantised(self, like: Activations, activation: str | None = None) -> bool:
         """Say whether a kernel that sees whole rows should quantise them to FP8 for this layer."""
-        weight = self.quantised
+        weight = self._quantised_alone
         return weight is not None and fused_quant.takes_quantised(weight, like, activation)
 
     def prefers_block_scales(self, like: Activations) -> bool:
         """Say the same for a kernel that sees only blocks of a row."""
-        weight = self.quantised
+        weight = self._quantised_alone
         return weight is not None and fused_quant.prefers_block_scales(weight, like)
 
     def project(
@@ -126,7 +140,7 @@ class Linear:
         self, norm: Norm | None, x: Activations, activation: str, following: "Linear"
     ) -> Activations:
         """Compute the input of the `following` layer, quantised if that gains by it."""
-        can_fuse = self.quantised is not None and (norm is None or norm.bias is None)
+        can_fuse = self._quantised_alone is not None and (norm is None or norm.bias is None)
         if can_fuse and following.prefers_block_scales(x):
             epilogue = Epilogue(self._bias, activation, quantise=True)
             return matmul(x, self.quantised, epilogue, NO_NORM if norm is None else norm.fused())

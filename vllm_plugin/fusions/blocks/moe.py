@@ -40,7 +40,7 @@ class FusedExperts:
     def _append_shared(self, shared: FusedMlp, gate: Linear) -> None:
         """Where they fit, make the shared expert one more expert, and its gate one more logit."""
         layers = self._gate.layer, gate.layer
-        is_bare = self._gate.is_bare and gate.is_bare
+        is_bare = all(each.is_bare and not each.adapters for each in (self._gate, gate))
         if (
             is_bare
             and layers[0].weight.dtype == layers[1].weight.dtype

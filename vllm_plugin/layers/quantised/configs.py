@@ -4,10 +4,11 @@ Importing this registers them. A worker imports it when it unpickles the engine'
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -20,16 +21,27 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptFp8Config,
+    ModelOptMixedPrecisionConfig,
+    ModelOptMxFp8Config,
+    ModelOptNvFp4Config,
+)
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
+from vllm_plugin.compat.quantised_names import list_gate_and_up, modelopt_algorithm
 from vllm_plugin.layers.quantised import schemes
 from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
-from vllm_plugin.layers.quantised.plain import stays_plain
+from vllm_plugin.layers.quantised.plain import is_stored_plain, stays_plain
 from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 from vllm_plugin.refusals.formats import refuse_quantisation
@@ -39,6 +51,21 @@ _STACKED_PARTS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("gate_proj", "up_proj", "down_proj"): ("gate_up_proj", "down_proj"),
     ("w1", "w3", "w2"): ("w13", "w2"),
 }
+_VISION_TOWERS = "vision_tower", "vision_model", "vit_large_projector"  # ModelOpt may not list them
+
+
+def _common(found: set[Scheme | None], prefix: str) -> Scheme | None:
+    """Returns the one format of the matrices that a layer fuses or stacks."""
+    if len(found) > 1:
+        refuse_quantisation(f"different formats among the matrices of {prefix}")
+    return found.pop()
+
+
+def _head_is_tied() -> bool:
+    """Tells whether the model multiplies by its embedding, and loads no head."""
+    model = get_current_vllm_config().model_config
+    configs = (model.hf_config, model.hf_text_config) if model else ()
+    return any(vars(config).get("tie_word_embeddings") for config in configs)
 
 
 class OnOurKernels:
@@ -56,9 +83,15 @@ class OnOurKernels:
         """Returns the experts' format. `parts` names an expert's projections, `down` last."""
         return self.scheme_of(layer, prefix)
 
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        """Returns the head's format. Most checkpoints cannot have one."""
+        return None
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         is_plain = stays_plain(layer, prefix, is_online=isinstance(self, Online))
         if isinstance(layer, LinearBase):
+            if prefix.endswith(".gate_up_proj"):
+                list_gate_and_up(self)
             scheme = None if is_plain else self.scheme_of(layer, prefix)
             return UnquantizedLinearMethod() if scheme is None else QuantisedLinearMethod(scheme)
         if isinstance(layer, RoutedExperts):
@@ -66,10 +99,13 @@ class OnOurKernels:
             parts = tuple(filter(None, names))
             scheme = None if is_plain else self.scheme_of_experts(layer, prefix, parts)
             return None if scheme is None else QuantisedExpertsMethod(scheme, layer.moe_config)
+        if isinstance(layer, ParallelLMHead):
+            scheme = self.scheme_of_head(layer, prefix)
+            return None if scheme is None or _head_is_tied() else QuantisedLinearMethod(scheme)
         return self.other_method(layer, prefix)
 
     def other_method(self, layer: Any, prefix: str) -> Any:
-        """For embeddings, the head, and attention, whose method loads the KV cache's scales."""
+        """For embeddings, and for attention, whose method loads the KV cache's scales."""
         return None
 
 
@@ -105,6 +141,9 @@ class Awq(OnOurKernels, AutoAWQConfig):
         skipped = is_layer_skipped(prefix, left_out, fused, match_mode="substring")
         return None if skipped else self.scheme
 
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.scheme_of(layer, prefix) if self.lm_head_quantized else None
+
 
 @register_quantization_config("gptq")
 @register_quantization_config("gptq_marlin")
@@ -123,7 +162,12 @@ class Gptq(OnOurKernels, AutoGPTQConfig):
         listed = gptq_utils.is_layer_gptq_quantized(
             prefix, self.modules_in_block_to_quantize, self.packed_modules_mapping
         )
-        return self._scheme_by_rule(prefix) if listed else None
+        parent, dot, fused = prefix.rpartition(".")
+        parts = [parent + dot + part for part in self.packed_modules_mapping.get(fused, ())]
+        return self._scheme_by_rules(prefix, parts) if listed else None
+
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        return self._scheme_by_rules(prefix, []) if self.lm_head_quantized else None
 
     def scheme_of_experts(self, layer: Any, prefix: str, parts: tuple[str, ...]) -> Scheme | None:
         """Follows the list of quantised modules, unless it names no experts at all."""
@@ -131,12 +175,94 @@ class Gptq(OnOurKernels, AutoGPTQConfig):
         stacks = {found[0] for name in names if (found := re.match(_STACK_OF_EXPERTS, name))}
         # A name may be relative to its layer, and some models give the prefix of the whole block.
         listed = any(f".{prefix}".endswith(f".{s}") or s.startswith(f"{prefix}.") for s in stacks)
-        return self._scheme_by_rule(prefix) if listed or not stacks else None
+        first = [f"{prefix}.0.{part}" for part in parts]
+        return self._scheme_by_rules(prefix, first) if listed or not stacks else None
 
-    def _scheme_by_rule(self, prefix: str) -> Scheme | None:
-        """Applies the first of the checkpoint's `dynamic` rules that matches."""
-        changes = gptq_utils.get_dynamic_override(self, prefix)
-        return None if changes is False else schemes.gptq_scheme(self.full_config, changes)
+    def _scheme_by_rules(self, prefix: str, parts: list[str]) -> Scheme | None:
+        """Applies the first `dynamic` rule that matches each part, or failing that the layer."""
+        rules = [gptq_utils.get_dynamic_override(self, part) for part in parts]
+        if all(rule is None for rule in rules):
+            rules = [gptq_utils.get_dynamic_override(self, prefix)]
+        settings = self.full_config
+        found = {None if rule is False else schemes.gptq_scheme(settings, rule) for rule in rules}
+        return _common(found, prefix)
+
+
+@register_quantization_config("inc")
+class AutoRound(OnOurKernels, INCConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        scheme = schemes.auto_round_scheme(config)
+        for pattern, changes in (config.get("extra_config") or {}).items():
+            own = schemes.auto_round_scheme(config | changes)
+            if own and scheme and own.packs_integers != scheme.packs_integers:
+                refuse_quantisation(f"auto-round quantisation with another data_type for {pattern}")
+        self = super().from_config(config)
+        self.scheme, self._settings = scheme, config
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if is_stored_plain(f"{prefix}.weight"):
+            return None
+        own = zip(("bits", "group_size", "sym"), self.get_layer_config(layer, prefix), strict=True)
+        return schemes.auto_round_scheme(self._settings | dict(own))
+
+    def scheme_of_experts(self, layer: Any, prefix: str, parts: tuple[str, ...]) -> Scheme | None:
+        named = prefix in (self.extra_config or {})
+        names = [prefix] if named else [f"{prefix}.0.{part}" for part in parts]
+        return _common({self.scheme_of(layer, name) for name in names}, prefix)
+
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.scheme_of(layer, prefix)
+
+
+class ModelOpt(OnOurKernels):
+    """What the configs of ModelOpt's formats share. Each also subclasses vLLM's own."""
+
+    is_layer_excluded: Callable[[str], bool]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        found, self = schemes.modelopt_schemes(config), super().from_config(config)  # type: ignore[misc]
+        self.scheme = found[0]
+        return self
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        is_in_tower = any(tower in prefix for tower in _VISION_TOWERS)
+        return None if is_in_tower or self.is_layer_excluded(prefix) else self.scheme
+
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.scheme_of(layer, prefix)
+
+    def other_method(self, layer: Any, prefix: str) -> Any:
+        return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
+
+
+@register_quantization_config("modelopt")
+class ModelOptFp8(ModelOpt, ModelOptFp8Config):
+    pass
+
+
+@register_quantization_config("modelopt_fp4")
+class ModelOptNvfp4(ModelOpt, ModelOptNvFp4Config):
+    pass
+
+
+@register_quantization_config("modelopt_mxfp8")
+class ModelOptMxfp8(ModelOpt, ModelOptMxFp8Config):
+    pass
+
+
+@register_quantization_config("modelopt_mixed")
+class ModelOptMixed(ModelOpt, ModelOptMixedPrecisionConfig):
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        algorithm = None if self.is_layer_excluded(prefix) else modelopt_algorithm(self, prefix)
+        return schemes.modelopt_scheme({"quant_algo": algorithm}) if algorithm else None
+
+    def other_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, VocabParallelEmbedding) and self.scheme_of(layer, prefix):
+            refuse_quantisation(f"a quantised {prefix}")
+        return super().other_method(layer, prefix)
 
 
 @register_quantization_config("compressed-tensors")
@@ -164,9 +290,10 @@ class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
         if found == {None} and not any(ignored):
             stacks = _STACKED_PARTS.get(parts, parts)
             found = {self.scheme_of(layer, f"{prefix}.{stack}") for stack in stacks}
-        if len(found) > 1:
-            refuse_quantisation(f"different formats among the matrices of {prefix}")
-        return found.pop()
+        return _common(found, prefix)
+
+    def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.scheme_of(layer, prefix)
 
     def other_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, VocabParallelEmbedding):
@@ -178,7 +305,7 @@ class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
 
 @register_quantization_config("gpt_oss_mxfp4")
 class GptOss(OnOurKernels, GptOssMxfp4Config):
-    scheme = schemes.MXFP4
+    scheme = schemes.GPT_OSS
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:

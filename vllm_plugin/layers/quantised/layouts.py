@@ -11,13 +11,14 @@ from vllm_plugin.ops.quantised import weights
 from vllm_plugin.ops.shapes import FP8
 
 _EXPERTS_AT_ONCE = 8  # Unpacked codes take several times the memory.
-_SYMMETRIC_ZEROS = 0x77777777, 0x88888888 - (1 << 32)  # as int32
+_SYMMETRIC_ZEROS = {4: (0x77777777, 0x88888888), 8: (0x7F7F7F7F, 0x80808080)}  # by bits
+_BYTES = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu  # which few ops take as they are
 
 
 class Stored(NamedTuple):
     """A checkpoint's matrix, described with N first."""
 
-    role: str  # "codes", "scales", "zeros", "source" (quantised as it arrives) or "unused"
+    role: str  # a field of `QuantisedWeight`, "source" (quantised as it arrives) or "unused"
     dtype: torch.dtype
     columns: int = 0
     transposed: bool = False
@@ -27,47 +28,78 @@ class Stored(NamedTuple):
 def stored_tensors(scheme: Scheme, k: int, dtype: torch.dtype) -> dict[str, Stored]:
     """List a layer's tensors by name.
 
-    FP8 scales get a row for each output as they load, so that any shard has its own.
+    A scale of a matrix or a block gets a row for each output as it loads, so any shard has its own.
     """
-    groups, words = count_groups(k, scheme.group), torch.int32
-    fp8_codes, fp8_scales = Stored("codes", FP8, k), Stored("scales", torch.float32, groups)
-    packed_zeros = Stored("zeros", words, groups, packing=8)
+    groups, words, per_word = count_groups(k, scheme.group), torch.int32, 32 // scheme.bits
+    fp8_codes, fp32_scales = Stored("codes", FP8, k), Stored("scales", torch.float32, groups)
+    packed_zeros = Stored("zeros", words, groups, packing=per_word)
+    fp4_codes, exponents = (
+        Stored("codes", torch.uint8, k // 2),
+        Stored("scales", torch.uint8, groups),
+    )
+    fp8_scales, global_scale = Stored("scales", FP8, groups), Stored("row_scales", torch.float32, 1)
+    of_inputs = Stored("unused", torch.float32)  # Inputs get scales from their batch, or need none.
     return {
-        "fp8": {
-            "weight": fp8_codes,
-            scheme.scale_name: fp8_scales,
-            "input_scale": Stored("unused", torch.float32),  # Each batch gets its own.
+        "fp8": {"weight": fp8_codes, scheme.scale_name: fp32_scales, "input_scale": of_inputs},
+        "int8": {
+            "weight": Stored("codes", torch.int8, k),
+            "weight_scale": fp32_scales,
+            "input_scale": of_inputs,
+            "input_zero_point": of_inputs,
         },
         "online": {
             "weight": Stored("source", dtype),
             "weight_codes": fp8_codes,
-            "weight_scale": fp8_scales,
+            "weight_scale": fp32_scales,
         },
         "awq": {
-            "qweight": Stored("codes", words, k, transposed=True, packing=8),
+            "qweight": Stored("codes", words, k, transposed=True, packing=per_word),
             "scales": Stored("scales", dtype, groups, transposed=True),
             "qzeros": packed_zeros._replace(transposed=True),
         },
         "gptq": {
-            "qweight": Stored("codes", words, k // 8, transposed=True),
+            "qweight": Stored("codes", words, k // per_word, transposed=True),
             "scales": Stored("scales", dtype, groups, transposed=True),
             "qzeros": Stored("unused", words),
         },
         "packed": {
-            "weight_packed": Stored("codes", words, k // 8),
+            "weight_packed": Stored("codes", words, k // per_word),
             "weight_scale": Stored("scales", dtype, groups),
             "weight_shape": Stored("unused", torch.int64),
             **({"weight_zero_point": packed_zeros} if scheme.zeros else {}),
         },
-        "mxfp4": {
-            "weight": Stored("codes", torch.uint8, k // 2),
-            "weight_scale": Stored("scales", torch.uint8, groups),
+        "nvfp4": {
+            "weight_packed": fp4_codes,
+            "weight_scale": fp8_scales,
+            "weight_global_scale": global_scale,  # which divides
+            "input_global_scale": of_inputs,
         },
+        "modelopt_nvfp4": {
+            "weight": fp4_codes,
+            "weight_scale": fp8_scales,
+            "weight_scale_2": global_scale,
+            "input_scale": of_inputs,
+        },
+        "gpt_oss": {"weight": fp4_codes, "weight_scale": exponents},
+        "mxfp4": {"weight_packed": fp4_codes, "weight_scale": exponents},
+        "mxfp8": {"weight": fp8_codes, "weight_scale": exponents},
     }[scheme.layout]
 
 
+def as_stored(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor of bytes in the dtype that its layout has, or raise if it has another.
+
+    Copying would convert it, which makes other numbers of packed codes or of exponents.
+    """
+    if tensor.dtype in _BYTES and stored.dtype == torch.uint8:
+        return tensor.view(torch.uint8)
+    if tensor.dtype != stored.dtype:
+        raise ValueError(f"the checkpoint's settings ask for {stored.dtype}, not {tensor.dtype}")
+    return tensor
+
+
 def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
-    """Repeat a whole matrix's FP8 scales for each of its rows, of which it has at most `n`."""
+    """Repeat a whole matrix's scales for each of its rows, of which it has at most `n`."""
     scales = scales.float()  # Few ops take a checkpoint's E8M0.
     if scheme.rows == 0:
         return scales.reshape(1, 1).expand(n, 1)
@@ -75,22 +107,27 @@ def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
 
 
 def check_scales(scheme: Scheme, codes: torch.Size, scales: torch.Size) -> None:
-    """Raise unless a checkpoint's FP8 matrix has as many scales as its settings say."""
+    """Raise unless a checkpoint's eight-bit matrix has as many scales as its settings say."""
     expected = (
         count_groups(codes[0], scheme.rows),
         count_groups(codes[1], scheme.group),
     )
-    if (*scales, 1, 1)[:2] != expected:
+    is_modelopts = scales == (expected[0], 1, expected[1], 1)
+    if (*scales, 1, 1)[: max(2, len(scales))] != expected and not is_modelopts:
         raise ValueError(
             f"a matrix of {list(codes)} needs a {scheme.scale_name} of {list(expected)}, "
             f"not {list(scales)}"
         )
 
 
-def check_symmetric(qzeros: torch.Tensor) -> None:
-    """Raise unless GPTQ's zero points are all 8, which its first format stores as 7."""
-    if not (qzeros.is_meta or any((qzeros == word).all() for word in _SYMMETRIC_ZEROS)):
-        raise ValueError("qzeros holds other zero points than 8, though the config says sym")
+def check_symmetric(qzeros: torch.Tensor, bits: int) -> None:
+    """Raise unless GPTQ's zero points are all in the middle. Its first format stores one less."""
+    words = qzeros.long() & 0xFFFFFFFF
+    if not (qzeros.is_meta or any((words == word).all() for word in _SYMMETRIC_ZEROS[bits])):
+        middle = 1 << bits - 1
+        raise ValueError(
+            f"qzeros holds other zero points than {middle}, though the config says sym"
+        )
 
 
 def _nibbles(packed: torch.Tensor) -> torch.Tensor:
@@ -104,31 +141,52 @@ def _from_awq(packed: torch.Tensor) -> torch.Tensor:
     return _nibbles(packed).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
 
 
-def _convert(
+def _signed_bytes(packed: torch.Tensor) -> torch.Tensor:
+    """Unpack eight-bit codes along the last dimension, and take 128 from each."""
+    return (packed.flatten().view(torch.uint8) ^ 128).view(torch.int8).view(*packed.shape[:-1], -1)
+
+
+def _convert_integers(
     scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None
 ) -> QuantisedWeight:
-    if scheme.layout == "mxfp4":
-        return weights.mxfp4_weight(_nibbles(codes), scales)
+    unpack = _nibbles if scheme.bits == 4 else _signed_bytes
     if scheme.layout == "awq":
         assert zeros is not None
         codes, scales, zeros = _from_awq(codes), scales.mT, _from_awq(zeros)
     elif scheme.layout == "gptq":
-        codes, scales = _nibbles(codes.mT), scales.mT
+        codes, scales = unpack(codes.mT), scales.mT
     else:
-        codes, zeros = _nibbles(codes), None if zeros is None else _nibbles(zeros.mT).mT
-    return weights.int4_weight(codes.contiguous(), scales, zeros, scheme.group)
+        codes, zeros = unpack(codes), None if zeros is None else unpack(zeros.mT).mT
+    make = weights.int4_weight if scheme.bits == 4 else weights.int8_weight
+    return make(codes.contiguous(), scales, zeros, scheme.group)
+
+
+def _convert_packed(scheme: Scheme, by_role: dict[str, torch.Tensor]) -> QuantisedWeight:
+    if scheme.packs_integers:
+        return _convert_integers(scheme, **by_role)
+    codes, scales = _nibbles(by_role["codes"]), by_role["scales"]
+    if (factors := by_role.get("row_scales")) is None:
+        return weights.mxfp4_weight(codes, scales)
+    if scheme.layout == "nvfp4":  # A head's padding has zeros.
+        factors = torch.where(factors == 0, 0, 1 / factors)
+    return weights.nvfp4_weight(codes, scales, factors)
 
 
 def convert(scheme: Scheme, by_role: dict[str, torch.Tensor], by_row: bool) -> QuantisedWeight:
     """Convert a matrix or a stack. `by_row` keeps FP8 block scales once for each output."""
-    codes = by_role["codes"]
-    if scheme.kind == "fp8":
-        scales = by_role["scales"]
-        return weights.fp8_weight(codes, scales, fp8_inputs=scheme.fp8_inputs, by_row=by_row)
+    codes, scales, quantises = by_role["codes"], by_role["scales"], scheme.quantised_inputs
+    if scheme.layout in ("fp8", "online"):
+        return weights.fp8_weight(codes, scales, fp8_inputs=quantises, by_row=by_row)
+    if scheme.layout == "int8":
+        return weights.int8_weight(codes, scales, int8_inputs=quantises)
+    if scheme.layout == "mxfp8":
+        return weights.mxfp8_weight(codes, scales)
     if codes.ndim == 2:
-        return _convert(scheme, **by_role)
+        return _convert_packed(scheme, by_role)
     parts = [
-        _convert(scheme, **{role: t[at : at + _EXPERTS_AT_ONCE] for role, t in by_role.items()})
+        _convert_packed(
+            scheme, {role: t[at : at + _EXPERTS_AT_ONCE] for role, t in by_role.items()}
+        )
         for at in range(0, len(codes), _EXPERTS_AT_ONCE)
     ]
     joined = {role: torch.cat([getattr(part, role) for part in parts]) for role in by_role}

@@ -1,8 +1,9 @@
-"""vLLM's linear layers and experts on the quantised matmuls.
+"""vLLM's linear layers, heads and experts on the quantised matmuls.
 
 Each leaves its weights on the layer as `quantised`, where a fused layer finds them too.
 """
 
+import functools
 from fractions import Fraction
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_plugin import ops
 from vllm_plugin.layers.experts import refuse_unsupported_experts
@@ -18,6 +20,20 @@ from vllm_plugin.layers.quantised.parameters import Matrix
 from vllm_plugin.layers.quantised.schemes import Scheme, check_shape
 from vllm_plugin.ops.matmul.formats.mxfp4 import MXFP4_GROUP
 from vllm_plugin.ops.shapes import ceil_div
+
+
+def _load_head(layer: Any, param: Any, loaded_weight: torch.Tensor) -> None:
+    """Load this rank's part of a head. vLLM's loader pads only tensors that have N first."""
+    dim, packing = param.output_dim, vars(param).get("packed_factor", 1)
+    expected = list(param.shape)
+    expected[dim] = ceil_div(layer.org_vocab_size, packing)
+    if list(loaded_weight.shape) != expected:
+        raise ValueError(f"the head needs {expected}, not {list(loaded_weight.shape)}")
+    start = layer.shard_indices.org_vocab_start_index // packing
+    count = ceil_div(layer.shard_indices.org_vocab_end_index, packing) - start
+    filled, padding = param.data.split([count, param.shape[dim] - count], dim)
+    filled.copy_(loaded_weight.narrow(dim, start, count))
+    padding.zero_()
 
 
 class QuantisedLinearMethod(LinearMethodBase):
@@ -37,7 +53,10 @@ class QuantisedLinearMethod(LinearMethodBase):
         k, parts = input_size_per_partition, output_partition_sizes
         check_shape(self.scheme, layer.prefix, parts, k, k < input_size)
         self._matrix = Matrix("", self.scheme, k, params_dtype, parts, sum(parts) < output_size)
-        self._matrix.create(layer, (sum(parts),), extra_weight_attrs["weight_loader"], output_size)
+        load = extra_weight_attrs["weight_loader"]
+        if isinstance(layer, ParallelLMHead):
+            load, output_size = functools.partial(_load_head, layer), layer.org_vocab_size
+        self._matrix.create(layer, (sum(parts),), load, output_size)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         layer.quantised = self._matrix.install(layer, self._matrix.take(layer, layer.prefix))
@@ -47,12 +66,12 @@ class QuantisedLinearMethod(LinearMethodBase):
 
 
 class QuantisedExpertsMethod(FusedMoEMethodBase):
-    """Quantised experts. MXFP4 is gpt-oss's: biases, clamped SwiGLU, gate and up interleaved."""
+    """Quantised experts. gpt-oss's have biases, a clamped SwiGLU, and gate and up interleaved."""
 
     def __init__(self, scheme: Scheme, moe: Any) -> None:
         super().__init__(moe)
-        self.scheme, self._is_gpt_oss = scheme, scheme.kind == "mxfp4"
-        self.weight_dtype = scheme.kind  # gpt-oss's loader asks
+        self.scheme, self._is_gpt_oss = scheme, scheme.layout == "gpt_oss"
+        self.weight_dtype = "mxfp4" if self._is_gpt_oss else scheme.layout  # gpt-oss's loader asks
 
     def maybe_roundup_sizes(
         self,

@@ -9,17 +9,18 @@ from vllm.config import get_current_vllm_config_or_none
 
 from vllm_plugin.layers.quantised.layouts import (
     Stored,
+    as_stored,
     check_scales,
     check_symmetric,
     convert,
     scales_by_row,
     stored_tensors,
 )
-from vllm_plugin.layers.quantised.schemes import Scheme
+from vllm_plugin.layers.quantised.schemes import Scheme, check_dtype
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
 from vllm_plugin.ops.matmul.formats.fp8 import quantise_to_fp8
 
-_LOADED_ROLES = ("codes", "scales", "zeros")
+_LOADED_ROLES = ("codes", "scales", "zeros", "row_scales")
 
 
 class Matrix:
@@ -38,6 +39,7 @@ class Matrix:
         parts: list[int],
         is_sharded: bool,
     ) -> None:
+        check_dtype(scheme, dtype)
         self._prefix, self._scheme = prefix, scheme
         self._weight: QuantisedWeight | None = None
         # A part that starts inside a block needs room for scales of its own, now or in a reload.
@@ -58,7 +60,7 @@ class Matrix:
         for name, stored in self._stored.items():
             param = nn.Parameter(self._allocate(stored, rows), requires_grad=False)
             vars(param).update(self._sharding(stored))
-            vars(param)["weight_loader"] = self._loader(layer, stored.role, load, whole_n)
+            vars(param)["weight_loader"] = self._loader(layer, stored, load, whole_n)
             layer.register_parameter(self._prefix + name, param)
         if "source" in self._names:  # A reload counts what arrives, to tell when a layer is whole.
             quantised = [getattr(layer, self._names[role]) for role in ("codes", "scales")]
@@ -71,13 +73,14 @@ class Matrix:
     def _allocate(stored: Stored, rows: tuple[int, ...]) -> torch.Tensor:
         sides = rows[-1] // stored.packing, stored.columns
         shape = (*rows[:-1], *(sides[::-1] if stored.transposed else sides))
-        if stored.role == "scales" and stored.dtype.is_floating_point:
+        if stored.role.endswith("scales") and stored.dtype.is_floating_point:
             return torch.full(shape, torch.nan, dtype=stored.dtype)
         return torch.zeros(shape, dtype=stored.dtype)
 
     def _sharding(self, stored: Stored) -> dict[str, Any]:
         outputs = int(stored.transposed)
         is_sharded = stored.role == "codes" or self._scheme.group > 0  # along K
+        is_sharded &= stored.role != "row_scales"
         attributes: dict[str, Any] = {"output_dim": outputs, "is_transposed": stored.transposed}
         # Of stacked experts that are stored transposed, vLLM transposes only "block" scales.
         grouping = "block" if self._scheme.rows == CHUNK else "group"
@@ -89,15 +92,25 @@ class Matrix:
         return attributes
 
     def _loader(
-        self, layer: nn.Module, role: str, load: Callable[..., Any], whole_n: int
+        self, layer: nn.Module, stored: Stored, load: Callable[..., Any], whole_n: int
     ) -> Callable[..., Any]:
-        scheme = self._scheme
+        scheme, role = self._scheme, stored.role
 
-        def load_fp8(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def load_bytes(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return load(param, as_stored(stored, loaded_weight), *args, **kwargs)
+
+        def load_paired(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             self._pair(role, loaded_weight.shape, args, kwargs)
             if role == "scales":
                 loaded_weight = scales_by_row(scheme, loaded_weight, whole_n)
+            elif not (stored.dtype.is_floating_point and loaded_weight.is_floating_point()):
+                loaded_weight = as_stored(stored, loaded_weight)
             return load(param, loaded_weight, *args, **kwargs)
+
+        def load_global(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if loaded_weight.numel() != 1:
+                raise ValueError(f"a matrix has one global scale, not {list(loaded_weight.shape)}")
+            return load(param, loaded_weight.reshape(1, 1).expand(whole_n, 1), *args, **kwargs)
 
         def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             """Quantise before sharding, so the scales do not depend on the number of ranks."""
@@ -118,17 +131,18 @@ class Matrix:
 
         def skip(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
             if scheme.layout == "gptq":
-                check_symmetric(loaded_weight)
+                check_symmetric(loaded_weight, scheme.bits)
             return True
 
-        if role in ("codes", "scales") and scheme.layout == "fp8":
-            return load_fp8
-        return {"source": load_source, "unused": skip}.get(role, load)
+        if role in ("codes", "scales") and scheme.layout in ("fp8", "int8"):
+            return load_paired
+        others = {"source": load_source, "row_scales": load_global, "unused": skip}
+        return others.get(role, load_bytes if stored.dtype.itemsize == 1 else load)
 
     def _pair(
         self, role: str, shape: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """Check a part's FP8 scales against its codes, once both have come.
+        """Check a part's scales against its codes, once both have come.
 
         Scales are repeated and cut as they load, so nothing later would notice a wrong shape.
         """
@@ -145,11 +159,13 @@ class Matrix:
         by_role = {
             role: getattr(layer, names[role]).data for role in _LOADED_ROLES if role in names
         }
-        if not by_role["scales"].is_meta and by_role["scales"].isnan().any():
-            raise ValueError(
-                f"The checkpoint's settings say that {layer_name} is quantised, but it lacks some "
-                f"of that layer's {names['scales']}. Correct `quantization_config` in config.json."
-            )
+        for role, tensor in by_role.items():
+            if role.endswith("scales") and not tensor.is_meta and tensor.float().isnan().any():
+                raise ValueError(
+                    f"The checkpoint's settings say that {layer_name} is quantised, but it lacks "
+                    f"some of that layer's {names[role]}. Correct `quantization_config` in "
+                    "config.json."
+                )
         for name, stored in self._stored.items():
             if stored.role != "unused":  # In a reload, those may come after the layer is whole.
                 delattr(layer, self._prefix + name)
@@ -168,10 +184,9 @@ class Matrix:
                 scales[..., ::CHUNK, :].repeat_interleave(CHUNK, -2)[..., : scales.shape[-2], :]
             )
         weight = convert(self._scheme, by_role, self._by_row)
-        tensors = {"weight": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
-        for name, tensor in (tensors | {"semaphores": weight.semaphores}).items():
-            if tensor is not None:
-                layer.register_parameter(self._prefix + name, nn.Parameter(tensor, False))
+        for field, tensor in (weight.tensors() | {"semaphores": weight.semaphores}).items():
+            name = self._prefix + ("weight" if field == "codes" else field)
+            layer.register_parameter(name, nn.Parameter(tensor, False))
         if self._weight is None:
             self._weight, self._by_row = weight, weight.scale_rows == 1
         return self._weight

@@ -18,6 +18,12 @@ def _plain_tensors(model: str, revision: str | None) -> frozenset[str]:
     return frozenset(name for name, entry in headers.items() if entry.get("dtype") in _PLAIN_DTYPES)
 
 
+def is_stored_plain(name: str) -> bool:
+    """Tell whether the checkpoint has an unquantised tensor of this name."""
+    model = get_current_vllm_config().model_config
+    return model is not None and name in _plain_tensors(model.model, model.revision)
+
+
 def stays_plain(layer: Any, prefix: str, *, is_online: bool) -> bool:
     """Tell by the files, for a router or Granite's stacked experts.
 
@@ -31,5 +37,4 @@ def stays_plain(layer: Any, prefix: str, *, is_online: bool) -> bool:
         return False
     if is_online:
         return isinstance(layer, GateLinear)
-    model = get_current_vllm_config().model_config
-    return stored in _plain_tensors(model.model, model.revision)
+    return is_stored_plain(stored)

@@ -1,0 +1,215 @@
+"""With drafts, on either path, a request gets the tokens that its seed gives without them."""
+
+import collections
+import itertools
+import json
+from functools import partial
+from unittest import mock
+
+import pytest
+import scipy.stats
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
+from vllm import EngineArgs, SamplingParams
+
+from tests.e2e import drafters, forked
+from tests.e2e.catalogue import FAMILIES
+from tests.e2e.drafters import QWEN3_5, VOCABULARY
+from tests.e2e.expected_tokens import assert_seeded_tokens
+from tests.e2e.random_schedule import (
+    ENGINE,
+    add_tokenizer,
+    compile_vllms_kernels,
+    counters,
+    make_schedule,
+    play,
+)
+from tests.e2e.seeded import build_model, random_prompts
+from tests.support import ON_GPU
+from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.ops import reference
+
+# The room for each: several KV-cache groups, or a state after each draft, take more blocks.
+CASES = {
+    "n-gram": (drafters.build_ngram, 11),
+    "EAGLE-3": (drafters.build_eagle3, 11),
+    "DeepSeek": (drafters.build_deepseek, 11),
+    "Qwen3.5": (drafters.build_qwen3_5, 32),
+    "Gemma 4": (drafters.build_gemma4, 20),
+    "draft model": (drafters.build_draft_model, 11),
+    "DFlash": (drafters.build_dflash, 11),
+    "DFlash on Qwen3.5": (partial(drafters.build_dflash, model_type="qwen3_5_text", **QWEN3_5), 48),
+}
+REJECTED = ("min_p", "logit_bias") if is_older_than("0.35.0") else ()  # by vLLM, with drafts
+PROMPTS = random_prompts([14, 5], VOCABULARY)
+
+
+def engine(folder, name, drafts=2, **changes):
+    build, blocks = CASES[name]
+    model, speculation = build(folder)
+    settings = {"speculative_config": speculation | {"num_speculative_tokens": drafts}}
+    settings = ENGINE | settings | {"num_gpu_blocks_override": blocks} | changes
+    return model, forked.engine(add_tokenizer(model, VOCABULARY), **settings)
+
+
+def in_transformers(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+
+
+def proposals(llm, fast):
+    """The drafts after each step of two requests, which are padded to three."""
+    runner, seen = forked.runner(llm), []
+    sample, states = runner.sample_tokens, runner.req_states
+
+    def sample_and_look(grammars):
+        output = sample(grammars)
+        indices = [index for _, index in sorted(states.req_id_to_index.items())]
+        seen.append(states.draft_tokens[indices].tolist())
+        return output
+
+    settings = {"temperature": 1.0, "max_tokens": 20}
+    arrivals = {0: [(str(name), prompt, settings) for name, prompt in enumerate(PROMPTS)]}
+    with mock.patch.object(runner, "sample_tokens", sample_and_look):
+        play(llm, (arrivals, {}), fast)
+    return seen[:6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_random_schedule_gets_the_tokens_of_its_seeds(tmp_path, name):
+    model, started = engine(tmp_path, name)
+    with started as call:
+        requests, counts = call(play, make_schedule(VOCABULARY, 24, REJECTED))
+        assert call(compile_vllms_kernels, tmp_path) != set()
+        # Wrong drafts would change no answer, and only be useless.
+        replayed, on_vllms_path = call(proposals, True), call(proposals, False)
+    assert assert_seeded_tokens(in_transformers(model), requests) > 150
+    assert {cause for cause in counts if " " in cause} == {"a prompt"}
+    assert counts["fast"] > 15
+    assert counts["num_preemptions"] > 0
+    assert 0 < counts["spec_decode_num_accepted_tokens"] < counts["spec_decode_num_draft_tokens"]
+    assert replayed == on_vllms_path
+    assert len({tuple(row) for step in replayed for row in step}) > 1
+
+
+def test_drafts_with_rules_and_at_the_end_of_the_context(tmp_path):
+    kinds = [
+        {"temperature": 1.0, "regex": "(ab|cca){2}b", "logprobs": 2, "max_tokens": 9},
+        {"temperature": 1.0, "frequency_penalty": 0.4, "bad_words": ["aba"], "max_tokens": 40},
+    ]
+    arrivals = {0: list(zip("01", PROMPTS, kinds, strict=True))}
+    model, started = engine(tmp_path, "n-gram", max_model_len=32)
+    with started as call:
+        requests, counts = call(play, (arrivals, {}))
+    assert_seeded_tokens(in_transformers(model), requests)
+    assert len(PROMPTS[1] + requests["1"]["tokens"]) == 32
+    assert counts["fast"] > counts["drafts at the end of the context"] > 0
+    assert counts["spec_decode_num_accepted_tokens"] > 0
+
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (MIXED, "only some layers are causal, with --disable-hybrid"),
+        (MIXED | {"is_causal": False}, "a sliding window that is not causal"),
+        ({"architectures": ["DFlashLagunaForCausalLM"]}, "the drafter DFlashLaguna"),
+        ("qwen3_moe", "a draft model with experts"),
+        ("deepseek_v3", "takes for an MTP drafter"),
+        ("mamba2", "a draft model with linear attention"),
+    ],
+)
+def test_drafters_that_cannot_run_are_refused_by_name(tmp_path, changes, cause):
+    model, speculation = drafters.build_dflash(tmp_path)
+    if isinstance(changes, str):
+        sizes = drafters.SMALL | (
+            FAMILIES[changes].tiny if changes in FAMILIES else {"num_heads": 6}
+        )
+        drafter = build_model(tmp_path / "other", changes, **sizes)
+        speculation = {"method": "draft_model", "model": str(drafter)}
+    else:
+        path = tmp_path / "drafter/config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes | {"sliding_window": 16}))
+    settings = {"speculative_config": speculation | {"num_speculative_tokens": 2}}
+    settings |= {"skip_tokenizer_init": True, "disable_hybrid_kv_cache_manager": True}
+    with pytest.raises(UnsupportedError, match=cause):
+        EngineArgs(str(model), **settings).create_engine_config()
+
+
+def sample_many(llm, prompt, count, settings):
+    requests = [SamplingParams(seed=seed, ignore_eos=True, **settings) for seed in range(count)]
+    results = llm.generate([{"prompt_token_ids": prompt}] * count, requests)
+    return [tuple(result.outputs[0].token_ids) for result in results], counters(llm)
+
+
+@pytest.mark.slow
+def test_sampled_speculation_follows_the_models_distribution(tmp_path):
+    """The first token comes from the prompt's step; the test is of the two that were drafted."""
+    prompt, count, settings = (
+        [3, 4, 5, 3, 4],
+        4000 if ON_GPU else 256,
+        {"temperature": 1.3, "top_k": 3},
+    )
+    sizes = {"max_num_seqs": 32, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 80}
+    model, started = engine(tmp_path, "n-gram", **sizes)
+    with started as call:
+        outputs, counts = call(sample_many, prompt, count, settings | {"max_tokens": 3})
+    transformers = in_transformers(model)
+
+    def next_probabilities(*tokens):
+        logits = transformers(torch.tensor([[*prompt, *tokens]])).logits[0, -1]
+        return reference.filtered_probabilities(logits, **settings)
+
+    expected = torch.zeros(VOCABULARY, VOCABULARY, dtype=torch.float64)
+    for first, second in itertools.product(range(VOCABULARY), repeat=2):
+        start = next_probabilities()[first] * next_probabilities(first)[second]
+        expected[second] += count * start * next_probabilities(first, second)
+    seen = collections.Counter(VOCABULARY * second + third for _, second, third in outputs)
+    expected = expected.flatten()
+    seen = expected.new_tensor([seen[pair] for pair in range(len(expected))])
+    assert not seen[expected == 0].any()
+    common = expected >= 5
+    pooled = [[*each[common].tolist(), each[~common].sum().item()] for each in (seen, expected)]
+    assert scipy.stats.chisquare(*pooled).pvalue > 0.001
+    assert counts["fast"] > 0
+    assert 0 < counts["spec_decode_num_accepted_tokens"] < counts["spec_decode_num_draft_tokens"]
+
+
+def first_draft_logits(llm, prompt):
+    drafter, seen = forked.runner(llm).get_draft_model(), []
+    compute = drafter.compute_logits
+    drafter.compute_logits = lambda states: seen.append(compute(states)) or seen[-1]
+    settings = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    (result,) = llm.generate([{"prompt_token_ids": prompt}], settings)
+    return result.outputs[0].token_ids[0], seen[0].cpu()
+
+
+@pytest.mark.slow
+def test_dflash_drafts_what_its_definition_gives(tmp_path):
+    """Its block of masks attends to itself both ways, and to keys made from the model's states."""
+    model, started = engine(tmp_path, "DFlash", drafts=3, enforce_eager=True)
+    with started as call:
+        token, logits = call(first_draft_logits, prompt := PROMPTS[0])
+    target, weights = in_transformers(model), load_file(tmp_path / "drafter/model.safetensors")
+    drafter = in_transformers(tmp_path / "drafter").model
+    states = torch.cat(
+        target(torch.tensor([prompt]), output_hidden_states=True).hidden_states[1:3], 2
+    )
+    context = states @ weights["fc.weight"].T
+    context = torch.rms_norm(context, [96], weights["hidden_norm.weight"], 1e-6)
+    rotation, cache = drafter.rotary_emb(context, torch.arange(len(prompt))[None]), DynamicCache()
+    for index, attention in enumerate(layer.self_attn for layer in drafter.layers):
+        keys = attention.k_norm(attention.k_proj(context).unflatten(2, (2, 32))).transpose(1, 2)
+        values = attention.v_proj(context).unflatten(2, (2, 32)).transpose(1, 2)
+        cache.update(apply_rotary_pos_emb(keys, keys, *rotation)[0], values, index)
+    block = target.get_input_embeddings()(torch.tensor([[token, 0, 0, 0]]))
+    sees_all = torch.zeros(1, 1, 4, len(prompt) + 4)
+    output = drafter(inputs_embeds=block, past_key_values=cache, attention_mask=sees_all)
+    expected = target.lm_head(output.last_hidden_state)[0, 1:]
+    torch.testing.assert_close(logits, expected, rtol=0, atol=2e-4)

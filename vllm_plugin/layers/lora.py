@@ -1,0 +1,171 @@
+"""vLLM's LoRA layers on our kernels. vLLM loads the adapters into its layers' slots."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import get_current_vllm_config
+from vllm.lora.layers import ColumnParallelLinearWithLoRA, LoRAMapping
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from vllm_plugin import ops
+from vllm_plugin.compat.lora import SlotTable, slots_of, wrap_without_a_modular_kernel
+from vllm_plugin.errors import RefusedError
+from vllm_plugin.layers.experts import TritonExpertsMethod
+from vllm_plugin.ops.lora.epilogue import Expansion
+from vllm_plugin.ops.lora.expand import launch_expand
+from vllm_plugin.ops.lora.shrink import launch_shrink
+from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.refusals.adapters import unsupported_with_adapted_experts
+
+_Stacks = Sequence[torch.Tensor]  # for each part, [slots, 1, rank, K] or [slots, 1, N, rank]
+
+
+def without_experts(stacks: _Stacks) -> list[torch.Tensor]:
+    """Drop the dimension that a linear layer's stacks have only to look like the experts'."""
+    return [stack.squeeze(1) for stack in stacks]
+
+
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _check_plain(scale: float = 1.0, add_inputs: bool = True) -> None:
+    if scale != 1 or not add_inputs:
+        raise NotImplementedError("a LoRA layer that scales its adapter or overwrites its output")
+
+
+def _shrink(x: torch.Tensor, a: _Stacks, slots: torch.Tensor) -> torch.Tensor:
+    """Return fp32 [parts, tokens, rank], with zeros for a token without an adapter."""
+    partials = launch_shrink(runtime_for("x", x), x, without_experts(a), slots)
+    shrunk = torch.where(slots[: len(x), None] >= 0, partials.sum(0), 0)
+    return shrunk.unflatten(1, (len(a), -1)).transpose(0, 1)
+
+
+class TritonPunicaWrapper(SlotTable):
+    """What vLLM's LoRA layers call. Unlike vLLM's own, it never waits for the device."""
+
+    def update_metadata(
+        self,
+        mapping: LoRAMapping,
+        lora_index_to_id: list[int | None],
+        max_loras: int,
+        vocab_size: int,
+        **kwargs: Any,
+    ) -> None:
+        tokens = slots_of(mapping.index_mapping, lora_index_to_id)
+        self.set_slots(tokens, slots_of(mapping.prompt_mapping, lora_index_to_id), vocab_size)
+
+    def _add(
+        self, y: torch.Tensor, x: torch.Tensor, a: _Stacks, b: _Stacks, slots: torch.Tensor
+    ) -> None:
+        if self.is_active:
+            x, width = _rows(x), sum(part.shape[2] for part in b)  # The logits may be padded.
+            adapters = ops.Adapters(without_experts(a), without_experts(b), slots[: len(x)])
+            ops.add_lora(y.view(-1, y.shape[-1])[:, :width], x, adapters)
+
+    def add_lora_linear(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        lora_a_stacked: _Stacks,
+        lora_b_stacked: _Stacks,
+        scale: float,
+        output_slices: tuple[int, ...],
+        *,
+        buffer: Any = None,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        _check_plain(scale, add_inputs)
+        self._add(y, x, lora_a_stacked, lora_b_stacked, self.token_slots)
+
+    def add_lora_logits(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        lora_a_stacked: torch.Tensor,
+        lora_b_stacked: torch.Tensor,
+        scale: float,
+        *,
+        buffer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        _check_plain(scale)
+        self._add(y, x, [lora_a_stacked], [lora_b_stacked], self.logit_slots)
+
+    def add_shrink(
+        self, y: torch.Tensor, x: torch.Tensor, lora_a_stacked: _Stacks, scale: float, **kwargs: Any
+    ) -> None:
+        """Shrink alone, as a fully sharded layer does before its ranks exchange the results."""
+        _check_plain(scale)
+        if self.is_active:
+            y.copy_(_shrink(_rows(x), lora_a_stacked, self.token_slots))
+
+    def add_expand(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        lora_b_stacked: _Stacks,
+        output_slices: tuple[int, ...],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        _check_plain(add_inputs=add_inputs)
+        if self.is_active:
+            shrunk = x.transpose(0, 1).flatten(1).contiguous()[None]
+            expansion = Expansion.of(shrunk, without_experts(lora_b_stacked), self.token_slots)
+            columns = y.view(-1, y.shape[-1]).narrow(1, offset_start, sum(output_slices))
+            launch_expand(runtime_for("y", y), expansion, columns)
+
+    def add_lora_embedding(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        lora_b_stacked: torch.Tensor,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.add_expand(y, x[None], [lora_b_stacked], (lora_b_stacked.shape[2],), 0, add_inputs)
+
+    def apply_lora_full_linear(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        weight_stacked: torch.Tensor,
+        bias_stacked: torch.Tensor,
+        module_enabled: torch.Tensor,
+    ) -> None:
+        """Apply the adapters' own classification heads, each of which is like an A."""
+        (own,) = _shrink(_rows(x), [weight_stacked], self.logit_slots)
+        y.copy_(self.select_full_heads(y, own, bias_stacked, module_enabled))
+
+
+def wrap_experts(build: Callable[..., None], wrapper: Any, runner: MoERunner) -> None:
+    """Build vLLM's LoRA wrapper around a layer's experts, or refuse them."""
+    are_quantised = type(runner.routed_experts.quant_method) is not TritonExpertsMethod
+    config = get_current_vllm_config()
+    if refusals := list(unsupported_with_adapted_experts(config, are_quantised=are_quantised)):
+        raise RefusedError(refusals)
+    wrap_without_a_modular_kernel(build, wrapper, runner)
+
+
+def correct_lora_layers(model: nn.Module) -> None:
+    """Put right what would make vLLM apply an adapter wrongly, or leave a part of it out."""
+    modules = list(model.modules())
+    wrappers = {
+        each.base_layer: each for each in modules if isinstance(each, BaseLinearLayerWithLoRA)
+    }
+    for base, wrapper in wrappers.items():
+        if isinstance(wrapper, ColumnParallelLinearWithLoRA) and wrapper.is_merged_col_linear:
+            # It would shard B as two halves, though Qwen3-Next's merged layers have one part.
+            wrapper.is_merged_col_linear = len(base.output_sizes) > 1
+    # A layer may have several parents. So a router's wrapper misses the experts that call it.
+    for parent in modules:
+        for name, child in list(parent.named_children()):
+            if wrappers.get(child, parent) is not parent:
+                setattr(parent, name, wrappers[child])
