@@ -23,10 +23,7 @@ def platform() -> str | None:
     except Exception as error:
         failure = error
         return "vllm_plugin.refused_platform.RefusedPlatform"
-    if target is None:
-        return None
-    name = "InterpreterPlatform" if target.hardware.device_type == "cpu" else "GpuPlatform"
-    return f"vllm_plugin.platform.{name}"
+    return None if target is None else "vllm_plugin.platform.TritonPlatform"
 
 
 def register() -> None:

@@ -15,11 +15,11 @@ import pydantic
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_plugin.compat.patches import EXPLAIN_PATCHES, INTERPRETER_PATCHES, apply_patches
+from vllm_plugin.compat.devices import device_patches
+from vllm_plugin.compat.patches import EXPLAIN_PATCHES, apply_patches
 from vllm_plugin.errors import USE_STOCK, RefusedError, UnsupportedError
 from vllm_plugin.explanation import Explanation, Ignored, Obstacle
 from vllm_plugin.log import logger
-from vllm_plugin.platform import GpuPlatform, InterpreterPlatform
 from vllm_plugin.refusals.idle_flags import idle_flags
 from vllm_plugin.refusals.kernel_choices import drop_kernel_choices
 from vllm_plugin.serve_arguments import (
@@ -28,6 +28,7 @@ from vllm_plugin.serve_arguments import (
     engine_config,
     parse_serve_line,
 )
+from vllm_plugin.targets.accelerator import Accelerator, Cpu, Cuda
 from vllm_plugin.targets.selection import start_kernels
 
 _FILE_READERS = ("vllm.transformers_utils.", "vllm.tokenizers.")
@@ -35,17 +36,17 @@ _OBJECTIONS = (ValueError, TypeError, KeyError, AssertionError, NotImplementedEr
 
 
 @contextlib.contextmanager
-def _posing_as(platform: type) -> Iterator[None]:
-    """Change the class of the one platform object, which vLLM's modules have imported by name."""
-    before, current_platform.__class__ = type(current_platform), platform
+def _posing_as(accelerator: Accelerator) -> Iterator[None]:
+    before = current_platform.accelerator
+    current_platform.drive(accelerator)
     try:
         yield
     finally:
-        current_platform.__class__ = before
+        current_platform.drive(before)
 
 
 def inspect_in_this_process(in_a_subprocess: object, inspect: Callable[[], Any]) -> Any:
-    with _posing_as(InterpreterPlatform):  # A model's module may query the GPU as it is imported.
+    with _posing_as(Cpu()):  # A model's module may query the GPU as it is imported.
         return inspect()
 
 
@@ -126,7 +127,7 @@ def explain(words: Sequence[str], *, for_gpu: bool) -> Explanation:
     """Explain a command line of `vllm serve`. A process can do so once."""
     target, device = start_kernels(tuned=False)
     apply_patches(EXPLAIN_PATCHES)
-    config, pose = None, GpuPlatform if for_gpu else InterpreterPlatform
+    config, pose = None, Cuda() if for_gpu else Cpu()
     parsed = parse_serve_line(words)
     found = Explanation(parsed.model, "gpu" if for_gpu else "interpreter")
     if parsed.config is not None:
@@ -138,7 +139,7 @@ def explain(words: Sequence[str], *, for_gpu: bool) -> Explanation:
     if config is not None:
         from vllm_plugin.worker.tiers import predict_tiers
 
-        apply_patches(INTERPRETER_PATCHES)
+        apply_patches(device_patches(target.accelerator))
         found.architecture = config.model_config.architecture
         with _noting_errors(found, "the model's layers"):
             found.layers, found.steps = predict_tiers(config, target.configure_kernels(device))

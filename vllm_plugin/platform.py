@@ -1,10 +1,11 @@
-"""The platforms: what vLLM asks about the device, and the classes it should run on it.
+"""The platform: what vLLM asks about the device, and the classes it should run on it.
 
 vLLM imports this while `vllm.config` is still loading, and in processes that must not initialise
 CUDA. So the worker and the backend are named by string, and the rest is imported on use.
 """
 
 import functools
+import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -16,8 +17,11 @@ from vllm_plugin.compat.untested import check_release
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
 from vllm_plugin.targets import Device
-from vllm_plugin.targets.selection import Target, active_target
-from vllm_plugin.variables import TARGET_VARIABLE, requested_target
+from vllm_plugin.targets.accelerator import Accelerator
+from vllm_plugin.targets.selection import active_target
+from vllm_plugin.targets.target import Target, attribute_errors_to
+from vllm_plugin.targets.torch_ops import describe_torch_ops
+from vllm_plugin.variables import TARGET_VARIABLE, TORCH_OPS_VARIABLE, requested_target
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -29,6 +33,12 @@ ATTENTION_BACKEND = "vllm_plugin.attention.backend.PagedAttentionBackend"
 LATENT_BACKEND = "vllm_plugin.attention.mla.backend.MLABackend"
 ENCODER_BACKEND = "vllm_plugin.attention.encoder.EncoderAttentionBackend"
 IMAGE_BACKEND = "vllm_plugin.attention.images.ImageAttentionBackend"
+# By device type. vLLM's worker opens only CUDA devices.
+_WORKERS = {
+    "cuda": "vllm_plugin.worker.gpu_worker.GpuWorker",
+    "cpu": "vllm_plugin.worker.interpreter_worker.InterpreterWorker",
+}
+_OTHER_WORKER = "vllm_plugin.worker.accelerator_worker.AcceleratorWorker"
 _NCCL_NEVER_RUN = (
     "vllm-triton-platform has never been run on several GPUs: its parallelism is tested on CPUs "
     "over gloo, not over NCCL. Compare its answers with stock vLLM's before you rely on them."
@@ -36,19 +46,32 @@ _NCCL_NEVER_RUN = (
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
 envs.environment_variables[TARGET_VARIABLE] = requested_target
+envs.environment_variables[TORCH_OPS_VARIABLE] = lambda: os.environ.get(TORCH_OPS_VARIABLE, "")
 compat_config.ask_for_breakable_graphs()
 
 
 class TritonPlatform(Platform):
-    """What all targets share. `is_cuda_alike()` stays false: it leads vLLM to its compiled ops."""
+    """Every target's. `is_cuda_alike()` stays false: it leads vLLM to its compiled ops."""
 
     _enum = PlatformEnum.OOT
-    worker_cls: ClassVar[str]
+    accelerator: ClassVar[Accelerator]
     # The interpreter's ranks, too, take Ray's GPUs: vLLM asks Ray for an accelerator's ids.
     ray_device_key = "GPU"
     ray_noset_device_env_vars: ClassVar[list[str]] = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
     # vLLM would give small functions to Inductor, such as the mask of a sharded embedding.
     simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        self.drive(self.target().accelerator)
+
+    @classmethod
+    def drive(cls, accelerator: Accelerator) -> None:
+        """Take the names that vLLM reads of the class from `accelerator`."""
+        cls.accelerator, cls.dist_backend = accelerator, accelerator.dist_backend
+        cls.device_name = cls.device_type = accelerator.device_type
+        cls.dispatch_key = torch._C._dispatch_key_for_device(accelerator.device_type)
+        variable = accelerator.visibility_variable
+        cls.device_control_env_var = variable or Platform.device_control_env_var
 
     @classmethod
     def target(cls) -> Target:
@@ -58,7 +81,36 @@ class TritonPlatform(Platform):
 
     @classmethod
     def _device(cls, device_id: int) -> Device:
-        return cls.target().hardware.devices[0]
+        devices = cls.target().hardware.devices
+        if cls.device_type == "cpu":  # All ranks share it.
+            return devices[0]
+        index = cls.device_id_to_physical_device_id(device_id)
+        if not 0 <= index < len(devices):
+            variable = cls.accelerator.visibility_variable
+            raise UnsupportedError(
+                f"Device {index} is asked for, and this machine has {len(devices)}. Use fewer "
+                f"ranks{f', or correct or unset {variable}' if variable else ''}."
+            )
+        return devices[index]
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        for index, device in enumerate(cls.target().hardware.devices):
+            if not device_id.isdigit() and device.uuid and device.uuid.startswith(device_id):
+                return index
+        # A MIG slice's id does not name its card. A process sees one slice, as its device 0.
+        return 0 if device_id.startswith("MIG-") else int(device_id)
+
+    @classmethod
+    def device_of_rank(cls, local_rank: int) -> torch.device:
+        visible = os.environ.get(cls.device_control_env_var)
+        if visible and local_rank >= len(visible.split(",")):
+            raise UnsupportedError(
+                f"{cls.device_control_env_var}={visible} leaves no device for rank {local_rank}. "
+                "List more devices there, or use fewer ranks."
+            )
+        cls._device(local_rank)
+        return torch.device(cls.device_type, cls.logical_device_id_to_visible_device_id(local_rank))
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -81,6 +133,15 @@ class TritonPlatform(Platform):
     def import_kernels(cls) -> None:
         """vLLM's compiled extensions stay unloaded."""
         compat_config.hide_optional_extensions()
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        target = cls.target()
+        if kernels := target.replacements(of_vllm=True):
+            with attribute_errors_to(target.name):
+                register_kernels(kernels)
 
     @classmethod
     def import_ir_kernels(cls) -> None:
@@ -122,12 +183,18 @@ class TritonPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = cls.worker_cls
+        parallel, target = vllm_config.parallel_config, cls.target()
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = _WORKERS.get(cls.device_type, _OTHER_WORKER)
         vllm_config.kernel_config.enable_flashinfer_autotune = False
         compat_config.keep_images_in_one_chunk(vllm_config)
+        if cls.device_type == "cuda":
+            compat_config.size_cache_from_measured_memory(vllm_config)
+        if cls.dist_backend == "nccl" and parallel.world_size_across_dp > 1:
+            logger.warning_once(_NCCL_NEVER_RUN)
         if vllm_config.model_config is not None:
-            for warning in filter(None, (check_release(), cls.target().hardware.warning)):
+            on_torch = target.torch_ops and describe_torch_ops(target.torch_ops)
+            for warning in filter(None, (check_release(), target.hardware.warning, on_torch)):
                 logger.warning_once(warning)
 
     @classmethod
@@ -193,68 +260,53 @@ class TritonPlatform(Platform):
     def check_runner_kv_caches_multi_layer(cls) -> None:
         """The runner is vLLM's GPU runner, which allows it."""
 
-
-class GpuPlatform(TritonPlatform):
-    device_name = "cuda"
-    device_type = "cuda"
-    dispatch_key = "CUDA"
-    dist_backend = "nccl"
-    device_control_env_var = "CUDA_VISIBLE_DEVICES"
-    worker_cls = "vllm_plugin.worker.gpu_worker.GpuWorker"
-
-    @classmethod
-    def _device(cls, device_id: int) -> Device:
-        devices = cls.target().hardware.devices
-        index = cls.device_id_to_physical_device_id(device_id)
-        if not 0 <= index < len(devices):
-            raise UnsupportedError(
-                f"{cls.device_control_env_var} asks for GPU {index}, and this machine has "
-                f"{len(devices)}. Correct it, or unset it."
-            )
-        return devices[index]
-
-    @classmethod
-    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
-        for index, device in enumerate(cls.target().hardware.devices):
-            if device_id.startswith("GPU-") and device.uuid.startswith(device_id):
-                return index
-        # A MIG slice's id does not name its card. A process sees one slice, as its device 0.
-        return 0 if device_id.startswith("MIG-") else int(device_id)
-
-    @classmethod
-    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        super().check_and_update_config(vllm_config)
-        compat_config.size_cache_from_measured_memory(vllm_config)
-        if vllm_config.parallel_config.world_size_across_dp > 1:
-            logger.warning_once(_NCCL_NEVER_RUN)
-
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        torch.cuda.set_device(device)
+        cls.accelerator.set_device_index(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        torch.cuda.manual_seed_all(seed)
+        cls.accelerator.manual_seed_all(seed)
+
+    @classmethod
+    def current_stream(cls) -> Any:
+        return cls.accelerator.current_stream()
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
-        return int(torch.cuda.get_device_properties(device_id).multi_processor_count)
+        target = cls.target()
+        return target.limits(torch.device(target.hardware.device_type, device_id)).multiprocessors
 
     @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> float:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-        return torch.cuda.memory_allocated(device)
+        cls.accelerator.empty_cache()
+        cls.accelerator.reset_peak_memory_stats(device)
+        return float(cls.accelerator.memory_stats(device).get("allocated_bytes.all.current", 0))
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        """vLLM takes a yes to mean that the device can address such memory too."""
+        return cls.accelerator.has_pinned_views and super().is_pin_memory_available()
 
     @classmethod
     def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
         from vllm_plugin.compat.views import device_view
 
-        return device_view(cpu_tensor)
+        index = cls.accelerator.current_device_index()
+        return device_view(cpu_tensor, torch.device(cls.device_type, index))
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:
-        return True
+        """A torch reference may wait for the device, which a graph cannot."""
+        return cls.accelerator.Graph is not None and not cls.target().torch_ops
+
+    @classmethod
+    def graph_pool_handle(cls) -> Any:
+        return cls.accelerator.graph_pool_handle()
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return cls.accelerator.is_current_stream_capturing()
 
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
         return compat_config.graph_defaults(vllm_config)
@@ -268,37 +320,3 @@ class GpuPlatform(TritonPlatform):
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:
         return compat_config.graph_sizes(max_tokens, every_small_one=dense_head)
-
-    @classmethod
-    def is_current_stream_capturing(cls) -> bool:
-        return torch.cuda.is_current_stream_capturing()
-
-
-class InterpreterPlatform(TritonPlatform):
-    device_name = "cpu"
-    device_type = "cpu"
-    dispatch_key = "CPU"
-    dist_backend = "gloo"
-    worker_cls = "vllm_plugin.worker.interpreter_worker.InterpreterWorker"
-
-    @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False
-
-    @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        """There is one."""
-
-    @classmethod
-    def manual_seed_all(cls, seed: int) -> None:
-        """vLLM seeds the CPU's generator itself."""
-
-    @classmethod
-    def num_compute_units(cls, device_id: int = 0) -> int:
-        return 1
-
-    @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
-        import psutil
-
-        return float(psutil.Process().memory_info().rss)

@@ -1,7 +1,7 @@
 """Collectives between ranks: vLLM's communicator for CUDA, with NCCL as its only means.
 
-vLLM calls NCCL through ctypes on the current stream, so a graph can capture the calls. The
-interpreter runs the same class with gloo in NCCL's place.
+vLLM calls NCCL through ctypes on the current stream, so a graph can capture the calls. Other
+devices run the same class with their back end of torch.distributed in NCCL's place.
 """
 
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 
 from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.targets.accelerator import accelerator_of
 
 
 def _refuse_without_nccl() -> NoReturn:
@@ -42,19 +43,26 @@ class Communicator(CudaCommunicator):
 
     def __init__(self, cpu_group: dist.ProcessGroup, device: torch.device, **settings: Any) -> None:
         """The parent's would import those."""
-        on_gpu = device.type == "cuda"
-        if on_gpu:  # vLLM passes the local rank, which --device-ids or Ray may have mapped.
-            device = torch.device("cuda", torch.cuda.current_device())
+        accelerator = accelerator_of(device)
+        if device.type != "cpu":
+            # vLLM passes the local rank, which --device-ids or Ray may have mapped.
+            device = torch.device(device.type, accelerator.current_device_index())
         DeviceCommunicatorBase.__init__(self, cpu_group, device, **settings)
-        self.pynccl_comm = PyNcclCommunicator(cpu_group, device) if on_gpu else Gloo(cpu_group)
+        if accelerator.dist_backend == "nccl":
+            self.pynccl_comm = PyNcclCommunicator(cpu_group, device)
+        else:
+            self.pynccl_comm = TorchCollectives(self.device_group)
         if self.pynccl_comm.disabled:
             _refuse_without_nccl()
         if self.use_all2all:
             self.all2all_manager = AgRsAll2AllManager(cpu_group)
 
 
-class Gloo:
-    """What `Communicator` calls of vLLM's NCCL wrapper. Ranks count within the group."""
+class TorchCollectives:
+    """What `Communicator` calls of vLLM's NCCL wrapper, on four calls of torch.distributed.
+
+    Ranks count within the group.
+    """
 
     disabled = False
     nccl_version = 0

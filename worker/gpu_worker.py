@@ -5,27 +5,35 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.distributed import get_dp_group, get_tp_group
+from vllm.platforms import current_platform
 
+from vllm_plugin.compat.devices import device_patches
 from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches, provide_missing_ops
 from vllm_plugin.compat.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
+from vllm_plugin.ops import interpreter
 from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.precompile import Precompiler
 
 
 class GpuWorker(TritonWorker):
     def init_device(self) -> None:
-        apply_patches(GPU_PATCHES)
+        apply_patches(GPU_PATCHES + device_patches(current_platform.accelerator))
         provide_missing_ops()
+        self.local_rank: int = local_rank_to_pass(self.parallel_config, self.local_rank)
+        self._open_device()
+        for group in get_tp_group(), get_dp_group():
+            group.device = self.device  # vLLM takes the local rank for the device's index.
+        # An op is on torch because its kernels fail, and they may take the compiler with them.
+        if not (interpreter.is_on() or current_platform.target().torch_ops):
+            self.precompiler = Precompiler(self.kernel_runtime, self.vllm_config, self.device)
+
+    def _open_device(self) -> None:
         if envs.VLLM_BATCH_INVARIANT and not torch.version.hip:
             # vLLM forbids split-K, which only cuBLASLt can do without, but picks it only for
             # its own CUDA platform.
             torch.backends.cuda.preferred_blas_library("cublaslt")
-        self.local_rank: int = local_rank_to_pass(self.parallel_config, self.local_rank)
         super().init_device()
-        for group in get_tp_group(), get_dp_group():
-            group.device = self.device  # vLLM takes the local rank for the device's index.
-        self.precompiler = Precompiler(self.kernel_runtime, self.vllm_config, self.device)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:

@@ -3,12 +3,12 @@
 import psutil
 import torch
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_plugin.compat.patches import INTERPRETER_PATCHES, apply_patches
+from vllm_plugin.compat.devices import device_patches
+from vllm_plugin.compat.patches import apply_patches
 from vllm_plugin.worker.base_worker import TritonWorker
+from vllm_plugin.worker.starting import join_ranks, skip_warm_up
 
 # Far more tokens than the interpreter gets through in an hour.
 _USUAL_CACHE_BYTES = 1 << 30
@@ -16,16 +16,9 @@ _USUAL_CACHE_BYTES = 1 << 30
 
 class InterpreterWorker(TritonWorker):
     def init_device(self) -> None:
-        apply_patches(INTERPRETER_PATCHES)
+        apply_patches(device_patches(current_platform.accelerator))
         self.device = torch.device("cpu")
-        init_worker_distributed_environment(
-            self.vllm_config,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            current_platform.dist_backend,
-        )
-        set_random_seed(self.model_config.seed)
+        join_ranks(self)
         self._init_workspace_and_model_runner()
 
     def determine_available_memory(self) -> int:
@@ -40,5 +33,4 @@ class InterpreterWorker(TritonWorker):
         return int(min(max(longest_request, _USUAL_CACHE_BYTES), free // 2))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.model_runner.is_warm = True
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return skip_warm_up(self)

@@ -139,10 +139,10 @@ class TritonModelRunner(GPUModelRunner):
     def capture_model(self, *, profile_only: bool = False) -> int:
         used: int = super().capture_model(profile_only=profile_only)
         if self.fast_step is not None and (sizes := full_graph_sizes(self)):
-            free = torch.cuda.mem_get_info()[0]
+            free = torch.accelerator.get_memory_info()[0]
             self.fast_step.graphs.capture(sizes, self.cudagraph_manager.pool)
-            torch.cuda.empty_cache()
-            used += max(free - torch.cuda.mem_get_info()[0], 0)
+            torch.accelerator.empty_cache()
+            used += max(free - torch.accelerator.get_memory_info()[0], 0)
         if profile_only:
             self.fast_step = None  # Its graphs point into a cache that is about to be freed.
         return used

@@ -1,6 +1,7 @@
 """Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
 
-Only workers apply them, except those to the config, to the metrics and for `explain`.
+Only workers apply them, except those to the config, to the metrics and for `explain`. Those that
+depend on the device are in devices.py.
 tests/plugin/test_patches.py fails once one is no longer needed.
 """
 
@@ -10,7 +11,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from vllm_plugin.compat import no_streams, views
@@ -116,19 +116,6 @@ EXPLAIN_PATCHES = (
     ),
 )
 
-_NO_STREAMS = "vLLM's GPU runner copies results on a second stream, and a CPU has none."
-INTERPRETER_PATCHES = [
-    Patch("torch.Event", no_streams.Event, _NO_STREAMS),
-    Patch("torch.Stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.Tensor.record_stream", no_streams.do_nothing, _NO_STREAMS),
-    Patch("torch.cuda.Stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.cuda.stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.cuda.current_stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.accelerator.current_stream", no_streams.Stream, _NO_STREAMS),
-    Patch("torch.accelerator.set_stream", no_streams.do_nothing, _NO_STREAMS),
-    Patch("torch.accelerator.synchronize", no_streams.do_nothing, _NO_STREAMS),
-]
-
 GPU_PATCHES = [
     Patch(
         "vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup",
@@ -142,26 +129,13 @@ GPU_PATCHES = [
     ),
 ]
 
-if is_older_than("0.35.0"):
-    INTERPRETER_PATCHES += [
-        Patch("torch.cuda.set_stream", no_streams.do_nothing, _NO_STREAMS),
-        Patch("torch.cuda.Event", no_streams.Event, _NO_STREAMS),
-    ]
-
 if is_older_than("0.36.0"):
     GPU_PATCHES += [
         Patch(
             "vllm.v1.worker.gpu.buffer_utils.get_accelerator_view_from_cpu_tensor",
-            views.device_view,
+            Around("vllm_plugin.compat.devices:view_through_the_platform"),
             "The runner's pinned (UVA) buffers need it, and vLLM's is compiled. Later releases ask "
             "the platform.",
-        ),
-    ]
-    INTERPRETER_PATCHES += [
-        Patch(
-            "torch.accelerator.get_memory_info",
-            lambda: (psutil.virtual_memory().available, psutil.virtual_memory().total),
-            "Gemma 4 sizes its batches of images by the free memory.",
         ),
     ]
 

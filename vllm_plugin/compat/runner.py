@@ -17,6 +17,7 @@ from vllm.v1.worker.workspace import use_workspace_lane
 
 from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.targets.accelerator import accelerator_of
 
 _IS_BEFORE_0_35 = is_older_than("0.35.0")
 
@@ -101,7 +102,7 @@ def has_plain_block_tables(runner: GPUModelRunner) -> bool:
     specs = [getattr(group, "kv_cache_spec", None) for group in groups]
     has_slots = zip(tables._slot_mapping_enabled, specs, strict=True)
     return (
-        (tables.device.type == "cpu" or is_uva_available())
+        (is_uva_available() or not accelerator_of(tables.device).has_pinned_views)
         and tables.num_kv_cache_groups > 0
         and tables.cp_size == 1
         and all(has or isinstance(spec, MambaSpec) for has, spec in has_slots)

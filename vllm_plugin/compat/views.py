@@ -1,40 +1,71 @@
 """Tensors over memory that they do not own, in place of two of vLLM's compiled helpers."""
 
+from collections.abc import Collection
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
+from vllm_plugin.targets.accelerator import accelerator_of
 
-def _view_at(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    storage = tensor.untyped_storage()
-    borrowed = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), device, storage.nbytes()
-    )
+
+def _view_at(tensor: torch.Tensor, device: torch.device, address: int) -> torch.Tensor:
+    size = tensor.untyped_storage().nbytes()
+    borrowed = torch._C._construct_storage_from_data_pointer(address, device, size)
     view = torch.empty(0, dtype=tensor.dtype, device=device)
     return view.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def weak_view(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor without keeping it allocated, so that CUDA graphs can share one pool."""
-    return _view_at(tensor, tensor.device)
+    return _view_at(tensor, tensor.device, tensor.untyped_storage().data_ptr())
 
 
-def device_view(pinned: torch.Tensor) -> torch.Tensor:
-    """View pinned host memory as a GPU tensor, by unified virtual addressing (UVA)."""
-    device = torch.device("cuda", torch.cuda.current_device())
+def device_view(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """View pinned host memory as a tensor of the current device, by unified addressing (UVA)."""
+    accelerator = accelerator_of(device)
+    device = torch.device(device.type, accelerator.current_device_index())
     if not pinned.numel():
         return torch.empty_like(pinned, device=device)
     if not pinned.is_pinned():
-        raise ValueError("only pinned host memory can be viewed from the GPU")
-    view = _view_at(pinned, device)
+        raise ValueError("only pinned host memory can be viewed from the device")
+    view = _view_at(pinned, device, accelerator.device_address(pinned.untyped_storage().data_ptr()))
     # The storage's Python object lives as long as any view of it.
     view.untyped_storage().owner = pinned  # type: ignore[attr-defined]
     return view
 
 
-def shared_integers(
-    shape: tuple[int, ...], device: torch.device
-) -> tuple[np.ndarray, torch.Tensor]:
-    """Allocate zeroed int32 host memory, and return the host's view of it and `device`'s."""
-    on_gpu = device.type != "cpu"
-    memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
-    return memory.numpy(), device_view(memory) if on_gpu else memory
+def is_staged(device: torch.device) -> bool:
+    """Tell whether what the host shares with this device has to be copied."""
+    return device.type != "cpu" and not accelerator_of(device).has_pinned_views
+
+
+class SharedIntegers(NamedTuple):
+    """One array, as the host and the device see it. Where that is staged, each has a copy."""
+
+    on_host: np.ndarray
+    on_device: torch.Tensor
+
+    def send(self, rows: Collection[int]) -> None:
+        """Show what the host has written in these rows to the work that is launched next."""
+        if rows and is_staged(device := self.on_device.device):
+            indices = np.fromiter(rows, np.int64)
+            # Indexing copies the rows, so the host may write them again at once.
+            staged = (
+                torch.from_numpy(each).to(device) for each in (indices, self.on_host[indices])
+            )
+            self.on_device.index_copy_(0, *staged)
+
+    def fetch(self, row: int) -> None:
+        """Show a row to the host, once the work that has been launched and this copy have ended."""
+        if is_staged(self.on_device.device):
+            torch.from_numpy(self.on_host[row]).copy_(self.on_device[row], non_blocking=True)
+
+
+def shared_integers(shape: tuple[int, ...], device: torch.device) -> SharedIntegers:
+    """Allocate zeroed int32 memory that the host and `device` share."""
+    is_viewed = accelerator_of(device).has_pinned_views
+    memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=is_viewed)
+    return SharedIntegers(
+        memory.numpy(), device_view(memory, device) if is_viewed else memory.to(device)
+    )

@@ -9,6 +9,7 @@ from vllm.utils.import_utils import import_pynvml
 
 from vllm_plugin.errors import USE_STOCK
 from vllm_plugin.targets import Device, Hardware, UnsupportedError, hookimpl
+from vllm_plugin.targets.accelerator import Accelerator, Cuda
 from vllm_plugin.targets.toolchain import check_toolchain
 
 OLDEST_CAPABILITY = (8, 0)
@@ -75,3 +76,8 @@ def target_detect() -> Hardware | None:
         )
     check_toolchain()
     return Hardware("cuda", devices)
+
+
+@hookimpl
+def target_accelerator() -> Accelerator:
+    return Cuda()

@@ -1,6 +1,6 @@
 """The hooks that a target may implement."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from vllm_plugin.ops.limits import DeviceLimits
     from vllm_plugin.ops.tiles import TilePolicy
+    from vllm_plugin.targets.accelerator import Accelerator
 
 PROJECT = "vllm_plugin"
 ENTRY_POINT_GROUP = "vllm_plugin.targets"
@@ -31,7 +32,7 @@ class Device:
 class Hardware:
     """What a target found on this machine."""
 
-    device_type: str  # "cuda" for any GPU that torch drives through torch.cuda, or "cpu"
+    device_type: str  # torch's: "cuda" for any GPU that it drives through torch.cuda
     devices: tuple[Device, ...]  # all of the machine's, in the driver's order
     environment: Mapping[str, str] = field(default_factory=dict)  # set before Triton is imported
     warning: str | None = None  # logged at start-up
@@ -52,6 +53,11 @@ def target_detect(requested: bool) -> Hardware | None:
 
 
 @hookspec(firstresult=True)
+def target_accelerator() -> "Accelerator | None":
+    """Load the device's extension of torch, and say how torch drives it. vLLM forks after this."""
+
+
+@hookspec(firstresult=True)
 def target_limits(device: "torch.device") -> "DeviceLimits | None":
     """Return the limits of the device that this worker has initialised."""
 
@@ -63,4 +69,12 @@ def target_tiles(limits: "DeviceLimits") -> "TilePolicy | None":
 
 @hookspec
 def target_kernels() -> Mapping[str, Callable[..., Any]] | None:
-    """Return replacements for ops of `vllm_plugin.ops`, by name. Each takes the op's arguments."""
+    """Return replacements by name. Each takes the arguments of what it replaces.
+
+    A name is that of an op of `vllm_plugin.ops`, or the dotted path of a Triton kernel of vLLM's.
+    """
+
+
+@hookspec(firstresult=True)
+def target_torch_ops() -> Iterable[str] | None:
+    """Name the ops that run on their torch references: "all", an op, or "-" and an op to except."""

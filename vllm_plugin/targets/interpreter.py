@@ -4,6 +4,7 @@ import psutil
 from vllm.platforms import builtin_platform_plugins
 
 from vllm_plugin.targets import Device, Hardware, hookimpl
+from vllm_plugin.targets.accelerator import Accelerator, Cpu
 from vllm_plugin.targets.rivals import claims_machine, rival_platforms
 
 _NO_GPU = (
@@ -28,3 +29,8 @@ def target_detect(requested: bool) -> Hardware | None:
         environment={"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
         warning=None if requested else _NO_GPU,
     )
+
+
+@hookimpl
+def target_accelerator() -> Accelerator:
+    return Cpu()

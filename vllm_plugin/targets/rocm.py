@@ -3,6 +3,7 @@
 import torch
 
 from vllm_plugin.targets import Device, Hardware, UnsupportedError, hookimpl
+from vllm_plugin.targets.accelerator import Accelerator, Cuda
 from vllm_plugin.targets.toolchain import check_toolchain
 
 _NEVER_RUN = (
@@ -41,3 +42,8 @@ def target_detect(requested: bool) -> Hardware | None:
         return None
     check_toolchain()
     return Hardware("cuda", devices, warning=_NEVER_RUN)
+
+
+@hookimpl
+def target_accelerator() -> Accelerator:
+    return Cuda()

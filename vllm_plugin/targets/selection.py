@@ -1,90 +1,21 @@
 """Choosing the target that VLLM_TRITON_TARGET asks for."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import pluggy
-
-from vllm_plugin.errors import USE_STOCK, UnsupportedError
+from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.targets import hooks
 from vllm_plugin.targets.hooks import Hardware
+from vllm_plugin.targets.target import Target, attribute_errors_to, hook_relay
 from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 
 if TYPE_CHECKING:
     import torch
 
-    from vllm_plugin.ops.runtime import Runtime
-
 # `auto` asks vendors' targets first, and these after them in this order.
 _LAST = ("cuda", "interpreter")
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    hardware: Hardware
-    plugins: tuple[object, ...]  # its bases first
-
-    def card(self, device: "torch.device") -> str:
-        """Return the name of a device that is in use."""
-        import torch
-
-        is_gpu = device.type == "cuda"
-        return torch.cuda.get_device_name(device) if is_gpu else self.hardware.devices[0].name
-
-    def configure_kernels(self, device: "torch.device", *, tuned: bool = True) -> "Runtime":
-        """Make `vllm_plugin.ops` use this target's limits, tiles and kernels.
-
-        If `tuned`, what `vllm-plugin tune` found on this card overrides the target's tiles.
-        """
-        from vllm_plugin.log import logger
-        from vllm_plugin.ops import runtime
-        from vllm_plugin.ops.tuning.policy import TunedTiles
-        from vllm_plugin.targets.tables import read_table, table_path
-
-        with _attribute_errors_to(self.name):
-            hook = _hook_relay(*self.plugins)
-            limits = runtime.make_runtime(device, hook.target_limits(device=device)).limits
-            kernels: dict[str, Callable[..., Any]] = {}
-            for replacements in reversed(hook.target_kernels()):
-                kernels.update(replacements)
-            tiles = hook.target_tiles(limits=limits)
-            chosen = runtime.make_runtime(device, limits, tiles, kernels)
-        path = table_path(self.name, self.card(device))
-        if tuned and (table := read_table(path, limits)):
-            logger.info("Using the tuned tiles in %s", path)
-            chosen = replace(chosen, tiles=TunedTiles(chosen.tiles, table))
-        runtime.configure(chosen)
-        return chosen
-
-
-@contextlib.contextmanager
-def _attribute_errors_to(name: str) -> Iterator[None]:
-    """Turn any exception into an UnsupportedError that names the target."""
-    try:
-        yield
-    except UnsupportedError:
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            f"The target {name!r} failed: {error!r}. Repair or remove its package, name another "
-            f"target in {TARGET_VARIABLE}, or {USE_STOCK}."
-        ) from error
-
-
-def _hook_relay(*plugins: object) -> pluggy.HookRelay:
-    """Register `plugins` with pluggy, and return hooks that call the last of them first."""
-    manager = pluggy.PluginManager(hooks.PROJECT)
-    manager.add_hookspecs(hooks)
-    for plugin in plugins:
-        manager.register(plugin)
-    manager.check_pending()
-    return manager.hook
 
 
 def installed_targets() -> dict[str, EntryPoint]:
@@ -95,9 +26,9 @@ def installed_targets() -> dict[str, EntryPoint]:
 
 
 def _detect(name: str, requested: bool, dependants: tuple[str, ...]) -> Target | None:
-    with _attribute_errors_to(name):
+    with attribute_errors_to(name):
         plugin = installed_targets()[name].load()
-        hook = _hook_relay(plugin)
+        hook = hook_relay(plugin)
         hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
         if not isinstance(hardware, Hardware | None):
             raise TypeError(f"target_detect returned {hardware!r}, not a Hardware")
@@ -145,6 +76,7 @@ def active_target() -> Target | None:
         from vllm_plugin.targets.kernel_cache import guard_kernel_cache
 
         guard_kernel_cache()
+        target.load_accelerator()
     return target
 
 

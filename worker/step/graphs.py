@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.compat.views import shared_integers, weak_view
 from vllm_plugin.ops.shapes import M_BUCKETS, ceil_div
 from vllm_plugin.ops.step.decode_state import DecodeState
+from vllm_plugin.targets.accelerator import accelerator_of
 from vllm_plugin.worker.step.grammars import GrammarMasks
 from vllm_plugin.worker.step.stage import Step
 from vllm_plugin.worker.step.stages import FORWARD_STAGES, SAMPLING_STAGES
@@ -36,8 +37,8 @@ class Outputs(NamedTuple):
 
 
 class _Captured(NamedTuple):
-    first: torch.cuda.CUDAGraph
-    second: torch.cuda.CUDAGraph
+    first: Any  # graphs of the device's
+    second: Any
     logits: torch.Tensor
     sampled: tuple[torch.Tensor, torch.Tensor]  # by each of the two
 
@@ -63,7 +64,7 @@ class DecodeGraphs:
 
         # Steps write their tokens straight to the host, each in flight to a buffer of its own.
         buffers = runner.vllm_config.max_concurrent_batches + 1
-        self._results, results = shared_integers((buffers, rows * self.width), device)
+        self._results = shared_integers((buffers, rows * self.width), device)
         self._buffer = 0
         self._state = DecodeState(
             requests.last_sampled_tokens,
@@ -71,7 +72,7 @@ class DecodeGraphs:
             requests.total_len.gpu,
             requests.all_token_ids.gpu,
             torch.zeros(1, dtype=torch.int32, device=device),
-            results,
+            self._results.on_device,
             requests.draft_tokens if self.width > 1 else None,
         )
         self._graphs: dict[tuple[int, bool], _Captured] = {}
@@ -116,7 +117,7 @@ class DecodeGraphs:
 
     def run(self, rows: int) -> int:
         """Start a step, and return its number of requests with the padding."""
-        self._buffer = (self._buffer + 1) % len(self._results)
+        self._buffer = (self._buffer + 1) % len(self._results.on_host)
         if not self.sizes:
             self._running = self._first_half(rows, self._cascade, CUDAGraphMode.NONE)
             return rows
@@ -137,8 +138,11 @@ class DecodeGraphs:
             if self.has_rules:
                 running.second.replay()
             sampled = running.sampled[self.has_rules]
-        on_host = self._results[self._buffer, : rows * self.width].reshape(rows, self.width)
-        return Outputs(running.logits, sampled, self._token_requests, on_host)
+        self._results.fetch(self._buffer)
+        on_host = self._results.on_host[self._buffer, : rows * self.width]
+        return Outputs(
+            running.logits, sampled, self._token_requests, on_host.reshape(rows, self.width)
+        )
 
     def _run_whole(self, rows: int) -> None:
         self.run(rows)
@@ -159,10 +163,11 @@ class DecodeGraphs:
     def _capture_both(self, rows: int, cascade: bool, pool: Any, stream: Any) -> _Captured:
         if self.width > 1:  # A drafter's code is vLLM's, which expects a trial run of each size.
             self._run_whole(rows)
-        with torch.cuda.graph(first := torch.cuda.CUDAGraph(), pool, stream):
+        accelerator = accelerator_of(self._runner.device)
+        with accelerator.graph(first := accelerator.Graph(), pool, stream):
             step = self._first_half(rows, cascade, CUDAGraphMode.FULL)
         # `step` keeps the first graph's results allocated, so the second does not overwrite them.
-        with torch.cuda.graph(second := torch.cuda.CUDAGraph(), pool, stream):
+        with accelerator.graph(second := accelerator.Graph(), pool, stream):
             ruled = self._second_half(step)
         plain = step.sampled if self.width == 1 else ruled
         sampled = weak_view(plain), weak_view(ruled)
@@ -183,5 +188,5 @@ class DecodeGraphs:
                 self._graphs[rows, cascade] = self._capture_both(
                     rows, cascade, pool, context.stream
                 )
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         self.sizes, self._cascade_sizes = largest_first[::-1], cascading[::-1]
