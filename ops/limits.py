@@ -35,7 +35,12 @@ def nvidia_limits(capability: int, shared_memory: int, multiprocessors: int) -> 
 
 
 def read_gpu_limits(device: torch.device) -> DeviceLimits:
-    """Read a GPU's limits from torch. This initialises the GPU."""
+    """Read the limits of a GPU that `torch.cuda` drives. This initialises the GPU."""
+    if device.type != "cuda":
+        raise ValueError(
+            f"torch does not know the limits of a {device.type} device. "
+            "Return its DeviceLimits from the target's target_limits hook"
+        )
     gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]

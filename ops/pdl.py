@@ -2,7 +2,13 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+try:
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError:  # A vendor's Triton may have no NVIDIA part. Without USE_PDL, none is called.
+    gdc_launch_dependents = gdc_wait = None
+
+TRITON_HAS_PDL = gdc_wait is not None
 
 
 @triton.jit

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from vllm_plugin.ops import interpreter
-from vllm_plugin.ops.runtime import Runtime, using
+from vllm_plugin.ops.runtime import Runtime, replaceable_ops, using
 
 _Launch = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -44,22 +45,33 @@ def record_launches(
     launches: list[_Launch] = []
     seen = set() if seen is None else seen
     kind: Any = InterpretedFunction if interpreter.is_on() else triton.JITFunction
-    run = kind.run
+    run, inside_replaced = kind.run, 0
+
+    def for_its_shapes(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal inside_replaced
+        inside_replaced += 1
+        try:
+            return op(*args, **kwargs)
+        finally:
+            inside_replaced -= 1
 
     def record(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kind is InterpretedFunction:  # There is nothing to compile.
             return None
         if kwargs["warmup"]:  # from the threads of an earlier `Precompilation`
             return run(kernel, *args, **kwargs)
-        if (key := _specialisation_key((kernel, args, kwargs))) not in seen:
+        if not inside_replaced and (key := _specialisation_key((kernel, args, kwargs))) not in seen:
             seen.add(key)
             launches.append((kernel, tuple(map(_without_memory, args)), kwargs))
         return None
 
+    # A replacement need not be Triton's, so it would run. Ours stands in, and is not recorded,
+    # since it may not compile for this chip.
+    stand_ins = {name: partial(for_its_shapes, replaceable_ops()[name]) for name in runtime.kernels}
+    limits = replace(runtime.limits, device_type=device_type)
     kind.run = record
     try:
-        # A target's own kernels need not be Triton's, so they would run.
-        with using(Runtime(replace(runtime.limits, device_type=device_type), runtime.tiles)):
+        with using(Runtime(limits, runtime.tiles, stand_ins)):
             yield launches
     finally:
         kind.run = run
@@ -115,8 +127,7 @@ class Precompilation:
         pool.shutdown(wait=False)
 
     def _compile(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        on_gpu = self._device.type == "cuda"
-        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+        with torch.accelerator.device_index(self._device.index):  # Each thread has its own.
             return kernel.run(*args, **{**kwargs, "warmup": True})
 
     def _fill_launcher_cache(self) -> None:
@@ -148,5 +159,5 @@ class Precompilation:
                 yield job.exception() or job.result()
         for launch in failed:
             yield self._compile(*launch)
-        if self._device.type == "cuda":
+        if self._device.type != "cpu":
             self._fill_launcher_cache()

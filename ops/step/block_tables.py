@@ -6,6 +6,8 @@ each block id crosses the bus once, when a step first needs it.
 Appending is safe while steps run, since none reads past its own length. Reusing a request index is
 not, so each index has several pinned rows. Its generation, the count of requests that it has held,
 selects the row.
+
+A device that cannot see host memory has a copy of those rows, which gets each step's new ids.
 """
 
 import itertools
@@ -67,10 +69,18 @@ def _gather_tables_kernel(
         tl.store(slot_mapping_ptr + group * slot_mapping_stride + token, slot, token < end)
 
 
+def _snapshot(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to host memory that nothing changes while the device reads it."""
+    # torch keeps a pinned block from reuse until the copy from it has run.
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
+
+
 class PinnedBlockTables:
     """Every request's block tables, in pinned host memory with a mirror on the device.
 
     `pin` makes a zeroed int32 tensor on the host, and returns it with the device's view of it.
+    With `staged` it returns a separate tensor on the device, which `publish_generations` updates.
     A request index may be reassigned once a step, with at most `steps_in_flight` steps unfinished.
     """
 
@@ -83,6 +93,7 @@ class PinnedBlockTables:
         max_tokens: int,
         steps_in_flight: int,
         pin: Callable[[tuple[int, ...]], tuple[np.ndarray, torch.Tensor]],
+        staged: bool = False,
     ) -> None:
         *self._starts, width = itertools.accumulate(widths, initial=0)
         self._widths, self._copies = list(widths), steps_in_flight + 1
@@ -92,6 +103,7 @@ class PinnedBlockTables:
         self._lengths = [[0] * len(widths) for _ in range(max_requests)]
         self._host_generations = np.zeros(max_requests, np.int64)  # by request index
         self._generations_changed = False
+        self._unsent: list[int] | None = [] if staged else None  # flat indices into the rows
 
         zeros = self._pinned.new_zeros
         self._groups = self._pinned.new_tensor(list(zip(self._starts, block_sizes, strict=True)))
@@ -111,8 +123,8 @@ class PinnedBlockTables:
 
     def append(self, req_idx: int, block_ids: Sequence[Sequence[int]]) -> None:
         """Append blocks to a request's tables. `block_ids` has one list for each KV-cache group."""
-        row = self._host_rows[req_idx, self._host_generations[req_idx] % self._copies]
-        lengths = self._lengths[req_idx]
+        copy = self._host_generations[req_idx] % self._copies
+        row, lengths = self._host_rows[req_idx, copy], self._lengths[req_idx]
         for group, ids in enumerate(block_ids):
             start = self._starts[group] + lengths[group]
             lengths[group] += len(ids)
@@ -122,6 +134,9 @@ class PinnedBlockTables:
                     f"and its table holds {self._widths[group]}"
                 )
             row[start : start + len(ids)] = ids
+            if self._unsent is not None:
+                first = (req_idx * self._copies + copy) * len(row) + start
+                self._unsent += range(first, first + len(ids))
 
     def estimate_shared_keys(self, req_indices: np.ndarray, group: int) -> int:
         """Estimate, on the host, how many of these requests' keys repeat in shared prefixes."""
@@ -140,14 +155,20 @@ class PinnedBlockTables:
         return estimate
 
     def publish_generations(self) -> None:
-        """Make each `assign` visible to steps launched after this call, and to no earlier step."""
+        """Make each `assign` visible to steps launched after this call, and to no earlier step.
+
+        Staged tables also send what was appended, so this must precede every step.
+        """
+        device = self._pinned.device
+        if self._unsent:
+            places = np.array(self._unsent, np.int64)
+            both = _snapshot(np.stack([places, self._host_rows.reshape(-1)[places]]), device)
+            where, ids = both.to(device, non_blocking=True)
+            self._pinned.view(-1).index_copy_(0, where, ids.int())
+            self._unsent.clear()
         if self._generations_changed:
             self._generations_changed = False
-            generations = torch.from_numpy(self._host_generations)
-            # torch keeps a pinned block from reuse until the copy from it has run.
-            self._generations.copy_(
-                generations.pin_memory() if self._generations.is_cuda else generations, True
-            )
+            self._generations.copy_(_snapshot(self._host_generations, device), non_blocking=True)
 
     def gather(
         self,

@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,14 +15,19 @@ from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 BLOCK_SIZES, WIDTHS = [16, 48], [1500, 500]
 
 
-def make_tables(steps_in_flight=2):
+def apart(shape):
+    return np.zeros(shape, np.int32), torch.zeros(shape, dtype=torch.int32, device=DEVICE)
+
+
+def make_tables(steps_in_flight=2, staged=False):
     return PinnedBlockTables(
         BLOCK_SIZES,
         WIDTHS,
         max_requests=4,
         max_tokens=5000,
         steps_in_flight=steps_in_flight,
-        pin=lambda shape: shared_integers(shape, torch.device(DEVICE)),
+        pin=apart if staged else lambda shape: shared_integers(shape, torch.device(DEVICE)),
+        staged=staged,
     )
 
 
@@ -52,9 +58,10 @@ def check_step(tables, blocks, batch, padding=0):
         assert written == [*expected, *[-1] * padding, -7]
 
 
-def test_random_admissions_and_appends_give_the_right_tables_and_slots():
+@pytest.mark.parametrize("staged", [False, True])
+def test_random_admissions_and_appends_give_the_right_tables_and_slots(staged):
     """Block ids are large enough for KV-cache slots to pass 32 bits."""
-    generator, tables = random.Random(0), make_tables()
+    generator, tables = random.Random(0), make_tables(staged=staged)
     blocks, lengths = {}, {}
     for _ in range(25):
         batch = []
