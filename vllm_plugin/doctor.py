@@ -24,30 +24,37 @@ def _versions() -> str:
 def _target() -> str:
     target = require_target()
     found = f"{target.name}: {', '.join(device.name for device in target.hardware.devices)}"
-    return ". ".join(filter(None, (found, target.hardware.warning)))
+    return ". ".join([found, *target.warnings])
+
+
+def _device_type() -> str | None:
+    try:
+        return require_target().hardware.device_type
+    except UnsupportedError:
+        return None  # The check of the target reports it.
 
 
 def _driver() -> str:
     from vllm_plugin.targets.cuda import driver_version
 
+    if _device_type() not in ("cuda", "cpu", None):
+        return "the target's own"
     found = driver_version()
     return f"NVIDIA {found}" if found else "no NVIDIA driver"
 
 
 def _for_gpus(find: Callable[[], object]) -> Callable[[], str]:
-    """Wrap a toolchain check so that it cannot fail on the interpreter target."""
+    """Wrap a toolchain check so that it can fail only on CUDA."""
 
     def check() -> str:
         try:
             return str(find())
         except UnsupportedError as missing:
-            try:
-                interpreted = require_target().hardware.device_type == "cpu"
-            except UnsupportedError:
-                interpreted = False
-            if not interpreted:
+            if (device_type := _device_type()) in ("cuda", None):
                 raise
-            return f"not needed by the interpreter. {missing}"
+            if device_type == "cpu":
+                return f"not needed by the interpreter. {missing}"
+            return f"needed only if this device's Triton builds its launchers. {missing}"
 
     return check
 
@@ -84,6 +91,22 @@ def _contract() -> str:
     return f"holds for vLLM {version('vllm')}"
 
 
+def _device() -> str:
+    import torch
+
+    from vllm_plugin.targets.accelerator_check import check_accelerator
+
+    target = require_target()
+    accelerator = target.accelerator
+    device = torch.empty(0, device=accelerator.device_type).device
+    check_accelerator(target.name, accelerator, device)
+    has_graphs, has_views = accelerator.Graph is not None, accelerator.has_pinned_views
+    return (
+        f"{device}, {target.limits(device).arch}, collectives by {accelerator.dist_backend}, "
+        f"{'' if has_graphs else 'no '}graphs, {'' if has_views else 'no '}pinned views"
+    )
+
+
 def _kernel() -> str:
     _, device = start_kernels()
     import torch
@@ -107,6 +130,7 @@ _CHECKS: dict[str, tuple[Callable[[], str], str]] = {
         _contract,
         "Install the plugin again with its dependencies; `pip check` names those it lacks.",
     ),
+    "device": (_device, "Fix any failure above, and check the device's driver."),
     "kernel launch": (
         _kernel,
         "Fix any failure above, check that the driver is new enough for torch's CUDA, "

@@ -20,7 +20,6 @@ from vllm_plugin.targets import Device
 from vllm_plugin.targets.accelerator import Accelerator
 from vllm_plugin.targets.selection import active_target
 from vllm_plugin.targets.target import Target, attribute_errors_to
-from vllm_plugin.targets.torch_ops import describe_torch_ops
 from vllm_plugin.variables import TARGET_VARIABLE, TORCH_OPS_VARIABLE, requested_target
 
 if TYPE_CHECKING:
@@ -193,8 +192,7 @@ class TritonPlatform(Platform):
         if cls.dist_backend == "nccl" and parallel.world_size_across_dp > 1:
             logger.warning_once(_NCCL_NEVER_RUN)
         if vllm_config.model_config is not None:
-            on_torch = target.torch_ops and describe_torch_ops(target.torch_ops)
-            for warning in filter(None, (check_release(), target.hardware.warning, on_torch)):
+            for warning in filter(None, (check_release(), *target.warnings)):
                 logger.warning_once(warning)
 
     @classmethod
@@ -292,8 +290,7 @@ class TritonPlatform(Platform):
     def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: torch.Tensor) -> torch.Tensor:
         from vllm_plugin.compat.views import device_view
 
-        index = cls.accelerator.current_device_index()
-        return device_view(cpu_tensor, torch.device(cls.device_type, index))
+        return device_view(cpu_tensor, torch.device(cls.device_type))
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

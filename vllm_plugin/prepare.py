@@ -28,7 +28,9 @@ def warm(words: Sequence[str]) -> int:
     """Start an engine as `vllm serve` would, but on dummy weights, so that none are fetched."""
     target = require_target()
     config = config_without_weights(words)
-    if target.hardware.device_type == "cpu":
+    from vllm_plugin.ops import interpreter
+
+    if interpreter.is_on():
         print(f"The target {target.name} compiles nothing, so there is nothing to warm.")
         return 0
 

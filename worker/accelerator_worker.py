@@ -3,13 +3,11 @@
 import gc
 from typing import Any
 
-import torch
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.utils import request_memory
 
-from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.ops import interpreter
 from vllm_plugin.targets.accelerator_check import check_accelerator
 from vllm_plugin.worker.gpu_worker import GpuWorker
@@ -20,12 +18,6 @@ class AcceleratorWorker(GpuWorker):
     def _open_device(self) -> None:
         target, parallel = current_platform.target(), self.parallel_config
         accelerator = target.accelerator
-        if not torch.distributed.is_backend_available(accelerator.dist_backend):
-            raise UnsupportedError(
-                f"The Accelerator of the target {target.name!r} has the dist_backend "
-                f"{accelerator.dist_backend!r}, which torch.distributed does not know. "
-                "Register it in target_accelerator."
-            )
         self.local_rank = parallel.get_local_gpu_index(self.local_rank)
         if parallel.assigned_physical_gpu_ids is not None:
             set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import GridExecutor
 
+from vllm_plugin.targets.accelerator import accelerator_of
 from vllm_plugin.worker.step import graphs
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -79,9 +80,9 @@ def launches_of_vllm(runner):
 def capture(runner, batch_sizes):
     """From now on the runner's fast steps are replays."""
     context = contextlib.nullcontext(SimpleNamespace(stream=None))
-    fakes = {"CUDAGraph": Graph, "graph": _capturing, "synchronize": lambda: None}
+    fakes = {"Graph": Graph, "graph": _capturing}
     with (
-        mock.patch.multiple(torch.cuda, **fakes),
+        mock.patch.multiple(accelerator_of(runner.device), **fakes),
         mock.patch.object(graphs, "graph_capture", return_value=context),
     ):
         steps = runner.fast_step.graphs

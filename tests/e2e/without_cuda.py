@@ -3,6 +3,7 @@
 Other libraries may still ask whether there is CUDA, and get the answer of a torch without it.
 """
 
+import functools
 import inspect
 import sys
 
@@ -21,14 +22,15 @@ def _failing(name):
             raise AssertionError(f"{caller} called torch.cuda.{name}")
         return _QUESTIONS[name]
 
-    call.__name__ = name
     return call
 
 
 for _name, _value in list(vars(torch.cuda).items()):
     if not str(getattr(_value, "__module__", "")).startswith("torch.cuda"):
         continue
+    if _name.endswith("Tensor"):  # old types, written in C
+        continue
     if inspect.isclass(_value):
         _value.__new__ = _failing(_name)
     elif callable(_value):
-        setattr(torch.cuda, _name, _failing(_name))
+        setattr(torch.cuda, _name, functools.wraps(_value)(_failing(_name)))

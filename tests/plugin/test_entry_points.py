@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ON_GPU, run_python, with_path
+from tests.support import DEVICE, run_python, with_path
 
 SHOW_PLATFORM = "from vllm.platforms import current_platform as p; print(type(p).__name__)"
 SERVE = ["-m", "vllm.entrypoints.cli.main", "serve", "no-model", "--host", "127.0.0.1"]
@@ -14,9 +14,9 @@ def last_line(text):
 
 @pytest.mark.parametrize("imports", ["vllm_plugin.ops, vllm", "vllm, vllm_plugin.ops"])
 def test_the_import_order_does_not_matter(imports):
-    script = f"import {imports}; {SHOW_PLATFORM}"
+    script = f"import {imports}; {SHOW_PLATFORM}; print(type(p).__name__, p.device_type)"
     chosen = last_line(run_python("-c", script, VLLM_TRITON_TARGET=None).stdout)
-    assert chosen == ("GpuPlatform" if ON_GPU else "InterpreterPlatform")
+    assert chosen == f"TritonPlatform {DEVICE}"
 
 
 def test_the_ops_import_no_vllm():

@@ -8,12 +8,10 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from vllm_plugin.compat.patches import (
-    CONFIG_PATCHES,
-    GPU_PATCHES,
-    INTERPRETER_PATCHES,
-)
+from vllm_plugin.compat.devices import TORCH_NAMES, device_patches
+from vllm_plugin.compat.patches import CONFIG_PATCHES, GPU_PATCHES
 from vllm_plugin.compat.releases import SUPPORTED, is_older_than
+from vllm_plugin.targets.accelerator import Cuda
 from vllm_plugin.upstream import plugins
 
 HOST = Path(importlib.util.find_spec("vllm").origin).parent
@@ -41,9 +39,15 @@ def test_vllms_weak_reference_still_calls_a_compiled_op():
         weak_ref_tensor(torch.zeros(1))
 
 
-@pytest.mark.parametrize("patch", INTERPRETER_PATCHES, ids=lambda patch: patch.name)
-def test_vllms_runner_still_calls_what_the_interpreter_stands_in_for(patch):
-    assert f"{patch.name.removeprefix('torch.Tensor')}(" in RUNNER_SOURCE
+@pytest.mark.parametrize("name", [names[0] for names in TORCH_NAMES.values()])
+@pytest.mark.skipif(is_older_than(SUPPORTED[-1]), reason="the newest release decides")
+def test_vllm_still_calls_what_an_accelerator_may_override(name):
+    others = "v1/worker/gpu_worker.py", "utils/mem_utils.py"
+    assert f"{name}(" in RUNNER_SOURCE + "".join((HOST / each).read_text() for each in others)
+
+
+def test_on_cuda_nothing_of_torchs_is_rebound():
+    assert device_patches(Cuda()) == []
 
 
 def test_vllm_still_chooses_a_backend_for_gemma4():

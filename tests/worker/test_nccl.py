@@ -11,6 +11,7 @@ from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm_plugin.compat.nccl import UNUSED
 from vllm_plugin.compat.patches import GPU_PATCHES
 from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.targets.accelerator import Cpu
 from vllm_plugin.worker import communicator
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -52,6 +53,7 @@ def test_the_refusal_names_the_cause(tmp_path, monkeypatch, lacking, variable, c
     for name, value in ({"VLLM_NCCL_SO_PATH": library(tmp_path, lacking)} | variable).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(communicator.DeviceCommunicatorBase, "__init__", lambda *_: None)
-    monkeypatch.setattr(communicator, "Gloo", lambda _: SimpleNamespace(disabled=True))
+    monkeypatch.setattr(communicator, "PyNcclCommunicator", lambda *_: SimpleNamespace(disabled=1))
+    monkeypatch.setattr(Cpu, "dist_backend", "nccl")
     with pytest.raises(UnsupportedError, match=cause):
         communicator.Communicator(None, torch.device("cpu"))

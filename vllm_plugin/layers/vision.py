@@ -4,6 +4,7 @@ import functools
 
 import torch
 from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.platforms import current_platform
 
 from vllm_plugin.ops.attention.packed import PackedPlan, packed_attention, plan_packed_attention
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, MAX_HEAD_SIZE, AttentionShape
@@ -46,7 +47,7 @@ class TritonMMEncoderAttention(MMEncoderAttention):
         size = self.head_size
         shape = AttentionShape(self.num_heads, self.num_kv_heads, size, size, query.dtype)
         # A CUDA graph must hold its own plan, since a shared one is freed and never updated.
-        capturing = query.is_cuda and torch.cuda.is_current_stream_capturing()
+        capturing = current_platform.is_current_stream_capturing()
         make_plan = _plan.__wrapped__ if capturing else _plan
         plan = make_plan(cu_seqlens, batch, length, shape, query.device)
         q, k, v = (each.reshape(batch * length, -1, size) for each in (query, key, value))

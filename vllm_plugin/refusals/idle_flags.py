@@ -20,7 +20,8 @@ OF_WHAT_IS_REFUSED = """
     mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-every-wrap lora-split-k-reduction
     aux-output-config disable-cascade-attn
 """.split()  # noqa: SIM905
-_ONLY_ON_A_GPU = ("gpu-memory-utilization", "cudagraph-capture-sizes", "max-cudagraph-capture-size")
+_OF_DEVICE_MEMORY = ("gpu-memory-utilization",)
+_OF_GRAPHS = ("cudagraph-capture-sizes", "max-cudagraph-capture-size")
 
 # The keys of these flags that are heeded, refused or dropped. Others tune a compiler or a backend.
 _HEEDED_KEYS = {
@@ -59,13 +60,15 @@ def defaults_of_changed(arguments: EngineArgs) -> dict[str, Any]:
 
 def idle_flags(arguments: EngineArgs) -> list[str]:
     """List the given flags that do nothing, and such keys of the flags that take JSON."""
-    on_gpu, idle = current_platform.device_type != "cpu", []
-    idle_here = {f"--{flag}" for flag in (*OF_WHAT_IS_REFUSED, *(() if on_gpu else _ONLY_ON_A_GPU))}
+    on_host = current_platform.device_type == "cpu"
+    has_graphs, idle = current_platform.support_static_graph_mode(), []
+    lacking = *(_OF_DEVICE_MEMORY if on_host else ()), *(() if has_graphs else _OF_GRAPHS)
+    idle_here = {f"--{flag}" for flag in (*OF_WHAT_IS_REFUSED, *lacking)}
     for name, default in defaults_of_changed(arguments).items():
         if flag_of(name) in idle_here:
             idle.append(flag_of(name))
         elif name in _HEEDED_KEYS:
-            given, heeded = getattr(arguments, name), _HEEDED_KEYS[name] + _GRAPH_KEYS * on_gpu
+            given, heeded = getattr(arguments, name), _HEEDED_KEYS[name] + _GRAPH_KEYS * has_graphs
             keys = [f.name for f in dataclasses.fields(given) if f.init and f.name not in heeded]
             changed = [key for key in keys if getattr(given, key) != getattr(default, key)]
             idle += [f"{key} in {flag_of(name)}" for key in changed]

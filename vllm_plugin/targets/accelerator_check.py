@@ -18,6 +18,12 @@ def _trials(
         accelerator.set_device_index(device)
         return bool(accelerator.current_device_index() == (device.index or 0))
 
+    def has_collectives() -> bool:
+        backend = accelerator.dist_backend
+        if backend not in torch.distributed.Backend.backend_list:
+            raise LookupError(f"{backend!r} is not registered with torch.distributed")
+        return True
+
     def copies() -> bool:
         return (torch.arange(3, device="cpu").to(device) + 1).tolist() == [1, 2, 3]
 
@@ -66,6 +72,7 @@ def _trials(
 
     yield "set_device_index and current_device_index", selects
     yield f"device_type, since torch cannot compute on {device}", copies
+    yield "dist_backend", has_collectives
     yield "get_memory_info", knows_its_memory
     yield "memory_stats, reset_peak_memory_stats and empty_cache", counts_allocations
     yield "Stream, current_stream, set_stream, record_stream and synchronize", changes_streams

@@ -11,7 +11,7 @@ import pluggy
 from vllm_plugin.errors import USE_STOCK, UnsupportedError
 from vllm_plugin.targets import hooks
 from vllm_plugin.targets.hooks import Hardware
-from vllm_plugin.targets.torch_ops import choose_torch_ops
+from vllm_plugin.targets.torch_ops import choose_torch_ops, describe_torch_ops
 from vllm_plugin.variables import TARGET_VARIABLE
 
 if TYPE_CHECKING:
@@ -70,6 +70,11 @@ class Target:
     def torch_ops(self) -> tuple[str, ...]:
         """The ops that run on their torch references."""
         return choose_torch_ops(self.name, self._ask("target_torch_ops") or ())
+
+    @property
+    def warnings(self) -> list[str]:
+        on_torch = self.torch_ops and describe_torch_ops(self.torch_ops)
+        return [each for each in (self.hardware.warning, on_torch) if each]
 
     def replacements(self, *, of_vllm: bool) -> _Kernels:
         """Return what replaces vLLM's kernels, or what replaces our ops."""

@@ -34,5 +34,11 @@ class Group(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
     allreduce, broadcast = _over_gloo("allreduce"), _over_gloo("broadcast")
     send, recv = _over_gloo("send"), _over_gloo("recv")

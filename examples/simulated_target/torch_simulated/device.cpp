@@ -3,6 +3,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -91,7 +92,7 @@ struct Allocator : c10::DeviceAllocator {
   void recordStream(const c10::DataPtr&, Stream) override {}
 } allocator;
 
-struct PinnedAllocator : c10::Allocator {
+struct PinnedAllocator : at::HostAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = pinned.take(bytes);
     return {data, data, [](void* data) { pinned.give_back(data); }, Device(c10::kCPU)};
@@ -99,6 +100,11 @@ struct PinnedAllocator : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+  bool record_event(void*, void*, Stream) override { return true; }
+  at::HostStats get_stats() override { return {}; }
+  void empty_cache() override {}
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 } pinned_allocator;
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
@@ -219,6 +225,7 @@ void plug_in(int64_t count, int64_t bytes) {
   device_count = count;
   capacity = bytes;
   c10::SetAllocator(kType, &allocator);
+  at::setHostAllocator(kType, &pinned_allocator);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }
 

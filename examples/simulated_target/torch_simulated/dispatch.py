@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from triton.runtime.interpreter import GridExecutor
 
 from torch_simulated import TYPE
@@ -35,46 +35,51 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
     return target
 
 
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("meta")
+    return torch.empty_like(value, device="meta") if _is_here(value) else value
+
+
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     schema = op._schema
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     if any(isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in given.values()):
         raise RuntimeError(_ON_THE_HOST.format(op))
 
-    def on_cpu(**replaced: torch.Tensor) -> Callable[[], Any]:
-        options = {name: on_host(value) for name, value in kwargs.items()}
-        return partial(op, *map(on_host, args), **options | replaced)
+    def trial(**outs: torch.Tensor) -> Any:
+        """Run it for its results. A capture has no values, so it only finds their shapes."""
+        seen = _on_meta if Graph.capturing else on_host
+        return op(*tree_map(seen, args), **tree_map(seen, kwargs) | outs)
+
+    def on_cpu() -> Callable[[], Any]:
+        return partial(op, *map(on_host, args), **{name: on_host(kwargs[name]) for name in kwargs})
 
     if not (written := [given[each.name] for each in schema.arguments if each.is_write]):
-        return _to_device(on_cpu())
+        return _to_device(on_cpu(), trial() if Graph.capturing else None)
     outs = {each.name: given[each.name] for each in schema.arguments if each.is_out}
-    if any(not out.numel() for out in outs.values()):  # It takes its shape from a trial run.
-        trials = {name: out.new_empty(0, device="cpu") for name, out in outs.items()}
-        on_cpu(**trials)()
+    if any(not out.numel() for out in outs.values()):  # Those take the shapes of the results.
+        device = "meta" if Graph.capturing else "cpu"
+        trial(**(sized := {name: out.new_empty(0, device=device) for name, out in outs.items()}))
         for name, out in outs.items():
-            out.resize_(trials[name].shape)
+            out.resize_(sized[name].shape)
     launch(on_cpu())
     return tuple(written) if len(schema.returns) > 1 else written[0] if schema.returns else None
 
 
-def _to_device(work: Callable[[], Any]) -> Any:
-    """Run an op that makes its results. In a capture, that only finds their shapes."""
-    found = work()
-    if Graph.capturing and not all(isinstance(each, torch.Tensor) for each in tree_leaves(found)):
-        raise RuntimeError("A graph cannot capture an op that waits for the device")
-    results = tree_map(
-        lambda x: torch.empty_like(x, device=TYPE) if torch.is_tensor(x) else x, found
-    )
+def _to_device(work: Callable[[], Any], shapes: Any) -> Any:
+    """Run an op that makes its own results, or capture it if their `shapes` are given."""
+    found = work() if shapes is None else shapes
+    results = tree_map_only(torch.Tensor, partial(torch.empty_like, device=TYPE), found)
     views = [on_host(each) for each in tree_leaves(results)]
 
-    def store(values: Any) -> None:
+    def store() -> None:
+        values = found if shapes is None else work()
         for view, value in zip(views, tree_leaves(values), strict=True):
             if torch.is_tensor(view):
                 view.copy_(value)
 
-    store(found)
-    if Graph.capturing:
-        launch(lambda: store(work()))
+    launch(store)
     return results
 
 

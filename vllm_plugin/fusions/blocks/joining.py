@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
+from vllm_plugin.targets.accelerator import accelerator_of
 
 
 def _is_alias(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -30,8 +31,8 @@ def join(tensors: Sequence[torch.Tensor], owners: Sequence[nn.Module], rows: int
         view = part.view(tensor.shape).copy_(tensor.detach())
         for alias in tensor, *[each for each in parameters if _is_alias(each, tensor)]:
             alias.data = view
-    if first.is_cuda:  # The freed blocks are too small for the next layer's joined ones.
-        torch.cuda.empty_cache()
+    if not first.is_meta:  # The freed blocks are too small for the next layer's joined ones.
+        accelerator_of(first.device).empty_cache()
     return joined
 
 
