@@ -1,11 +1,12 @@
 """`vllm-plugin explain`: take a start as far as it goes without weights and without a device.
 
-The process runs on the interpreter target, so it touches no GPU. To answer for one, its platform
-poses as the GPU's while vLLM makes the config.
+The process runs on the interpreter target, so it touches no device. To answer for one, its platform
+poses as that device's while vLLM makes the config.
 """
 
 import argparse
 import contextlib
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,10 @@ from vllm_plugin.serve_arguments import (
 )
 from vllm_plugin.targets.accelerator import Accelerator, Cpu, Cuda
 from vllm_plugin.targets.selection import start_kernels
+from vllm_plugin.targets.target import Target
+from vllm_plugin.variables import TORCH_OPS_VARIABLE
 
+_DEVICES = {"cuda": "gpu", "cpu": "interpreter"}
 _FILE_READERS = ("vllm.transformers_utils.", "vllm.tokenizers.")
 _OBJECTIONS = (ValueError, TypeError, KeyError, AssertionError, NotImplementedError, ImportError)
 
@@ -123,13 +127,26 @@ def _left_to_the_start(config: VllmConfig, found: Explanation) -> Iterator[str]:
     yield "the tokenizer, and the machine, which `vllm-plugin doctor` checks"
 
 
-def explain(words: Sequence[str], *, for_gpu: bool) -> Explanation:
-    """Explain a command line of `vllm serve`. A process can do so once."""
+def _accelerator_of(vendor: Target | None, requested: str) -> Accelerator:
+    """Return the device to answer for. The ops that its target has on torch become this one's."""
+    if vendor is None:
+        return Cpu() if requested == "interpreter" else Cuda()
+    os.environ[TORCH_OPS_VARIABLE] = ",".join(vendor.torch_ops)
+    vendor.load_accelerator()
+    return vendor.accelerator
+
+
+def explain(words: Sequence[str], requested: str, vendor: Target | None) -> Explanation:
+    """Explain a command line of `vllm serve`. A process can do so once.
+
+    `requested` is the target that the user asked for, and `vendor` the one that it finds here.
+    """
+    config, pose = None, _accelerator_of(vendor, requested)
     target, device = start_kernels(tuned=False)
     apply_patches(EXPLAIN_PATCHES)
-    config, pose = None, Cuda() if for_gpu else Cpu()
     parsed = parse_serve_line(words)
-    found = Explanation(parsed.model, "gpu" if for_gpu else "interpreter")
+    found = Explanation(parsed.model, _DEVICES.get(pose.device_type, pose.device_type))
+    found.torch_ops += target.torch_ops
     if parsed.config is not None:
         found.ignored.append(Ignored(f"--config={parsed.config}", "vLLM needs a space for the ="))
     with _noting_errors(found, "the server's flags"):

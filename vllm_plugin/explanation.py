@@ -33,17 +33,19 @@ _TIERS = {
     "vllm": "vLLM's slower path",
     "none": "a pooling model has no decode steps",
 }
+_DEVICES = {"gpu": "a GPU", "interpreter": "the CPU, under Triton's interpreter"}
 _VERDICTS = {True: "yes, as far as the config tells", False: "no", None: "unknown"}
 
 
 @dataclass
 class Explanation:
     model: str
-    device: str  # "gpu" or "interpreter"
+    device: str  # "gpu", "interpreter", or the type of a vendor's
     architecture: str | None = None
     starts: bool | None = None
     refusals: list[Obstacle] = field(default_factory=list)
     ignored: list[Ignored] = field(default_factory=list)
+    torch_ops: list[str] = field(default_factory=list)
     layers: Tier | None = None
     steps: Tier | None = None
     unchecked: list[str] = field(default_factory=list)
@@ -57,7 +59,7 @@ class Explanation:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield "Model", f"{self.model} ({self.architecture})" if self.architecture else self.model
-        yield "Device", "a GPU" if self.device == "gpu" else "the CPU, under Triton's interpreter"
+        yield "Device", _DEVICES.get(self.device, self.device)
         yield "Starts", _VERDICTS[self.starts]
         for refusal in self.refusals:
             yield "Refused", refusal.cause
@@ -65,6 +67,8 @@ class Explanation:
                 yield "  way out", refusal.remedy
         for ignored in self.ignored:
             yield "Ignored", f"{ignored.flag}: {ignored.reason}"
+        if self.torch_ops:
+            yield "On torch", ", ".join(self.torch_ops)
         for label, tier in ("Layers", self.layers), ("Steps", self.steps):
             if tier is not None:
                 yield label, _TIERS[tier.name]

@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig, set_curren
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -22,6 +23,8 @@ from vllm_plugin.fusions.stack import SWITCH
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import record_launches
 from vllm_plugin.ops.runtime import Runtime
+from vllm_plugin.targets.accelerator import accelerator_of
+from vllm_plugin.variables import TORCH_OPS_VARIABLE
 from vllm_plugin.worker import fusion_check
 from vllm_plugin.worker.fusing import Fusion, step_down
 from vllm_plugin.worker.meta_model import META, build_on_meta, cover_positions_on_meta
@@ -91,16 +94,24 @@ def _model_limits(model: nn.Module, config: VllmConfig) -> Iterator[Obstacle]:
         yield Obstacle("the kind of attention")
 
 
+def _obstacle_to_graphs(device: torch.device) -> Obstacle:
+    if accelerator_of(device).Graph is None:
+        return Obstacle("a device without graphs")
+    if current_platform.target().torch_ops:
+        return Obstacle("ops on their torch references", f"Set {TORCH_OPS_VARIABLE}=-all")
+    way_up = "Drop --enforce-eager, -O0 and any cudagraph_mode"
+    return Obstacle("CUDA graphs that are turned off", way_up)
+
+
 def _tier_of_steps(model: nn.Module, config: VllmConfig) -> Tier:
     if config.model_config.runner_type == "pooling":
         return Tier("none")
     limits = [*(Obstacle(*limit) for limit in config_limits(config)), *_model_limits(model, config)]
     if limits:
         return Tier("vllm", limits)
-    on_gpu = config.device_config.device_type != "cpu"
-    if on_gpu and config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
-        way_up = "Drop --enforce-eager, -O0 and any cudagraph_mode"
-        return Tier("eager", [Obstacle("CUDA graphs that are turned off", way_up)])
+    device = config.device_config.device
+    if device.type != "cpu" and config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        return Tier("eager", [_obstacle_to_graphs(device)])
     return Tier("fast")
 
 

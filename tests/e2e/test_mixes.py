@@ -58,7 +58,8 @@ def test_eagle3_on_two_ranks(tmp_path, arguments):
 
 @on_two_ranks("-pp 2")
 def test_drafts_cross_windows_and_stages(tmp_path, arguments):
-    test_speculation.check(build_family(tmp_path, "gemma2", vocab_size=8), *arguments, **LOOKUP)
+    model = build_family(tmp_path, "gemma2", vocab_size=test_speculation.VOCABULARY)
+    test_speculation.check(model, *arguments, **LOOKUP)
 
 
 @on_two_ranks(f"-tp 2 {EP}", "-pp 2")

@@ -13,9 +13,17 @@ from tests.support import ROOT
 from vllm_plugin import ops
 from vllm_plugin.compat import patches
 from vllm_plugin.compat.releases import SUPPORTED
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.tiles import TilePolicy
 from vllm_plugin.targets import hooks
+from vllm_plugin.targets.accelerator import Accelerator
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PORTED = Accelerator, DeviceLimits, TilePolicy
+
+
+def members(kind):
+    return [name for name in {*vars(kind), *kind.__annotations__} if not name.startswith("_")]
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
@@ -42,6 +50,7 @@ def test_the_page_on_adding_a_model_quotes_a_real_family():
     [
         ("kernels.md", ops.__all__),
         ("targets.md", [name for name in vars(hooks) if name.startswith("target_")]),
+        ("porting.md", [f"`{name}`" for kind in PORTED for name in members(kind)]),
         ("architecture.md", [patch.name.rpartition(".")[2] for patch in patches.CONFIG_PATCHES]),
     ],
 )

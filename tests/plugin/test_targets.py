@@ -9,7 +9,10 @@ from vllm.utils.import_utils import import_pynvml
 
 from tests.support import DEVICE
 from vllm_plugin.ops import runtime
+from vllm_plugin.ops.reference import TORCH_OPS
 from vllm_plugin.targets import UnsupportedError
+from vllm_plugin.targets.accelerator import Cpu
+from vllm_plugin.targets.accelerator_check import check_accelerator
 from vllm_plugin.targets.selection import select_target
 
 nvml = import_pynvml()
@@ -191,4 +194,103 @@ def test_a_target_that_fails_is_named(vendor, source, message, request_):
 def test_a_replacement_for_no_op_is_named(vendor):
     vendor("zeta", LIMITS + "@hookimpl\ndef target_kernels(): return {'rms': print}")
     with pytest.raises(UnsupportedError, match=r"'zeta' failed.*'rms'.*rms_norm"):
+        select_target("zeta").configure_kernels(torch.device(DEVICE))
+
+
+def finding(device_type, *hooks):
+    found = f"Hardware({device_type!r}, (Device('Z1', 1),))"
+    imports = (
+        "from vllm_plugin.ops.limits import *\nfrom vllm_plugin.targets.accelerator import *\n"
+        f"class Own(Accelerator): device_type = {device_type!r}\n"
+    )
+    return imports + "".join(
+        f"@hookimpl\ndef target_{name}(): return {value}\n"
+        for name, value in (("detect", found), *hooks)
+    )
+
+
+OWN = "accelerator", "Own()"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (finding("meta"), "type 'meta', but lacks the hook target_accelerator"),
+        (finding("meta", ("base", "'interpreter'")), "returns one whose device_type is 'cpu'"),
+        (finding("meta", ("accelerator", "Accelerator()")), "one whose device_type is None"),
+        (finding("meta", ("accelerator", "Own")), "returns <class.*not an Accelerator"),
+        (finding("meta", ("accelerator", "1 / 0")), "failed: ZeroDivisionError"),
+        (finding("zpu", OWN), "'zpu', but target_accelerator does not register that with torch"),
+        (finding("meta", OWN), "lacks the hook target_limits"),
+        (finding("meta", OWN, ("limits", "{'arch': 'z1'}")), "returns {'arch.*not DeviceLimits"),
+        (
+            finding("meta", OWN, ("limits", "DeviceLimits('z1', 1, 1)")),
+            "'meta', but target_limits returns the device_type 'cuda'",
+        ),
+    ],
+)
+def test_a_mistake_in_a_target_is_named(vendor, source, message):
+    vendor("zeta", source)
+    target = select_target("zeta")
+    with pytest.raises(UnsupportedError, match=f"The target 'zeta' .*{message}"):
+        target.configure_kernels(torch.device(target.accelerator.device_type))
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
+def test_a_target_of_a_built_in_type_needs_no_accelerator(vendor, device_type):
+    vendor("zeta", finding(device_type))
+    assert select_target("zeta").accelerator.device_type == device_type
+
+
+class EagerGraph:
+    capture_begin = capture_end = replay = lambda self, pool=None: None
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"dist_backend": "zccl"}, "dist_backend: .*'zccl' is not registered"),
+        ({"current_device_index": lambda self: 3}, "current_device_index: the result is wrong"),
+        ({"get_memory_info": lambda self, device: (2, 1)}, "get_memory_info: the result is wrong"),
+        ({"memory_stats": lambda self, device: {}}, "memory_stats.*KeyError"),
+        ({"Stream": object}, "Stream.*TypeError"),
+        ({"Event": object}, "Event: TypeError"),
+        ({"Graph": EagerGraph, "is_current_stream_capturing": lambda self: False}, "Graph"),
+    ],
+)
+def test_a_member_of_an_accelerator_that_does_not_work_is_named(members, message):
+    check_accelerator("zeta", Cpu(), torch.device("cpu"))
+    with pytest.raises(UnsupportedError, match=f"target 'zeta' fails its trial of .*{message}"):
+        check_accelerator("zeta", type("Own", (Cpu,), members)(), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("hook", "variable", "expected"),
+    [
+        ("None", "", set()),
+        ("None", " Sample,,linear ", {"sample", "linear"}),
+        ("['gelu', 'sample']", "linear,-gelu", {"sample", "linear"}),
+        ("'sample'", "", {"sample"}),
+        ("['all']", "-all,linear", {"linear"}),
+        ("['all', '-gelu']", "-linear", runtime.replaceable_ops() - {"gelu", "linear"}),
+    ],
+)
+def test_ops_run_on_torch_only_when_named(vendor, monkeypatch, hook, variable, expected):
+    replaced = "kernels", "{'sample': print}"
+    vendor("zeta", finding(DEVICE, ("torch_ops", hook), replaced))
+    monkeypatch.setenv("VLLM_TRITON_TORCH_OPS", variable)
+    target = select_target("zeta")
+    kernels = target.configure_kernels(torch.device(DEVICE)).kernels
+    assert kernels == {"sample": print} | {name: TORCH_OPS[name] for name in expected}
+    assert {*"".join(target.warnings).rpartition(": ")[2].split(", ")} - {""} == expected
+
+
+@pytest.mark.parametrize(
+    ("hook", "variable", "source"),
+    [("None", "rms", "VLLM_TRITON_TORCH_OPS"), ("['-rms']", "", "target_torch_ops of .*'zeta'")],
+)
+def test_an_unknown_op_is_not_switched(vendor, monkeypatch, hook, variable, source):
+    vendor("zeta", finding(DEVICE, ("torch_ops", hook)))
+    monkeypatch.setenv("VLLM_TRITON_TORCH_OPS", variable)
+    with pytest.raises(UnsupportedError, match=f"{source} names 'rms', which is no op.*rms_norm"):
         select_target("zeta").configure_kernels(torch.device(DEVICE))

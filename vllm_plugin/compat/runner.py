@@ -19,7 +19,7 @@ from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.targets.accelerator import accelerator_of
 
-_IS_BEFORE_0_35 = is_older_than("0.35.0")
+_IS_BEFORE_0_35, _IS_BEFORE_0_36 = is_older_than("0.35.0"), is_older_than("0.36.0")
 
 
 def rule_out_masked_tokens(runner: GPUModelRunner, logits: torch.Tensor) -> None:
@@ -94,18 +94,22 @@ def warm_up_one_graph_only(runner: GPUModelRunner) -> None:
     graphs._warmup_for_capture = once
 
 
+def _holds_only_states(group: Any) -> bool:
+    """Tell whether a KV-cache group has only recurrent layers on this rank, or none at all."""
+    specs = [group.kv_cache_spec] if _IS_BEFORE_0_36 else group.kv_cache_specs.values()
+    return all(isinstance(spec, MambaSpec) for spec in specs)
+
+
 def has_plain_block_tables(runner: GPUModelRunner) -> bool:
     """Tell whether each of vLLM's tables has the kernels' blocks, as many as a length fills."""
     cache: KVCacheConfig = runner.kv_cache_config
     tables, groups = runner.block_tables, cache.kv_cache_groups
-    # From 0.36 a group has no single spec; one without slots then keeps vLLM's step.
-    specs = [getattr(group, "kv_cache_spec", None) for group in groups]
-    has_slots = zip(tables._slot_mapping_enabled, specs, strict=True)
+    has_slots = zip(tables._slot_mapping_enabled, groups, strict=True)
     return (
         (is_uva_available() or not accelerator_of(tables.device).has_pinned_views)
         and tables.num_kv_cache_groups > 0
         and tables.cp_size == 1
-        and all(has or isinstance(spec, MambaSpec) for has, spec in has_slots)
+        and all(has or _holds_only_states(group) for has, group in has_slots)
         and list(tables.block_sizes) == list(runner.kernel_block_sizes)
     )
 

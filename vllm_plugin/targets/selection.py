@@ -66,6 +66,15 @@ def select_target(request: str, dependants: tuple[str, ...] = ()) -> Target | No
     return target
 
 
+def vendors_target(request: str) -> Target | None:
+    """Return the target of another package's that `request` finds on this machine, if any."""
+    for name, point in installed_targets().items():
+        if request in (name, "auto") and not point.module.startswith("vllm_plugin."):
+            if target := _detect(name, request == name, ()):
+                return target
+    return None
+
+
 @functools.cache
 def active_target() -> Target | None:
     """Select this process's target once, apply its environment and guard its kernel cache."""

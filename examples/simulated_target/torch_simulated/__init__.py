@@ -6,6 +6,7 @@ Unlike them it never runs ahead of the host, so it shows no race, and it says no
 """
 
 import functools
+import hashlib
 import os
 import sys
 from pathlib import Path
@@ -20,10 +21,11 @@ DEVICES, MEMORY = 2, 2 << 30
 
 def _load_extension() -> None:
     """Compile it for this torch on first use. torch's own lock would outlive a killed compiler."""
-    name = f"torch_simulated_{torch.__version__.split('+')[0].replace('.', '_')}"
+    source = Path(__file__).with_name("device.cpp").read_text()
+    digest = hashlib.sha256(f"{torch.__file__} {torch.__version__} {source}".encode()).hexdigest()
+    name = f"torch_simulated_{digest[:12]}"
     folder = Path(cpp_extension.get_default_build_root(), name)
     folder.mkdir(parents=True, exist_ok=True)
-    source = Path(__file__).with_name("device.cpp").read_text()
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
     with FileLock(folder / "build.lock"):
         (folder / "lock").unlink(missing_ok=True)
