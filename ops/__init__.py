@@ -9,17 +9,25 @@ from vllm_plugin.ops.linear_attention.delta_net import gated_delta_net
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape, DeltaNetWeights
 from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan, DeltaNetWorkspace, plan_delta_net
 from vllm_plugin.ops.lora.adapters import Adapters
+from vllm_plugin.ops.lora.halves import lora_expand, lora_shrink
 from vllm_plugin.ops.lora.linear import add_lora, lora_linear
-from vllm_plugin.ops.matmul.linear import linear, quantised_linear
+from vllm_plugin.ops.matmul.activation_quant import QuantisedActivations, quantise_activations
+from vllm_plugin.ops.matmul.linear import fp8_linear, linear, quantised_linear
+from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.moe.fused import fused_experts
-from vllm_plugin.ops.moe.quantised import quantised_experts
+from vllm_plugin.ops.moe.quantised import fp8_experts, quantised_experts
 from vllm_plugin.ops.moe.routing import route_experts
 from vllm_plugin.ops.norm.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_into
 from vllm_plugin.ops.rotary.kernels import norm_rotate_and_cache, rotary_embedding
 from vllm_plugin.ops.rotary.mla import write_latent_cache
+from vllm_plugin.ops.sampling.drafts import accept_drafts
 from vllm_plugin.ops.sampling.logprobs import log_probabilities
+from vllm_plugin.ops.sampling.rules import apply_rules
 from vllm_plugin.ops.sampling.sample import sample
 from vllm_plugin.ops.shapes import AttentionShape
+from vllm_plugin.ops.step.block_tables import gather_block_tables
+from vllm_plugin.ops.step.decode_state import begin_decode, end_decode
+from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 
 __all__ = [
     "Adapters",
@@ -30,21 +38,34 @@ __all__ = [
     "DeltaNetShape",
     "DeltaNetWeights",
     "DeltaNetWorkspace",
+    "QuantisedActivations",
+    "accept_drafts",
     "add_lora",
     "add_rms_norm",
+    "apply_rules",
+    "begin_decode",
+    "end_decode",
+    "fp8_experts",
+    "fp8_linear",
     "fused_experts",
     "gate_and_mul",
     "gated_delta_net",
+    "gather_block_tables",
+    "gather_rows",
     "gelu",
     "gelu_and_mul",
     "layer_norm",
     "linear",
     "log_probabilities",
+    "lora_expand",
     "lora_linear",
+    "lora_shrink",
     "norm_rotate_and_cache",
     "paged_attention",
     "plan_attention",
     "plan_delta_net",
+    "quantise_activations",
+    "quantise_latent_values",
     "quantised_experts",
     "quantised_linear",
     "rms_norm",
@@ -52,6 +73,7 @@ __all__ = [
     "rotary_embedding",
     "route_experts",
     "sample",
+    "scatter_rows",
     "silu_and_mul",
     "write_kv_cache",
     "write_latent_cache",

@@ -16,16 +16,14 @@ from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 def _conformance(args: argparse.Namespace) -> int:
     from vllm_plugin.targets.selection import start_kernels
 
-    target, device = start_kernels()
-    from vllm_plugin.ops.conformance import run_checks
+    as_json = args.format == "json"
+    with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+        target, device = start_kernels()
+        from vllm_plugin.conformance.command import certify
 
-    print(f"Target {target.name} on {device}")
-    passed = failed = 0
-    for name, failure in run_checks(device):
-        print(f"FAIL  {name}: {failure}" if failure else f"ok    {name}", flush=True)
-        passed, failed = passed + (failure is None), failed + (failure is not None)
-    print(f"{passed} passed, {failed} failed")
-    return 1 if failed else 0
+        report = certify(target.name, device, args.names, models=not args.skip_models)
+    print(report.as_json() if as_json else report.summary())
+    return report.exit_status
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -87,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, purpose in (
         ("doctor", _doctor, "check this install and machine, and say how to fix what fails"),
-        ("conformance", _conformance, "check every kernel on the active target"),
+        ("conformance", _conformance, "check every op and three models on the active target"),
         ("check-upstream", check_upstream.run, "check a plugin against a vLLM, without running it"),
         ("explain", _explain, "say whether a `vllm serve` line will start, and on which tiers"),
         ("warm", _warm, "compile the kernels of a `vllm serve` line ahead of time"),
@@ -99,7 +97,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             check_upstream.add_arguments(command)
         if run in _TAKE_A_SERVE_LINE:
             command.usage, command.epilog = "%(prog)s MODEL [flags] [options]", _SERVE_LINE
-        if run is _explain:
+        if run is _conformance:
+            command.add_argument(
+                "names", nargs="*", metavar="NAME", help="an op, `model`, or a pattern with *"
+            )
+            command.add_argument("--skip-models", action="store_true", help="check only the ops")
+        if run in (_explain, _conformance):
             command.add_argument("--format", choices=("text", "json"), default="text")
         if run is _tune:
             command.add_argument("--only", choices=("products", "attention"))

@@ -18,7 +18,7 @@ from vllm_plugin.ops.attention.tiles import MAX_DECODE_ROWS, AttentionTile
 from vllm_plugin.ops.attention.upcast import MIN_UPCAST_QUERY_LEN, CacheUpcaster
 from vllm_plugin.ops.checks import check_tensor
 from vllm_plugin.ops.pdl import spacer_kernel
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 
 _ANY_LENGTH = 2**31 - 1
@@ -87,7 +87,7 @@ class Pass:
     overlap: bool = False  # It skips the PDL wait for the pass before it.
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """A tensor that a plan was made from. Holding it keeps its address from being reused."""
 
     name: str
@@ -96,7 +96,7 @@ class _Source(NamedTuple):
     version: int | None  # torch's count of writes in place, which inference mode does not keep
 
     @classmethod
-    def of(cls, name: str, tensor: torch.Tensor) -> "_Source":
+    def of(cls, name: str, tensor: torch.Tensor) -> "Source":
         counted = not (torch.is_inference_mode_enabled() or tensor.is_inference())
         return cls(name, tensor, tensor.data_ptr(), tensor._version if counted else None)
 
@@ -114,7 +114,7 @@ class AttentionPlan:
     block_size: int | None  # only under cascade attention
     workspace: AttentionWorkspace
     serial: int  # among the workspace's plans
-    sources: tuple[_Source, ...]  # the lengths, and under cascade attention the block table
+    sources: tuple[Source, ...]  # the lengths, and under cascade attention the block table
 
     def check_layer(
         self,
@@ -176,6 +176,41 @@ def check_lengths(
     check_tensor("query_start_loc", query_start_loc, starts, (torch.int32,), device)
 
 
+def checked_workspace(
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    shape: AttentionShape,
+    num_tokens: int,
+    max_query_len: int,
+    causal: bool,
+    workspace: AttentionWorkspace | None,
+) -> AttentionWorkspace:
+    """Check `plan_attention`'s arguments, and return its workspace, or a new one for None."""
+    device = seq_lens.device if workspace is None else workspace.device
+    check_lengths(query_start_loc, seq_lens, device)
+    requests = seq_lens.shape[0]
+    if shape.window is not None and not causal:
+        raise ValueError("window needs causal attention")
+    if workspace is None:
+        drafts_fit = 0 < max_query_len * shape.group <= MAX_DECODE_ROWS
+        workspace = AttentionWorkspace(
+            shape,
+            device,
+            max_tokens=num_tokens,
+            max_requests=requests,
+            decode_query_len=max_query_len if drafts_fit else 1,
+        )
+    elif workspace.shape != shape:
+        raise ValueError(f"workspace was made for {workspace.shape}, not {shape}")
+    elif num_tokens > workspace.max_tokens or requests > workspace.max_requests:
+        raise ValueError(
+            f"workspace holds {workspace.max_tokens} tokens and {workspace.max_requests} "
+            f"requests, not {num_tokens} and {requests}"
+        )
+    return workspace
+
+
+@replaceable
 def plan_attention(
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
@@ -199,27 +234,10 @@ def plan_attention(
     follows such plans only if it captured one, and then no others.
     """
     runtime = runtime_for("seq_lens", seq_lens)
-    device = seq_lens.device if workspace is None else workspace.device
-    check_lengths(query_start_loc, seq_lens, device)
-    requests = seq_lens.shape[0]
-    if shape.window is not None and not causal:
-        raise ValueError("window needs causal attention")
-    if workspace is None:
-        drafts_fit = 0 < max_query_len * shape.group <= MAX_DECODE_ROWS
-        workspace = AttentionWorkspace(
-            shape,
-            device,
-            max_tokens=num_tokens,
-            max_requests=requests,
-            decode_query_len=max_query_len if drafts_fit else 1,
-        )
-    elif workspace.shape != shape:
-        raise ValueError(f"workspace was made for {workspace.shape}, not {shape}")
-    elif num_tokens > workspace.max_tokens or requests > workspace.max_requests:
-        raise ValueError(
-            f"workspace holds {workspace.max_tokens} tokens and {workspace.max_requests} "
-            f"requests, not {num_tokens} and {requests}"
-        )
+    workspace = checked_workspace(
+        query_start_loc, seq_lens, shape, num_tokens, max_query_len, causal, workspace
+    )
+    device, requests = workspace.device, seq_lens.shape[0]
 
     cascade = workspace.cascade if block_table is not None and causal and num_tokens else None
     if cascade and block_table is not None:
@@ -227,10 +245,10 @@ def plan_attention(
         cascade = cascade if 1 < requests <= cascade.max_requests else None
 
     workspace.plans_made += 1  # The arguments are accepted, and the last plan is now overwritten.
-    sources = [_Source.of("query_start_loc", query_start_loc), _Source.of("seq_lens", seq_lens)]
+    sources = [Source.of("query_start_loc", query_start_loc), Source.of("seq_lens", seq_lens)]
     passes = []
     if cascade and block_table is not None:
-        sources.append(_Source.of("block_table", block_table))
+        sources.append(Source.of("block_table", block_table))
         cascade.plan(query_start_loc, seq_lens, block_table)
         prefix_work = cascade.tile, cascade.work_tiles, cascade.max_work_tiles(requests)
         passes.append(Pass(cascade.decode, *prefix_work, members=cascade.members))

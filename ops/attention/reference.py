@@ -1,9 +1,36 @@
-"""Paged attention in plain float64 torch, for checking the kernels."""
+"""Paged attention's formula in plain torch, unrounded."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from vllm_plugin.ops.fp8 import Scale, as_stored
+from vllm_plugin.ops.precision import wide_dtype, widen
+from vllm_plugin.ops.shapes import FP8, MIN_NORMAL
 
-def paged_attention(
+_QUERIES_AT_ONCE = 512  # The logits of a whole long prompt would take gigabytes.
+
+
+def _read(cache: torch.Tensor, where: tuple[torch.Tensor, ...], scale: Scale) -> torch.Tensor:
+    """Return the numbers at (blocks, offsets) of a cache, as [kv_heads, 1, keys, d]."""
+    values = widen(as_stored(cache)[where].view(cache.dtype)).transpose(0, 1)[:, None]
+    return values * scale if cache.dtype == FP8 and scale is not None else values
+
+
+def _query_runs(
+    query_start_loc: torch.Tensor, seq_lens: torch.Tensor
+) -> Iterator[tuple[int, slice, int, int]]:
+    """Yield (request, its tokens or some of them, the first one's position, its length)."""
+    starts = query_start_loc.tolist()
+    for request, seq_len in enumerate(seq_lens.tolist()):
+        start, end = starts[request : request + 2]
+        for first in range(start, end, _QUERIES_AT_ONCE) if seq_len else ():
+            tokens = slice(first, min(first + _QUERIES_AT_ONCE, end))
+            yield request, tokens, seq_len - (end - first), seq_len
+
+
+def attend(
     q: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
@@ -17,34 +44,43 @@ def paged_attention(
     sinks: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
     causal: bool = True,
-) -> torch.Tensor:
-    """Compute paged attention in float64, one request at a time."""
-    tokens, heads, _ = q.shape
-    _, block_size, kv_heads, value_size = v_cache.shape
-    out = q.new_zeros((tokens, heads, value_size), dtype=torch.float64)
-    starts = query_start_loc.tolist()
-    for request, seq_len in enumerate(seq_lens.tolist()):
-        start, end = starts[request : request + 2]
-        if start == end or not seq_len:
-            continue
-        position = torch.arange(seq_len - (end - start), seq_len, device=q.device)
-        first_key = max(0, int(position[0]) - window + 1) if window else 0
-        key = torch.arange(first_key, seq_len, device=q.device)
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    k_rest: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return attention's output and each row's log-sum-exp. q includes `k_rest`'s channels."""
+    (_, heads, _), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
+    out = q.new_zeros((len(q), heads, value_size), dtype=wide_dtype())
+    lse, by_head = out.new_full(q.shape[:2], -torch.inf), (kv_heads, heads // kv_heads, 1, 1)
+    for request, tokens, first, seq_len in _query_runs(query_start_loc, seq_lens):
+        position = torch.arange(first, first + tokens.stop - tokens.start, device=q.device)
+        key = torch.arange(max(0, first - window + 1) if window else 0, seq_len, device=q.device)
         where = block_table[request, key // block_size].long(), key % block_size
-        k = k_cache[where].double().repeat_interleave(heads // kv_heads, dim=1)
-        v = v_cache[where].double().repeat_interleave(heads // kv_heads, dim=1)
+        parts = [_read(part, where, k_scale) for part in (k_cache, k_rest) if part is not None]
+        queries = widen(q[tokens]).transpose(0, 1).unflatten(0, by_head[:2])
 
-        logits = torch.einsum("qhd,khd->hqk", q[start:end].double(), k) * scale
+        logits = queries @ torch.cat(parts, 3).mT * scale  # [kv_heads, group, queries, keys]
         distance = position[:, None] - key[None, :]
-        if softcap is not None:
+        if softcap is not None and softcap <= torch.finfo(logits.dtype).max:
+            softcap = max(softcap, MIN_NORMAL)
             logits = softcap * torch.tanh(logits / softcap)
         if alibi_slopes is not None:
-            logits -= alibi_slopes.double()[:, None, None] * distance
+            logits -= widen(alibi_slopes).reshape(by_head) * distance
         if causal:
-            logits.masked_fill_((distance < 0) | (distance >= (window or seq_len)), -torch.inf)
+            unseen = (distance < 0) | (distance >= min(window or seq_len, seq_len))
+            logits.masked_fill_(unseen, -torch.inf)
         if sinks is not None:
-            logits = torch.cat(
-                [logits, sinks.double()[:, None, None].expand(-1, end - start, 1)], 2
+            sink = (
+                widen(sinks).nan_to_num(torch.nan).reshape(by_head).expand(-1, -1, len(position), 1)
             )
-        out[start:end] = torch.einsum("hqk,khd->qhd", logits.softmax(2)[..., : len(key)], v)
-    return out
+            logits = torch.cat([logits, sink], 3)
+        sums = logits.logsumexp(3, keepdim=True)
+        weights = logits.softmax(3).masked_fill(sums == -torch.inf, 0)[..., : len(key)]
+        out[tokens] = (weights @ _read(v_cache, where, v_scale)).flatten(0, 1).transpose(0, 1)
+        lse[tokens] = sums.flatten(0, 1)[..., 0].T
+    return out, lse
+
+
+def paged_attention(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Return the output of `attend`."""
+    return attend(*tensors, **options)[0]

@@ -12,7 +12,7 @@ import triton.language as tl
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
 # The indices of `counts`
@@ -143,6 +143,7 @@ class DeltaNetPlan:
         return self.workspace.tile.chunk > 0 and self.max_query_len > 1 + self.workspace.drafts
 
 
+@replaceable
 def plan_delta_net(
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,

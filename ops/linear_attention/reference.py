@@ -1,9 +1,11 @@
-"""The gated delta net for one request, token by token, in float64."""
+"""The gated delta net's formula in plain torch, unrounded: one request, token by token."""
 
 import torch
 import torch.nn.functional as F
 
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape, DeltaNetWeights
+from vllm_plugin.ops.norm.reference import rms_norm
+from vllm_plugin.ops.precision import widen
 
 
 def split_projections(
@@ -27,21 +29,21 @@ def gated_delta_net(
     state: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the output and the last state. `history` is the conv_width - 1 earlier inputs."""
-    x, z, b, a = split_projections(shape, qkvz.double(), ba.double())
-    windows = torch.cat([history.double(), x]).unfold(0, shape.conv_width, 1)
+    x, z, b, a = split_projections(shape, widen(qkvz), widen(ba))
+    windows = torch.cat([widen(history), x]).unfold(0, shape.conv_width, 1)
     keys = shape.key_heads * shape.key_size
-    q, k, v = F.silu((windows * weights.conv.double()).sum(2)).tensor_split([keys, 2 * keys], 1)
+    q, k, v = F.silu((windows * widen(weights.conv)).sum(2)).tensor_split([keys, 2 * keys], 1)
     q, k = (x.unflatten(1, (shape.key_heads, -1)).repeat_interleave(shape.group, 1) for x in (q, k))
     q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     v, z = (x.unflatten(1, (shape.heads, -1)) for x in (v, z))
-    decay = torch.exp(-weights.a_log.double().exp() * F.softplus(a + weights.dt_bias.double()))
+    decay = torch.exp(-widen(weights.a_log).exp() * F.softplus(a + widen(weights.dt_bias)))
     beta = weights.beta_scale * b.sigmoid()
 
-    state, outputs = state.double(), []
+    state, outputs = widen(state), []
     for t in range(len(x)):
         state = state * decay[t, :, None, None]
         written = beta[t, :, None] * (v[t] - torch.einsum("hvk,hk->hv", state, k[t]))
         state = state + written[:, :, None] * k[t, :, None, :]
         outputs.append(torch.einsum("hvk,hk->hv", state, q[t]) * shape.key_size**-0.5)
-    out = F.rms_norm(torch.stack(outputs), [shape.value_size], weights.norm.double(), weights.eps)
+    out = rms_norm(torch.stack(outputs), weights.norm, weights.eps)
     return (out * (F.silu(z) if weights.gate == "silu" else z.sigmoid())).flatten(1), state

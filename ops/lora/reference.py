@@ -1,55 +1,57 @@
-"""LoRA in plain float64 torch, with each adapter merged into the weight, for checking kernels."""
+"""LoRA's formulas in plain torch, unrounded."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from vllm_plugin.ops.lora.adapters import Adapters
-from vllm_plugin.ops.matmul.reference import linear
-from vllm_plugin.ops.moe.reference import fused_experts
+from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
+from vllm_plugin.ops.matmul.reference import epilogue, linear, normed_input
+from vllm_plugin.ops.precision import wide_dtype, widen
 
 
-def _merged(weight: torch.Tensor, adapters: Adapters, slot: int) -> torch.Tensor:
-    if not 0 <= slot < len(adapters.a[0]):
-        return weight.double()
-    pairs = zip(adapters.a, adapters.b, strict=True)
-    return weight + torch.cat([b[slot].double() @ a[slot].double() for a, b in pairs], -2)
+def _tokens_by_slot(slots: torch.Tensor, count: int) -> Iterator[tuple[int, torch.Tensor]]:
+    for slot in sorted(set(slots.tolist()) & set(range(count))):
+        yield slot, (slots == slot).nonzero()[:, 0]
 
 
-def _by_slot(slots: torch.Tensor, compute: Callable[[int], torch.Tensor]) -> torch.Tensor:
-    out = compute(-1)
-    for slot in slots.unique().tolist():
-        out[slots == slot] = compute(slot)[slots == slot]
+def shrink(x: torch.Tensor, a: Sequence[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
+    """Return x @ A.T of each token's adapter as [tokens, parts * rank], or zeros for none."""
+    shrunk = x.new_zeros((len(x), len(a) * a[0].shape[1]), dtype=wide_dtype())
+    for slot, tokens in _tokens_by_slot(slots, len(a[0])):
+        shrunk[tokens] = linear(x[tokens], torch.cat([part[slot] for part in a]))
+    return shrunk
+
+
+def expand(shrunk: torch.Tensor, b: Sequence[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
+    """Return each part of `shrunk` times B.T of the token's adapter, or zeros for none."""
+    out = shrunk.new_zeros((len(shrunk), sum(part.shape[1] for part in b)), dtype=wide_dtype())
+    for slot, tokens in _tokens_by_slot(slots, len(b[0])):
+        pairs = zip(shrunk[tokens].tensor_split(len(b), dim=1), b, strict=True)
+        out[tokens] = torch.cat([linear(ranks, part[slot]) for ranks, part in pairs], 1)
     return out
 
 
-def lora_linear(
-    x: torch.Tensor, weight: torch.Tensor, adapters: Adapters, *args: Any, **options: Any
-) -> torch.Tensor:
-    return _by_slot(
-        adapters.slots, lambda slot: linear(x, _merged(weight, adapters, slot), *args, **options)
-    )
+def update(x: torch.Tensor, adapters: Adapters) -> torch.Tensor:
+    """Return what each token's adapter adds to a matmul's result."""
+    return expand(shrink(x, adapters.a, adapters.slots), adapters.b, adapters.slots)
 
 
 def add_lora(out: torch.Tensor, x: torch.Tensor, adapters: Adapters) -> torch.Tensor:
-    return lora_linear(x, x.new_zeros(out.shape[1], x.shape[1]), adapters, add_to=out)
+    return widen(out) + update(x, adapters)
 
 
-def experts_with_adapters(
+def lora_linear(
     x: torch.Tensor,
-    w13: torch.Tensor,
-    w2: torch.Tensor,
-    *topk: torch.Tensor,
-    adapters: tuple[Adapters, Adapters],
-    **options: Any,
+    weight: torch.Tensor | QuantisedWeight,
+    adapters: Adapters,
+    bias: torch.Tensor | None = None,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    activation: str | None = None,
+    add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    up, down = adapters
-
-    def compute(slot: int) -> torch.Tensor:
-        delta = _merged(torch.zeros_like(w13), up, slot)
-        if options.get("interleaved") and len(up.b) == 2:
-            delta = torch.stack(delta.chunk(2, 1), 2).flatten(1, 2)
-        return fused_experts(x, w13 + delta, _merged(w2, down, slot), *topk, **options)
-
-    return _by_slot(up.slots, compute)
+    x = normed_input(x, norm_weight, eps, norm_offset)
+    return epilogue(linear(x, weight) + update(x, adapters), bias, activation, add_to)

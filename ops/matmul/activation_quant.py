@@ -11,7 +11,7 @@ from vllm_plugin.ops.fp8 import as_stored, scale_to_fit, to_codes
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, count_groups
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FP8, ceil_div
 
 _MAX_BLOCK_M = 256
@@ -114,6 +114,7 @@ def _row_sum(x):
     return tl.sum(tl.sum(x, axis=2, keep_dims=True), axis=1, keep_dims=True)
 
 
+@replaceable
 def quantise_activations(
     x: torch.Tensor,
     group: int,

@@ -1,4 +1,4 @@
-"""`linear` and `quantised_linear`: the public ops that check their arguments for `matmul`."""
+"""The public matmuls, which check their arguments for `matmul`."""
 
 from typing import cast
 
@@ -6,6 +6,7 @@ import torch
 
 from vllm_plugin.ops.activation.kernels import ACTIVATIONS
 from vllm_plugin.ops.checks import check_tensor, checked_eps
+from vllm_plugin.ops.matmul.activation_quant import Activations
 from vllm_plugin.ops.matmul.dispatch import matmul
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
@@ -95,3 +96,26 @@ def quantised_linear(
     check_fused(x, weight.n, bias, norm_weight, activation, add_to)
     norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
     return cast(torch.Tensor, matmul(x, weight, Epilogue(bias, activation, add_to), norm))
+
+
+@replaceable
+def fp8_linear(
+    x: Activations,
+    weight: QuantisedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    activation: str | None = None,
+    add_to: torch.Tensor | None = None,
+    may_quantise: bool = False,
+) -> Activations:
+    """Compute `quantised_linear` between kernels that hand on FP8, without checking the arguments.
+
+    x may be quantised already, and then takes no norm. With `may_quantise`, a gated result comes
+    quantised too, with a scale for each 128, wherever that beats a separate kernel. A quantised x
+    needs a weight and a chip that allow FP8 inputs.
+    """
+    norm = InputNorm(norm_weight, checked_eps(eps), float(norm_offset))
+    return matmul(x, weight, Epilogue(bias, activation, add_to, quantise=may_quantise), norm)

@@ -7,7 +7,7 @@ import triton.language as tl
 from vllm_plugin.ops.attention.rows import quantise_rows
 from vllm_plugin.ops.fp8 import as_stored
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
 _BLOCK_M, _BLOCK_K = 64, 64  # Sized to fit each chip.
@@ -39,6 +39,7 @@ def _latent_values_kernel(
     tl.store(codes_ptr + offset * SIZE + offs_n, codes, exists[:, None])
 
 
+@replaceable
 def quantise_latent_values(
     latents: torch.Tensor, weight: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor
 ) -> None:

@@ -145,3 +145,24 @@ def quantised_experts(
         x, w13, w2, topk_weights, topk_ids,
         activation=activation, expert_map=expert_map, add_to=add_to, biases=(w13_bias, w2_bias),
     )  # fmt: skip
+
+
+@replaceable
+def fp8_experts(
+    x: QuantisedActivations,
+    w13: QuantisedWeight,
+    w2: QuantisedWeight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    activation: str = "silu",
+    expert_map: torch.Tensor | None = None,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Compute `quantised_experts` for an x that is FP8 already, without checking the arguments."""
+    return launch_quantised_experts(
+        x, w13, w2, topk_weights, topk_ids,
+        activation=activation, expert_map=expert_map, add_to=add_to, biases=(w13_bias, w2_bias),
+    )  # fmt: skip

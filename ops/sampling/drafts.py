@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
 _BLOCK_M = 128
@@ -49,6 +49,7 @@ def _accept_drafts_kernel(
     tl.store(num_rejected_ptr + request, rows - num_sampled, is_request)
 
 
+@replaceable
 def accept_drafts(
     sampled: torch.Tensor, inputs: torch.Tensor, starts: torch.Tensor, width: int
 ) -> Verdict:

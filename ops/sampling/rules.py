@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.sampling.passes import NEG_INF
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
@@ -221,6 +221,7 @@ def _ban_kernel(
         )  # fmt: skip
 
 
+@replaceable
 def apply_rules(
     logits: torch.Tensor,
     rules: SamplingRules,

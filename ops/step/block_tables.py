@@ -12,6 +12,7 @@ A device that cannot see host memory has a copy of those rows, which gets each s
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +20,20 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
+
+
+class BlockTableState(NamedTuple):
+    """The contiguous tensors of `PinnedBlockTables` on the device. Block ids are int32."""
+
+    groups: torch.Tensor  # [KV-cache groups, 2]: each one's first column, and its block size
+    rows: torch.Tensor  # [requests, copies, width], which the host writes
+    generations: torch.Tensor  # [requests]; a request's row is its generation modulo the copies
+    mirror: torch.Tensor  # [requests, width], a cache of `rows` that only the op reads and writes
+    mirror_state: torch.Tensor  # [requests, groups, 2]: the generation and the blocks mirrored
+    batch: torch.Tensor  # [requests, width], by row of the batch
+    slot_mappings: torch.Tensor  # int64 [groups, tokens], whose rows may lie further apart
 
 
 @triton.jit(do_not_specialize=["num_requests", "num_tokens"])
@@ -69,6 +82,26 @@ def _gather_tables_kernel(
         tl.store(slot_mapping_ptr + group * slot_mapping_stride + token, slot, token < end)
 
 
+@replaceable
+def gather_block_tables(
+    state: BlockTableState,
+    req_indices: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    num_tokens: int,
+) -> None:
+    """Fill `state.batch` up to each request's length, and `state.slot_mappings` to `num_tokens`.
+
+    Padding tokens, and those of a row whose request index is -1, get the KV-cache slot -1.
+    """
+    requests, (_, copies, width) = req_indices.shape[0], state.rows.shape
+    _gather_tables_kernel[(requests + 1, state.groups.shape[0])](
+        req_indices, query_start_loc, seq_lens, requests, num_tokens,
+        *state, state.slot_mappings.stride(0), WIDTH=width, COPIES=copies, BLOCK_N=1024,
+        **runtime_for("state", state.batch).launch_options,
+    )  # fmt: skip
+
+
 def _snapshot(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy an array to host memory that nothing changes while the device reads it."""
     # torch keeps a pinned block from reuse until the copy from it has run.
@@ -98,22 +131,26 @@ class PinnedBlockTables:
         *self._starts, width = itertools.accumulate(widths, initial=0)
         self._widths, self._copies = list(widths), steps_in_flight + 1
         self._block_sizes = list(block_sizes)
-        self._host_rows, self._pinned = pin((max_requests, self._copies, width))
-        self._runtime = runtime_for("pin", self._pinned)
+        self._host_rows, rows = pin((max_requests, self._copies, width))
         self._lengths = [[0] * len(widths) for _ in range(max_requests)]
         self._host_generations = np.zeros(max_requests, np.int64)  # by request index
         self._generations_changed = False
         self._unsent: list[int] | None = [] if staged else None  # flat indices into the rows
 
-        zeros = self._pinned.new_zeros
-        self._groups = self._pinned.new_tensor(list(zip(self._starts, block_sizes, strict=True)))
-        self._generations = zeros(max_requests, dtype=torch.int64)
-        self._mirror_state = zeros((max_requests, len(widths), 2), dtype=torch.int64)
-        self._mirror, self._batch = zeros((max_requests, width)), zeros((max_requests, width))
-        # What `gather` fills, at addresses that never change.
-        self.batch_tables = self._batch.split_with_sizes(self._widths, dim=1)
+        zeros = rows.new_zeros
         padded = zeros((len(widths), ceil_div(max_tokens, 16) * 16), dtype=torch.int64)
-        self.slot_mappings = padded[:, :max_tokens]
+        self._state = BlockTableState(
+            groups=rows.new_tensor(list(zip(self._starts, block_sizes, strict=True))),
+            rows=rows,
+            generations=zeros(max_requests, dtype=torch.int64),
+            mirror=zeros((max_requests, width)),
+            mirror_state=zeros((max_requests, len(widths), 2), dtype=torch.int64),
+            batch=zeros((max_requests, width)),
+            slot_mappings=padded[:, :max_tokens],
+        )
+        # What `gather` fills, at addresses that never change.
+        self.batch_tables = self._state.batch.split_with_sizes(self._widths, dim=1)
+        self.slot_mappings = self._state.slot_mappings
 
     def assign(self, req_idx: int) -> None:
         """Empty the tables at a request index, for a new request."""
@@ -159,16 +196,16 @@ class PinnedBlockTables:
 
         Staged tables also send what was appended, so this must precede every step.
         """
-        device = self._pinned.device
+        state, device = self._state, self._state.rows.device
         if self._unsent:
             places = np.array(self._unsent, np.int64)
             both = _snapshot(np.stack([places, self._host_rows.reshape(-1)[places]]), device)
             where, ids = both.to(device, non_blocking=True)
-            self._pinned.view(-1).index_copy_(0, where, ids.int())
+            state.rows.view(-1).index_copy_(0, where, ids.int())
             self._unsent.clear()
         if self._generations_changed:
             self._generations_changed = False
-            self._generations.copy_(_snapshot(self._host_generations, device), non_blocking=True)
+            state.generations.copy_(_snapshot(self._host_generations, device), non_blocking=True)
 
     def gather(
         self,
@@ -177,14 +214,5 @@ class PinnedBlockTables:
         seq_lens: torch.Tensor,
         num_tokens: int,
     ) -> None:
-        """Fill `batch_tables` up to each request's length, and `slot_mappings` up to `num_tokens`.
-
-        Padding tokens, and those of a row whose request index is -1, get the KV-cache slot -1.
-        """
-        requests, width = req_indices.shape[0], self._batch.shape[1]
-        _gather_tables_kernel[(requests + 1, len(self._widths))](
-            req_indices, query_start_loc, seq_lens, requests, num_tokens,
-            self._groups, self._pinned, self._generations, self._mirror, self._mirror_state,
-            self._batch, self.slot_mappings, self.slot_mappings.stride(0),
-            WIDTH=width, COPIES=self._copies, BLOCK_N=1024, **self._runtime.launch_options,
-        )  # fmt: skip
+        """Fill `batch_tables` and `slot_mappings` for a batch, by `gather_block_tables`."""
+        gather_block_tables(self._state, req_indices, query_start_loc, seq_lens, num_tokens)

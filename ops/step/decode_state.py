@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
 _BLOCK_M = 256
@@ -89,6 +89,7 @@ def _end_decode_kernel(
     tl.store(lengths_ptr + req_idx, length + num_new, mask)
 
 
+@replaceable
 def begin_decode(
     state: DecodeState,
     req_indices: torch.Tensor,
@@ -109,6 +110,7 @@ def begin_decode(
     )  # fmt: skip
 
 
+@replaceable
 def end_decode(
     state: DecodeState,
     req_indices: torch.Tensor,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
-from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
 _BLOCK_N = 1024
@@ -40,11 +40,13 @@ def _copy_rows(
     )  # fmt: skip
 
 
+@replaceable
 def gather_rows(table: torch.Tensor, req_indices: torch.Tensor, batch: torch.Tensor) -> None:
     """Fill each row of `batch` from its request's row of `table`, and padding with zeros."""
     _copy_rows(table, req_indices, batch, to_batch=True)
 
 
+@replaceable
 def scatter_rows(table: torch.Tensor, req_indices: torch.Tensor, batch: torch.Tensor) -> None:
     """Write each row of `batch` but padding to its request's row of `table`."""
     _copy_rows(table, req_indices, batch, to_batch=False)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import torch
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ON_GPU
 from vllm_plugin import ops
-from vllm_plugin.ops import reference
+from vllm_plugin.ops import reference, runtime
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -36,3 +38,9 @@ def check_attention(batch, **options):
     expected = reference.paged_attention(*batch.tensors, scale=batch.scale, **options)
     assert_attention_close(out, expected)
     return out
+
+
+def with_kernels(kernels):
+    """Use these replacements. The interpreter stands for a chip with FP8, so all checks run."""
+    own = runtime.make_runtime(torch.device(DEVICE), kernels=kernels)
+    return runtime.using(own if ON_GPU else replace(own, limits=replace(own.limits, fp8=True)))

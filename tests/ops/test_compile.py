@@ -54,3 +54,8 @@ def test_a_write_under_a_running_wgmma_is_found(pending, found):
         /*0130*/ @P0 BRA 0x100 ;
     """
     assert races(listing) == found
+
+
+def test_our_kernels_for_a_replaced_op_are_not_precompiled():
+    recorded = run_python("-m", "tests.ops.offline_replaced").stdout.splitlines()
+    assert recorded == ["_norm_kernel _activation_kernel", *["_activation_kernel"] * 2]

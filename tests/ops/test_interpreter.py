@@ -18,16 +18,17 @@ def test_importing_the_ops_repairs_them_all():
     assert faults("repaired") == []
 
 
-def test_every_op_is_right_when_the_interpreter_is_switched_on_after_their_import():
+def test_every_op_is_right_without_cuda_and_with_the_interpreter_switched_on_after_their_import():
     code = """
+import tests.ops.without_cuda
 import os, pytest, torch
 from vllm_plugin import ops
-from vllm_plugin.ops.conformance import Checks
+from vllm_plugin.conformance.kernels import check_op
+from vllm_plugin.ops.runtime import replaceable_ops
 with pytest.raises(ValueError, match="x is on cpu"):
     ops.silu_and_mul(torch.ones(1, 2))
 os.environ["TRITON_INTERPRET"] = "1"
-for name, check in Checks(torch.device("cpu"), torch.bfloat16).by_name().items():
-    torch.manual_seed(0)
-    check()
+for name in replaceable_ops():
+    check_op(name, torch.device("cpu"), torch.bfloat16)
     print(name)"""
     assert "paged_attention" in run_python("-c", code).stdout

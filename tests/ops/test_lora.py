@@ -9,8 +9,8 @@ from tests.ops.helpers import DTYPES, far_apart, ints, randn
 from tests.ops.test_linear import KERNELS, SMALL_M, weights, with_tile
 from tests.support import DEVICE
 from vllm_plugin import ops
+from vllm_plugin.conformance.kernels import check_op
 from vllm_plugin.ops import reference, runtime
-from vllm_plugin.ops.lora import samples
 from vllm_plugin.ops.lora.samples import make_adapters, make_expert_adapters
 from vllm_plugin.ops.matmul.samples import make_weight
 from vllm_plugin.ops.samples import (
@@ -155,7 +155,7 @@ def test_adapters_that_do_not_fit_are_named(change, message):
 
 
 def check_experts(inputs, adapters, **options):
-    expected = reference.experts_with_adapters(*inputs, adapters=adapters, **options)
+    expected = reference.fused_experts(*inputs, adapters=adapters, **options)
     assert_experts_close(ops.fused_experts(*inputs, adapters=adapters, **options), expected)
 
 
@@ -180,10 +180,10 @@ def test_experts_of_one_rank_that_share_the_outer_matrices():
 
 @slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("conforms", [samples.check_add, samples.check_experts])
-def test_the_conformance_checks_on_a_gpus_tiles(conforms, dtype):
+@pytest.mark.parametrize("op", ["add_lora", "fused_experts"])
+def test_the_conformance_checks_on_a_gpus_tiles(op, dtype):
     with runtime.using(replace(runtime.make_runtime(torch.device(DEVICE)), tiles=TilePolicy())):
-        conforms(torch.device(DEVICE), dtype)
+        check_op(op, torch.device(DEVICE), dtype)
 
 
 @pytest.mark.gpu

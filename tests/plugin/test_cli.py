@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -28,12 +29,49 @@ def wrong_target(install_package):
     return {"PYTHONPATH": with_path(folder), "VLLM_TRITON_TARGET": "wrong"}
 
 
-def test_conformance_fails_the_wrong_kernel_and_passes_the_rest(wrong_target):
-    status, output = vllm_plugin("conformance", **wrong_target)
+def test_conformance_names_the_wrong_kernel_under_an_op_that_calls_it(wrong_target):
+    status, output = vllm_plugin("conformance", "linear*(float16)", "gelu", **wrong_target)
     assert status == 1
-    callers = ["linear", "quantised_linear", "lora_linear"]
-    assert re.findall(r"^FAIL  (\w+)", output, re.M) == ["rms_norm", *callers] * 3
-    assert "90 passed, 12 failed" in output
+    assert re.findall(r"^FAIL  (.*?):", output, re.M) == ["linear (float16), because of rms_norm"]
+    assert "7 passed, 1 failed, 0 skipped\nThe first op whose kernel fails is rms_norm." in output
+
+
+def conformance_as_json(*arguments, **variables):
+    command = "-m", "vllm_plugin.cli", "conformance", "--format", "json", *arguments
+    done = run_python(*command, check=False, **variables)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_conformance_writes_nothing_but_json_to_stdout(wrong_target):
+    status, report = conformance_as_json("rms_norm", "accept_drafts", **wrong_target)
+    assert (status, report["passed"], report["failed"]) == (1, 1, 3)
+    assert (report["first_failing_op"], report["replaced_ops"]) == ("rms_norm", ["rms_norm"])
+    assert report["results"][0]["name"] == "rms_norm (bfloat16)"
+    assert report["results"][0]["reason"].startswith("result is wrong")
+
+
+def test_conformance_refuses_a_name_that_would_check_nothing():
+    status, output = vllm_plugin("conformance", "rms_norm", "model", "--skip-models")
+    assert status == 2
+    assert "No check is named 'model'" in output
+
+
+@pytest.mark.slow
+def test_conformance_passes_the_built_in_target_and_ends_with_the_models():
+    status, report = conformance_as_json()
+    assert (status, report["failed"], report["first_failing_op"]) == (0, 0, None)
+    last = [(each["name"], each["status"]) for each in report["results"][-3:]]
+    assert last == [(f"model, {kind}", "passed") for kind in ("dense", "MoE", "hybrid")]
+
+
+@pytest.mark.slow
+def test_conformance_fails_a_model_that_is_served_wrongly(install_package):
+    source = WRONG_TARGET.replace('"rms_norm"', '"sample"').replace(": x}", ": x.argmin(1)}")
+    folder = install_package("vllm_plugin.targets", "wrong", source)
+    variables = {"PYTHONPATH": with_path(folder), "VLLM_TRITON_TARGET": "wrong"}
+    status, output = vllm_plugin("conformance", "model, dense", **variables)
+    assert status == 1
+    assert "FAIL  model, dense: after a prompt of 150, the engine gave" in output
 
 
 def test_conformance_needs_a_target():

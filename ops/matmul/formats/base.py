@@ -1,12 +1,13 @@
 """What a weight format provides, and the weight that the kernels read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from vllm_plugin.ops.checks import check_tensor
+from vllm_plugin.ops.precision import widen
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
 CHUNK = 128  # elements in one K step of a kernel, and the side of a block of FP8 scales
@@ -44,6 +45,10 @@ class WeightFormat(str):
         """Return what Triton's kernel cache hashes for this constexpr: all that a kernel reads."""
         return f"{self}-{self.bits}-{self.scales_accumulator}-{self.dequantise.cache_key}"
 
+    def values(self, weight: "QuantisedWeight") -> torch.Tensor:
+        """Dequantise a weight on torch, in the references' precision."""
+        raise NotImplementedError
+
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any
     ) -> tuple["QuantisedWeight", torch.Tensor]:
@@ -80,6 +85,11 @@ class QuantisedWeight:
         fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "row_scales")}
         return {name: tensor for name, tensor in fields.items() if tensor is not None}
 
+    def of_expert(self, expert: int) -> "QuantisedWeight":
+        """Return one matrix of [experts, N, K]."""
+        matrices: dict[str, Any] = {name: each[expert] for name, each in self.tensors().items()}
+        return replace(self, **matrices)
+
     def check(self, name: str, shape: tuple[int | None, ...], x: torch.Tensor) -> None:
         """Raise a ValueError unless this has `shape`, and can multiply `x`."""
         check_tensor(name, self.codes, (*shape[:-1], None), (self.codes.dtype,), x.device)
@@ -105,5 +115,5 @@ def sample_scales(shape: tuple[int, ...], group: int, device: torch.device | str
 
 
 def per_element(by_group: torch.Tensor, k: int, group: int) -> torch.Tensor:
-    """Repeat each group's number along K, in float64."""
-    return by_group.double().repeat_interleave(group or k, -1)[..., :k]
+    """Repeat each group's number along K, in the references' precision."""
+    return widen(by_group).repeat_interleave(group or k, -1)[..., :k]

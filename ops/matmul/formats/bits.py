@@ -14,6 +14,7 @@ import triton.language as tl
 from vllm_plugin.ops import interpreter
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.matmul.formats.base import CHUNK
+from vllm_plugin.ops.precision import wide_dtype
 
 
 def has_packed_ptx(limits: DeviceLimits) -> bool:
@@ -48,6 +49,12 @@ def pack_planes(codes: torch.Tensor) -> torch.Tensor:
     planes = F.pad(codes, (0, -codes.shape[-1] % CHUNK)).unflatten(-1, (-1, 2, 2, CHUNK // 4))
     halves = planes[..., 0, :] | planes[..., 1, :] << 4  # [..., chunk, byte of a word, word]
     return halves.mT.flatten(-3).contiguous().view(torch.int16)
+
+
+def unpack_planes(words: torch.Tensor, k: int) -> torch.Tensor:
+    """Return the first `k` codes of each row that `pack_planes` made, one in each integer."""
+    chunks = words.unflatten(-1, (-1, CHUNK // 4))
+    return torch.cat([chunks >> 4 * plane & 0xF for plane in range(4)], -1).flatten(-2)[..., :k]
 
 
 @triton.jit
@@ -102,6 +109,6 @@ def upcast_e8m0(exponent):
 
 
 def e2m1_values(codes: torch.Tensor) -> torch.Tensor:
-    """Return the numbers that E2M1 codes stand for, in float64."""
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=codes.device)
+    """Return the numbers that E2M1 codes stand for, in the references' precision."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=wide_dtype(), device=codes.device)
     return torch.cat([sizes, -sizes])[codes.long()]

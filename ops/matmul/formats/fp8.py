@@ -15,6 +15,7 @@ from vllm_plugin.ops.matmul.formats.base import (
     per_element,
     sample_scales,
 )
+from vllm_plugin.ops.precision import widen
 from vllm_plugin.ops.shapes import FP8
 
 FP8_MAX = 448.0
@@ -93,6 +94,10 @@ class Fp8(WeightFormat):
     e4m3 = True
     on_hopper = True
     samples: ClassVar = {"FP8 in blocks": {"group": CHUNK}, "FP8 by channel": {"group": 0}}
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        scales = weight.scales.repeat_interleave(weight.scale_rows, -2)[..., : weight.n, :]
+        return widen(weight.codes.view(FP8)) * per_element(scales, weight.k, weight.group)
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

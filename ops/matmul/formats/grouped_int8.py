@@ -15,6 +15,7 @@ from vllm_plugin.ops.matmul.formats.base import (
 )
 from vllm_plugin.ops.matmul.formats.bits import plane_group, spread_groups
 from vllm_plugin.ops.matmul.formats.int8 import upcast_int8
+from vllm_plugin.ops.precision import widen
 
 
 def pack(
@@ -53,6 +54,11 @@ class GroupedInt8(WeightFormat):
         "INT8 in groups of 128": {"group": 128, "zeros": False},
         "INT8 by channel with zero points": {"group": 0, "zeros": True},
     }
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        k, group = weight.k, weight.group
+        zeros = 0 if weight.zeros is None else per_element(weight.zeros, k, group)
+        return (widen(weight.codes.view(torch.int8)) - zeros) * per_element(weight.scales, k, group)
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

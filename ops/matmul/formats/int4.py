@@ -13,7 +13,14 @@ from vllm_plugin.ops.matmul.formats.base import (
     per_element,
     sample_scales,
 )
-from vllm_plugin.ops.matmul.formats.bits import extract_field, join_planes, pack_planes, plane_group
+from vllm_plugin.ops.matmul.formats.bits import (
+    extract_field,
+    join_planes,
+    pack_planes,
+    plane_group,
+    unpack_planes,
+)
+from vllm_plugin.ops.precision import widen
 
 INT4_GROUPS = (32, 64, 128)
 
@@ -56,6 +63,12 @@ class Int4(WeightFormat):
         "INT4 in groups of 128 with zero points": {"group": 128, "zeros": True},
         "INT4 by channel": {"group": 0, "zeros": False},
     }
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        k, group = weight.k, weight.group
+        zeros = 8 if weight.zeros is None else per_element(weight.zeros, k, group)
+        centred = widen(unpack_planes(weight.codes, k)) - zeros
+        return centred * per_element(weight.scales, k, group)
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

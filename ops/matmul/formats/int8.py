@@ -13,6 +13,7 @@ from vllm_plugin.ops.matmul.formats.base import (
     sample_scales,
 )
 from vllm_plugin.ops.matmul.formats.bits import extract_field
+from vllm_plugin.ops.precision import widen
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, *, int8_inputs: bool) -> QuantisedWeight:
@@ -48,6 +49,9 @@ class Int8(WeightFormat):
     dequantise = staticmethod(_dequantise)
     scales_accumulator = True
     samples: ClassVar = {"INT8 by channel": {}}
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        return widen(weight.codes.view(torch.int8)) * widen(weight.scales)
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

@@ -20,9 +20,11 @@ from vllm_plugin.ops.matmul.formats.bits import (
     join_planes,
     pack_planes,
     plane_group,
+    unpack_planes,
     upcast_e2m1,
     upcast_e8m0,
 )
+from vllm_plugin.ops.precision import widen
 
 MXFP4_GROUP = 32
 
@@ -55,6 +57,10 @@ class Mxfp4(WeightFormat):
     dtypes = (torch.bfloat16, torch.float32)
     max_registers: ClassVar = {("sm_80", 64): 168}
     samples: ClassVar = {"MXFP4": {}}
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        scales = per_element(2 ** (widen(weight.scales) - 127), weight.k, MXFP4_GROUP)
+        return e2m1_values(unpack_planes(weight.codes, weight.k)) * scales
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

@@ -15,6 +15,7 @@ from vllm_plugin.ops.matmul.formats.base import (
 )
 from vllm_plugin.ops.matmul.formats.bits import plane_group, spread_groups, upcast_e8m0
 from vllm_plugin.ops.matmul.formats.fp8 import upcast_e4m3
+from vllm_plugin.ops.precision import widen
 from vllm_plugin.ops.shapes import FP8
 
 MXFP8_GROUP = 32
@@ -43,6 +44,10 @@ class Mxfp8(WeightFormat):
     dequantise = staticmethod(_dequantise)
     dtypes = (torch.bfloat16, torch.float32)
     samples: ClassVar = {"MXFP8": {}}
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        scales = per_element(2 ** (widen(weight.scales) - 127), weight.k, MXFP8_GROUP)
+        return widen(weight.codes.view(FP8)) * scales
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

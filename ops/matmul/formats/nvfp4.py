@@ -20,6 +20,7 @@ from vllm_plugin.ops.matmul.formats.bits import (
     join_planes,
     pack_planes,
     spread_groups,
+    unpack_planes,
     upcast_e2m1,
 )
 from vllm_plugin.ops.shapes import FP8
@@ -66,6 +67,11 @@ class Nvfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
     samples: ClassVar = {"NVFP4": {}}
+
+    def values(self, weight: QuantisedWeight) -> torch.Tensor:
+        assert weight.row_scales is not None
+        scales = per_element(weight.scales.view(FP8), weight.k, NVFP4_GROUP)
+        return e2m1_values(unpack_planes(weight.codes, weight.k)) * scales * weight.row_scales
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any
