@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 
 from vllm_plugin import ops
-from vllm_plugin.ops import reference
+from vllm_plugin.ops import interpreter, reference
 from vllm_plugin.ops.attention.samples import PagedBatch, assert_attention_close, make_paged_batch
+from vllm_plugin.ops.fp8 import as_stored
 from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
     QuantisedActivations,
@@ -17,10 +18,10 @@ from vllm_plugin.ops.matmul.activation_quant import (
 )
 from vllm_plugin.ops.matmul.dispatch import matmul
 from vllm_plugin.ops.matmul.epilogue import Epilogue
-from vllm_plugin.ops.matmul.formats.base import per_element
 from vllm_plugin.ops.matmul.input_norm import InputNorm
+from vllm_plugin.ops.matmul.reference import values_of
 from vllm_plugin.ops.samples import assert_matmul_close
-from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
+from vllm_plugin.ops.shapes import FP8, AttentionShape, ProductShape, ceil_div
 from vllm_plugin.ops.tiles import QuantisedMatmulShape
 
 # Launches cycle through layers of this much memory, several times any L2, as a model's do.
@@ -29,12 +30,31 @@ _WORKING_SET = 192 << 20
 _MIN_LAUNCHES = 16
 
 
+def _is_real(device: torch.device) -> bool:
+    """Say whether compiled kernels run there, and so whether a model's load is worth timing."""
+    return device.type != "meta" and not interpreter.is_on()
+
+
+def _float64_device(device: torch.device) -> torch.device:
+    """Return where references are computed. Of the accelerators, only GPUs surely have float64."""
+    return device if device.type in ("cuda", "meta") else torch.device("cpu")
+
+
+def _for_reference(value: Any) -> Any:
+    """Move a tensor to where references are computed, and leave anything else as it is."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return as_stored(value).to(_float64_device(value.device)).view(value.dtype)
+
+
 def _num_layers(size: int, device: torch.device) -> int:
-    return min(max(ceil_div(_WORKING_SET, size), 2), 48) if device.type == "cuda" else 1
+    return min(max(ceil_div(_WORKING_SET, size), 2), 48) if _is_real(device) else 1
 
 
-def _through_layers(launch: Callable[[int], object], layers: int, on_gpu: bool) -> list[object]:
-    launches = layers * ceil_div(_MIN_LAUNCHES, layers) if on_gpu else layers
+def _through_layers(
+    launch: Callable[[int], object], layers: int, device: torch.device
+) -> list[object]:
+    launches = layers * ceil_div(_MIN_LAUNCHES, layers) if _is_real(device) else layers
     return [launch(index % layers) for index in range(launches)]
 
 
@@ -64,11 +84,14 @@ class MatmulTrial:
         if self._residual is not None:
             self.options["add_to"].copy_(self._residual)
         if self._expected is None:
-            self._expected = reference.linear(self.x, self.weights[0], **self.options)
-        assert_matmul_close(self.launch(), self._expected, gated=bool(self.options["activation"]))
+            x, weight = map(_for_reference, (self.x, self.weights[0]))
+            options = {name: _for_reference(value) for name, value in self.options.items()}
+            self._expected = reference.linear(x, weight, **options)
+        out = _for_reference(self.launch())
+        assert_matmul_close(out, self._expected, gated=bool(self.options["activation"]))
 
     def workloads(self) -> list[Callable[[], object]]:
-        return [partial(_through_layers, self.launch, len(self.weights), self.x.is_cuda)]
+        return [partial(_through_layers, self.launch, len(self.weights), self.x.device)]
 
 
 class QuantisedTrial:
@@ -77,8 +100,11 @@ class QuantisedTrial:
     def __init__(self, shape: QuantisedMatmulShape, m: int, device: torch.device) -> None:
         n, k, dtype = shape.n, shape.k, shape.dtype
         weight, self._values = shape.format.make_sample(
-            (n, k), dtype, device, group=shape.group, zeros=shape.zeros
+            (n, k), dtype, _float64_device(device), group=shape.group, zeros=shape.zeros
         )
+        tensors = weight.tensors() | {"semaphores": weight.semaphores}
+        on_device: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()}
+        weight = replace(weight, **on_device)
         scales = weight.scales
         if weight.scale_rows > shape.scale_rows:
             scales = scales.repeat_interleave(weight.scale_rows, 0)[:n]
@@ -101,9 +127,12 @@ class QuantisedTrial:
         if self.epilogue.residual is not None:
             self.epilogue.residual.normal_()
         if not isinstance(x := self.x, QuantisedActivations):
-            return x.normal_()
-        codes = x.codes.copy_(torch.randn(x.codes.shape, device=x.device))[: len(x)]
-        return codes.double() * per_element(x.scales.uniform_(0.5, 1.5), codes.shape[1], x.group)
+            return _for_reference(x.normal_())
+        codes = torch.randn(x.codes.shape, device=_float64_device(x.device)).to(FP8)
+        as_stored(x.codes).copy_(as_stored(codes))
+        return values_of(
+            replace(x, codes=codes, scales=_for_reference(x.scales.uniform_(0.5, 1.5)))
+        )
 
     def launch(self, layer: int = 0) -> torch.Tensor:
         return cast(torch.Tensor, matmul(self.x, self.weights[layer], self.epilogue, self.norm))
@@ -112,17 +141,16 @@ class QuantisedTrial:
         """Check on new inputs, since reused memory may hold the last tile's right answer."""
         activation, semaphores = self.epilogue.activation, self.weights[0].semaphores
         expected = reference.linear(
-            self._draw_inputs(), self._values, norm_weight=self.norm.weight, eps=self.norm.eps,
-            activation=activation, add_to=self.epilogue.residual,
+            self._draw_inputs(), self._values, norm_weight=_for_reference(self.norm.weight),
+            eps=self.norm.eps, activation=activation, add_to=_for_reference(self.epilogue.residual),
         )  # fmt: skip
         semaphores.zero_()  # A wrong tile may have left them set.
-        assert_matmul_close(self.launch(), expected, gated=activation is not None)
+        assert_matmul_close(_for_reference(self.launch()), expected, gated=activation is not None)
         if semaphores.any():
             raise AssertionError("it leaves split-K semaphores set")
 
     def workloads(self) -> list[Callable[[], object]]:
-        on_gpu = self.x.device.type == "cuda"
-        return [partial(_through_layers, self.launch, len(self.weights), on_gpu)]
+        return [partial(_through_layers, self.launch, len(self.weights), self.x.device)]
 
 
 # Requests of (query length, sequence length).
@@ -156,8 +184,9 @@ class AttentionTrial:
 
     def check(self) -> None:
         batch, window = self.checked, self.shape.window
-        expected = reference.paged_attention(*batch.tensors, scale=batch.scale, window=window)
-        assert_attention_close(self.launch(), expected)
+        tensors = map(_for_reference, batch.tensors)
+        expected = reference.paged_attention(*tensors, scale=batch.scale, window=window)
+        assert_attention_close(_for_reference(self.launch()), expected)
 
     def _make_layers(self, requests: list[tuple[int, int]]) -> list[PagedBatch]:
         first = self._batch(requests)
@@ -169,7 +198,7 @@ class AttentionTrial:
         return [replace(first, k_cache=k_cache, v_cache=v_cache) for k_cache, v_cache in copies]
 
     def workloads(self) -> list[Callable[[], object]]:
-        cases = _TIMED[self.name] if self.device.type == "cuda" else [_CHECKED[self.name]]
+        cases = _TIMED[self.name] if _is_real(self.device) else [_CHECKED[self.name]]
         self._timed = self._timed or [self._make_layers(requests) for requests in cases]
 
         def run(layers: list[PagedBatch], plan: ops.AttentionPlan) -> None:

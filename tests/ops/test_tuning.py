@@ -1,5 +1,7 @@
+import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from vllm_plugin.ops import runtime
 from vllm_plugin.ops.limits import nvidia_limits
 from vllm_plugin.ops.shapes import AttentionShape, ProductShape
 from vllm_plugin.ops.tiles import AttentionTile, ProductTile, TilePolicy
-from vllm_plugin.ops.tuning import policy, sweep
+from vllm_plugin.ops.tuning import policy, sweep, timing
 from vllm_plugin.ops.tuning.table import Choice, DamagedTableError, Table
 
 HOPPER = nvidia_limits(90, 232_448, 132)
@@ -95,3 +97,21 @@ def test_a_tile_wins_only_if_it_is_faster_and_right(monkeypatch, seconds, right,
     outcome = sweep.Sweep(target, device, [case]).run(case)
     assert outcome.choice == ((tile, pytest.approx(2.0)) if wins else (None, 1.0))
     assert list(outcome.wrong) == ([] if right else [tile])
+
+
+@pytest.mark.parametrize("interpreted", [False, True])
+def test_a_device_that_runs_behind_the_host_is_timed_by_its_own_work(monkeypatch, interpreted):
+    """A launch takes the host 1 ms and the device 100, after the first, which compiles for 5 s."""
+    clock, launches = {"host": 0.0, "device": 30.0}, itertools.count()  # Earlier work still runs.
+
+    def launch():
+        clock["host"] += 0.001 if next(launches) or interpreted else 5
+        clock["device"] = max(clock.values()) + 0.1
+
+    def synchronize(device):
+        clock["host"] = max(clock.values())
+
+    monkeypatch.setattr(timing.interpreter, "is_on", lambda: interpreted)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock["host"]))
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
+    assert timing.seconds_for(launch, torch.device("privateuseone")) == pytest.approx(0.101)
