@@ -13,6 +13,7 @@ from vllm_plugin.ops.attention.plan import AttentionPlan, Pass, check_lengths, p
 from vllm_plugin.ops.attention.upcast import CacheUpcaster
 from vllm_plugin.ops.checks import check_caches, check_tensor
 from vllm_plugin.ops.fp8 import Scale, as_stored, can_read_pairs, scale_for
+from vllm_plugin.ops.matmul.formats.bits import has_packed_ptx
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import (
     FLOAT_DTYPES,
@@ -83,6 +84,8 @@ def _launch(
         buffers, tile = pass_.buffers, pass_.tile
         # A larger tile upcasts into shared memory, so it has no bytes to transpose.
         value_pairs = tile.rows < 64 and not shape.latent and can_read_pairs(v_cache, q.dtype)
+        # With native FP8, pairs are upcast in PTX, which only NVIDIA's compiler takes.
+        value_pairs = value_pairs and (not runtime.limits.fp8 or has_packed_ptx(runtime.limits))
         constants = Constants(
             shape.kv_heads, shape.group, nope_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],

@@ -34,6 +34,10 @@ def test_our_kernels_pass_the_checks_that_need_fp8():
     }, results
 
 
+def test_an_fp8_cache_needs_no_ptx_on_another_vendors_chip_with_fp8():
+    assert run({}, "paged_attention, FP8 cache (bfloat16)").counts["passed"] == 1
+
+
 def in_place(x, *args, **options):
     return x.copy_(TORCH_OPS["rms_norm"](x, *args, **options))
 
