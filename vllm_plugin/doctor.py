@@ -111,9 +111,9 @@ def _kernel() -> str:
     _, device = start_kernels()
     import torch
 
-    from vllm_plugin.ops.conformance import Checks
+    from vllm_plugin.conformance.kernels import check_op
 
-    Checks(device, torch.bfloat16).rms_norm()
+    check_op("rms_norm", device, torch.bfloat16)
     return f"rms_norm is right on {device}"
 
 

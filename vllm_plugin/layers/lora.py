@@ -14,10 +14,6 @@ from vllm_plugin import ops
 from vllm_plugin.compat.lora import SlotTable, slots_of, wrap_without_a_modular_kernel
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.layers.experts import TritonExpertsMethod
-from vllm_plugin.ops.lora.epilogue import Expansion
-from vllm_plugin.ops.lora.expand import launch_expand
-from vllm_plugin.ops.lora.shrink import launch_shrink
-from vllm_plugin.ops.runtime import runtime_for
 from vllm_plugin.refusals.adapters import unsupported_with_adapted_experts
 
 _Stacks = Sequence[torch.Tensor]  # for each part, [slots, 1, rank, K] or [slots, 1, N, rank]
@@ -40,8 +36,7 @@ def _check_plain(scale: float = 1.0, add_inputs: bool = True) -> None:
 
 def _shrink(x: torch.Tensor, a: _Stacks, slots: torch.Tensor) -> torch.Tensor:
     """Return fp32 [parts, tokens, rank], with zeros for a token without an adapter."""
-    partials = launch_shrink(runtime_for("x", x), x, without_experts(a), slots)
-    shrunk = torch.where(slots[: len(x), None] >= 0, partials.sum(0), 0)
+    shrunk = ops.lora_shrink(x, without_experts(a), slots[: len(x)])
     return shrunk.unflatten(1, (len(a), -1)).transpose(0, 1)
 
 
@@ -117,10 +112,9 @@ class TritonPunicaWrapper(SlotTable):
     ) -> None:
         _check_plain(add_inputs=add_inputs)
         if self.is_active:
-            shrunk = x.transpose(0, 1).flatten(1).contiguous()[None]
-            expansion = Expansion.of(shrunk, without_experts(lora_b_stacked), self.token_slots)
+            shrunk, b = x.transpose(0, 1).flatten(1), without_experts(lora_b_stacked)
             columns = y.view(-1, y.shape[-1]).narrow(1, offset_start, sum(output_slices))
-            launch_expand(runtime_for("y", y), expansion, columns)
+            ops.lora_expand(columns, shrunk, b, self.token_slots[: len(columns)])
 
     def add_lora_embedding(
         self,

@@ -13,11 +13,7 @@ from vllm_plugin.fusions.parts import UnrecognisedError, unrecognised
 from vllm_plugin.layers.experts import adapter_options, expert_options, has_adapters
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
-from vllm_plugin.ops.moe.quantised import (
-    EXPERT_ACTIVATIONS,
-    experts_take_quantised,
-    launch_quantised_experts,
-)
+from vllm_plugin.ops.moe.quantised import EXPERT_ACTIVATIONS, experts_take_quantised
 
 
 class Experts:
@@ -80,6 +76,5 @@ class Experts:
             return ops.fused_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
         options.pop("interleaved", None)  # Quantised weights are reordered as they load.
         if isinstance(x, QuantisedActivations):
-            options["biases"] = options.pop("w13_bias", None), options.pop("w2_bias", None)
-            return launch_quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
+            return ops.fp8_experts(x, w13, w2, weights, ids, add_to=add_to, **options)
         return ops.quantised_experts(x, w13, w2, weights, ids, add_to=add_to, **options)

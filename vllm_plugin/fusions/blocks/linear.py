@@ -18,9 +18,6 @@ from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
 from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
-from vllm_plugin.ops.matmul.dispatch import matmul
-from vllm_plugin.ops.matmul.epilogue import Epilogue
-from vllm_plugin.ops.matmul.input_norm import NO_NORM
 
 # Subclasses in vLLM's models whose forward only picks a kernel
 _PLAIN_SUBCLASSES = ("DeepSeekV2FusedQkvAProjLinear", "GateLinear")
@@ -101,8 +98,7 @@ class Linear:
     def part(self, x: Activations, **fused: Any) -> torch.Tensor:
         """Compute this rank's part of a plain layer's result. `fused` are `ops.linear`'s."""
         if isinstance(x, QuantisedActivations):
-            epilogue = Epilogue(self._bias, fused.get("activation"), fused.get("add_to"))
-            return cast(torch.Tensor, matmul(x, self.quantised, epilogue))
+            return cast(torch.Tensor, ops.fp8_linear(x, self.quantised, self._bias, **fused))
         if adapters := self.active_adapters:
             weight = self.layer.weight if self.quantised is None else self.quantised
             return ops.lora_linear(x, weight, adapters.for_tokens(x), self._bias, **fused)
@@ -142,8 +138,10 @@ class Linear:
         """Compute the input of the `following` layer, quantised if that gains by it."""
         can_fuse = self._quantised_alone is not None and (norm is None or norm.bias is None)
         if can_fuse and following.prefers_block_scales(x):
-            epilogue = Epilogue(self._bias, activation, quantise=True)
-            return matmul(x, self.quantised, epilogue, NO_NORM if norm is None else norm.fused())
+            fused = {} if norm is None else norm.arguments()
+            return ops.fp8_linear(
+                x, self.quantised, self._bias, activation=activation, may_quantise=True, **fused
+            )
         return self.project(norm, x, activation)
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
