@@ -210,6 +210,7 @@ def finding(device_type, *hooks):
 
 
 OWN = "accelerator", "Own()"
+ANY_LIMITS = "limits", f"DeviceLimits('z1', 1, 1, device_type={DEVICE!r})"
 
 
 @pytest.mark.parametrize(
@@ -272,12 +273,12 @@ def test_a_member_of_an_accelerator_that_does_not_work_is_named(members, message
         ("['gelu', 'sample']", "linear,-gelu", {"sample", "linear"}),
         ("'sample'", "", {"sample"}),
         ("['all']", "-all,linear", {"linear"}),
-        ("['all', '-gelu']", "-linear", runtime.replaceable_ops() - {"gelu", "linear"}),
+        ("['all', '-gelu']", "-linear", {*runtime.replaceable_ops()} - {"gelu", "linear"}),
     ],
 )
 def test_ops_run_on_torch_only_when_named(vendor, monkeypatch, hook, variable, expected):
     replaced = "kernels", "{'sample': print}"
-    vendor("zeta", finding(DEVICE, ("torch_ops", hook), replaced))
+    vendor("zeta", finding(DEVICE, ANY_LIMITS, ("torch_ops", hook), replaced))
     monkeypatch.setenv("VLLM_TRITON_TORCH_OPS", variable)
     target = select_target("zeta")
     kernels = target.configure_kernels(torch.device(DEVICE)).kernels
@@ -290,7 +291,7 @@ def test_ops_run_on_torch_only_when_named(vendor, monkeypatch, hook, variable, e
     [("None", "rms", "VLLM_TRITON_TORCH_OPS"), ("['-rms']", "", "target_torch_ops of .*'zeta'")],
 )
 def test_an_unknown_op_is_not_switched(vendor, monkeypatch, hook, variable, source):
-    vendor("zeta", finding(DEVICE, ("torch_ops", hook)))
+    vendor("zeta", finding(DEVICE, ANY_LIMITS, ("torch_ops", hook)))
     monkeypatch.setenv("VLLM_TRITON_TORCH_OPS", variable)
     with pytest.raises(UnsupportedError, match=f"{source} names 'rms', which is no op.*rms_norm"):
         select_target("zeta").configure_kernels(torch.device(DEVICE))
