@@ -172,3 +172,21 @@ def play(llm, schedule, fast=True):
             return _play(llm.llm_engine, *schedule), counters(llm) - before
     finally:
         runner.fast_step = fast_step
+
+
+def play_and_count_cuts(llm, schedule):
+    """Also count, as "cut", the steps that left a prompt unfinished and vLLM's budget unspent."""
+    scheduler, cuts = llm.llm_engine.engine_core.engine_core.scheduler, []
+    schedule_step, budget = scheduler.schedule, scheduler.max_num_scheduled_tokens
+
+    def watched(*arguments):
+        step = schedule_step(*arguments)
+        is_cut = any(
+            scheduler.requests[name].is_prefill_chunk for name in step.num_scheduled_tokens
+        )
+        cuts.append(is_cut and step.total_num_scheduled_tokens < budget)
+        return step
+
+    with mock.patch.object(scheduler, "schedule", watched):
+        results, counts = play(llm, schedule)
+    return results, counts + collections.Counter(cut=sum(cuts))

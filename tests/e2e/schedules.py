@@ -17,7 +17,7 @@ _ENGINE["max_model_len"] = 256
 _GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 
 
-def _scored(result):
+def scored(result):
     (output,) = result.outputs
     steps = zip(output.token_ids, output.logprobs, strict=True)
     values = torch.tensor([at[token].logprob for token, at in steps])
@@ -31,7 +31,7 @@ def _continue_a_cached_prompt(llm):
     llm.generate({"prompt_token_ids": prefix}, SamplingParams(max_tokens=1))
     (result,) = llm.generate({"prompt_token_ids": prefix + PROMPTS[2]}, _GREEDY)
     assert result.num_cached_tokens > 0
-    return [_scored(result)]
+    return [scored(result)]
 
 
 def _preempt_while_decoding(llm):
@@ -44,7 +44,7 @@ def _preempt_while_decoding(llm):
     assert [request.num_preemptions for request in running] == [1, 1]
     while engine.has_unfinished_requests():
         results += engine.step()
-    return [_scored(result) for result in results if result.finished]
+    return [scored(result) for result in results if result.finished]
 
 
 def _compiled_modules(llm):

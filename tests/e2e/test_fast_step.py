@@ -1,4 +1,4 @@
-"""The fast step against vLLM's own path, under arrivals, aborts, preemptions and prefix hits."""
+"""The fast step against vLLM's own path, under arrivals, aborts, pacing and preemptions."""
 
 import re
 
@@ -14,18 +14,21 @@ from tests.e2e.random_schedule import (
     compile_vllms_kernels,
     make_schedule,
     play,
+    play_and_count_cuts,
     spell,
 )
 from tests.e2e.seeded import TINY, build_model
 
 pytestmark = pytest.mark.xdist_group("schedule")
 
+PACED = {"additional_config": {"pacing": {"step_tokens": 12}}}
+
 
 def play_both(folder, dtype):
     add_tokenizer(build_model(folder, "qwen3", **TINY), TINY["vocab_size"])
     schedule = make_schedule(TINY["vocab_size"])
-    with forked.engine(folder, dtype=dtype, **ENGINE) as call:
-        (fast, counts), (host, _) = call(play, schedule), call(play, schedule, False)
+    with forked.engine(folder, dtype=dtype, **ENGINE | PACED) as call:
+        (fast, counts), (host, _) = call(play_and_count_cuts, schedule), call(play, schedule, False)
         compiled = call(compile_vllms_kernels, folder)
     return {"fast": fast, "host": host, "counts": counts, "compiled": compiled}
 
@@ -48,6 +51,7 @@ def test_the_schedule_has_all_that_it_should(played):
     requests, counts = played["host"].values(), played["counts"]
     assert counts["fast"] > 50
     assert counts["a prompt"] > 10
+    assert counts["cut"] > 10
     assert counts["num_preemptions"] > 0
     assert any(request.get("cached") for request in requests)
     assert any(request["tokens"] and not request["finished"] for request in requests)
@@ -68,6 +72,19 @@ def test_both_paths_give_the_same_tokens(played):
         assert fast["tokens"] == host["tokens"]
         assert [list(at) for at in fast["scores"]] == [list(at) for at in host["scores"]]
         torch.testing.assert_close(scores(fast), scores(host), rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow
+def test_without_pacing_no_prompt_is_cut_and_the_answers_are_the_same(model, played):
+    with forked.engine(model, **ENGINE) as call:
+        requests, counts = call(play_and_count_cuts, make_schedule(TINY["vocab_size"]))
+    assert counts["cut"] == 0
+    finished = [name for name, request in requests.items() if request.get("finished")]
+    assert len(finished) >= len(requests) - 3  # An abort comes at a step, so after other tokens.
+    for name in finished:
+        paced = played["fast"][name]
+        assert paced["tokens"] == requests[name]["tokens"]
+        torch.testing.assert_close(scores(paced), scores(requests[name]), rtol=0, atol=2e-5)
 
 
 def test_they_are_the_tokens_that_transformers_logits_give_for_the_seed(model, played):

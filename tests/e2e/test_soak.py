@@ -28,12 +28,12 @@ pytestmark = pytest.mark.xdist_group("soak")
 MIB = 1 << 20
 if ON_GPU:
     SIZES, DTYPE = FAMILIES["qwen3"].real_widths, "bfloat16"
-    LENGTH, BLOCKS, REQUESTS = 4096, 2048, 256
+    LENGTH, BLOCKS, REQUESTS, STEP_TOKENS = 4096, 2048, 256, 384
     PROMPTS, ANSWERS = (1, 9, 40, 130, 700, 3000), (1, 8, 64, 300, 1000)
     WARMING, SOAKING = (256, 60, (8, 1, 1)), (256, 300, (8, 1, 1))
 else:
     SIZES, DTYPE = TINY | {"num_hidden_layers": 1, "num_key_value_heads": 1}, "float32"
-    LENGTH, BLOCKS, REQUESTS = 64, 14, 16
+    LENGTH, BLOCKS, REQUESTS, STEP_TOKENS = 64, 14, 16, 24
     PROMPTS, ANSWERS = (1, 9, 16, 32), (1, 2, 3)
     WARMING, SOAKING = (16, 0, (1, 0, 0)), (256, 0, (2, 1, 2))
 
@@ -47,6 +47,7 @@ def model(tmp_path_factory):
 def server(model):
     engine = ["--dtype", DTYPE, "--skip-tokenizer-init", "--max-model-len", LENGTH]
     engine += ["--num-gpu-blocks-override", BLOCKS, "--max-num-seqs", REQUESTS, "--block-size", 16]
+    engine += ["--additional-config.pacing.step_tokens", STEP_TOKENS]
     with serve(model, *engine) as server:
         yield server
 
@@ -79,6 +80,8 @@ def test_a_soak(server, model):
     host_growth = host_memory(server) - host
     print(traffic.counts, f"host memory grew by {host_growth / MIB:.0f} MiB")
 
+    assert "Prompts are paced" in server.log
+    assert "custom scheduler" not in server.log
     assert host_growth < 128 * MIB
     assert server.call("resources")["reserved"] - device < 128 * MIB
     assert min(traffic.counts[kind] for kind in ("valid", "dropped", "bad")) > 24
