@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm import LLM, EngineArgs
+from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.checkpoint_shapes import PUBLISHED_FAMILIES, load_config
@@ -46,26 +47,27 @@ def is_stock() -> bool:
 class WorkerCalls:
     """A worker extension: the methods that the benchmarks call by `collective_rpc`."""
 
+    device: torch.device
     model_runner: Any
     model_config: Any
 
     def seed_weights(self) -> None:
         """Reseed the weights: vLLM's dummy ones are so small that every engine would agree."""
-        generator, kind = torch.Generator("cuda"), self.model_config.hf_config.model_type
+        generator, kind = torch.Generator(self.device), self.model_config.hf_config.model_type
         for name, weight in self.model_runner.get_model().named_parameters():
             if ".W_U" in name:  # MLA's views of kv_b_proj, which each engine names differently
                 continue
             generator.manual_seed(zlib.crc32(name.encode()))
             mean = 1.0 if "norm" in name and "gemma" not in kind else 0.0
             weight.data.normal_(mean, 0.02, generator=generator)
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
 
-    def card_and_weight_bytes(self) -> tuple[str, int]:
-        """Return the card's name and the bytes that loading left allocated.
+    def card(self) -> str:
+        return str(current_platform.get_device_name())
 
-        vLLM takes those bytes from the KV cache.
-        """
-        return str(torch.cuda.get_device_name()), int(self.model_runner.model_memory_usage)
+    def weight_bytes(self) -> int:
+        """Return the bytes that loading left allocated, which vLLM takes from the KV cache."""
+        return int(self.model_runner.model_memory_usage)
 
     def backends(self) -> str:
         return describe_backends(self.model_runner.get_model()) if is_stock() else ""
@@ -97,7 +99,7 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         llm.collective_rpc("seed_weights")
     if config.speculative_config:
         llm.collective_rpc("count_steps")
-    ((card, weight_bytes),) = llm.collective_rpc("card_and_weight_bytes")
+    (card,), (weight_bytes,) = map(llm.collective_rpc, ("card", "weight_bytes"))
     measure, cache = Measurements(llm, adapter, repeats), config.cache_config
     measurements: dict[str, Callable[[], float]] = {
         **{f"step-{batch}": partial(measure.step_ms, batch) for batch in BATCH_SIZES},

@@ -14,6 +14,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 import vllm_plugin
+from benchmarks.load_curves import LoadCurves
 from benchmarks.step_profile import StepProfile
 
 ROOT = Path(__file__).parent.parent
@@ -122,8 +123,11 @@ def with_published_tables(page: str) -> str:
     """Rebuild the table of each `<!-- results: NAME -->` block in `page` from NAME.json."""
 
     def block(match: re.Match[str]) -> str:
-        kind = StepProfile if match[1].endswith("-profile") else Report
-        table = kind.load(PUBLISHED / f"{match[1]}.json").table()
+        path = PUBLISHED / f"{match[1]}.json"
+        if match[1].startswith("load"):
+            table = LoadCurves.load(path).table()
+        else:
+            table = (StepProfile if match[1].endswith("-profile") else Report).load(path).table()
         return f"<!-- results: {match[1]} -->\n{table}\n<!-- end -->"
 
     return re.sub(r"<!-- results: (\S+) -->.*?<!-- end -->", block, page, flags=re.S)

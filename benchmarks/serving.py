@@ -1,92 +1,218 @@
-"""`vllm bench serve` against the plugin and against stock vLLM: `python -m benchmarks.serving`."""
+"""Servers under load, through `vllm serve` and vLLM's client: `python -m benchmarks.serving`."""
 
+import argparse
 import contextlib
-import os
-import socket
-import subprocess
+import itertools
+import math
+import shlex
+import signal
 import sys
-import time
-from collections.abc import Callable, Iterator
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-import requests
-import torch
+from transformers import AutoTokenizer
 
-from benchmarks.report import Report, Row, describe_setup, parse_arguments
-from benchmarks.turns import TARGETS, Job, run_in_turn
+from benchmarks import load_client
+from benchmarks.checkpoint_shapes import Config, load_config
+from benchmarks.load_curves import LATENCIES, THROUGHPUT, Figures, LoadCurves
+from benchmarks.measurements import settled_seconds
+from benchmarks.report import describe_setup, parse_arguments
+from benchmarks.seeded_tokenizer import write_tokenizer
+from benchmarks.servers import NAMES, Server, as_flags, is_stock, own_settings, serving
+from benchmarks.stock_backends import fallback_flags, missing_libraries
+from benchmarks.turns import CARD
+from benchmarks.variants import Variant, stored_format
+from benchmarks.workloads import SHARES, WORKLOADS, Load
 
-LOAD = {"input-len": 1024, "output-len": 256, "max-concurrency": 64, "num-prompts": 320}
-# Both servers are up at once. Each cache holds the whole load of Qwen3-8B.
+SERVERS = "stock", "plugin", "unpaced", "stock-2048", "stock-4096", "stock-16384"
 ENGINE = {
-    "load-format": "dummy",
+    "load_format": "dummy",
     "dtype": "bfloat16",
-    "gpu-memory-utilization": 0.25,
-    "kv-cache-memory-bytes": 14 << 30,
+    "served_model_name": load_client.MODEL,
+    "worker_extension_cls": "benchmarks.engine_run.WorkerCalls",
 }
-MEASURES = {
-    "output_throughput": ("throughput, 1,024 in and 256 out, 64 at once", "tokens/s"),
-    "median_tpot_ms": ("median time for an output token", "ms"),
-    "median_ttft_ms": ("median time to the first token", "ms"),
-}
+# A point depends on these, so a file holds the points of one choice of them.
+SETTINGS = "quantization", "kv_cache_dtype", "kv_gib", "flags", "rounds", "seconds", "scale"
+Plan = dict[str, dict[str, list[Load]]]  # by server, then workload
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{name}={value}" for name, value in settings.items()]
+def plan(
+    curves: LoadCurves, servers: list[str], workloads: list[str], asked: list[Load] | None
+) -> Plan:
+    """List the points that are still missing. The peer goes first, for its capacity."""
+    missing: Plan = {server: {} for server in sorted(servers, key=lambda name: name != curves.peer)}
+    for workload in workloads:
+        clients = WORKLOADS[workload].clients
+        loads = set(asked or [Load.parse(str(each)) for each in (*clients, *SHARES)])
+        needs_capacity = any(load.percent for load in loads) and not curves.capacity(workload)
+        if needs_capacity and curves.peer not in servers:
+            raise SystemExit(
+                f"The rates for {workload} are shares of {curves.peer}'s capacity, which has not "
+                f"been measured. Add {curves.peer} to --servers, or name another --peer."
+            )
+        for server in missing:
+            extra = (
+                {Load(clients=clients[-1])} if needs_capacity and server == curves.peer else set()
+            )
+            if left := [at for at in sorted(loads | extra) if not curves.get(workload, server, at)]:
+                missing[server][workload] = left
+    return {server: left for server, left in missing.items() if left}
 
 
-@contextlib.contextmanager
-def _serving(model: str, target: str) -> Iterator[dict[str, Any]]:
-    """Run `vllm serve` for a target, and yield the arguments of `prepare`."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-    command += [*_flags({"host": "127.0.0.1", "port": port, **ENGINE})]
-    command += ["--no-enable-prefix-caching"]
-    with subprocess.Popen(command, env=os.environ | {"VLLM_TRITON_TARGET": target}) as server:
-        try:
-            yield {"model": model, "pid": server.pid, "port": port}
-        finally:
-            server.terminate()
+def resume(args: argparse.Namespace) -> LoadCurves:
+    """Return the points of earlier runs under this name, if there are any."""
+    settings = ", ".join(f"{name}={getattr(args, name)}" for name in SETTINGS)
+    fresh = LoadCurves(args.name, args.peer, f"{Path(args.model).name}, {settings}")
+    if not (path := args.out / f"{args.name}.json").exists():
+        return fresh
+    earlier = LoadCurves.load(path)
+    if (earlier.peer, earlier.settings) != (fresh.peer, fresh.settings):
+        raise SystemExit(
+            f"{path} was measured against {earlier.peer} with {earlier.settings}. "
+            "Give the same options, or another --name."
+        )
+    return earlier
 
 
-def _wait_for(pid: int, port: int) -> None:
-    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-        try:
-            requests.get(f"http://127.0.0.1:{port}/health").raise_for_status()
-            return
-        except requests.RequestException:
-            time.sleep(0.5)
-    raise SystemExit("A server failed; its log is above.")
+@dataclass
+class Run:
+    args: argparse.Namespace
+    curves: LoadCurves
+    formats: str
+    tokenizer: Any
+
+    def _send(self, server: Server, workload: str, load: Load, count: int, seed: str) -> Figures:
+        requests = WORKLOADS[workload].requests(
+            count, f"{workload}, {load}, {seed}", len(self.tokenizer), self.args.scale
+        )
+        arrivals = load.clients or None, self._rate(workload, load)
+        return load_client.send(server.url, self.tokenizer, requests, *arrivals)
+
+    def _rate(self, workload: str, load: Load) -> float:
+        capacity = self.curves.capacity(workload)
+        return capacity * load.percent / 100 if capacity and load.percent else math.inf
+
+    def _warm_up(self, server: Server, workload: str, loads: list[Load]) -> None:
+        """Repeat a closed loop until it stops gaining. As it drains, it meets smaller batches."""
+        clients = max(load.clients or WORKLOADS[workload].clients[-2] for load in loads)
+        load, seeds = Load(clients=clients), map("warm-up {}".format, itertools.count())
+        settled_seconds(
+            lambda: self._send(server, workload, load, clients, next(seeds))["duration"]
+        )
+
+    def _point(self, server: Server, workload: str, load: Load) -> Figures:
+        if load.clients:
+            return self._send(server, workload, load, load.clients * self.args.rounds, "timed")
+        count = math.ceil(self._rate(workload, load) * self.args.seconds)
+        self._send(server, workload, load, math.ceil(count / 10), "warm-up")  # its smaller prompts
+        return self._send(server, workload, load, count, "timed")
+
+    def _note_setup(self, server: Server) -> None:
+        setup = (
+            f"{Path(self.args.model).name} on {describe_setup(server.call('card'), self.formats)}"
+        )
+        if self.curves.setup not in ("", setup):
+            raise SystemExit(f"The earlier points are of {self.curves.setup}. Give another --name.")
+        self.curves.setup, self.curves.notes[server.name] = setup, server.describe()
+
+    def measure(self, server: Server, missing: dict[str, list[Load]]) -> None:
+        self._note_setup(server)
+        for workload, loads in missing.items():
+            self._warm_up(server, workload, loads)
+            for load in loads:
+                figures = self._point(server, workload, load)
+                self.curves.add(workload, server.name, load, figures)
+                self.curves.save(self.args.out)
+                shown = ", ".join(f"{key} {figures[key]:,.1f}" for key in (THROUGHPUT, *LATENCIES))
+                print(f"{server.name}, {workload}, {load}: {shown}", flush=True)
 
 
-def prepare(model: str, pid: int, port: int) -> Callable[[], dict[str, float]]:
-    from vllm.benchmarks import serve
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+def _describe_formats(args: argparse.Namespace, variant: Variant) -> str:
+    parts = (
+        variant.describe(),
+        args.kv_gib and f"a cache of {args.kv_gib:g} GiB",
+        args.scale != 1 and f"lengths scaled by {args.scale:g}",
+        args.flags,
+    )
+    return ", ".join(part for part in parts if part)
 
-    serve.add_cli_args(parser := FlexibleArgumentParser())
-    client = {"model": model, "host": "127.0.0.1", "port": port, "dataset-name": "random"}
-    args = parser.parse_args([*_flags({**client, **LOAD, "num-warmups": 4}), "--ignore-eos"])
-    _wait_for(pid, port)
 
-    def measure() -> dict[str, float]:
-        measured = serve.main(args)
-        if measured["total_output_tokens"] != LOAD["num-prompts"] * LOAD["output-len"]:
-            raise SystemExit("A server did not finish every request.")
-        return {key: round(float(measured[key]), 2) for key in MEASURES}
+def run_servers(args: argparse.Namespace, curves: LoadCurves, missing: Plan, folder: Path) -> None:
+    config: Config = load_config(args.model)
+    variant = Variant(args.quantization, args.kv_cache_dtype, stored=stored_format(config))
+    words = folder / "words"  # A server detokenises, as a user's does.
+    write_tokenizer(words, config.get("text_config", config)["vocab_size"])
+    engine = ENGINE | variant.set_up(args.model, folder)[0] | {"tokenizer": words}
+    if args.kv_gib:
+        engine |= {
+            "kv_cache_memory_bytes": int(args.kv_gib * 2**30),
+            "gpu_memory_utilization": 0.05,
+        }
+    stocks = fallback_flags(config["model_type"], missing_libraries())
+    run = Run(args, curves, _describe_formats(args, variant), AutoTokenizer.from_pretrained(words))
 
-    return measure
+    def start(name: str) -> contextlib.AbstractContextManager[Server]:
+        flags = as_flags(engine | stocks if is_stock(name) else engine) + shlex.split(args.flags)
+        return serving(name, args.model, flags, args.out / f"{args.name}-{name}.log")
+
+    # By default a server takes the whole card, so it has to wait for its turn.
+    for names in [list(missing)] if args.kv_gib else [[name] for name in missing]:
+        with CARD, contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(start(name)) for name in names]
+            for server in servers:
+                server.wait_until_ready()
+                if engine["load_format"] == "dummy":
+                    server.call("seed_weights")
+            for server in servers:
+                run.measure(server, missing[server.name])
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, "serving", model=True)
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(_serving(args.model, target)) for target in TARGETS]
-        ours, stock = run_in_turn([Job("benchmarks.serving:prepare", each, {}) for each in servers])
-    rows = [Row("", case, unit, ours[key], stock[key]) for key, (case, unit) in MEASURES.items()]
-    setup = f"{Path(args.model).name} on {describe_setup(torch.cuda.get_device_name())}"
-    Report(args.name, "Stock vLLM", setup, rows).write(args.out)
+    own = argparse.ArgumentParser(add_help=False)
+    add = own.add_argument
+    add("--servers", nargs="+", default=list(SERVERS), help=NAMES)
+    add("--peer", default="stock", help="the server that sets the rates and the ratios")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add(
+        "--loads", nargs="+", type=Load.parse, help="clients, as 64, or shares of capacity, as 90%%"
+    )
+    add(
+        "--rounds",
+        type=int,
+        choices=range(1, 101),
+        default=4,
+        metavar="N",
+        help="requests a client",
+    )
+    add("--seconds", type=_positive, default=30.0, help="of each run of Poisson arrivals")
+    add("--scale", type=_positive, default=1.0, help="multiplies every length")
+    add("--kv-gib", type=_positive, help="fixes each cache, and starts all servers at once")
+    add("--flags", default="", help="more of vLLM's, for every server: --flags='--max-num-seqs 64'")
+    Variant.add_format_flags(own)
+    args = parse_arguments(__doc__, "load", model=True, own=own)
+    for name in *args.servers, args.peer:
+        own_settings(name)  # A wrong name is refused before any server starts.
+    args.out.mkdir(parents=True, exist_ok=True)
+    curves = resume(args)
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit("Stopped. Run it again for the other points.")
+    )
+    try:
+        if missing := plan(curves, args.servers, args.workloads, args.loads):
+            with tempfile.TemporaryDirectory() as folder:
+                run_servers(args, curves, missing, Path(folder))
+    finally:
+        for workload in curves.points:
+            curves.plot(workload, args.out)
+    print(curves.table())
 
 
 if __name__ == "__main__":

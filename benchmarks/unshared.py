@@ -51,7 +51,7 @@ def main() -> None:
     args = parse_arguments(__doc__, "unshared", model=True)
     os.environ["VLLM_TRITON_TARGET"] = "cuda"
     llm = LLM(args.model, **ENGINE | SETTINGS)
-    ((card, _),) = llm.collective_rpc("card_and_weight_bytes")
+    (card,) = llm.collective_rpc("card")
     measure = Measurements(llm, None, repeats=1)
     cases: dict[tuple[str, str], Callable[[], float]] = {
         ("decode step, batch 64", "ms"): partial(measure.step_ms, 64),

@@ -100,10 +100,15 @@ class Variant(NamedTuple):
     stored: str | None = None  # from `stored_format`
 
     @staticmethod
-    def add_flags(parser: argparse.ArgumentParser) -> None:
+    def add_format_flags(parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
         add("--quantization", choices=_WEIGHTS, help="as vLLM's, or a seeded checkpoint's")
         add("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as vLLM's")
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        Variant.add_format_flags(parser)
+        add = parser.add_argument
         add("--drafts", type=int, choices=range(8), default=0, help="a step, from EAGLE-3 or MTP")
         add("--lora", action="store_true", help="puts one adapter on every request")
 
