@@ -158,12 +158,14 @@ class TritonPlatform(Platform):
     def register_with_vllm() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+        from vllm_plugin.compat.pacing import hide_custom_scheduler_warning
         from vllm_plugin.compat.patches import CONFIG_PATCHES, METRICS_PATCHES, apply_patches
         from vllm_plugin.layers import register_layers
 
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
         apply_patches(CONFIG_PATCHES + METRICS_PATCHES)
         register_layers()
+        hide_custom_scheduler_warning()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -163,7 +163,7 @@ def play(llm, schedule, fast=True):
     fast_step = runner.fast_step
     if not fast:
         runner.fast_step = None
-    elif not (ON_GPU or fast_step.graphs.sizes):
+    elif runner.device.type == "cpu" and not fast_step.graphs.sizes:
         (sample,) = (stage for stage in fast_step.graphs.stages if type(stage) is Sample)
         sample._part = 4  # as in a large batch
         replayed.capture(runner, [1, 3, runner.max_num_reqs])

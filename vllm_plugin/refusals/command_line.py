@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin.compat.model_quirks import settings_for_transformers
+from vllm_plugin.compat.pacing import choose_scheduler
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
@@ -66,6 +67,7 @@ def create_checked_config(
                 )
             if idle:
                 logger.warning_once("On vllm-triton-platform these do nothing: %s", ", ".join(idle))
+            choose_scheduler(config, rest)
             return config
     for attempt in *attempts, _without_quantisation(rest):
         with contextlib.suppress(Exception):  # vLLM's own objections come once ours are met.
