@@ -159,5 +159,5 @@ class Precompilation:
                 yield job.exception() or job.result()
         for launch in failed:
             yield self._compile(*launch)
-        if self._device.type != "cpu":
+        if self._device.type not in ("cpu", "meta"):  # Only an accelerator launches them.
             self._fill_launcher_cache()
