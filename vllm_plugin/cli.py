@@ -46,17 +46,18 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    from vllm_plugin.targets.selection import require_target
+    from vllm_plugin.targets.selection import require_target, vendors_target
 
     requested = requested_target()
     if requested != "off":
         os.environ[TARGET_VARIABLE] = "interpreter"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with _stdout_to_stderr():
+        vendor = vendors_target(requested)  # before the interpreter hides the GPUs
         require_target()
         from vllm_plugin.explain import explain
 
-        found = explain(args.words, for_gpu=requested != "interpreter")
+        found = explain(args.words, requested, vendor)
     print(found.as_json() if args.format == "json" else found.as_text())
     return found.exit_status
 

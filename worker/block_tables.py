@@ -1,10 +1,12 @@
 """Our pinned block tables, behind the interface of vLLM's."""
 
+from functools import partial
+
 import torch
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_plugin.compat.views import SharedIntegers, shared_integers
+from vllm_plugin.compat.views import is_staged, shared_integers
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 
 
@@ -22,16 +24,12 @@ class TritonBlockTables(BlockTables):
             max_requests=replaced.max_num_reqs,
             max_tokens=replaced.max_num_batched_tokens,
             steps_in_flight=steps_in_flight,
-            pin=self._share_rows,
+            pin=partial(shared_integers, device=self.device),
+            staged=is_staged(self.device),
         )
         self.input_block_tables = list(self.pinned.batch_tables)
         self.slot_mappings = self.pinned.slot_mappings
         self._num_dirty_rows = 0
-        self._written: set[int] = set()  # request indices, since the last step
-
-    def _share_rows(self, shape: tuple[int, ...]) -> SharedIntegers:
-        self._rows = shared_integers(shape, self.device)
-        return self._rows
 
     def append_block_ids(
         self, req_index: int, new_block_ids: tuple[list[int], ...], overwrite: bool
@@ -41,11 +39,8 @@ class TritonBlockTables(BlockTables):
         if overwrite:
             self.pinned.assign(req_index)
         self.pinned.append(req_index, new_block_ids)
-        self._written.add(req_index)
 
     def apply_staged_writes(self) -> None:
-        self._rows.send(self._written)
-        self._written.clear()
         self.pinned.publish_generations()
 
     def prepare(self, batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:

@@ -1,6 +1,5 @@
 """Tensors over memory that they do not own, in place of two of vLLM's compiled helpers."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -45,16 +44,6 @@ class SharedIntegers(NamedTuple):
 
     on_host: np.ndarray
     on_device: torch.Tensor
-
-    def send(self, rows: Collection[int]) -> None:
-        """Show what the host has written in these rows to the work that is launched next."""
-        if rows and is_staged(device := self.on_device.device):
-            indices = np.fromiter(rows, np.int64)
-            # Indexing copies the rows, so the host may write them again at once.
-            staged = (
-                torch.from_numpy(each).to(device) for each in (indices, self.on_host[indices])
-            )
-            self.on_device.index_copy_(0, *staged)
 
     def fetch(self, row: int) -> None:
         """Show a row to the host, once the work that has been launched and this copy have ended."""

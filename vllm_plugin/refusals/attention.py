@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import FP8_CACHES
 
@@ -31,6 +32,7 @@ def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
     obstacles = {
         "MLA": model.use_mla,
         "LoRA": config.lora_config is not None,
+        "ops on their torch references": current_platform.target().torch_ops,
         "a head of another dtype": model.head_dtype != model.dtype,
         "more than two tensor-parallel ranks": parallel.tensor_parallel_size > 2,
         "experts over data-parallel ranks": model.is_moe and parallel.data_parallel_size > 1,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from triton.runtime.interpreter import GridExecutor
@@ -41,8 +42,16 @@ def _on_meta(value: Any) -> Any:
     return torch.empty_like(value, device="meta") if _is_here(value) else value
 
 
+def _as_declared(value: Any, argument: Any) -> Any:
+    """Make a tensor again of a number that torch has unwrapped on its way to Python."""
+    if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType):
+        return torch.as_tensor(np.array(value), device="cpu")
+    return value
+
+
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     schema = op._schema
+    args = tuple(map(_as_declared, args, schema.arguments))
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     if any(isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in given.values()):
         raise RuntimeError(_ON_THE_HOST.format(op))
