@@ -45,7 +45,7 @@ def test_ops_without_the_arguments_of_other_models_are_fused(tmp_path, model_typ
     assert_equal_in_fp32(model, completions)
 
 
-# It replaces every op, and the listed kernels of vLLM's, by themselves, and notes the other launches.
+# It replaces every op and the listed kernels of vLLM's by themselves, and notes other launches.
 EVERYTHING = """
 import functools, pkgutil
 from vllm_plugin.targets import hookimpl

@@ -69,9 +69,9 @@ def select_target(request: str, dependants: tuple[str, ...] = ()) -> Target | No
 def vendors_target(request: str) -> Target | None:
     """Return the target of another package's that `request` finds on this machine, if any."""
     for name, point in installed_targets().items():
-        if request in (name, "auto") and not point.module.startswith("vllm_plugin."):
-            if target := _detect(name, request == name, ()):
-                return target
+        is_asked = request in (name, "auto") and not point.module.startswith("vllm_plugin.")
+        if is_asked and (target := _detect(name, request == name, ())):
+            return target
     return None
 
 
