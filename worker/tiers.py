@@ -109,7 +109,7 @@ def _tier_of_steps(model: nn.Module, config: VllmConfig) -> Tier:
     limits = [*(Obstacle(*limit) for limit in config_limits(config)), *_model_limits(model, config)]
     if limits:
         return Tier("vllm", limits)
-    device = config.device_config.device
+    device = torch.device(config.device_config.device_type)  # Its `device` is now meta.
     if device.type != "cpu" and config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
         return Tier("eager", [_obstacle_to_graphs(device)])
     return Tier("fast")

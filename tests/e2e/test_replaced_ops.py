@@ -2,11 +2,12 @@
 
 import re
 import sys
+from unittest import mock
 
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e import drafters, forked, simulated
+from tests.e2e import drafters, forked, replayed, simulated
 from tests.e2e.random_schedule import ENGINE, add_tokenizer, make_schedule, play
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
 from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
@@ -104,6 +105,11 @@ def generate_plainly(llm):
     llm.generate({"prompt_token_ids": [3, 4, 5]}, SamplingParams(max_tokens=3), use_tqdm=False)
 
 
+def play_without_graphs(llm):
+    with mock.patch.object(replayed, "capture"):  # A replay would launch outside of any op.
+        play(llm, make_schedule(drafters.VOCABULARY, 16))
+
+
 def launches(llm):
     target = sys.modules["vendor_everything"]
     return target.called, target.unreached
@@ -127,7 +133,7 @@ def test_every_kernel_that_a_request_launches_can_be_replaced(tmp_path, install_
         assert called >= {*of_vllm, "paged_attention", "sample"}
         assert len(of_vllm) == 6
         assert is_hybrid or not unreached
-        call(play, make_schedule(drafters.VOCABULARY, 16))
+        call(play_without_graphs)
         _, unreached = call(launches)
     assert unreached  # vLLM's for penalties, which this target leaves as they are
     assert [name for name in unreached if not name.startswith("vllm.")] == []
