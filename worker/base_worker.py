@@ -29,6 +29,7 @@ from vllm_plugin.worker.model_runner import TritonModelRunner
 from vllm_plugin.worker.positions import cover_positions
 from vllm_plugin.worker.precompile import Precompiler
 from vllm_plugin.worker.reloading import checked_reload, remember_checkpoints
+from vllm_plugin.worker.weight_update import WeightUpdate
 
 
 class TritonWorker(Worker):
@@ -36,6 +37,7 @@ class TritonWorker(Worker):
     precompiler: Precompiler | None = None  # on a target that compiles
     _has_built = False
     _checked_on_dummies: Fusion | None = None
+    _update: WeightUpdate | None = None
 
     def _make_model_runner(self) -> TritonModelRunner:
         target = current_platform.target()
@@ -116,6 +118,29 @@ class TritonWorker(Worker):
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
         with checked_reload(self.model_runner, whole=weights_iterator is None):
             super().reload_weights(weights_iterator, *args, **kwargs)
+        self._check_fusion_again()
+
+    def start_weight_update(self) -> None:
+        super().start_weight_update()
+        self._update = WeightUpdate(self)
+
+    def start_draft_weight_update(self) -> None:
+        super().start_draft_weight_update()
+        self._update = WeightUpdate(self)
+
+    def update_weights(self, update_info: Any) -> None:
+        update, self._update = self._update, None  # A failure ends it.
+        with update.receiving() if update else contextlib.nullcontext():
+            super().update_weights(update_info)
+        self._update = update
+
+    def finish_weight_update(self) -> None:
+        update, self._update = self._update, None
+        with update.finishing(whole=False) if update else contextlib.nullcontext():
+            super().finish_weight_update()
+        self._check_fusion_again()
+
+    def _check_fusion_again(self) -> None:
         if self._checked_on_dummies is not None:  # Those are too small to show every difference.
             with outside_a_step(self.model_runner):
                 self._checked_on_dummies.check_again()

@@ -97,22 +97,44 @@ def _follow(weights: _Weights, shapes: _Shapes, seen: set[str]) -> _Weights:
         yield name, tensor
 
 
-def _load_and_check(
-    model: nn.Module, load_weights: Callable[[_Weights], Any], whole: bool, weights: _Weights
-) -> Any:
-    shapes, used = _first_loads.get(model, ({}, set()))
-    seen: set[str] = set()
-    reported = load_weights(_follow(weights, shapes, seen))
-    missing = list(_missing(model, set(reported or ()), whole))
-    if whole and seen <= shapes.keys():  # Under other names, the same weights may be fused.
-        missing = sorted(used - seen) or missing
-    if missing:
-        more = f" and {len(missing) - _MOST_NAMES} more" if missing[_MOST_NAMES:] else ""
-        _stop(f"lacks {', '.join(missing[:_MOST_NAMES])}{more}")
-    return reported
+class Arrivals:
+    """What a reload has brought to one model, over any number of calls of its `load_weights`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._shapes, self._used = _first_loads.get(model, ({}, set()))
+        self.seen: set[str] = set()
+        self._reported: set[str] = set()
+
+    @contextlib.contextmanager
+    def noted(self, after_each: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Notes what the model loads inside the block."""
+        load_weights = self.model.load_weights
+
+        def load(weights: _Weights) -> Any:
+            reported = load_weights(_follow(weights, self._shapes, self.seen))
+            self._reported.update(reported or ())
+            after_each()
+            return reported
+
+        self.model.load_weights = load
+        try:
+            yield
+        finally:
+            self.model.load_weights = load_weights
+
+    def check(self, whole: bool) -> None:
+        """Raises if a layer has come only in part, or if `whole` and one has not come."""
+        missing = list(_missing(self.model, self._reported, whole))
+        # Under other names, the same weights may be fused.
+        if whole and self.seen <= self._shapes.keys():
+            missing = sorted(self._used - self.seen) or missing
+        if missing:
+            more = f" and {len(missing) - _MOST_NAMES} more" if missing[_MOST_NAMES:] else ""
+            _stop(f"lacks {', '.join(missing[:_MOST_NAMES])}{more}")
 
 
-def _scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
+def scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
     """Returns the FP8 cache's scales for each layer, if CUDA graphs hold them as constants."""
     compilation = runner.compilation_config
     if compilation.cudagraph_mode == CUDAGraphMode.NONE:
@@ -125,26 +147,8 @@ def _scales_in_graphs(runner: Any) -> dict[Any, dict[str, float]]:
     }
 
 
-@contextlib.contextmanager
-def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
-    """Checks the reload that runs inside it. `whole` says that it must replace every layer."""
-    target, scales = runner.get_model(), _scales_in_graphs(runner)
-    # A drafter borrows layers from its target, which its own weights lack.
-    models = {target: whole} | ({draft: False} if (draft := runner.get_draft_model()) else {})
-    config = runner.model_config
-    source = config.model, config.model_weights, config.revision
-    try:
-        with contextlib.ExitStack() as stack:
-            for model, all_layers in models.items():
-                load = model.load_weights
-                stack.callback(setattr, model, "load_weights", load)
-                model.load_weights = functools.partial(_load_and_check, model, load, all_layers)
-            yield
-    except Exception:
-        config.model, config.model_weights, config.revision = source  # what no path will reload
-        for model in models:
-            abandon_reload(model, config)
-        raise
+def keep_scales(scales: dict[Any, dict[str, float]]) -> None:
+    """Raises if a reload has changed what `scales_in_graphs` gave before it, and undoes that."""
     if changed := [layer for layer, old in scales.items() if cache_scales(layer) != old]:
         for layer in changed:  # or steps outside graphs would read the cache by other scales
             set_cache_scales(layer, **scales[layer])
@@ -153,3 +157,25 @@ def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
             "graphs hold as constants. The new weights now run with the old scales. Restart on "
             "the new checkpoint, or pass --enforce-eager."
         )
+
+
+@contextlib.contextmanager
+def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
+    """Checks the reload that runs inside it. `whole` says that it must replace every layer."""
+    target, scales = runner.get_model(), scales_in_graphs(runner)
+    # A drafter borrows layers from its target, which its own weights lack.
+    models = {target: whole} | ({draft: False} if (draft := runner.get_draft_model()) else {})
+    config = runner.model_config
+    source = config.model, config.model_weights, config.revision
+    try:
+        with contextlib.ExitStack() as stack:
+            for model, all_layers in models.items():
+                arrivals = Arrivals(model)
+                stack.enter_context(arrivals.noted(functools.partial(arrivals.check, all_layers)))
+            yield
+    except Exception:
+        config.model, config.model_weights, config.revision = source  # what no path will reload
+        for model in models:
+            abandon_reload(model, config)
+        raise
+    keep_scales(scales)

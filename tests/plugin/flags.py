@@ -10,7 +10,6 @@ REFUSED = {
     "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
     "kv-offloading-size": "1",
     "ec-transfer-config": '{"ec_connector":"ECExampleConnector","ec_role":"ec_both"}',
-    "weight-transfer-config": '{"backend":"nccl"}',
     "cpu-offload-gb": "1",
     "offload-group-size": "2",
     "decode-context-parallel-size": "2 -tp 4",
@@ -21,7 +20,6 @@ REFUSED = {
     "ubatch-size": "2",
     "enable-fault-tolerance": "-dp 2 --data-parallel-rank 0",
     "enable-batch-sharded-sampling": "-tp 2",
-    "enable-return-routed-experts": "",
     "model-share-config": "{}",
     "kv-sharing-fast-prefill": "",
     "use-replayssm": "",
@@ -41,6 +39,7 @@ PARTLY_REFUSED = {
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
+    "weight-transfer-config": '{"backend":"sparse_nccl"}',
     "enable-lora": "--quantization fp8_per_tensor",
 }
 
@@ -86,7 +85,7 @@ IN_THE_WORKER = """
     speculative-config spec-method spec-model spec-tokens cudagraph-capture-sizes
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
-    jit-monitor-verbose release-weight-page-cache
+    jit-monitor-verbose release-weight-page-cache enable-return-routed-experts aux-output-config
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.

@@ -65,7 +65,6 @@ def test_a_flag_is_refused_by_name(tmp_path, parser, flag):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ('--aux-output-config {"enable_return_routed_experts":true}', "--enable-return-routed"),
         ("--additional-config.decode_backend latency_specialized", "decode_backend"),
         ("--load-format model_share", "--load-format model_share"),
         ("--kv-cache-dtype nvfp4_swa_fp8", "--kv-cache-dtype nvfp4"),

@@ -30,6 +30,12 @@ def abandon_reload(model: nn.Module, model_config: Any) -> None:
         finalize_layerwise_reload(model, model_config)
 
 
+def end_weight_update(worker: Any) -> None:
+    """Ends a weight transfer that has failed, so that another can start."""
+    if worker._weight_update_active:
+        worker._end_weight_update(refresh=False)
+
+
 def set_cache_scales(layer: Any, k_scale: float, v_scale: float) -> None:
     """Sets the scales that `cache_scales` gives the kernels."""
     layer._k_scale_float, layer._v_scale_float = k_scale, v_scale

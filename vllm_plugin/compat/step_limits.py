@@ -53,7 +53,6 @@ def config_limits(config: VllmConfig) -> list[Limit]:
         Limit("a cache connector", "Drop the connector"): (
             config.kv_transfer_config or config.ec_transfer_config
         ),
-        Limit("auxiliary outputs", "Drop --aux-output-config"): config.aux_output_config.enabled,
         Limit("--kv-sharing-fast-prefill", "Drop it"): config.cache_config.kv_sharing_fast_prefill,
         Limit("counting NaN in logits", "Unset VLLM_COMPUTE_NANS_IN_LOGITS"): (
             envs.VLLM_COMPUTE_NANS_IN_LOGITS

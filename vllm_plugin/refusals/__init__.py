@@ -13,6 +13,7 @@ from vllm_plugin.errors import RefusedError
 from vllm_plugin.refusals.attention import unsupported_in_attention
 from vllm_plugin.refusals.engine import unsupported_in_lora, unsupported_in_speculation
 from vllm_plugin.refusals.flags import DROP, unsupported_in_flags
+from vllm_plugin.refusals.fleet import unsupported_in_fleet
 from vllm_plugin.refusals.formats import METHODS, refuse_quantisation
 from vllm_plugin.refusals.model import unsupported_in_model, unsupported_with_model
 from vllm_plugin.refusals.quantisation import unsupported_in_quantisation
@@ -48,6 +49,7 @@ def refuse_unsupported(config: VllmConfig) -> None:
         *unsupported_with_model(config),
         *unsupported_in_attention(config),
         *unsupported_in_flags(config),
+        *unsupported_in_fleet(config),
         *unsupported_in_lora(config),
         *unsupported_in_quantisation(config),
         *unsupported_in_speculation(config),

@@ -3,6 +3,7 @@
 Both paths keep a request's state in vLLM's own tensors, so it may cross at any step.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,17 +16,23 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_plugin.compat.runner import mark_table_rows_written
 from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
+from vllm_plugin.worker.step.routing import RoutedExperts
 
 _PROMPT = "a prompt"
 
 
 class PendingTokens(AsyncModelRunnerOutput):
-    """The output of a step that may still be running."""
+    """The output of a step that may still be running. Each of `additions` then adds to it."""
 
     def __init__(
-        self, output: ModelRunnerOutput, tokens: np.ndarray, logprobs: LogprobsTensors | None
+        self,
+        output: ModelRunnerOutput,
+        tokens: np.ndarray,
+        logprobs: LogprobsTensors | None,
+        additions: Sequence[Callable[[ModelRunnerOutput], None]],
     ) -> None:
         self.model_runner_output, self._tokens, self._logprobs = output, tokens, logprobs
+        self._additions = additions
         self._ended = torch.Event(blocking=True)
         self._ended.record()
 
@@ -41,6 +48,8 @@ class PendingTokens(AsyncModelRunnerOutput):
             starts = list(range(0, (rows + 1) * width, width))
         if self._logprobs is not None:
             output.logprobs = self._logprobs.tolists(starts)
+        for add in self._additions:
+            add(output)
         return output
 
     def get_kv_connector_output(self) -> None:
@@ -63,6 +72,8 @@ class FastStep:
         self._requests = _Requests([], False)
         self._logprobs = -1, 0  # the most best tokens that one wants, or -1, and the most named
         self._padded_rows = 0
+        returns_routing = runner.vllm_config.aux_output_config.enabled
+        self._routing = RoutedExperts(runner) if returns_routing else None
 
     def obstacle(self, step: SchedulerOutput) -> str | None:
         """Name what leaves a step to vLLM's path. If there is nothing, `start` must follow."""
@@ -120,6 +131,8 @@ class FastStep:
         runner.free_states(step)
         runner.update_requests(step)
         runner.block_tables.apply_staged_writes()
+        if self._routing is not None:
+            self._routing.begin(step)
         self._padded_rows = self.graphs.run(len(self._requests.req_ids))
         mark_table_rows_written(runner, self._padded_rows)
 
@@ -141,7 +154,8 @@ class FastStep:
         mode = CUDAGraphMode.FULL if graphs.sizes else CUDAGraphMode.NONE
         stats = with_path(graph_stats(rows * width, (self._padded_rows - rows) * width, mode), None)
         output = ModelRunnerOutput(request_ids, cudagraph_stats=stats)
-        return PendingTokens(output, outputs.on_host, logprobs)
+        additions = [] if self._routing is None else self._routing.copy_to_host()
+        return PendingTokens(output, outputs.on_host, logprobs, additions)
 
     def _compute_logprobs(self, outputs: Outputs, rows: int) -> LogprobsTensors | None:
         top, named = self._logprobs
