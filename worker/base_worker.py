@@ -1,11 +1,13 @@
 """What the workers of all targets share."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from vllm import envs
 from vllm.platforms import current_platform
+from vllm.utils.vmm_driver import vmm_unavailable_reason
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
@@ -17,6 +19,8 @@ from vllm_plugin.compat.patches import (
     apply_patches,
 )
 from vllm_plugin.compat.quantised_names import teach_quantised_names
+from vllm_plugin.compat.sleep import CacheAllocation, free_memory_of_a_cpu, register_sleep_backend
+from vllm_plugin.errors import RefusedError
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.recurrent import KIMI_LINEAR
@@ -25,10 +29,12 @@ from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
 from vllm_plugin.worker.fusing import Fusion, outside_a_step, step_down
+from vllm_plugin.worker.lost_weights import LostWeights
 from vllm_plugin.worker.model_runner import TritonModelRunner
 from vllm_plugin.worker.positions import cover_positions
 from vllm_plugin.worker.precompile import Precompiler
 from vllm_plugin.worker.reloading import checked_reload, remember_checkpoints
+from vllm_plugin.worker.sleep import SleepBackend
 from vllm_plugin.worker.weight_update import WeightUpdate
 
 
@@ -38,6 +44,8 @@ class TritonWorker(Worker):
     _has_built = False
     _checked_on_dummies: Fusion | None = None
     _update: WeightUpdate | None = None
+    _sleeper: SleepBackend | None = None  # with --enable-sleep-mode
+    _lost: LostWeights | None = None  # from a sleep at level 2 until the next step
 
     def _make_model_runner(self) -> TritonModelRunner:
         target = current_platform.target()
@@ -51,6 +59,8 @@ class TritonWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         apply_patches(WORKER_PATCHES)
+        if self.model_config.enable_sleep_mode:
+            self._prepare_for_sleep()
         if self.model_config.architecture == KIMI_LINEAR:
             apply_patches(KIMI_LINEAR_PATCHES)
         if self.lora_config is not None:
@@ -70,6 +80,8 @@ class TritonWorker(Worker):
             if self.precompiler is not None:
                 self.precompiler.start_on_sampler(self.model_runner)
             self._fuse(models[0])
+        if self._sleeper is not None:
+            self._sleeper.adopt_weights(models, self.device)
 
     def _prepare(self, model: nn.Module) -> None:
         """Do what needs the model but not its weights."""
@@ -116,15 +128,21 @@ class TritonWorker(Worker):
             self._checked_on_dummies = fusion
 
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
-        with checked_reload(self.model_runner, whole=weights_iterator is None):
+        self._need_awake_weights()
+        with (
+            self._lost_again_on_failure(),
+            checked_reload(self.model_runner, whole=weights_iterator is None),
+        ):
             super().reload_weights(weights_iterator, *args, **kwargs)
-        self._check_fusion_again()
+        self._after_new_weights()
 
     def start_weight_update(self) -> None:
+        self._need_awake_weights()
         super().start_weight_update()
         self._update = WeightUpdate(self)
 
     def start_draft_weight_update(self) -> None:
+        self._need_awake_weights()
         super().start_draft_weight_update()
         self._update = WeightUpdate(self)
 
@@ -136,15 +154,69 @@ class TritonWorker(Worker):
 
     def finish_weight_update(self) -> None:
         update, self._update = self._update, None
-        with update.finishing(whole=False) if update else contextlib.nullcontext():
+        whole = self._lost is not None and not self.model_config.sleep_preserve_parameter_names
+        checks = update.finishing(whole=whole) if update else contextlib.nullcontext()
+        with self._lost_again_on_failure(), checks:
             super().finish_weight_update()
-        self._check_fusion_again()
+        self._after_new_weights()
 
-    def _check_fusion_again(self) -> None:
+    def _after_new_weights(self) -> None:
+        if self._lost is not None and not self._lost.names():
+            self._lost = None
         if self._checked_on_dummies is not None:  # Those are too small to show every difference.
             with outside_a_step(self.model_runner):
                 self._checked_on_dummies.check_again()
 
+    def _prepare_for_sleep(self) -> None:
+        if self.device.type != "cpu" and (reason := vmm_unavailable_reason()):
+            what = f"--enable-sleep-mode without the driver's virtual-memory calls ({reason})"
+            raise RefusedError([(what, "Drop the flag")])
+        register_sleep_backend()
+        self._sleeper = self.sleep_mode_backend
+
+    def _need_sleeper(self) -> SleepBackend:
+        if self._sleeper is None:
+            raise RuntimeError("This engine cannot sleep. Start it with --enable-sleep-mode.")
+        return self._sleeper
+
+    def _need_awake_weights(self) -> None:
+        if self._sleeper is not None and self._sleeper.are_weights_asleep:
+            raise RuntimeError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
+
+    @contextlib.contextmanager
+    def _lost_again_on_failure(self) -> Iterator[None]:
+        """A failed load may have replaced a weight's mark, and not the rest of that weight."""
+        try:
+            yield
+        except Exception:
+            if self._lost is not None:
+                self._lost.mark()
+            raise
+
+    def sleep(self, level: int = 1) -> None:
+        sleeper = self._need_sleeper()
+        if self._update is not None:
+            raise RuntimeError("A weight update is under way. Finish it before the engine sleeps.")
+        with contextlib.ExitStack() as stack:
+            if self.device.type == "cpu":
+                stack.enter_context(free_memory_of_a_cpu(lambda: sleeper.released_bytes))
+            super().sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        sleeper = self._need_sleeper()
+        were_asleep = sleeper.are_weights_asleep
+        super().wake_up(tags)
+        if were_asleep and not sleeper.are_weights_asleep and sleeper.discarded:
+            self._lost = LostWeights(self.get_model(), sleeper.discarded)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._lost is not None and scheduler_output.total_num_scheduled_tokens:
+            self._lost.check()
+            self._lost = None
+        return super().execute_model(scheduler_output)
+
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[Any]:
-        """Use no pool: vLLM's are for sleep mode, and live in a compiled extension."""
+        """Use none of vLLM's pools, which live in a compiled extension."""
+        if tag == "kv_cache" and self._sleeper is not None:
+            return CacheAllocation(self._sleeper.allocate_cache)
         return contextlib.nullcontext()

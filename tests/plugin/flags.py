@@ -5,7 +5,8 @@ Those that do nothing are listed in vllm_plugin/refusals/idle_flags.py.
 
 # An example of each, which must stop the start with the flag's name.
 REFUSED = {
-    "enable-sleep-mode": "",
+    "enable-nccl-comm-suspend": "--enable-sleep-mode",
+    "checkpoint-prepare-on-startup": "--enable-sleep-mode",
     "enable-cumem-allocator": "",
     "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
     "kv-offloading-size": "1",
@@ -39,6 +40,7 @@ PARTLY_REFUSED = {
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
+    "sleep-mode-backend": "criu",
     "weight-transfer-config": '{"backend":"sparse_nccl"}',
     "enable-lora": "--quantization fp8_per_tensor",
 }
@@ -86,6 +88,7 @@ IN_THE_WORKER = """
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
     jit-monitor-verbose release-weight-page-cache enable-return-routed-experts aux-output-config
+    enable-sleep-mode sleep-preserve-parameter-names
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.

@@ -80,8 +80,8 @@ def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
     [
         (
             {},
-            "--enable-sleep-mode --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
-            ["torch.compile", "--enable-sleep-mode", "--enable-eplb", "--block-size 8"],
+            "--use-replayssm --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
+            ["torch.compile", "--use-replayssm", "--enable-eplb", "--block-size 8"],
         ),
         ({}, "--block-size 8 --kv-cache-dtype fp8_e5m2", ["--block-size 8", "fp8_e5m2"]),
         (

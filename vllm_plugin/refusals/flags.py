@@ -33,7 +33,8 @@ def _media(config: VllmConfig) -> Any:
 
 # Flags that are refused with any value but their default, and whether a config has each on.
 SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
-    "--enable-sleep-mode": lambda c: c.model_config.enable_sleep_mode,
+    "--enable-nccl-comm-suspend": lambda c: c.model_config.enable_nccl_comm_suspend,
+    "--checkpoint-prepare-on-startup": lambda c: c.model_config.checkpoint_prepare_on_startup,
     "--enable-cumem-allocator": lambda c: c.model_config.enable_cumem_allocator,
     "--kv-transfer-config": lambda c: c.kv_transfer_config,
     "--kv-offloading-size": lambda c: c.cache_config.kv_offloading_size is not None,

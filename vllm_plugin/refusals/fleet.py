@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 
+from vllm_plugin.compat import sleep
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.refusals.flags import DROP
 
 _Refusals = Iterator[tuple[str, str]]
 # These load a checkpoint's tensors. The others write in the layouts of vLLM's own kernels.
@@ -13,6 +15,7 @@ _WEIGHT_BACKENDS = {"nccl": ("cuda",), "ipc": ("cuda",), "inproc": None}  # and 
 
 def _flags_given(config: VllmConfig) -> list[str]:
     flags = {
+        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--weight-transfer-config": config.weight_transfer_config,
         "--enable-return-routed-experts": config.aux_output_config.enabled,
     }
@@ -30,9 +33,18 @@ def _unsupported_for_trainers(config: VllmConfig) -> _Refusals:
         yield "object_key_prefix in --aux-output-config", "Drop it to get routed experts inline"
 
 
+def _unsupported_in_sleep(config: VllmConfig) -> _Refusals:
+    model, device = config.model_config, config.device_config.device_type
+    if model.sleep_mode_backend not in ("cumem", sleep.BACKEND):  # The first is the default.
+        yield f"--sleep-mode-backend {model.sleep_mode_backend}", DROP
+    if model.enable_sleep_mode and device not in ("cuda", "cpu"):
+        yield f"--enable-sleep-mode on {device}", DROP
+
+
 def unsupported_in_fleet(config: VllmConfig) -> _Refusals:
     if is_older_than("0.36.0"):
         for flag in _flags_given(config):
             yield f"{flag} before vLLM 0.36", "Install vLLM 0.36"
     else:
         yield from _unsupported_for_trainers(config)
+        yield from _unsupported_in_sleep(config)

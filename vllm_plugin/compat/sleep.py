@@ -1,0 +1,54 @@
+"""What sleep mode needs of vLLM beside its hook for a back end."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import psutil
+import torch
+from torch.overrides import TorchFunctionMode
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+BACKEND = "triton_platform"
+
+
+def choose_sleep_backend(config: "VllmConfig") -> None:
+    if config.model_config is not None and config.model_config.enable_sleep_mode:
+        config.model_config.sleep_mode_backend = BACKEND
+
+
+@functools.cache
+def register_sleep_backend() -> None:
+    from vllm.device_allocator.sleep_mode_backend import SleepModeBackendFactory
+
+    SleepModeBackendFactory.register_backend(BACKEND, "vllm_plugin.worker.sleep", "SleepBackend")
+
+
+class CacheAllocation(TorchFunctionMode):
+    """The context in which vLLM allocates its KV cache, which is one `torch.zeros` of bytes."""
+
+    def __init__(self, allocate: Callable[[int, torch.device], torch.Tensor]) -> None:
+        super().__init__()
+        self._allocate = allocate
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.zeros and kwargs.get("dtype") is torch.int8:
+            (size,) = args
+            return self._allocate(size, kwargs["device"])
+        return func(*args, **kwargs)
+
+
+def free_memory_of_a_cpu(released: Callable[[], int]) -> contextlib.AbstractContextManager[Any]:
+    """Answer vLLM, which asks the accelerator what a sleep has freed and asserts that it did."""
+    total = psutil.virtual_memory().total
+    free = total - psutil.Process().memory_info().rss
+    return mock.patch.object(
+        torch.accelerator, "get_memory_info", lambda: (min(free + released(), total), total)
+    )
