@@ -8,8 +8,6 @@ REFUSED = {
     "enable-nccl-comm-suspend": "--enable-sleep-mode",
     "checkpoint-prepare-on-startup": "--enable-sleep-mode",
     "enable-cumem-allocator": "",
-    "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
-    "kv-offloading-size": "1",
     "ec-transfer-config": '{"ec_connector":"ECExampleConnector","ec_role":"ec_both"}',
     "cpu-offload-gb": "1",
     "offload-group-size": "2",
@@ -40,6 +38,7 @@ PARTLY_REFUSED = {
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
+    "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
     "sleep-mode-backend": "criu",
     "weight-transfer-config": '{"backend":"sparse_nccl"}',
     "enable-lora": "--quantization fp8_per_tensor",
@@ -88,7 +87,7 @@ IN_THE_WORKER = """
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
     jit-monitor-verbose release-weight-page-cache enable-return-routed-experts aux-output-config
-    enable-sleep-mode sleep-preserve-parameter-names
+    enable-sleep-mode sleep-preserve-parameter-names kv-offloading-size kv-offloading-backend
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.
@@ -117,5 +116,6 @@ NEVER_REACH_THE_PLUGIN = """
     cache-aware-admission-threshold stream-interval kv-events-config ec-events-config
     ec-manager-config watchdog-config disable-log-stats aggregate-engine-logging
     fail-on-environ-validation shutdown-timeout enable-log-requests enable-prefill-hold
-    prefill-hold-ttft-weight prefill-hold-max-wait
+    prefill-hold-ttft-weight prefill-hold-max-wait max-num-inflight-kv-loads
+    max-async-kv-loads-per-step
 """

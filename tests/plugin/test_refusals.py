@@ -4,9 +4,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 from vllm import EngineArgs
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, KVTransferConfig
 
 from tests.e2e.seeded import TINY
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.refusals import refuse_unsupported
 
@@ -43,6 +44,49 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
 def test_a_flag(tmp_path, arguments, message):
     with pytest.raises(UnsupportedError, match=f"{message}.*VLLM_TRITON_TARGET=off"):
         configure(tmp_path, **arguments)
+
+
+def connector(name, **settings):
+    return {"kv_transfer_config": KVTransferConfig(name, kv_role="kv_both", **settings)}
+
+
+OFFLOADING = {"kv_offloading_size": 1}
+NIXL = connector("NixlConnector")
+
+
+@pytest.mark.skipif(is_older_than("0.36.0"), reason="All of these flags are refused.")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1 in .* or LMCacheMPConnector"),
+        (connector("NixlConnector", kv_connector_module_path="mine"), "kv_connector_module_path"),
+        (connector("NixlConnector", kv_buffer_device="xpu"), "kv_buffer_device xpu"),
+        (
+            connector("OffloadingConnector", kv_connector_extra_config={"spec_name": "Tiering"}),
+            "spec_name=Tiering",
+        ),
+        (NIXL | {"enable_sleep_mode": True}, "NixlConnector with --enable-sleep-mode"),
+        (NIXL | {"enable_extensible_kv_cache": True}, "with --enable-extensible-kv-cache"),
+        (OFFLOADING | {"pipeline_parallel_size": 2}, "OffloadingConnector with pipeline"),
+        (OFFLOADING | {"runner": "pooling"}, "OffloadingConnector with a pooling model"),
+    ],
+)
+def test_a_connector(tmp_path, arguments, message):
+    with pytest.raises(UnsupportedError, match=message):
+        configure(tmp_path, **arguments)
+
+
+@pytest.mark.skipif(is_older_than("0.36.0"), reason="Every connector is refused.")
+def test_a_connector_without_its_library(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_plugin.refusals.connectors.find_spec", lambda name: None)
+    with pytest.raises(UnsupportedError, match=r"Install vllm-triton-platform\[lmcache\]"):
+        configure(tmp_path, kv_offloading_backend="lmcache", **OFFLOADING)
+
+
+def test_the_fleets_flags_on_an_older_vllm(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_plugin.refusals.fleet.is_older_than", lambda release: True)
+    with pytest.raises(UnsupportedError, match=r"(?s)offloading-size before.*sleep-mode before"):
+        configure(tmp_path, enable_sleep_mode=True, **OFFLOADING)
 
 
 def test_a_choice_of_kernels_that_no_flag_made(tmp_path):

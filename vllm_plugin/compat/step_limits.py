@@ -50,9 +50,7 @@ def config_limits(config: VllmConfig) -> list[Limit]:
             parallel.pipeline_parallel_size > 1
         ),
         Limit("data parallelism", "Use --tensor-parallel-size"): has_replicas,
-        Limit("a cache connector", "Drop the connector"): (
-            config.kv_transfer_config or config.ec_transfer_config
-        ),
+        Limit("an encoder cache's connector", "Drop it"): config.ec_transfer_config,
         Limit("--kv-sharing-fast-prefill", "Drop it"): config.cache_config.kv_sharing_fast_prefill,
         Limit("counting NaN in logits", "Unset VLLM_COMPUTE_NANS_IN_LOGITS"): (
             envs.VLLM_COMPUTE_NANS_IN_LOGITS

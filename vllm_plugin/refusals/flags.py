@@ -36,8 +36,6 @@ SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
     "--enable-nccl-comm-suspend": lambda c: c.model_config.enable_nccl_comm_suspend,
     "--checkpoint-prepare-on-startup": lambda c: c.model_config.checkpoint_prepare_on_startup,
     "--enable-cumem-allocator": lambda c: c.model_config.enable_cumem_allocator,
-    "--kv-transfer-config": lambda c: c.kv_transfer_config,
-    "--kv-offloading-size": lambda c: c.cache_config.kv_offloading_size is not None,
     "--ec-transfer-config": lambda c: c.ec_transfer_config,
     "--cpu-offload-gb": lambda c: c.offload_config.uva.cpu_offload_gb,
     "--offload-group-size": lambda c: c.offload_config.prefetch.offload_group_size,

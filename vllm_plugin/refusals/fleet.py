@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from vllm_plugin.compat import sleep
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.refusals.connectors import unsupported_in_connector
 from vllm_plugin.refusals.flags import DROP
 
 _Refusals = Iterator[tuple[str, str]]
@@ -15,6 +16,8 @@ _WEIGHT_BACKENDS = {"nccl": ("cuda",), "ipc": ("cuda",), "inproc": None}  # and 
 
 def _flags_given(config: VllmConfig) -> list[str]:
     flags = {
+        "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
+        "--kv-transfer-config": config.kv_transfer_config,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--weight-transfer-config": config.weight_transfer_config,
         "--enable-return-routed-experts": config.aux_output_config.enabled,
@@ -48,3 +51,4 @@ def unsupported_in_fleet(config: VllmConfig) -> _Refusals:
     else:
         yield from _unsupported_for_trainers(config)
         yield from _unsupported_in_sleep(config)
+        yield from unsupported_in_connector(config)

@@ -10,13 +10,19 @@ import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    KVConnectorOutput,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.runner import mark_table_rows_written
 from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
 from vllm_plugin.worker.step.routing import RoutedExperts
+from vllm_plugin.worker.step.transfers import Transfers
 
 _PROMPT = "a prompt"
 
@@ -52,8 +58,8 @@ class PendingTokens(AsyncModelRunnerOutput):
             add(output)
         return output
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.model_runner_output.kv_connector_output
 
 
 class _Requests(NamedTuple):
@@ -74,6 +80,7 @@ class FastStep:
         self._padded_rows = 0
         returns_routing = runner.vllm_config.aux_output_config.enabled
         self._routing = RoutedExperts(runner) if returns_routing else None
+        self._transfers = Transfers(runner) if runner.vllm_config.kv_transfer_config else None
 
     def obstacle(self, step: SchedulerOutput) -> str | None:
         """Name what leaves a step to vLLM's path. If there is nothing, `start` must follow."""
@@ -83,6 +90,8 @@ class FastStep:
             return _PROMPT
         if step.encoder_input_updates or not step.total_num_scheduled_tokens:
             return _PROMPT
+        if self._transfers is not None and step.has_sync_kv_loads:
+            return "a load into the KV cache"
         cached, width = step.scheduled_cached_reqs, self.graphs.width
         requests = _Requests(cached.req_ids, step.has_structured_output_requests)
         is_new = requests != self._requests or any(stage.is_stale() for stage in self.graphs.stages)
@@ -125,7 +134,9 @@ class FastStep:
     @torch.inference_mode()
     def start(self, step: SchedulerOutput) -> None:
         """Start the forward pass, and for plain requests all of the step."""
-        runner = self._runner
+        runner, transfers = self._runner, self._transfers
+        if transfers is not None:
+            transfers.before_updates(step)
         runner.draft_tokens_handler.begin_step(step)
         runner.finish_requests(step)
         runner.free_states(step)
@@ -133,11 +144,15 @@ class FastStep:
         runner.block_tables.apply_staged_writes()
         if self._routing is not None:
             self._routing.begin(step)
+        if transfers is not None:
+            transfers.before_forward(step)
         self._padded_rows = self.graphs.run(len(self._requests.req_ids))
+        if transfers is not None:
+            transfers.after_forward()
         mark_table_rows_written(runner, self._padded_rows)
 
     @torch.inference_mode()
-    def finish(self, grammar_output: GrammarOutput | None) -> PendingTokens:
+    def finish(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
         """Start what had to wait for the grammars' masks."""
         graphs, (request_ids, has_grammars) = self.graphs, self._requests
         if grammar_output is not None and not has_grammars:
@@ -155,7 +170,12 @@ class FastStep:
         stats = with_path(graph_stats(rows * width, (self._padded_rows - rows) * width, mode), None)
         output = ModelRunnerOutput(request_ids, cudagraph_stats=stats)
         additions = [] if self._routing is None else self._routing.copy_to_host()
-        return PendingTokens(output, outputs.on_host, logprobs, additions)
+        if self._transfers is None:
+            return PendingTokens(output, outputs.on_host, logprobs, additions)
+        additions += self._transfers.later_results()
+        return self._transfers.after_step(
+            PendingTokens(output, outputs.on_host, logprobs, additions)
+        )
 
     def _compute_logprobs(self, outputs: Outputs, rows: int) -> LogprobsTensors | None:
         top, named = self._logprobs
