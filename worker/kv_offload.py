@@ -8,11 +8,14 @@ from types import SimpleNamespace
 
 import torch
 from vllm.platforms import current_platform
-from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
-from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.worker.range_copy import copy_ranges
+
+if not is_older_than("0.36.0"):  # No earlier release has the hook that imports this module.
+    from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
+    from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 
 
 class TritonDeviceRuntime(DeviceRuntime):

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 
 OFFLOADING = "OffloadingConnector"
 NIXL = ("NixlConnector", "NixlPullConnector")
-LMCACHE = "LMCacheMPConnector"
 
 
 def connector_of(config: "VllmConfig") -> str | None:
@@ -20,13 +19,13 @@ def connector_of(config: "VllmConfig") -> str | None:
     if cache.kv_offloading_size is None:
         return config.kv_transfer_config and config.kv_transfer_config.kv_connector
     if cache.kv_offloading_backend == "lmcache":
-        return LMCACHE
+        return "LMCacheMPConnector"
     return "SimpleCPUOffloadConnector" if envs.VLLM_USE_SIMPLE_KV_OFFLOAD else OFFLOADING
 
 
 def keep_cache_shareable(config: "VllmConfig") -> None:
-    """Allocate the cache plainly if another process reads it, as CUDA's IPC demands."""
-    if connector_of(config) in (*NIXL, LMCACHE):
+    """Allocate the cache plainly for NIXL, which loses NVLink on an extensible one without IMEX."""
+    if connector_of(config) in NIXL:
         config.cache_config.enable_extensible_kv_cache = False
 
 

@@ -49,6 +49,8 @@ def free_memory_of_a_cpu(released: Callable[[], int]) -> contextlib.AbstractCont
     """Answer vLLM, which asks the accelerator what a sleep has freed and asserts that it did."""
     total = psutil.virtual_memory().total
     free = total - psutil.Process().memory_info().rss
-    return mock.patch.object(
-        torch.accelerator, "get_memory_info", lambda: (min(free + released(), total), total)
-    )
+
+    def memory_info() -> tuple[int, int]:
+        return min(free + released(), total), total
+
+    return mock.patch.object(torch.accelerator, "get_memory_info", memory_info)
