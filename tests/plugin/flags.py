@@ -9,7 +9,6 @@ REFUSED = {
     "checkpoint-prepare-on-startup": "--enable-sleep-mode",
     "enable-cumem-allocator": "",
     "ec-transfer-config": '{"ec_connector":"ECExampleConnector","ec_role":"ec_both"}',
-    "cpu-offload-gb": "1",
     "offload-group-size": "2",
     "decode-context-parallel-size": "2 -tp 4",
     "prefill-context-parallel-size": "2",
@@ -38,6 +37,7 @@ PARTLY_REFUSED = {
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
+    "cpu-offload-gb": "1 --enable-sleep-mode",
     "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
     "sleep-mode-backend": "criu",
     "weight-transfer-config": '{"backend":"sparse_nccl"}',
@@ -88,6 +88,7 @@ IN_THE_WORKER = """
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
     jit-monitor-verbose release-weight-page-cache enable-return-routed-experts aux-output-config
     enable-sleep-mode sleep-preserve-parameter-names kv-offloading-size kv-offloading-backend
+    cpu-offload-params offload-backend
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.

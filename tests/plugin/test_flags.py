@@ -86,8 +86,8 @@ def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
         ({}, "--block-size 8 --kv-cache-dtype fp8_e5m2", ["--block-size 8", "fp8_e5m2"]),
         (
             {},
-            "--quantization mxfp8 --cpu-offload-gb 1 --block-size 8",
-            ["mxfp8", "--cpu-offload-gb", "--block-size 8"],
+            "--quantization mxfp8 --offload-group-size 2 --block-size 8",
+            ["mxfp8", "--offload-group-size", "--block-size 8"],
         ),
         (
             {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}},

@@ -34,7 +34,7 @@ def test_a_plain_model_gets_our_worker_and_no_compiler(tmp_path):
         ({"quantization": "mxfp8"}, "mxfp8 quantisation. These work: FP8"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2. Pass --kv-cache-dtype auto"),
         ({"block_size": 8}, "--block-size 8. Pass a multiple of 16"),
-        ({"cpu_offload_gb": 1}, "--cpu-offload-gb. Drop"),
+        ({"offload_group_size": 2}, "--offload-group-size. Drop"),
         (
             {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
             "speculation by suffix. Pass one of ngram",
@@ -58,7 +58,9 @@ NIXL = connector("NixlConnector")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1 in .* or LMCacheMPConnector"),
+        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1 in .* or NixlConnector"),
+        (OFFLOADING | {"kv_offloading_backend": "lmcache"}, "LMCacheMPConnector, which"),
+        (NIXL | OFFLOADING, "--kv-offloading-size with NixlConnector"),
         (connector("NixlConnector", kv_connector_module_path="mine"), "kv_connector_module_path"),
         (connector("NixlConnector", kv_buffer_device="xpu"), "kv_buffer_device xpu"),
         (
@@ -79,8 +81,19 @@ def test_a_connector(tmp_path, arguments, message):
 @pytest.mark.skipif(is_older_than("0.36.0"), reason="Every connector is refused.")
 def test_a_connector_without_its_library(tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_plugin.refusals.connectors.find_spec", lambda name: None)
-    with pytest.raises(UnsupportedError, match=r"Install vllm-triton-platform\[lmcache\]"):
-        configure(tmp_path, kv_offloading_backend="lmcache", **OFFLOADING)
+    with pytest.raises(UnsupportedError, match=r"Install vllm-triton-platform\[nixl\]"):
+        configure(tmp_path, **NIXL)
+
+
+@pytest.mark.skipif(is_older_than("0.36.0"), reason="The flag is refused.")
+def test_offloaded_weights_that_would_be_moved_again(tmp_path):
+    with pytest.raises(UnsupportedError, match="--cpu-offload-gb with quantised weights"):
+        configure(tmp_path, cpu_offload_gb=1, quantization="fp8_per_tensor")
+    model = tmp_path, "Qwen2MoeForCausalLM", "qwen2_moe"
+    with pytest.raises(UnsupportedError, match=r"gated shared expert.*fuse_layers"):
+        configure(*model, cpu_offload_gb=1)
+    config = configure(*model, cpu_offload_gb=1, additional_config={"fuse_layers": False})
+    assert config.offload_config.uva.cpu_offload_gb == 1
 
 
 def test_the_fleets_flags_on_an_older_vllm(tmp_path, monkeypatch):

@@ -37,7 +37,6 @@ SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
     "--checkpoint-prepare-on-startup": lambda c: c.model_config.checkpoint_prepare_on_startup,
     "--enable-cumem-allocator": lambda c: c.model_config.enable_cumem_allocator,
     "--ec-transfer-config": lambda c: c.ec_transfer_config,
-    "--cpu-offload-gb": lambda c: c.offload_config.uva.cpu_offload_gb,
     "--offload-group-size": lambda c: c.offload_config.prefetch.offload_group_size,
     "--decode-context-parallel-size": lambda c: c.parallel_config.decode_context_parallel_size > 1,
     "--prefill-context-parallel-size": (

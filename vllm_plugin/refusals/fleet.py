@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.compat import sleep
@@ -16,6 +17,7 @@ _WEIGHT_BACKENDS = {"nccl": ("cuda",), "ipc": ("cuda",), "inproc": None}  # and 
 
 def _flags_given(config: VllmConfig) -> list[str]:
     flags = {
+        "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
         "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
         "--kv-transfer-config": config.kv_transfer_config,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
@@ -32,7 +34,7 @@ def _unsupported_for_trainers(config: VllmConfig) -> _Refusals:
         if transfer.backend not in served:
             what = f"the backend {transfer.backend} in --weight-transfer-config on {device}"
             yield what, f"Pass one of {', '.join(served)}"
-    if config.aux_output_config.object_key_prefix is not None:
+    if not is_older_than("0.36.0") and config.aux_output_config.object_key_prefix is not None:
         yield "object_key_prefix in --aux-output-config", "Drop it to get routed experts inline"
 
 
@@ -44,11 +46,34 @@ def _unsupported_in_sleep(config: VllmConfig) -> _Refusals:
         yield f"--enable-sleep-mode on {device}", DROP
 
 
+def _unsupported_in_weight_offloading(config: VllmConfig) -> _Refusals:
+    """Kernels read offloaded weights where vLLM has put them, so nothing may move them again."""
+    offload, model = config.offload_config, config.model_config
+    if not offload.uva.cpu_offload_gb:
+        return
+    if (device := config.device_config.device_type) not in ("cuda", "cpu"):
+        yield f"--cpu-offload-gb on {device}", DROP
+    if model.quantization:
+        yield "--cpu-offload-gb with quantised weights", "Serve an unquantised checkpoint"
+    if model.enable_sleep_mode:
+        yield "--cpu-offload-gb with --enable-sleep-mode", "Drop one of them"
+    if envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA or envs.VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY:
+        yield "--cpu-offload-gb without UVA", "Unset the VLLM_WEIGHT_OFFLOADING_DISABLE_ variables"
+    joins = model.is_hybrid or vars(model.hf_text_config).get("shared_expert_intermediate_size")
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    if joins and additional.get("fuse_layers", True):
+        yield (
+            "--cpu-offload-gb with fused linear attention or a fused gated shared expert",
+            """Pass --additional-config '{"fuse_layers": false}'""",
+        )
+
+
 def unsupported_in_fleet(config: VllmConfig) -> _Refusals:
+    yield from _unsupported_in_sleep(config)
     if is_older_than("0.36.0"):
         for flag in _flags_given(config):
             yield f"{flag} before vLLM 0.36", "Install vLLM 0.36"
     else:
         yield from _unsupported_for_trainers(config)
-        yield from _unsupported_in_sleep(config)
+        yield from _unsupported_in_weight_offloading(config)
         yield from unsupported_in_connector(config)
