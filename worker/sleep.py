@@ -49,7 +49,7 @@ class _Region:
             return
         data, backup = self.memory.data, []
         for start, end in _in_chunks(kept):
-            copy = torch.empty(end - start, dtype=data.dtype, pin_memory=not data.is_cpu)
+            copy = data.new_empty(end - start, device="cpu", pin_memory=not data.is_cpu)
             backup.append((data[start:end], copy.copy_(data[start:end], non_blocking=True)))
         torch.accelerator.synchronize()
         self.memory.release()

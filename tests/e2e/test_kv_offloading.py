@@ -115,3 +115,18 @@ def test_the_host_keeps_its_blocks_through_a_sleep(tmp_path):
         again, hits, _ = call(generate, prompts)
     assert hits == [32]
     assert_equal_in_fp32(model, again)
+
+
+@slow
+@pytest.mark.interpreter
+def test_on_two_ranks(tmp_path):
+    model = build_family(tmp_path, "qwen3")
+    prompt, other = random_prompts([37, 70], TINY["vocab_size"])
+    settings = OFFLOADING | {"num_gpu_blocks_override": 6, "max_model_len": 80}
+    variables = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    with engine(model, variables, tensor_parallel_size=2, **settings) as call:
+        call(generate, [prompt])
+        call(generate, [other])  # It overwrites every block.
+        again, hits, counts = call(generate, [prompt])
+    assert hits == [32] == [counts["external_prefix_cache_hits"]]
+    assert_equal_in_fp32(model, again)
