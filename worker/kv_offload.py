@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
+from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.releases import is_older_than
@@ -44,7 +45,7 @@ class TritonDeviceRuntime(DeviceRuntime):
         return TorchCopyEngine(config, device_to_cpu=device_to_cpu)
 
     def register_host(self, ptr: int, num_bytes: int) -> bool:
-        return int(torch.cuda.cudart().cudaHostRegister(ptr, num_bytes, 0)) == 0
+        return bool(CudaRTLibrary().cudaHostRegister(ptr, num_bytes) == 0)
 
     def unregister_host(self, ptr: int) -> None:
-        torch.cuda.cudart().cudaHostUnregister(ptr)
+        CudaRTLibrary().cudaHostUnregister(ptr)
