@@ -5,13 +5,10 @@ Those that do nothing are listed in vllm_plugin/refusals/idle_flags.py.
 
 # An example of each, which must stop the start with the flag's name.
 REFUSED = {
-    "enable-sleep-mode": "",
+    "enable-nccl-comm-suspend": "--enable-sleep-mode",
+    "checkpoint-prepare-on-startup": "--enable-sleep-mode",
     "enable-cumem-allocator": "",
-    "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
-    "kv-offloading-size": "1",
     "ec-transfer-config": '{"ec_connector":"ECExampleConnector","ec_role":"ec_both"}',
-    "weight-transfer-config": '{"backend":"nccl"}',
-    "cpu-offload-gb": "1",
     "offload-group-size": "2",
     "decode-context-parallel-size": "2 -tp 4",
     "prefill-context-parallel-size": "2",
@@ -21,7 +18,6 @@ REFUSED = {
     "ubatch-size": "2",
     "enable-fault-tolerance": "-dp 2 --data-parallel-rank 0",
     "enable-batch-sharded-sampling": "-tp 2",
-    "enable-return-routed-experts": "",
     "model-share-config": "{}",
     "kv-sharing-fast-prefill": "",
     "use-replayssm": "",
@@ -41,6 +37,10 @@ PARTLY_REFUSED = {
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",
+    "cpu-offload-gb": "1 --enable-sleep-mode",
+    "kv-transfer-config": '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}',
+    "sleep-mode-backend": "criu",
+    "weight-transfer-config": '{"backend":"sparse_nccl"}',
     "enable-lora": "--quantization fp8_per_tensor",
 }
 
@@ -86,7 +86,9 @@ IN_THE_WORKER = """
     speculative-config spec-method spec-model spec-tokens cudagraph-capture-sizes
     max-cudagraph-capture-size optimization-level performance-mode kernel-config additional-config
     profiler-config cudagraph-metrics enable-logging-iteration-details jit-monitor-mode
-    jit-monitor-verbose release-weight-page-cache
+    jit-monitor-verbose release-weight-page-cache enable-return-routed-experts aux-output-config
+    enable-sleep-mode sleep-preserve-parameter-names kv-offloading-size kv-offloading-backend
+    cpu-offload-params offload-backend
 """
 
 # The front end, the scheduler or an executor heeds them, and those are vLLM's own.
@@ -115,5 +117,6 @@ NEVER_REACH_THE_PLUGIN = """
     cache-aware-admission-threshold stream-interval kv-events-config ec-events-config
     ec-manager-config watchdog-config disable-log-stats aggregate-engine-logging
     fail-on-environ-validation shutdown-timeout enable-log-requests enable-prefill-hold
-    prefill-hold-ttft-weight prefill-hold-max-wait
+    prefill-hold-ttft-weight prefill-hold-max-wait max-num-inflight-kv-loads
+    max-async-kv-loads-per-step
 """

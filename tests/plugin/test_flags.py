@@ -65,7 +65,6 @@ def test_a_flag_is_refused_by_name(tmp_path, parser, flag):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ('--aux-output-config {"enable_return_routed_experts":true}', "--enable-return-routed"),
         ("--additional-config.decode_backend latency_specialized", "decode_backend"),
         ("--load-format model_share", "--load-format model_share"),
         ("--kv-cache-dtype nvfp4_swa_fp8", "--kv-cache-dtype nvfp4"),
@@ -81,14 +80,14 @@ def test_another_way_to_ask_is_refused_too(tmp_path, parser, words, named):
     [
         (
             {},
-            "--enable-sleep-mode --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
-            ["torch.compile", "--enable-sleep-mode", "--enable-eplb", "--block-size 8"],
+            "--use-replayssm --enable-eplb --block-size 8 --moe-backend cutlass -cc.mode=3",
+            ["torch.compile", "--use-replayssm", "--enable-eplb", "--block-size 8"],
         ),
         ({}, "--block-size 8 --kv-cache-dtype fp8_e5m2", ["--block-size 8", "fp8_e5m2"]),
         (
             {},
-            "--quantization mxfp8 --cpu-offload-gb 1 --block-size 8",
-            ["mxfp8", "--cpu-offload-gb", "--block-size 8"],
+            "--quantization mxfp8 --offload-group-size 2 --block-size 8",
+            ["mxfp8", "--offload-group-size", "--block-size 8"],
         ),
         (
             {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}},

@@ -33,13 +33,10 @@ def _media(config: VllmConfig) -> Any:
 
 # Flags that are refused with any value but their default, and whether a config has each on.
 SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
-    "--enable-sleep-mode": lambda c: c.model_config.enable_sleep_mode,
+    "--enable-nccl-comm-suspend": lambda c: c.model_config.enable_nccl_comm_suspend,
+    "--checkpoint-prepare-on-startup": lambda c: c.model_config.checkpoint_prepare_on_startup,
     "--enable-cumem-allocator": lambda c: c.model_config.enable_cumem_allocator,
-    "--kv-transfer-config": lambda c: c.kv_transfer_config,
-    "--kv-offloading-size": lambda c: c.cache_config.kv_offloading_size is not None,
     "--ec-transfer-config": lambda c: c.ec_transfer_config,
-    "--weight-transfer-config": lambda c: c.weight_transfer_config,
-    "--cpu-offload-gb": lambda c: c.offload_config.uva.cpu_offload_gb,
     "--offload-group-size": lambda c: c.offload_config.prefetch.offload_group_size,
     "--decode-context-parallel-size": lambda c: c.parallel_config.decode_context_parallel_size > 1,
     "--prefill-context-parallel-size": (
@@ -51,7 +48,6 @@ SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
     "--ubatch-size": lambda c: c.parallel_config.use_ubatching and not c.parallel_config.enable_dbo,
     "--enable-fault-tolerance": lambda c: c.parallel_config.enable_fault_tolerance,
     "--enable-batch-sharded-sampling": lambda c: c.parallel_config.enable_batch_sharded_sampling,
-    "--enable-return-routed-experts": lambda c: c.aux_output_config.enabled,
     "--kv-sharing-fast-prefill": lambda c: c.cache_config.kv_sharing_fast_prefill,
     "--use-replayssm": lambda c: c.cache_config.use_replayssm,
     "--diffusion-config": lambda c: c.diffusion_config,
