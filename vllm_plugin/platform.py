@@ -13,6 +13,8 @@ from vllm import envs
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 from vllm_plugin.compat import config as compat_config
+from vllm_plugin.compat.kv_transfer import keep_cache_shareable, register_device_runtime
+from vllm_plugin.compat.sleep import choose_sleep_backend
 from vllm_plugin.compat.untested import check_release
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
@@ -166,6 +168,7 @@ class TritonPlatform(Platform):
         apply_patches(CONFIG_PATCHES + METRICS_PATCHES)
         register_layers()
         hide_custom_scheduler_warning()
+        register_device_runtime()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -189,6 +192,8 @@ class TritonPlatform(Platform):
             parallel.worker_cls = _WORKERS.get(cls.device_type, _OTHER_WORKER)
         vllm_config.kernel_config.enable_flashinfer_autotune = False
         compat_config.keep_images_in_one_chunk(vllm_config)
+        choose_sleep_backend(vllm_config)
+        keep_cache_shareable(vllm_config)
         if cls.device_type == "cuda":
             compat_config.size_cache_from_measured_memory(vllm_config)
         if cls.dist_backend == "nccl" and parallel.world_size_across_dp > 1:
@@ -211,12 +216,11 @@ class TritonPlatform(Platform):
         refuse_dtype(dtype)
 
     def is_sleep_mode_available(self) -> bool:
-        """vLLM asks only if the flag is given, and a no would not name the way out."""
-        from vllm_plugin.refusals import refuse_flag
-
-        refuse_flag("--enable-sleep-mode")
+        """Say yes: the refusals name the devices that cannot sleep, and the way out."""
+        return True
 
     def is_cumem_allocator_available(self) -> bool:
+        """vLLM asks only if the flag is given, and a no would not name the way out."""
         from vllm_plugin.refusals import refuse_flag
 
         refuse_flag("--enable-cumem-allocator")
@@ -282,6 +286,11 @@ class TritonPlatform(Platform):
         cls.accelerator.empty_cache()
         cls.accelerator.reset_peak_memory_stats(device)
         return float(cls.accelerator.memory_stats(device).get("allocated_bytes.all.current", 0))
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL's connector asks this on a CPU, and would bind the worker to a core of each."""
+        return []
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -51,14 +51,16 @@ FEATURES = {
     "A killed worker of two ends it": ["faults.py::test_one_killed"],
     "Unwritable or damaged caches": ["faults.py::test_cache_folders", "faults.py::test_every"],
     "A prompt of 128k tokens": ["long_prompt.py"],
+    "Sleep mode": ["sleep.py"],
+    "Weight offloading": ["weight_offloading.py"],
+    "KV offloading": ["kv_offloading.py"],
+    "Split prefill and decode over NIXL": ["connectors.py"],
+    "Weight transfer": ["weight_transfer.py"],
+    "Routed experts": ["routed_experts.py"],
 }
 # Each with its flag in tests/plugin/flags.py.
 REFUSED = {
-    "Sleep mode": "enable-sleep-mode",
-    "Weight offloading": "cpu-offload-gb",
-    "KV offloading": "kv-offloading-size",
-    "KV connectors": "kv-transfer-config",
-    "Weight transfer": "weight-transfer-config",
+    "Other KV connectors": "kv-transfer-config",
     "Context parallelism": "decode-context-parallel-size",
     "Dual-batch overlap": "enable-dbo",
     "Expert load balancing": "enable-eplb",

@@ -90,7 +90,7 @@ def test_the_tiers_are_those_of_a_real_start(tmp_path, architecture, settings):
 @pytest.mark.parametrize(
     ("architecture", "config", "settings", "variables"),
     [
-        (QWEN3, {}, {"enable_sleep_mode": True, "block_size": 8, "quantization": "mxfp8"}, {}),
+        (QWEN3, {}, {"use_replayssm": True, "block_size": 8, "quantization": "mxfp8"}, {}),
         (QWEN3, {"head_dim": 1024}, {}, {}),
         (QWEN3, {}, {"hf_overrides": {"quantization_config": settings_of("awq")}, **BF16}, {}),
         ("OPTForCausalLM", {}, {}, {"VLLM_BATCH_INVARIANT": "1"}),
@@ -168,7 +168,7 @@ def test_every_architecture_is_explained_as_it_was_served(tmp_path, architecture
 def test_the_command_takes_a_servers_line_and_answers_for_a_gpu_without_one(tmp_path):
     model = save_config(tmp_path / "model", **TINY)
     (tmp_path / "serve.yaml").write_text(
-        f"model: {model}\nport: 9000\nenable-sleep-mode: true\ngpu-memory-utilization: 0.9\n"
+        f"model: {model}\nport: 9000\nuse-replayssm: true\ngpu-memory-utilization: 0.9\n"
         "reasoning-parser: qwen3\nkernel-config:\n  moe_backend: deep_gemm\n"
     )
     words = ["--config", tmp_path / "serve.yaml", "--format", "json", "--block_size=8"]
@@ -178,7 +178,7 @@ def test_the_command_takes_a_servers_line_and_answers_for_a_gpu_without_one(tmp_
     report = json.loads(done.stdout)
     assert (done.returncode, report["starts"], report["device"]) == (1, False, "gpu")
     assert report["refusals"] == [
-        {"cause": "--enable-sleep-mode", "remedy": "Drop the flag"},
+        {"cause": "--use-replayssm", "remedy": "Drop the flag"},
         {"cause": "--block-size 8", "remedy": "Pass a multiple of 16"},
     ]
     assert [each["flag"] for each in report["ignored"]] == [

@@ -9,11 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.e2e import drafters, forked, simulated
 from tests.e2e.expected_tokens import assert_seeded_tokens
+from tests.e2e.fleet import needs_vllm_0_36
 from tests.e2e.hub import commit_of
 from tests.e2e.random_schedule import ENGINE, add_tokenizer, make_schedule, play
 from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
 from tests.e2e.server import serve
 from tests.e2e.test_hybrid import EXPERTS, QWEN3_5, TWO_KEY_HEADS
+from tests.e2e.test_reload import decode, reload_path, two_checkpoints
 from tests.support import run_python
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.xdist_group("simulated")]
@@ -130,6 +132,28 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(machine, tmp_path, featu
     transformers = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     assert assert_seeded_tokens(transformers, requests) > 150
     assert counts["fast"] > 15
+
+
+def layer_weights_on_the_device(llm):
+    weights = forked.runner(llm).get_model().named_parameters()
+    on_host = torch.ops.simulated.on_host
+    return [name for name, each in weights if ".layers." in name and not on_host(each).is_pinned()]
+
+
+@pytest.mark.slow
+@needs_vllm_0_36
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_offloaded_weights_stay_on_the_host_through_a_reload(machine, tmp_path, model_type):
+    (old, _), (new, _) = two_checkpoints(tmp_path, model_type, None)
+    variables = machine | {"SIMULATED_FEATURES": "graphs,pinned_views"}
+    with simulated.engine(variables, old, cpu_offload_gb=1) as call:
+        assert call(forked.is_fused)
+        for model in old, new:
+            completions, fast_steps = call(decode)
+            assert_equal_in_fp32(model, completions)
+            assert fast_steps > 0
+            assert call(layer_weights_on_the_device) == []
+            call(reload_path, new)
 
 
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import torch
 from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin.compat import sleep
 from vllm_plugin.compat.releases import is_older_than
+from vllm_plugin.compat.views import is_staged
 from vllm_plugin.refusals.connectors import unsupported_in_connector
 from vllm_plugin.refusals.flags import DROP
 
@@ -51,8 +53,8 @@ def _unsupported_in_weight_offloading(config: VllmConfig) -> _Refusals:
     offload, model = config.offload_config, config.model_config
     if not offload.uva.cpu_offload_gb:
         return
-    if (device := config.device_config.device_type) not in ("cuda", "cpu"):
-        yield f"--cpu-offload-gb on {device}", DROP
+    if is_staged(device := torch.device(config.device_config.device_type)):
+        yield f"--cpu-offload-gb on {device}, whose kernels cannot read host memory", DROP
     if model.quantization:
         yield "--cpu-offload-gb with quantised weights", "Serve an unquantised checkpoint"
     if model.enable_sleep_mode:

@@ -8,9 +8,7 @@ from vllm.platforms import current_platform
 
 # They only adjust a feature or a kind of model that is refused.
 OF_WHAT_IS_REFUSED = """
-    sleep-mode-backend sleep-mode-offload-cudagraph sleep-preserve-parameter-names
-    enable-nccl-comm-suspend checkpoint-prepare-on-startup kv-offloading-backend
-    max-num-inflight-kv-loads max-async-kv-loads-per-step offload-backend cpu-offload-params
+    sleep-mode-offload-cudagraph
     offload-num-in-group offload-prefetch-step offload-params dcp-comm-backend dcp-q-replicate
     dcp-kv-cache-interleave-size cp-kv-cache-interleave-size elastic-ep-max-dp-size eplb-config
     dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule fault-tolerance-config
@@ -18,9 +16,9 @@ OF_WHAT_IS_REFUSED = """
     mamba-cache-philox-rounds sparse-indexer-topk-backend swa-bounded-replay
     enable-hc-sp mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path
     mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-every-wrap lora-split-k-reduction
-    aux-output-config disable-cascade-attn
+    disable-cascade-attn
 """.split()  # noqa: SIM905
-_OF_DEVICE_MEMORY = ("gpu-memory-utilization",)
+_OF_DEVICE_MEMORY = ("gpu-memory-utilization", "cpu-offload-gb", "cpu-offload-params")
 _OF_GRAPHS = ("cudagraph-capture-sizes", "max-cudagraph-capture-size")
 
 # The keys of these flags that are heeded, refused or dropped. Others tune a compiler or a backend.

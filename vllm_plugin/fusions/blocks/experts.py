@@ -21,6 +21,7 @@ class Experts:
         if type(runner := unwrapped(runner)) is not MoERunner:
             raise unrecognised(runner)
         self._routed, moe = runner.routed_experts, runner.moe_config
+        self._router = runner.router
         if runner.activation.value not in EXPERT_ACTIVATIONS:
             raise UnrecognisedError("their experts' activation")
         if self._routed.apply_router_weight_on_input:
@@ -69,6 +70,8 @@ class Experts:
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Compute this rank's part of the weighted sum of the chosen experts."""
+        if (capture := self._router.capture_fn) is not None:  # --enable-return-routed-experts
+            capture(ids[:, : self._routed.top_k])
         (w13, w2), options = self._weights, expert_options(self._routed, self._moe)
         if not isinstance(w13, QuantisedWeight):
             assert isinstance(x, torch.Tensor)
