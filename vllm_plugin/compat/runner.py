@@ -19,7 +19,8 @@ from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.targets.accelerator import accelerator_of
 
-_IS_BEFORE_0_35, _IS_BEFORE_0_36 = is_older_than("0.35.0"), is_older_than("0.36.0")
+_IS_BEFORE_0_35 = is_older_than("0.35.0")
+_IS_BEFORE_0_36 = is_older_than("0.36.0")
 
 
 def rule_out_masked_tokens(runner: GPUModelRunner, logits: torch.Tensor) -> None:
