@@ -21,7 +21,7 @@ def _conformance(args: argparse.Namespace) -> int:
         target, device = start_kernels()
         from vllm_plugin.conformance.command import certify
 
-        report = certify(target.name, device, args.names, models=not args.skip_models)
+        report = certify(target, device, args.names, models=not args.skip_models)
     print(report.as_json() if as_json else report.summary())
     return report.exit_status
 

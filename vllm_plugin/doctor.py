@@ -92,13 +92,11 @@ def _contract() -> str:
 
 
 def _device() -> str:
-    import torch
-
     from vllm_plugin.targets.accelerator_check import check_accelerator
 
-    target = require_target()
+    target, device = start_kernels()
     accelerator = target.accelerator
-    device = torch.empty(0, device=accelerator.device_type).device
+    target.kernels_of_vllm()
     check_accelerator(target.name, accelerator, device)
     has_graphs, has_views = accelerator.Graph is not None, accelerator.has_pinned_views
     return (

@@ -140,7 +140,7 @@ class TritonPlatform(Platform):
         from vllm.triton_utils.dispatcher import register_kernels
 
         target = cls.target()
-        if kernels := target.replacements(of_vllm=True):
+        if kernels := target.kernels_of_vllm():
             with attribute_errors_to(target.name):
                 register_kernels(kernels)
 

@@ -1,9 +1,9 @@
 """`vllm-plugin warm` and `vllm-plugin tune`: work that is done once, ahead of serving a model."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.targets.selection import require_target, start_kernels
@@ -42,6 +42,20 @@ def warm(words: Sequence[str]) -> int:
     return 0
 
 
+def _without_replaced_ops(cases: dict[Any, str], replaced: Collection[str]) -> dict[Any, str]:
+    """Drop the cases of ops that do not run our kernels, whose tiles would never be launched."""
+    from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+
+    ops = {ProductShape: "linear", AttentionShape: "paged_attention"}
+    op_of = {case: ops.get(type(case[0]), "quantised_linear") for case in cases}
+    if skipped := sorted({*op_of.values()} & {*replaced}):
+        what = f"These ops are replaced or on torch, so they are not tuned: {', '.join(skipped)}"
+        if skipped == sorted({*op_of.values()}):
+            raise UnsupportedError(f"{what}. Move them to the plugin's kernels first.")
+        print(what)
+    return {case: name for case, name in cases.items() if op_of[case] not in replaced}
+
+
 def tune(words: Sequence[str], only: str | None, out: Path | None) -> int:
     """Add the model's shapes to this card's table. Fails if any tile gave a wrong answer."""
     target, device = start_kernels(tuned=False)
@@ -63,6 +77,7 @@ def tune(words: Sequence[str], only: str | None, out: Path | None) -> int:
     report_ignored(path, add_to_table(path, card, runtime.limits, {}))
     if not (cases := cases_to_tune(config, runtime, only)):
         raise UnsupportedError(f"The model has no {only} that can be tuned. Drop --only.")
+    cases = _without_replaced_ops(cases, runtime.kernels)
     sweep, wrong = Sweep(runtime, device, list(cases)), 0
     for _ in tqdm(sweep.precompile(), "Compiling kernels"):
         pass

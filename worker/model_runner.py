@@ -22,6 +22,7 @@ from vllm_plugin.compat.runner import (
     has_plain_block_tables,
     metadata_builders,
     reads_blocks_past_the_length,
+    verify_padded_prompts,
     warm_up_one_graph_only,
 )
 from vllm_plugin.compat.untested import turned_off
@@ -98,6 +99,7 @@ class TritonModelRunner(GPUModelRunner):
             self.fast_step = FastStep(self)
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
+        verify_padded_prompts(input_batch)
         if isinstance(self.block_tables, TritonBlockTables):
             self.cascade.tell_builders(input_batch)
             return self.block_tables.prepare(input_batch)

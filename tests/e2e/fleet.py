@@ -14,12 +14,8 @@ FROM_THIS_PROCESS = {"weight_transfer_config": {"backend": "inproc"}}
 
 def capture_graphs(llm):
     """On the interpreter too, fast steps from now on replay launches on the present addresses."""
-    if ON_GPU:
-        return
-    replayed.capture(runner(llm), [4])
-    # The next replay overwrites the tokens. On a GPU they have been copied to the host by then.
-    sampler, compute = runner(llm).sampler, runner(llm).sampler.logprobs_for
-    sampler.logprobs_for = lambda logits, tokens, *rest: compute(logits, tokens.clone(), *rest)
+    if not ON_GPU:
+        replayed.capture(runner(llm), [4])
 
 
 def send_weights(llm, checkpoint, without="?", chunks=3):

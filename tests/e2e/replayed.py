@@ -87,3 +87,6 @@ def capture(runner, batch_sizes):
     ):
         steps = runner.fast_step.graphs
         steps.capture([size * steps.width for size in batch_sizes], pool=None)
+    # The next replay overwrites the tokens. A device has copied them to the host by then.
+    compute = runner.sampler.logprobs_for
+    runner.sampler.logprobs_for = lambda logits, ids, *rest: compute(logits, ids.clone(), *rest)

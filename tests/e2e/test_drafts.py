@@ -110,6 +110,22 @@ def test_drafts_with_rules_and_at_the_end_of_the_context(tmp_path):
     assert counts["spec_decode_num_accepted_tokens"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5", "DFlash on Qwen3.5", "EAGLE-3"])
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_prompt_of_one_token_that_is_padded_with_drafts(tmp_path, name, caching):
+    """The scheduler pads one that joins a batch in which every request decodes."""
+    settings = {"temperature": 0, "logprobs": 0}
+    arrivals = {
+        0: [("0", [3, 5, 7], settings | {"max_tokens": 24})],
+        3: [("1", [4], settings | {"max_tokens": 8})],
+    }
+    model, started = engine(tmp_path, name, enable_prefix_caching=caching)
+    with started as call:
+        requests, _ = call(play, (arrivals, {}))
+    assert assert_seeded_tokens(in_transformers(model), requests) == 32
+
+
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 
 

@@ -127,3 +127,14 @@ def test_after_warm_a_server_compiles_nothing(tmp_path):
         assert_equal_in_fp32(model, complete(server, PROMPTS, 5))
     assert len(warmed) > 10
     assert set((tmp_path / "cache").rglob("*.cubin")) == warmed
+
+
+@pytest.mark.slow
+def test_ops_on_torch_are_not_tuned(tmp_path):
+    model, out = build_model(tmp_path / "model", "llama", **TINY), tmp_path / "tiles.json"
+    words = "tune", model, *ENGINE, "--out", out
+    assert "not tuned: linear\n" in vllm_plugin(*words, VLLM_TRITON_TORCH_OPS="linear").stdout
+    table = Table.load(out)
+    assert (len(table.products), len(table.attention)) == (0, 2)
+    done = vllm_plugin(*words, check=False, VLLM_TRITON_TORCH_OPS="all")
+    assert (done.returncode, "not tuned: linear, paged_attention" in done.stderr) == (2, True)

@@ -1,5 +1,7 @@
 """What `conformance` notices of a wrong kernel, and which op it blames."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,11 +13,12 @@ from vllm_plugin.conformance.command import certify
 from vllm_plugin.conformance.kernels import KernelChecker, check_op
 from vllm_plugin.ops import runtime
 from vllm_plugin.ops.reference import TORCH_OPS
+from vllm_plugin.targets.target import Target
 
 
 def run(kernels, *patterns):
     with with_kernels(kernels):
-        return certify("test", torch.device(DEVICE), patterns, models=False)
+        return certify(Target("test", None, ()), torch.device(DEVICE), patterns, models=False)
 
 
 def test_every_op_has_a_check_and_every_check_a_name_of_its_own():
@@ -135,3 +138,44 @@ def test_ops_on_torch_are_listed_apart_from_the_targets_own():
         ["rms_norm"],
         0,
     )
+
+
+def ignoring_strides(op, x, *args, **options):
+    return op(x.as_strided(x.shape, x.contiguous().stride()), *args, **options)
+
+
+def up_to_128_rows(op, *args, **options):
+    out = op(*args, **options)
+    out[128:] = 0
+    return out
+
+
+def with_positions_in_fp16(op, positions, *args, **options):
+    return op((positions.half().long()).clamp(max=4999), *args, **options)
+
+
+def with_pythons_negative_index(op, *args, **options):
+    return op(*args[:-1], args[-1] % 48, **options)
+
+
+def writing_before_the_cache(op, k, v, k_cache, *args, **options):
+    op(k, v, k_cache, *args, **options)
+    k_cache.as_strided((1,), (1,), k_cache.storage_offset() - k_cache.stride(1)).zero_()
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        *((name, ignoring_strides) for name in ("sample", "log_probabilities", "linear")),
+        *((name, up_to_128_rows) for name in ("rms_norm", "layer_norm", "silu_and_mul")),
+        *((name, with_positions_in_fp16) for name in ("rotary_embedding", "norm_rotate_and_cache")),
+        ("write_latent_cache", with_pythons_negative_index),
+        ("write_kv_cache", writing_before_the_cache),
+    ],
+)
+def test_a_kernel_that_is_right_only_for_easy_inputs_fails(name, fault):
+    check = f"{name} (float32)"
+    assert run({name: TORCH_OPS[name]}, check).counts["failed"] == 0
+    (result,) = run({name: partial(fault, TORCH_OPS[name])}, check).results
+    assert result.blamed == name
+    assert "Error" not in result.reason

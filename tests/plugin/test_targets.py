@@ -243,6 +243,9 @@ def test_a_target_of_a_built_in_type_needs_no_accelerator(vendor, device_type):
     assert select_target("zeta").accelerator.device_type == device_type
 
 
+NO_PEAK = {"allocated_bytes.all.current": 1 << 20, "reserved_bytes.all.current": 1 << 20}
+
+
 class EagerGraph:
     capture_begin = capture_end = replay = lambda self, pool=None: None
 
@@ -253,7 +256,7 @@ class EagerGraph:
         ({"dist_backend": "zccl"}, "dist_backend: .*'zccl' is not registered"),
         ({"current_device_index": lambda self: 3}, "current_device_index: the result is wrong"),
         ({"get_memory_info": lambda self, device: (2, 1)}, "get_memory_info: the result is wrong"),
-        ({"memory_stats": lambda self, device: {}}, "memory_stats.*KeyError"),
+        ({"memory_stats": lambda self, device: NO_PEAK}, "memory_stats.*KeyError.*peak"),
         ({"Stream": object}, "Stream.*TypeError"),
         ({"Event": object}, "Event: TypeError"),
         ({"Graph": EagerGraph, "is_current_stream_capturing": lambda self: False}, "Graph"),
@@ -295,3 +298,9 @@ def test_an_unknown_op_is_not_switched(vendor, monkeypatch, hook, variable, sour
     monkeypatch.setenv("VLLM_TRITON_TORCH_OPS", variable)
     with pytest.raises(UnsupportedError, match=f"{source} names 'rms', which is no op.*rms_norm"):
         select_target("zeta").configure_kernels(torch.device(DEVICE))
+
+
+def test_a_path_that_leads_to_no_kernel_of_vllms_is_named(vendor):
+    vendor("zeta", finding(DEVICE, ("kernels", "{'vllm.utils.no_kernel': print}")))
+    with pytest.raises(UnsupportedError, match=r"names vllm\.utils\.no_kernel, which is not there"):
+        select_target("zeta").kernels_of_vllm()

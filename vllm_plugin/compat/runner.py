@@ -10,6 +10,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.sampling_params import SamplingParams
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -66,6 +67,17 @@ def copies_states_in_vain(runner: GPUModelRunner) -> bool:
     layers = (each for each in runner.get_model().modules() if isinstance(each, MambaBase))
     is_plain = type(runner.model_state) is MambaHybridModelState and not runner.speculative_config
     return is_plain and all(map(is_delta_net, layers))
+
+
+def verify_padded_prompts(batch: InputBatch) -> None:
+    """Have a prompt of one token run as a decode, if the scheduler has padded it with drafts.
+
+    vLLM does so only for the last token of a longer prompt. Otherwise a recurrent layer would take
+    the placeholders into its state for good.
+    """
+    if batch.prefill_runs_as_decode_np is not None and batch.num_draft_tokens_per_req is not None:
+        is_padded = batch.is_prefilling_np & (batch.num_draft_tokens_per_req > 0)
+        batch.prefill_runs_as_decode_np = batch.prefill_runs_as_decode_np | is_padded
 
 
 def full_graph_sizes(runner: GPUModelRunner) -> list[int]:

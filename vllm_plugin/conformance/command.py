@@ -15,6 +15,7 @@ from vllm_plugin.conformance.models import MODELS, result_of_model
 from vllm_plugin.conformance.report import Report, as_line
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.ops.reference import TORCH_OPS
+from vllm_plugin.targets.target import Target
 
 
 class _Job(NamedTuple):
@@ -43,12 +44,15 @@ def _jobs(checker: KernelChecker, patterns: Sequence[str], models: bool) -> list
     return [job for job in jobs if not patterns or any(map(job.matches, patterns))]
 
 
-def certify(target: str, device: torch.device, patterns: Sequence[str], *, models: bool) -> Report:
+def certify(
+    target: Target, device: torch.device, patterns: Sequence[str], *, models: bool
+) -> Report:
     """Run the checks that match any of `patterns`, or all, and print each result as it comes."""
     checker = KernelChecker(device)
     jobs, kernels = _jobs(checker, patterns, models), checker.runtime.kernels
     on_torch = [name for name, op in TORCH_OPS.items() if kernels.get(name) is op]
-    report = Report(target, str(device), sorted(kernels.keys() - set(on_torch)), on_torch)
+    replaced = [*sorted(kernels.keys() - set(on_torch)), *target.kernels_of_vllm()]
+    report = Report(target.name, str(device), replaced, on_torch)
     print(report.heading(), flush=True)
     device_works = True
     for job in (progress := tqdm(jobs, unit="check", leave=False, disable=None)):

@@ -12,7 +12,7 @@ import torch
 
 from vllm_plugin.conformance.check import Result
 
-_VOCABULARY = 320
+_VOCABULARY = 333  # vLLM pads it, so that the logits are not contiguous.
 _SIZES = {
     "hidden_size": 96,
     "intermediate_size": 160,

@@ -102,7 +102,8 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     yield from unsupported_with_mamba2_or_kimi(config)
     is_fp32_on_gpu = model.dtype == torch.float32 and current_platform.device_type != "cpu"
     if is_fp32_on_gpu and model.architecture not in _DELTA_RULE_MODELS:
-        yield f"{model.architecture} in float32 on a GPU", "Pass --dtype bfloat16"
+        device = "a GPU" if current_platform.device_type == "cuda" else current_platform.device_type
+        yield f"{model.architecture} in float32 on {device}", "Pass --dtype bfloat16"
     if config.lora_config is not None and model.architecture not in _DELTA_RULE_MODELS:
         what = "--enable-lora with Kimi's linear attention or state-space layers"
         yield what, "Merge the adapter into the weights"

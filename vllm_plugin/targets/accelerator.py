@@ -9,6 +9,13 @@ import torch
 
 from vllm_plugin.compat import no_streams
 
+# vLLM sizes the KV cache by these, and takes one that is missing for zero.
+MEMORY_STATISTICS = (
+    "allocated_bytes.all.current",
+    "allocated_bytes.all.peak",
+    "reserved_bytes.all.current",
+)
+
 
 class Accelerator:
     """A device family that torch knows. A member named as in `torch.accelerator` does the same.
@@ -106,7 +113,7 @@ class Cpu(Accelerator):
         return memory.available, memory.total
 
     def memory_stats(self, device: Any = None) -> dict[str, int]:
-        return {"allocated_bytes.all.current": psutil.Process().memory_info().rss}
+        return dict.fromkeys(MEMORY_STATISTICS, psutil.Process().memory_info().rss)
 
 
 BUILT_IN: dict[str, Accelerator] = {"cuda": Cuda(), "cpu": Cpu()}

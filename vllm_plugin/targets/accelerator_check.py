@@ -6,7 +6,7 @@ import torch
 
 from vllm_plugin.compat.views import device_view
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.targets.accelerator import Accelerator
+from vllm_plugin.targets.accelerator import MEMORY_STATISTICS, Accelerator
 
 
 def _trials(
@@ -35,7 +35,8 @@ def _trials(
         held = torch.zeros(1 << 10, device=device)
         accelerator.empty_cache()
         accelerator.reset_peak_memory_stats(device)
-        return bool(accelerator.memory_stats(device)["allocated_bytes.all.current"] >= held.nbytes)
+        stats = accelerator.memory_stats(device)
+        return all(stats[name] >= held.nbytes for name in MEMORY_STATISTICS)
 
     def changes_streams() -> bool:
         main, other = accelerator.current_stream(device), accelerator.Stream(device)

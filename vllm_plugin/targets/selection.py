@@ -107,6 +107,11 @@ def start_kernels(*, tuned: bool = True) -> tuple[Target, "torch.device"]:
     target = require_target()
     import torch
 
+    if target.hardware.device_type not in ("cuda", "cpu"):  # The ops call torch by name too.
+        from vllm_plugin.compat.devices import device_patches
+        from vllm_plugin.compat.patches import apply_patches
+
+        apply_patches(device_patches(target.accelerator))
     device = torch.empty(0, device=target.hardware.device_type).device
     target.configure_kernels(device, tuned=tuned)
     return target, device

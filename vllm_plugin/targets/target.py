@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -76,13 +77,23 @@ class Target:
         on_torch = self.torch_ops and describe_torch_ops(self.torch_ops)
         return [each for each in (self.hardware.warning, on_torch) if each]
 
-    def replacements(self, *, of_vllm: bool) -> _Kernels:
+    def _replacements(self, *, of_vllm: bool) -> _Kernels:
         """Return what replaces vLLM's kernels, or what replaces our ops."""
         kernels: _Kernels = {}
         with attribute_errors_to(self.name):
             for each in reversed(self._ask("target_kernels")):
                 kernels.update(each)
             return {name: kernels[name] for name in kernels if ("." in name) == of_vllm}
+
+    def kernels_of_vllm(self) -> _Kernels:
+        """Return the replacements for vLLM's kernels, whose paths must all lead somewhere."""
+        kernels = self._replacements(of_vllm=True)
+        for path in kernels:
+            try:
+                pkgutil.resolve_name(path)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise self._mistake(f"target_kernels names {path}, which is not there") from error
+        return kernels
 
     def card(self, device: "torch.device") -> str:
         """Return the name of a device that is in use."""
@@ -117,7 +128,7 @@ class Target:
         from vllm_plugin.ops.tuning.policy import TunedTiles
         from vllm_plugin.targets.tables import read_table, table_path
 
-        limits, kernels = self.limits(device), self.replacements(of_vllm=False)
+        limits, kernels = self.limits(device), self._replacements(of_vllm=False)
         if self.torch_ops:
             from vllm_plugin.ops.reference import TORCH_OPS
 

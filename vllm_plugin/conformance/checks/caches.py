@@ -11,11 +11,13 @@ from vllm_plugin.conformance.check import Check
 from vllm_plugin.ops.samples import make_cos_sin_cache
 from vllm_plugin.ops.shapes import FP8
 
-_SLOTS = [47, -1, 5, 16]  # of three blocks
+_SLOTS = [46, -1, 5, 16]  # of three blocks, whose last slot must stay as it is
+_POSITIONS = [4999, 1, 2051, 16]  # Neither bf16 nor fp16 holds the large ones.
 
 
 def _cache(bench: Bench, fp8: bool, *token_shape: int) -> torch.Tensor:
-    return torch.full((3, 16, *token_shape), torch.nan).to(FP8 if fp8 else bench.dtype)
+    """A block on either side shows a write outside of it."""
+    return torch.full((5, 16, *token_shape), torch.nan).to(FP8 if fp8 else bench.dtype)[1:-1]
 
 
 def _scales() -> list[dict[str, Any]]:
@@ -32,8 +34,8 @@ def _write_kv_cache(bench: Bench, fp8: bool) -> None:
 
 
 def _rotary_embedding(bench: Bench) -> None:
-    positions, qk = torch.randint(100, (19,)), bench.randn(19, 7, 96)
-    whole, part = (make_cos_sin_cache(100, width, "cpu") for width in (96, 24))
+    positions, qk = torch.randint(5000, (19,)), bench.randn(19, 7, 96)
+    whole, part = (make_cos_sin_cache(5000, width, "cpu") for width in (96, 24))
     bench.compare(ops.rotary_embedding, positions, qk[:, :5], qk[:, 5:], whole)
     bench.compare(ops.rotary_embedding, positions, qk[:, :5], qk[:, 5:], part, neox=False)
     bench.compare(ops.rotary_embedding, positions, qk, None, whole.to(bench.dtype))
@@ -42,7 +44,7 @@ def _rotary_embedding(bench: Bench) -> None:
 def _norm_rotate_and_cache(bench: Bench, fp8: bool) -> None:
     qkv = bench.randn(4, 9, 128).split_with_sizes([5, 2, 2], 1)
     arguments = (
-        torch.tensor([47, 1, 5, 16]), *qkv, make_cos_sin_cache(48, 128, "cpu"),
+        torch.tensor(_POSITIONS), *qkv, make_cos_sin_cache(5000, 128, "cpu"),
         *_cache(bench, fp8, 2, 256).chunk(2, 3), torch.tensor(_SLOTS),
     )  # fmt: skip
     norms = {"q_weight": bench.randn(128), "k_weight": bench.randn(128), "norm_offset": 1.0}
@@ -53,7 +55,7 @@ def _norm_rotate_and_cache(bench: Bench, fp8: bool) -> None:
 
 def _mrope_and_normalised_values(bench: Bench) -> None:
     """The second layer has no keys of its own."""
-    positions, table = torch.randint(48, (3, 4)), make_cos_sin_cache(48, 24, "cpu")
+    positions, table = torch.randint(5000, (3, 4)), make_cos_sin_cache(5000, 24, "cpu")
     options: dict[str, Any] = {"q_weight": bench.randn(80), "k_weight": bench.randn(80)}
     options |= {"axes": torch.randint(3, (12,)), "norm_values": True}
     for kv_heads in 2, 0:
@@ -65,8 +67,8 @@ def _mrope_and_normalised_values(bench: Bench) -> None:
 
 def _write_latent_cache(bench: Bench, fp8: bool) -> None:
     arguments = (
-        torch.tensor([47, 3, 5, 16]), bench.randn(4, 3, 192)[..., 128:], bench.randn(4, 576),
-        bench.randn(512), make_cos_sin_cache(48, 64, "cpu"), _cache(bench, fp8, 576),
+        torch.tensor(_POSITIONS), bench.randn(4, 3, 192)[..., 128:], bench.randn(4, 576),
+        bench.randn(512), make_cos_sin_cache(5000, 64, "cpu"), _cache(bench, fp8, 576),
         torch.tensor(_SLOTS),
     )  # fmt: skip
     bench.compare(ops.write_latent_cache, *arguments, scale=0.125)

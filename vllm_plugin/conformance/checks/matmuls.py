@@ -37,7 +37,7 @@ def _linear(bench: Bench) -> None:
     k = 2048 if bench.is_compiled else 96
     weight = bench.randn(2 * k, k, std=k**-0.5)
     for m in 1, 7, 16, 20, 64, 100:
-        x = bench.randn(m, k)
+        x = bench.randn(m, k + 16 * (m % 2))[:, :k]  # An odd number of rows lie further apart.
         for options in fused_options(bench, m, 2 * k, k):
             bench.compare(ops.linear, x, weight, settled_weight=m < 20, **options)
 

@@ -38,6 +38,11 @@ def _bits(flags: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.packbits(padded.numpy(), -1, "little").view(np.int32))
 
 
+def _logits(bench: Bench, rows: int, std: float = 1.0) -> torch.Tensor:
+    """The engine's are a slice of the head's result, whose width is padded."""
+    return bench.randn(rows, _VOCABULARY + 8, std=std)[:, :_VOCABULARY]
+
+
 def _make_rules() -> SamplingRules:
     def each(name: str, default: Any = ()) -> list[Any]:
         return [request.get(name, default) for request in _RULES]
@@ -79,7 +84,7 @@ def _apply_rules(bench: Bench) -> None:
     grammars = Grammars(_ints([-1] * 6 + [1, 0]), _bits(torch.rand(2, 2, _VOCABULARY) < 0.5))
     by_row = order, [_OUTPUT[-1], _DRAFT] * len(order), [length - 1, length] * len(order)
     bench.compare(
-        ops.apply_rules, bench.randn(2 * len(order), _VOCABULARY + 8)[:, :_VOCABULARY],
+        ops.apply_rules, _logits(bench, 2 * len(order)),
         _make_rules(), grammars, *(_ints(each, torch.int64) for each in by_row),
         returns=torch.float32,
     )  # fmt: skip
@@ -89,13 +94,13 @@ def _sample(bench: Bench) -> None:
     rows = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.03, 0), (2, 50, 0.8, 0.1)]
     temperature, top_k, top_p, min_p = torch.tensor([*rows, (1, 0, 1, 0.3)] * 2).T.contiguous()
     seeds, positions = torch.randint(1 << 62, (12,)), torch.randint(99, (12,))
-    arguments = bench.randn(12, _VOCABULARY), temperature, top_k.int(), top_p, seeds, positions
+    arguments = _logits(bench, 12), temperature, top_k.int(), top_p, seeds, positions
     bench.compare(ops.sample, *arguments)
     bench.compare(ops.sample, *arguments, min_p=min_p, slots=torch.randperm(12) - 1)
 
 
 def _log_probabilities(bench: Bench) -> None:
-    logits, tokens = bench.randn(3, _VOCABULARY, std=3), torch.randint(_VOCABULARY, (3, 5))
+    logits, tokens = _logits(bench, 3, std=3), torch.randint(_VOCABULARY, (3, 5))
     tokens[1, 3] = -1
     bench.compare(ops.log_probabilities, logits, tokens, returns=torch.float32)
 
