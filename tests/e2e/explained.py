@@ -17,7 +17,7 @@ def _explain(words, for_gpu, variables):
     os.environ.update(variables)
     from vllm_plugin.explain import explain
 
-    return explain(words, for_gpu=for_gpu).as_json()
+    return explain(words, "auto" if for_gpu else "interpreter", None).as_json()
 
 
 def explained(*words, for_gpu=ON_GPU, **variables):

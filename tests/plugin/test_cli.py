@@ -84,7 +84,7 @@ def test_conformance_needs_a_target():
 def test_doctor_passes_a_healthy_install():
     status, output = vllm_plugin("doctor")
     assert status == 0, output
-    assert len(re.findall("^ok ", output, re.M)) == 9
+    assert len(re.findall("^ok ", output, re.M)) == 10
     assert "rms_norm is right" in output
 
 

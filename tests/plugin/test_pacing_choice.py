@@ -12,7 +12,6 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm_plugin.compat.scheduler import PacedScheduler
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.log import logger
-from vllm_plugin.platform import GpuPlatform
 from vllm_plugin.serve_arguments import engine_arguments, engine_config, parse_serve_line
 
 pytestmark = pytest.mark.xdist_group("pacing")
@@ -48,9 +47,7 @@ def lines(monkeypatch):
 @pytest.fixture
 def configure(tmp_path, monkeypatch):
     platform = type(current_platform)
-    for name in vars(GpuPlatform):
-        if "graph" in name:
-            monkeypatch.setattr(platform, name, vars(GpuPlatform)[name], raising=False)
+    monkeypatch.setattr(platform, "support_static_graph_mode", lambda *_: True)
 
     def configure(model=QWEN3_8B, card=H200, line=None, **settings):
         monkeypatch.setattr(platform, "get_device_name", lambda *_: card)

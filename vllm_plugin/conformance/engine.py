@@ -5,6 +5,11 @@ import sys
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
+from vllm.logprobs import Logprob
+
+
+def _value(entry: Logprob) -> float:
+    return float(entry.logprob)
 
 
 def main(model: str, prompts: list[list[int]], answers: Path) -> None:
@@ -25,7 +30,7 @@ def main(model: str, prompts: list[list[int]], answers: Path) -> None:
     for result in llm.generate(inputs, params, use_tqdm=False):
         (output,) = result.outputs
         steps = zip(output.token_ids, output.logprobs, strict=True)
-        found.append((list(output.token_ids), [step[token].logprob for token, step in steps]))
+        found.append((list(output.token_ids), [_value(step[token]) for token, step in steps]))
     answers.write_text(json.dumps(found))
 
 
