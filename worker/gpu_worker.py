@@ -12,11 +12,11 @@ from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches, provide_missi
 from vllm_plugin.compat.ranks import local_rank_to_pass
 from vllm_plugin.log import logger
 from vllm_plugin.ops import interpreter
-from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.precompile import Precompiler
+from vllm_plugin.worker.updatable_worker import UpdatableWorker
 
 
-class GpuWorker(TritonWorker):
+class GpuWorker(UpdatableWorker):
     def init_device(self) -> None:
         apply_patches(GPU_PATCHES + device_patches(current_platform.accelerator))
         provide_missing_ops()

@@ -7,14 +7,14 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin.compat.devices import device_patches
 from vllm_plugin.compat.patches import apply_patches
-from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.starting import join_ranks, skip_warm_up
+from vllm_plugin.worker.updatable_worker import UpdatableWorker
 
 # Far more tokens than the interpreter gets through in an hour.
 _USUAL_CACHE_BYTES = 1 << 30
 
 
-class InterpreterWorker(TritonWorker):
+class InterpreterWorker(UpdatableWorker):
     def init_device(self) -> None:
         apply_patches(device_patches(current_platform.accelerator))
         self.device = torch.device("cpu")
