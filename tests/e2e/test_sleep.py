@@ -52,7 +52,8 @@ def memory_in_use(llm):
 
 def weights_that_cannot_sleep(llm):
     weights = runner(llm).get_model().named_parameters()
-    return [name for name, each in weights if "owner" not in vars(each.untyped_storage())]
+    storages = ((name, each.untyped_storage()) for name, each in weights)
+    return [name for name, each in storages if each.nbytes() and "owner" not in vars(each)]
 
 
 def train(call, checkpoint):
