@@ -88,5 +88,18 @@ def prefetch_to_l2(ptrs, sizes) -> None:
 
 
 @triton.jit
+def touch_in_l2(ptrs, mask) -> None:
+    """Prefetch single elements into L2, at any alignment. It too is safe before the wait."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred any; setp.ne.s32 any, $2, 0; mov.b32 $0, 0; @any prefetch.global.L2 [$1]; }",
+        "=r,l,r",
+        [ptrs.to(tl.int64), mask.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def spacer_kernel() -> None:
     """Do nothing, so that the next kernel may read the previous one's output before its wait."""

@@ -30,6 +30,7 @@ from vllm_plugin.ops.linear_attention.steps import (
     load_gates,
     load_next_history,
     locate_inputs,
+    locate_part,
     output_gain,
     rms_normalise,
     state_offsets,
@@ -75,11 +76,8 @@ def convolve_chunks_kernel(
         record_ptr, token, row, is_real = _read_chunk(chunk_ptr, records_ptr, RECORD, CHUNK)
         inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
         is_query, is_value = part < KEY_HEADS, part >= 2 * KEY_HEADS
-        head = tl.where(is_value, part - 2 * KEY_HEADS, part % KEY_HEADS * GROUP)
-        q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
-        column = tl.where(is_value, v_at, tl.where(is_query, q_at, k_at)) + dim
-        channel = tl.where(is_value, 2 * KEY_HEADS * K + head * V, part * K) + dim
-        is_lane, is_token = dim < tl.where(is_value, V, K), is_real[:, None]
+        column, channel, is_lane = locate_part(part, dim, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+        is_token = is_real[:, None]
         x = convolve(
             inputs, strides, conv_ptr, column, channel, is_lane, token[:, None], is_token, WIDTH
         )

@@ -11,7 +11,11 @@ from vllm_plugin.ops.linear_attention.chunked import (
 )
 from vllm_plugin.ops.linear_attention.layer import DeltaNetWeights
 from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan
-from vllm_plugin.ops.linear_attention.recurrent import recurrent_delta_net_kernel
+from vllm_plugin.ops.linear_attention.recurrent import (
+    convolve_tokens_kernel,
+    gate_tokens_kernel,
+    update_states_kernel,
+)
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div, next_power_of_2
 
@@ -94,12 +98,28 @@ def gated_delta_net(
     def grid(items: int, for_each_multiprocessor: int) -> tuple[int]:
         return (max(1, min(items, for_each_multiprocessor * multiprocessors)),)
 
-    limit = {} if tile.max_registers is None else {"maxnreg": tile.max_registers}
-    recurrent_delta_net_kernel[grid(plan.requests * heads, tile.recurrent_programs)](
-        qkvz, ba, *weights[:4], history, states, out,
-        workspace.counts, workspace.short, workspace.semaphores, tokens, eps, beta_scale,
-        strides, ba.stride(0), states.stride(0), **sizes, **of_history, GATE=weights.gate,
-        num_warps=tile.recurrent_warps, num_stages=1, **limit,
+    short = workspace.counts, workspace.short
+    rows_each = 1 + workspace.drafts
+    if not tile.chunk or plan.requests * rows_each >= tokens:
+        rows_each = 0
+    rows = plan.requests * rows_each or tokens
+    parts = ceil_div(shape.value_size, tile.update_values)
+    # Beside prompts, `requests` is a loose bound, and a program without work takes time too.
+    updaters = ceil_div(tile.update_programs, 4 if plan.may_have_prompts else 1)
+    convolved = qkvz.new_empty((rows, shape.channels), dtype=torch.float32)
+    raw = convolved.new_empty((rows, out.shape[1]))
+    convolve_tokens_kernel[grid(plan.requests * (2 * shape.key_heads + heads), 32)](
+        qkvz, weights.conv, history, convolved, *short, rows_each, strides,
+        **sizes, **of_history, num_warps=1, num_stages=1,
+    )  # fmt: skip
+    update_states_kernel[grid(plan.requests * heads * parts, updaters)](
+        convolved, ba, weights.a_log, weights.dt_bias, states, raw, *short, rows_each,
+        beta_scale, ba.stride(0), states.stride(0),
+        **sizes, BLOCK_V=tile.update_values, num_warps=1, num_stages=1,
+    )  # fmt: skip
+    gate_tokens_kernel[grid(plan.requests * heads, 16)](
+        qkvz, weights.norm, raw, out, *short, rows_each, tokens, eps, qkvz.stride(0),
+        **sizes, GATE=weights.gate, num_warps=1, num_stages=1,
     )  # fmt: skip
     if not plan.may_have_prompts:
         return out

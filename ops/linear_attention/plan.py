@@ -1,6 +1,6 @@
 """A step's plan for the gated delta net, made on the device and read by all of its layers.
 
-It lists the short requests, which take the recurrent kernel, the prompts, and the prompts' chunks.
+It lists the short requests, which take the recurrent kernels, the prompts, and the prompts' chunks.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.checks import INDEX_DTYPES, check_tensor
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape
-from vllm_plugin.ops.pdl import pdl_wait_and_trigger
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger, spacer_kernel
 from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -120,7 +120,6 @@ class DeltaNetWorkspace:
         record = TARGETS.value + 1 + drafts
         self.short, self.prompts = zeros((max_requests, record)), zeros((max_requests, record))
         self.chunks = zeros((self.most_chunks(max_tokens, max_requests), 2))
-        self.semaphores = zeros((max_requests, shape.key_heads))
 
     def most_chunks(self, tokens: int, requests: int) -> int:
         return ceil_div(tokens, self.tile.chunk or tokens) + requests
@@ -176,11 +175,14 @@ def plan_delta_net(
     if accepted is not None and has_drafts is not None:
         check_tensor("accepted", accepted, (requests,), INDEX_DTYPES, device)
         check_tensor("has_drafts", has_drafts, (requests,), (torch.bool,), device)
+    runtime = runtime_for("seq_lens", seq_lens)
     _plan_states_kernel[(1,)](
         query_start_loc, seq_lens, block_table, accepted, has_drafts,
         workspace.counts, workspace.short, workspace.prompts, workspace.chunks,
         requests, block_table.stride(0), block_size or 1 << 30,
         DRAFTS=workspace.drafts, CHUNK=workspace.tile.chunk, BLOCK_M=128,
-        **runtime_for("seq_lens", seq_lens).launch_options,
+        **runtime.launch_options,
     )  # fmt: skip
+    if runtime.limits.dependent_launch:
+        spacer_kernel[(1,)]()  # The recurrent kernels read the plan before their PDL wait.
     return DeltaNetPlan(workspace, requests, max_query_len)

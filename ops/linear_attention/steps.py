@@ -1,4 +1,4 @@
-"""What the recurrent kernel and those for prompts share: inputs, history, gates and norms.
+"""What the recurrent kernels and those for prompts share: inputs, history, gates and norms.
 
 A request's history is the last inputs of its convolution, which come before its token 0.
 """
@@ -46,6 +46,20 @@ def head_lanes(
 
 
 @triton.jit
+def locate_part(
+    part, dim, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """Return the columns, channels and mask of one head, counting all q, all k and then all v."""
+    is_query, is_value = part < KEY_HEADS, part >= 2 * KEY_HEADS
+    head = tl.where(is_value, part - 2 * KEY_HEADS, part % KEY_HEADS * GROUP)
+    q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
+    column = tl.where(is_value, v_at, tl.where(is_query, q_at, k_at)) + dim
+    channel = tl.where(is_value, 2 * KEY_HEADS * K + head * V, part * K) + dim
+    return column, channel, dim < tl.where(is_value, V, K)
+
+
+@triton.jit
 def locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides):
     """Return where a request's inputs are. `strides` are qkvz's first, and the history's three."""
     start, _, _ = read_record(record_ptr)
@@ -61,7 +75,8 @@ def load_inputs(inputs, strides, column, channel, token, mask, WIDTH: tl.constex
     history_ptr += (token + (WIDTH - 1)) * strides[2] + channel * strides[3]
     old = tl.load(history_ptr, mask & (token < 0) & has_history, other=0.0)
     qkvz_ptr += token.to(tl.int64) * strides[0] + column
-    return tl.load(qkvz_ptr, mask & (token >= 0), old.to(qkvz_ptr.dtype.element_ty))
+    new = tl.load(qkvz_ptr, mask & (token >= 0), other=0.0)  # `other=old` would wait for that.
+    return tl.where(token < 0, old.to(new.dtype), new)
 
 
 @triton.jit

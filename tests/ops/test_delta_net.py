@@ -108,7 +108,7 @@ def test_a_state_that_is_forgotten_at_every_token():
 def test_other_tiles(chunk, shape):
     class Tiles(InterpreterTiles):
         def delta_net(self, shape, dtype, limits):
-            return DeltaNetTile(chunk, 4, 3, 16, 4, 1)
+            return DeltaNetTile(chunk, 8, 3, 16, 4, 1)
 
     with runtime.using(runtime.make_runtime(torch.device(DEVICE), tiles=Tiles())):
         check_step(shape, [(1, 9), (37, 37), (20, 60), (2, 9)], BF16, DEVICE)
