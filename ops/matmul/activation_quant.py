@@ -142,3 +142,9 @@ def quantise_activations(
         num_warps=warps, **runtime.launch_options,
     )  # fmt: skip
     return out
+
+
+def quantise_to_int8(x: torch.Tensor, norm: InputNorm = NO_NORM) -> QuantisedActivations:
+    """Apply the norm, and quantise to INT8 with a scale for each row."""
+    m, k = x.shape
+    return quantise_activations(x, 0, norm, out=empty_quantised(x, m, k, 0, torch.int8))

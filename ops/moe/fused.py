@@ -85,10 +85,13 @@ def combine_experts(
     """Write each token's weighted sum of `results` to `out` or, with `add`, add it there."""
     tokens, hidden = out.shape
     tile = runtime.tiles.rows(hidden, tokens, runtime.limits, whole=False)
+    # Left to itself, ptxas keeps to 32 registers, and waits for each result before the next load.
+    limit = {"maxnreg": 96} if runtime.limits.arch.startswith("sm_") else {}
     grouped.combine_experts_kernel[(ceil_div(tokens, tile.rows), ceil_div(hidden, tile.columns))](
         results, *routing, weights, out, tokens, out.stride(0),
         **id_ranges, TOP_K=routing[0].shape[1], HIDDEN=hidden, ADD=add,
         BLOCK_M=tile.rows, BLOCK_N=tile.columns, num_warps=tile.warps, **runtime.launch_options,
+        **limit,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Quantised experts on Hopper's Gluon kernels: when those apply, and their launches."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,6 @@ from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
     QuantisedActivations,
     empty_quantised,
-    quantise_activations,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
@@ -43,7 +43,7 @@ def choose_block_m(
         fit = (hopper.fits_persistent(runtime, each, not at) for at, each in enumerate(weights))
         return block_m if all(fit) else None
     # Only four-bit rows are padded to whole chunks.
-    is_ragged = w13.format.e4m3 and any(weight.k % CHUNK for weight in weights)
+    is_ragged = w13.format.bits == 8 and any(weight.k % CHUNK for weight in weights)
     if is_ragged or isinstance(x, QuantisedActivations):
         return None
     return block_m if top_k <= MAX_SUMMED_IDS else SMALL_M
@@ -95,13 +95,13 @@ def launch_sorted(
         return
     assert rows.order is not None
     assert rows.records is not None
-    if w13.format.e4m3 and isinstance(x, torch.Tensor):
-        x = quantise_activations(x, w13.group)
+    x = hopper.persistent_input(x, w13)
     x, records = gather_by_expert(runtime, x, rows.order, rows.records, rows.top_k)
+    if isinstance(x, QuantisedActivations) and w13.int8_inputs:  # Its bytes come back as FP8.
+        x = replace(x, codes=x.codes.view(torch.int8))
     rows = rows._replace(records=records)
     quantises = up_tile.wide and w2.group > 0 and w2.k % CHUNK == 0
     gated: Activations = empty_quantised(x, *size) if quantises else results.new_empty(size)
     hopper.launch_persistent(runtime, up_tile, x, *up, gated, rows._replace(order=None))
-    if w2.format.e4m3 and isinstance(gated, torch.Tensor):
-        gated = quantise_activations(gated, w2.group)
+    gated = hopper.persistent_input(gated, w2)
     hopper.launch_persistent(runtime, down_tile, gated, *down, results, rows)

@@ -21,6 +21,8 @@ class ExpertTile:
 # By the most tokens that an expert gets on average: the tile of gate and up, then that of down.
 # Tuned on an H200 with the experts of DeepSeek-V2-Lite and Qwen3-30B-A3B.
 _GEMV = ExpertTile(1, 1, 1024, warps=2), ExpertTile(1, 2, 128, warps=2)
+# For a hidden size that leaves the last of those K steps part empty. Tuned with Gemma 4 26B's.
+_RAGGED_GEMV = ExpertTile(1, 1, 256, warps=1), ExpertTile(1, 1, 256, warps=4)
 _EXPERTS = {
     8: (ExpertTile(16, 64, 128, 4, 3), ExpertTile(16, 64, 128, 4, 3)),
     16: (ExpertTile(32, 64, 64, 4, 4), ExpertTile(32, 64, 128, 4, 3)),
@@ -35,7 +37,7 @@ def expert_tiles(
     """Choose the tiles of the gated matmul and of the down projection."""
     tokens_per_expert = tokens * shape.top_k / shape.experts
     if tokens == 1 or (tokens == 2 and tokens_per_expert <= 0.25):  # few tokens share an expert
-        return _GEMV
+        return _RAGGED_GEMV if shape.hidden % _GEMV[0].depth else _GEMV
     up, down = next(
         tiles for most, tiles in _EXPERTS.items() if most is None or tokens_per_expert <= most
     )

@@ -1,5 +1,7 @@
 """The experts on torch. They never quantise an input."""
 
+from typing import cast
+
 import torch
 
 from vllm_plugin.ops.lora.adapters import Adapters
@@ -66,8 +68,8 @@ def fp8_experts(
     expert_map: torch.Tensor | None = None,
     add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    result = reference.fused_experts(
-        x, w13, w2, topk_weights, topk_ids, w13_bias=w13_bias, w2_bias=w2_bias,
+    """The formula dequantises x itself."""
+    return quantised_experts(
+        cast(torch.Tensor, x), w13, w2, topk_weights, topk_ids, w13_bias=w13_bias, w2_bias=w2_bias,
         activation=activation, expert_map=expert_map, add_to=add_to,
     )  # fmt: skip
-    return rounded_result(result, x, add_to)

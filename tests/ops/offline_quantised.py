@@ -23,7 +23,7 @@ from vllm_plugin.ops.matmul.samples import make_weight
 
 BF16 = torch.bfloat16
 INT4 = "INT4 in groups of 128 with zero points"
-PORTABLE = "NVFP4", "MXFP8", "INT8 by channel", "INT8 in groups of 32 with zero points"
+OTHERS = "NVFP4", "MXFP8", "INT8 by channel", "INT8 in groups of 32 with zero points"
 W8A8 = "INT8 with INT8 inputs"
 INTEGER_MMA = r"mma.*\.s8\.s8|kind::i8|v_mfma_i32"
 
@@ -87,14 +87,17 @@ def is_for_small_m(kernel):
     return kernel.src.constants[(kernel.src.fn.arg_names.index("BLOCK_M"),)] == BLOCK_MS[0]
 
 
-def portable_cases(chip):
-    """The formats that only the portable kernel reads. Hopper compiles every tile of them."""
-    batches = BLOCK_MS if chip == "sm_90" else (8, 64)
-    cases = [(dense, name, rows) for name in PORTABLE for rows in batches]
+def other_cases(chip):
+    """NVFP4, MXFP8 and INT8. Hopper compiles every tile of them."""
+    batches = (1, *BLOCK_MS) if chip == "sm_90" else (8, 64)
+    cases = [(dense, name, rows) for name in OTHERS for rows in batches]
     cases += [(dense, name, 64, torch.float16, False) for name in ("NVFP4", W8A8)]
     cases += [(dense, "NVFP4", 8, torch.float32), (dense, W8A8, 64), (dense, W8A8, 8192)]
-    cases += [(dense, name, 8192) for name in PORTABLE]
+    cases += [(dense, name, 8192) for name in OTHERS]
     cases += [(narrow_experts, "NVFP4", tokens) for tokens in (1, 64, 8192)]
+    if chip == "sm_90":
+        cases += [(narrow_experts, name, m) for name in (*OTHERS[1:], W8A8) for m in (1, 64)]
+        cases += [(narrow_experts, name, 128) for name in ("NVFP4", W8A8)]
     return [*cases, (narrow_experts, W8A8, 8192), (dense, "INT8 in groups of 128", 64)]
 
 
@@ -116,7 +119,7 @@ def report(chip):
         cases += [(experts, "MXFP4", tokens) for tokens in (8, 64, 128, 256)]
         for name in "FP8 in blocks", "FP8 by channel", INT4:
             cases += [(narrow_experts, name, tokens) for tokens in (1, 16, 128, 8192)]
-    cases += portable_cases(chip)
+    cases += other_cases(chip)
     described = []
     with compiling_for(chip) as kernels:
         for launch, *arguments in cases:

@@ -85,15 +85,24 @@ def test_every_int8_number_is_exact(dtype):
     assert torch.equal(out.T.int(), codes.int() - zeros)
 
 
+def every_nvfp4_number():
+    """A weight with each code under each scale but NaN, in each group of a chunk; its values."""
+    row, k = torch.arange(256, device=DEVICE)[:, None], torch.arange(128, device=DEVICE)
+    scales = (row + 37 * k[:8]).byte()
+    scales, codes = torch.where(scales & 127 == 127, 0, scales).view(FP8), (row + k + k // 16) % 16
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+    values = torch.cat([sizes, -sizes])[codes] * scales.float().repeat_interleave(16, 1) / 2
+    halves = torch.full((256, 1), 0.5, device=DEVICE)
+    return weights.nvfp4_weight(codes.byte(), scales, halves), values
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_every_nvfp4_code_is_exact_with_every_scale(dtype):
-    scales = (torch.arange(128 * 8, device=DEVICE) % 127).byte().view(128, 8).view(FP8)
-    codes = torch.arange(16, dtype=torch.uint8, device=DEVICE).repeat(128, 8)
-    weight = weights.nvfp4_weight(codes, scales, torch.full((128, 1), 0.5, device=DEVICE))
-    out = ops.quantised_linear(torch.eye(128, dtype=dtype, device=DEVICE), weight)
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
-    expected = torch.cat([sizes, -sizes]).repeat(8) * scales.float().repeat_interleave(16, 1) / 2
-    assert torch.equal(out.T.float(), expected)
+    weight, values = every_nvfp4_number()
+    with chip():
+        out = ops.quantised_linear(torch.eye(128, dtype=dtype, device=DEVICE), weight)
+    assert torch.equal(out.T.float(), values)
+    assert torch.equal(weight.format.values(weight).float(), values)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +284,8 @@ def run_ptx(text, registers):
 
     known = {"shl": np.left_shift, "shr": np.right_shift, "and": np.bitwise_and}
     known |= {"mul": np.multiply, "prmt": prmt, "lop3": lop3}
-    for name, out, operands in re.findall(r"(\w+)\.(?:b|lo\.u)32 (\$0|t), ([^;{]+);", text):
+    known["shf.r.wrap"] = lambda low, high, by: low >> by % 32 | high << 32 - by % 32
+    for name, out, operands in re.findall(r"([\w.]+)\.(?:b|lo\.u)32 (\$\d|t), ([^;{]+);", text):
         values = [registers[o] if o in registers else int(o, 0) for o in operands.split(", ")]
         registers[out] = known[name](*values) & 0xFFFFFFFF
     return registers
@@ -285,7 +295,7 @@ def test_the_ptx_does_to_each_half_of_a_register_what_the_portable_form_does():
     words = np.random.default_rng(0).integers(1 << 32, size=4096).astype(np.uint32)
     halves, signed = words.view(np.int16).astype(int), words.view(np.int8).astype(int)
     for plane in range(4):
-        for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (9, 0xE00, 0), (12, 0x8000, 0):
+        for shift, mask, ones in (0, 0xF, 0x4300), (6, 0x1C0, 0), (12, 0x8000, 0):
             shift -= 4 * plane
             out = run_ptx(bits.field_ptx(shift, mask, ones), {"$1": words.astype(int)})["$0"]
             expected = halves << 16 + shift >> 16 & mask | ones

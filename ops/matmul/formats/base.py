@@ -31,9 +31,9 @@ class WeightFormat(str):
     # `dequantise` leaves out the scales, one for each row or chunk, and the kernel applies them.
     scales_accumulator: ClassVar[bool] = False
     e4m3: ClassVar[bool] = False  # FP8 tensor cores take the codes as they are.
-    e2m1: ClassVar[bool] = False  # The scales are exponents, four bytes for each chunk.
-    # Hopper's Gluon kernels read it. They know E4M3, E2M1 and unsigned four-bit integers.
-    on_hopper: ClassVar[bool] = False
+    on_hopper: ClassVar[bool] = False  # `hopper/dequantise.py` knows it, for the Gluon kernels.
+    # If scales are bytes, the integer as which those kernels load all of a chunk's.
+    chunk_scales: ClassVar[torch.dtype | None] = None
     dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES  # of x; they must hold the scales
     # By (arch, BLOCK_M), where ptxas would hold the portable kernel to so few that it spills.
     max_registers: ClassVar[Mapping[tuple[str, int], int]] = {}

@@ -92,14 +92,12 @@ def spread_groups(groups, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def upcast_e2m1(words, PLANE: tl.constexpr, dtype: tl.constexpr, PACKED_PTX: tl.constexpr):
-    """Upcast a plane of E2M1 codes. Multiplying corrects the exponent's bias."""
-    NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
-    SHIFT: tl.constexpr = 9 if dtype == tl.float16 else 6
-    bits = extract_field(words, SHIFT - 4 * PLANE, 7 << SHIFT, 0, PACKED_PTX)
+def upcast_e2m1(words, PLANE: tl.constexpr, PACKED_PTX: tl.constexpr):
+    """Upcast a plane of E2M1 codes to bf16. Multiplying corrects the exponent's bias."""
+    bits = extract_field(words, 6 - 4 * PLANE, 7 << 6, 0, PACKED_PTX)
     bits |= extract_field(words, 12 - 4 * PLANE, 0x8000, 0, PACKED_PTX)
-    rebias = tl.full([1, 1], 2.0**14 if dtype == tl.float16 else 2.0**126, NARROW)
-    return bits.to(NARROW, bitcast=True) * rebias
+    rebias = tl.full([1, 1], 2.0**126, tl.bfloat16)
+    return bits.to(tl.bfloat16, bitcast=True) * rebias
 
 
 @triton.jit

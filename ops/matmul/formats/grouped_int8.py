@@ -48,6 +48,7 @@ def _dequantise(
 class GroupedInt8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
+    on_hopper = True
     samples: ClassVar = {
         "INT8 in groups of 32 with zero points": {"group": 32, "zeros": True},
         "INT8 in groups of 64": {"group": 64, "zeros": False},

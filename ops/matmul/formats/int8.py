@@ -48,6 +48,7 @@ class Int8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
     scales_accumulator = True
+    on_hopper = True
     samples: ClassVar = {"INT8 by channel": {}}
 
     def values(self, weight: QuantisedWeight) -> torch.Tensor:

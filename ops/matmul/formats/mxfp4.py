@@ -44,7 +44,7 @@ def _dequantise(
     planes = ()  # type: tuple
     for plane in tl.static_range(4):
         exponent = tl.load(scales_ptr + plane_group(scale_row, chunk, plane, GROUP, GROUPS))
-        values, scale = upcast_e2m1(words, plane, tl.bfloat16, PACKED_PTX), upcast_e8m0(exponent)
+        values, scale = upcast_e2m1(words, plane, PACKED_PTX), upcast_e8m0(exponent)
         planes += (values.to(dtype) * scale.to(dtype),)
     return join_planes(planes)
 
@@ -52,8 +52,8 @@ def _dequantise(
 class Mxfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
-    e2m1 = True
     on_hopper = True
+    chunk_scales = torch.int32
     dtypes = (torch.bfloat16, torch.float32)
     max_registers: ClassVar = {("sm_80", 64): 168}
     samples: ClassVar = {"MXFP4": {}}

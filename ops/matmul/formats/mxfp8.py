@@ -42,6 +42,8 @@ def _dequantise(
 class Mxfp8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
+    on_hopper = True
+    chunk_scales = torch.int32
     dtypes = (torch.bfloat16, torch.float32)
     samples: ClassVar = {"MXFP8": {}}
 

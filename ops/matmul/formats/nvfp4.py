@@ -1,5 +1,13 @@
-"""NVFP4 weights: E2M1 codes, with an E4M3 scale for each 16 and an fp32 scale for each row."""
+"""NVFP4 weights: E2M1 codes, with an E4M3 scale for each 16 and an fp32 scale for each row.
 
+Both kinds of numbers are stored so that few instructions upcast them, since those bound a GEMV:
+
+- A word has a code of each plane, as in `bits.py`, but three are spread out as bf16 needs them.
+- A group's scale is the unsigned E5M3 number that is 128 times as large, and so never subnormal.
+  A scale's minus sign, or its being zero, goes into its group's codes.
+"""
+
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -15,34 +23,78 @@ from vllm_plugin.ops.matmul.formats.base import (
     per_element,
     sample_scales,
 )
-from vllm_plugin.ops.matmul.formats.bits import (
-    e2m1_values,
-    join_planes,
-    pack_planes,
-    spread_groups,
-    unpack_planes,
-    upcast_e2m1,
-)
+from vllm_plugin.ops.matmul.formats.bits import e2m1_values, join_planes, spread_groups
 from vllm_plugin.ops.shapes import FP8
 
 NVFP4_GROUP = 16
+_E5M3_FACTOR = 128
+# For each plane, the places in a word of a code's four bits, from its mantissa to its sign.
+_PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11)
+
+
+def _pack_words(codes: torch.Tensor) -> torch.Tensor:
+    planes = F.pad(codes, (0, -codes.shape[-1] % CHUNK)).unflatten(-1, (-1, 4, CHUNK // 4))
+    fields = (
+        (planes[..., plane, :] >> bit & 1).short() << place
+        for plane, places in enumerate(_PLACES)
+        for bit, place in enumerate(places)
+    )
+    return functools.reduce(torch.bitwise_or, fields).flatten(-2).contiguous()
+
+
+def _unpack_words(words: torch.Tensor, k: int) -> torch.Tensor:
+    chunks = words.unflatten(-1, (-1, CHUNK // 4))
+    planes = [
+        functools.reduce(torch.bitwise_or, ((chunks >> at & 1) << bit for bit, at in enumerate(of)))
+        for of in _PLACES
+    ]
+    return torch.cat(planes, -1).flatten(-2)[..., :k]
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, row_scales: torch.Tensor) -> QuantisedWeight:
     """Make the weight from one code in each byte. Scales are padded to whole chunks too."""
-    scales = F.pad(scales.view(torch.uint8), (0, -scales.shape[-1] % (CHUNK // NVFP4_GROUP)))
-    stored = pack_planes(codes), scales.contiguous(), None, make_semaphores(codes)
-    k = codes.shape[-1]
+    k, numbers = codes.shape[-1], scales.to(torch.float16)
+    groups = F.pad(codes, (0, -k % NVFP4_GROUP)).unflatten(-1, (-1, NVFP4_GROUP))
+    groups = (groups ^ (numbers < 0).byte()[..., None] << 3) * (numbers != 0)[..., None]
+    e5m3 = ((numbers * _E5M3_FACTOR).view(torch.int16) >> 7).byte()
+    e5m3 = F.pad(e5m3, (0, -e5m3.shape[-1] % (CHUNK // NVFP4_GROUP)))
+    stored = _pack_words(groups.flatten(-2)), e5m3.contiguous(), None, make_semaphores(codes)
     return QuantisedWeight(FORMAT, k, NVFP4_GROUP, *stored, row_scales=row_scales.contiguous())
+
+
+@triton.constexpr_function
+def codes_ptx(plane, is_fp16):
+    """Write the PTX of `tiny_codes`, for both halves of a register."""
+    move = f"shl.b32 $0, $1, {3 * plane};"
+    if plane == 3:
+        move = "shr.b32 $0, $1, 10; and.b32 $0, $0, 0x1b001b; mul.lo.u32 $0, $0, 0x4108;"
+    to_fp16 = " mul.lo.u32 $0, $0, 9; and.b32 $0, $0, 0x8e008e00;" if is_fp16 else ""
+    return f"{move} and.b32 $0, $0, 0x81c081c0;{to_fp16}"
+
+
+@triton.jit
+def tiny_codes(words, PLANE: tl.constexpr, dtype: tl.constexpr, PACKED_PTX: tl.constexpr):
+    """Upcast a plane's codes, divided by 2 ** 14 in fp16 and by 2 ** 126 in bf16.
+
+    Each multiplication adds shifted copies of the bits, no two of which overlap.
+    """
+    if PACKED_PTX:
+        PTX: tl.constexpr = codes_ptx(PLANE, dtype == tl.float16)
+        bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    else:
+        wide = words.to(tl.int32)
+        wide = ((wide >> 10 & 0x1B) * 0x4108 if PLANE == 3 else wide << 3 * PLANE) & 0x81C0
+        bits = (wide * 9 & 0x8E00 if dtype == tl.float16 else wide).to(tl.int16)
+    return bits.to(dtype, bitcast=True)
 
 
 @triton.jit
 def _upcast_scale(four_scales, BYTE: tl.constexpr, dtype: tl.constexpr):
-    """Upcast one of an int32's E4M3 numbers. Multiplying corrects the exponent's bias."""
+    """Upcast one of an int32's scales. Multiplying corrects the exponent's bias."""
+    byte = four_scales >> 8 * BYTE & 0xFF
     NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
-    SHIFT: tl.constexpr = 7 if dtype == tl.float16 else 4
-    bits = (four_scales << 24 - 8 * BYTE >> 24 << SHIFT & (0x8000 | 0x7F << SHIFT)).to(tl.int16)
-    rebias = tl.full([1, 1], 2.0**8 if dtype == tl.float16 else 2.0**120, NARROW)
+    bits = (byte << (7 if dtype == tl.float16 else 4)).to(tl.int16)
+    rebias = tl.full([1, 1], 2.0**-7 if dtype == tl.float16 else 2.0**105, NARROW)
     return (bits.to(NARROW, bitcast=True) * rebias).to(dtype)
 
 
@@ -52,13 +104,15 @@ def _dequantise(
     GROUP: tl.constexpr, GROUPS: tl.constexpr, PACKED_PTX: tl.constexpr,
 ):  # fmt: skip
     """A code times its scale is exact in fp16 and bf16. The kernel applies the row's scale."""
+    NARROW: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
+    rebias = tl.full([1, 1], 2.0**14 if dtype == tl.float16 else 2.0**126, NARROW)
     four_ptrs = (scales_ptr + scale_row + chunk * 8).to(tl.pointer_type(tl.int32))
     planes = ()  # type: tuple
     for half in tl.static_range(2):
         four = tl.load(four_ptrs + half)  # [BLOCK_N, 1]
         for plane in tl.static_range(2):
             pair = _upcast_scale(four, 2 * plane, dtype), _upcast_scale(four, 2 * plane + 1, dtype)
-            values = upcast_e2m1(words, 2 * half + plane, dtype, PACKED_PTX)
+            values = tiny_codes(words, 2 * half + plane, NARROW, PACKED_PTX) * rebias
             planes += (values.to(dtype) * spread_groups(pair, 32),)
     return join_planes(planes)
 
@@ -66,12 +120,15 @@ def _dequantise(
 class Nvfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
+    on_hopper = True
+    chunk_scales = torch.int64
     samples: ClassVar = {"NVFP4": {}}
 
     def values(self, weight: QuantisedWeight) -> torch.Tensor:
         assert weight.row_scales is not None
-        scales = per_element(weight.scales.view(FP8), weight.k, NVFP4_GROUP)
-        return e2m1_values(unpack_planes(weight.codes, weight.k)) * scales * weight.row_scales
+        by_group = (weight.scales.short() << 7).view(torch.float16) / _E5M3_FACTOR
+        scales = per_element(by_group, weight.k, NVFP4_GROUP)
+        return e2m1_values(_unpack_words(weight.codes, weight.k)) * scales * weight.row_scales
 
     def make_sample(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, **options: Any

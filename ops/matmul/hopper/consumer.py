@@ -8,14 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vllm_plugin.ops.matmul.hopper.dequantise import (
-    biased_plane,
-    biased_zero,
-    e2m1_plane,
-    e2m1_scale,
-    load_groups,
-)
-from vllm_plugin.ops.matmul.hopper.pipeline import advance, release
+from vllm_plugin.ops.matmul.hopper.dequantise import load_groups, load_row_scales, scaled_plane
+from vllm_plugin.ops.matmul.hopper.pipeline import advance, release, stage_before
 from vllm_plugin.ops.matmul.hopper.work_tiles import (
     finish_tile,
     locate_rows,
@@ -28,12 +22,13 @@ from vllm_plugin.ops.matmul.hopper.work_tiles import (
 
 @gluon.jit
 def _consume_four_bits(
-    pipe, work, results, scales_ptr, zeros_ptr, bias_ptr,
+    pipe, work, results, scales_ptr, aux_ptr, bias_ptr,
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """Run the INT4 or MXFP4 main loop. The weight is the left operand, from registers."""
+    """Run the main loop of four-bit codes. The weight is the left operand, from registers."""
     ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_m, 16])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 2)
+    column = gl.arange(0, 32, gl.SliceLayout(0, LEFT))[None, :]
     stage, phase = 0, 0
     for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
         m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
@@ -42,26 +37,26 @@ def _consume_four_bits(
         n_start += CONSUMER * 64
         index = n_start + gl.arange(0, 64, gl.SliceLayout(1, LEFT))[:, None]
         scale_row = weight_rows_of(index, L) * L.groups + rows.expert * L.expert_scales
-        next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, first, L)
+        next_groups = load_groups(scales_ptr, aux_ptr, scale_row, first, L)
+        if L.row_scales:
+            acc_index = n_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
+            row_scales = load_row_scales(aux_ptr, rows.expert, weight_rows_of(acc_index, L), L)
         acc = gl.full([64, T.block_m], 0.0, gl.float32, ACC_LAYOUT)
         for step in range(first, last):
             groups = next_groups
-            next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, step + 1, L)
+            next_groups = load_groups(scales_ptr, aux_ptr, scale_row, step + 1, L)
             mbarrier.wait(pipe.full.index(stage), phase)
             words = pipe.weights.index(stage * T.n_tiles + CONSUMER).reshape([64, 32]).load(LEFT)
             pending = acc
             for plane in gl.static_range(4):
-                group = groups[plane * len(groups) // 4]
                 x = pipe.x.index(stage).slice(32 * plane, 32, 1).permute([1, 0])
-                if L.e2m1:
-                    values = e2m1_plane(words, plane) * e2m1_scale(group[0], plane, x.dtype)
-                else:
-                    codes = biased_plane(words, plane, x.dtype) - biased_zero(group, x.dtype)
-                    values = codes * group[0].to(x.dtype)
+                values = scaled_plane(words, column, groups, plane, x.dtype, L)
                 pending = warpgroup_mma(values, x, pending, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[pending])
             release(pipe, stage)
             stage, phase = advance(stage, phase, T)
+        if L.row_scales:
+            acc *= row_scales
         finish_tile(acc, work_tile, CONSUMER, m_start, n_start, rows, work, results, bias_ptr, L, T)
 
 
@@ -187,12 +182,66 @@ def _consume_fp8(
 
 
 @gluon.jit
+def _consume_int8(
+    pipe, work, results, scales_ptr, x_scales_ptr, bias_ptr,
+    CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
+):  # fmt: skip
+    """Run the INT8 main loop. Its sums are exact, so a step's MMAs queue behind the last step's."""
+    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_n, 32])
+    PIECES: gl.constexpr = T.block_m // 64
+    M_TILE: gl.constexpr = CONSUMER % T.m_tiles
+    N_TILE: gl.constexpr = CONSUMER % T.n_tiles
+    gl.static_assert(L.experts == 0 or PIECES == 1, "an INT8 tile of experts has 64 rows")
+    gl.static_assert(not T.wide, "only FP8 has wide tiles")
+    stage, phase = 0, 0
+    for work_tile in range(gl.program_id(0), work.work_tiles, gl.num_programs(0)):
+        m_start, n_start, first, last = locate_tile(work_tile, work, L, T)
+        m_start, rows = locate_rows(m_start, work, L, T)
+        m_start += M_TILE * T.block_m
+        n_start += N_TILE * T.block_n
+        rows = with_result_rows(rows, m_start, results, T.block_n, 64)
+        sums = (gl.full([64, T.block_n], 0, gl.int32, ACC_LAYOUT),) * PIECES
+        for step in range(first, last):
+            mbarrier.wait(pipe.full.index(stage), phase)
+            x = pipe.x.index(stage * T.m_tiles + M_TILE)
+            weights = pipe.weights.index(stage * T.n_tiles + N_TILE).reshape([T.block_n, T.block_k])
+            pending = ()  # type: tuple
+            for piece in gl.static_range(PIECES):
+                left, right = x.slice(64 * piece, 64), weights.permute([1, 0])
+                pending += (warpgroup_mma(left, right, sums[piece], is_async=True),)
+            sums = _wait_for(pending, PIECES)
+            if step > first:
+                release(pipe, stage_before(stage, T))
+            stage, phase = advance(stage, phase, T)
+        sums = _wait_for(sums, 0)
+        release(pipe, stage_before(stage, T))
+
+        offs_m = m_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
+        offs_n = n_start + gl.arange(0, T.block_n, gl.SliceLayout(0, ACC_LAYOUT))[None, :]
+        by_column = gl.load(scales_ptr + rows.expert * L.expert_scales + weight_rows_of(offs_n, L))
+        for piece in gl.static_range(PIECES):
+            by_row = gl.load(x_scales_ptr + gl.minimum(offs_m + 64 * piece, rows.end - 1))
+            acc, top = sums[piece].to(gl.float32) * by_column * by_row, m_start + 64 * piece
+            number = CONSUMER * PIECES + piece
+            finish_tile(acc, work_tile, number, top, n_start, rows, work, results, bias_ptr, L, T)
+
+
+@gluon.jit
+def _wait_for(sums, RUNNING: gl.constexpr):
+    """Wait until only the last RUNNING MMAs run, and return `sums` as a tuple."""
+    waited = warpgroup_mma_wait(RUNNING, deps=sums)
+    return waited if len(sums) > 1 else (waited,)
+
+
+@gluon.jit
 def consume(
     pipe, work, results, scales_ptr, aux_ptr, bias_ptr,
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
     """Run warpgroup number CONSUMER over all of this program's work tiles."""
-    if L.fp8:
+    if L.format == "fp8":
         _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
+    elif L.format == "int8":
+        _consume_int8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
         _consume_four_bits(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

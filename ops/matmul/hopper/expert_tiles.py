@@ -3,6 +3,7 @@
 They were chosen on an H100, among a few each, with the experts of Qwen3.5-35B and gpt-oss-20b.
 """
 
+from vllm_plugin.ops.matmul.formats.base import WeightFormat
 from vllm_plugin.ops.matmul.hopper.tiles import (
     FP8_BEYOND,
     MAX_STAGED_K,
@@ -17,11 +18,12 @@ from vllm_plugin.ops.shapes import next_power_of_2
 MAX_SUMMED_IDS = 16  # The kernel that sums a token's experts gives each a warp.
 
 # BLOCK_M, by the most tokens that an expert gets on average.
-_FP8_BLOCK_MS = {0.25: 1, 2: SMALL_M, 48: 64, None: 128}
+_EIGHT_BIT_BLOCK_MS = {0.25: 1, 2: SMALL_M, 48: 64, None: 128}
 _FOUR_BIT_BLOCK_MS = {0.25: 1, 2: SMALL_M, 8: 16, 20: 32, 48: 64, None: 128}
+_NVFP4_BLOCK_MS = _FOUR_BIT_BLOCK_MS | {8: 32}  # The tile of 16 spills with Triton 3.8.
 UNSORTED_UP = SmallMTile(16, 4, 128, staged=True, stages=4)
 UNSORTED_DOWN = SmallMTile(16, 8, 128, stages=4, prefetch=2048)
-FP8_SORTED, FOUR_BIT_SORTED = SmallMTile(32, 4, 128, stages=3), SmallMTile(32, 4, 128)
+EIGHT_BIT_SORTED, FOUR_BIT_SORTED = SmallMTile(32, 4, 128, stages=3), SmallMTile(32, 4, 128)
 # By BLOCK_M: the tile of gate and up, then that of down.
 BLOCKS_EXPERTS = {
     64: (WIDE[0], PersistentTile(64, 128, 1, 1, 4, 128, 2, 0.0)),
@@ -29,6 +31,7 @@ BLOCKS_EXPERTS = {
 }
 # A wide tile has no registers left for both the result's rows and scales by channel.
 FP8_EXPERTS = {**BLOCKS_EXPERTS, 128: (WIDE[1], FP8_BEYOND[2])}
+INT8_EXPERTS = {64: BLOCKS_EXPERTS[64][1], 128: FP8_BEYOND[2]}
 FOUR_BIT_EXPERTS = {
     16: PersistentTile(16, 64, 1, 3, 6, 64, 2, 0.0),
     32: PersistentTile(32, 64, 1, 3, 8, 128, 1, 0.0),
@@ -37,11 +40,14 @@ FOUR_BIT_EXPERTS = {
 }
 
 
-def choose_block_m(fp8: bool, tokens: int, top_k: int, experts: int) -> int:
+def choose_block_m(weight_format: WeightFormat, tokens: int, top_k: int, experts: int) -> int:
     """Choose how many of an expert's tokens share a tile. With 1, they are not sorted."""
     if tokens == 1:
         return 1
-    block_ms, mean = _FP8_BLOCK_MS if fp8 else _FOUR_BIT_BLOCK_MS, tokens * top_k / experts
+    block_ms = _EIGHT_BIT_BLOCK_MS if weight_format.bits == 8 else _FOUR_BIT_BLOCK_MS
+    if weight_format == "nvfp4":
+        block_ms = _NVFP4_BLOCK_MS
+    mean = tokens * top_k / experts
     return next(block_m for most, block_m in block_ms.items() if most is None or mean <= most)
 
 
@@ -49,13 +55,15 @@ def choose_tile(
     shape: QuantisedShape, gated: bool, block_m: int, top_k: int
 ) -> SmallMTile | PersistentTile:
     """Choose the tile of one of an expert's two matmuls."""
-    fp8 = shape.format.e4m3
-    if block_m > SMALL_M and fp8:
+    eight_bits = shape.format.bits == 8
+    if block_m > SMALL_M and shape.format.e4m3:
         return (BLOCKS_EXPERTS if shape.block_scales else FP8_EXPERTS)[block_m][not gated]
     if block_m > SMALL_M:
-        return FOUR_BIT_EXPERTS[block_m]
+        return (INT8_EXPERTS if eight_bits else FOUR_BIT_EXPERTS)[block_m]
+    if block_m > 1 and eight_bits and not shape.format.scales_accumulator:
+        return EIGHT_BIT_SORTED._replace(block_n=16)  # or the scales of groups spill
     if block_m > 1:
-        return FP8_SORTED if fp8 else FOUR_BIT_SORTED
+        return EIGHT_BIT_SORTED if eight_bits else FOUR_BIT_SORTED
     if gated:
         return UNSORTED_UP._replace(staged=shape.k <= MAX_STAGED_K)
     return UNSORTED_DOWN._replace(warps=max(UNSORTED_DOWN.warps, next_power_of_2(top_k)))

@@ -11,6 +11,7 @@ from vllm_plugin.ops.matmul.activation_quant import (
     QuantisedActivations,
     output_tensors,
     quantise_activations,
+    quantise_to_int8,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
@@ -19,14 +20,19 @@ from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import shape_of
 from vllm_plugin.ops.matmul.tuned import tuned_tile
 from vllm_plugin.ops.runtime import Runtime
-from vllm_plugin.ops.shapes import FP8, ceil_div, next_power_of_2
+from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
+
+PERSISTENT_INT8 = False  # Its main loop has not passed its tests on a GPU, which turn it on.
 
 
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
 
-    fp8: bool  # otherwise the codes have four bits
-    e2m1: bool  # otherwise four-bit codes are integers
+    format: str
+    bits: int
+    zeros: bool  # The weight has zero points.
+    row_scales: bool
+    scales_in_sector: int  # of 32 bytes, as they are prefetched
     n: int  # after the gate
     weight_rows: int
     k: int
@@ -62,12 +68,15 @@ _DENSE = ExpertRows()
 def _describe(
     x: Activations, weight: QuantisedWeight, epilogue: Epilogue, rows: ExpertRows
 ) -> tuple[Layer, torch.Tensor]:
-    """Return the `Layer` and the scales. A chunk's four exponents are read as one word."""
+    """Return the `Layer` and the scales. Those that are bytes are read a chunk at a time."""
     scales, group, kind = weight.scales, weight.group, weight.format
-    if kind.e2m1:
-        scales, group = scales.view(torch.int32), CHUNK
+    in_sector = 16
+    if kind.chunk_scales is not None:
+        scales, group = scales.view(kind.chunk_scales), CHUNK
+        in_sector = 32 // scales.element_size()
     layer = Layer(
-        kind.e4m3, kind.e2m1, weight.n // (1 if epilogue.activation is None else 2), weight.n,
+        str(kind), kind.bits, weight.zeros is not None, weight.row_scales is not None, in_sector,
+        weight.n // (1 if epilogue.activation is None else 2), weight.n,
         weight.k, group, scales.shape[-1], weight.scale_rows, scales.shape[-2] * scales.shape[-1],
         epilogue.activation, epilogue.residual is not None,
         x.chunks_per_scale(weight) if isinstance(x, QuantisedActivations) else 0,
@@ -75,6 +84,11 @@ def _describe(
         1 if rows.topk_weights is None else next_power_of_2(rows.top_k),
     )  # fmt: skip
     return layer, scales
+
+
+def _aux(weight: QuantisedWeight) -> torch.Tensor | None:
+    """Return the weight's zero points or its rows' scales. No format has both."""
+    return weight.row_scales if weight.zeros is None else weight.zeros
 
 
 def launch_small_m(
@@ -94,7 +108,7 @@ def launch_small_m(
     if not tile.staged:
         x, norm = norm.apply(x), NO_NORM
     quantised_small_m_kernel[(ceil_div(weight.n, tile.block_n), rows.tiles)](
-        x, weight.codes, scales, weight.zeros, epilogue.bias, norm.weight, out,
+        x, weight.codes, scales, _aux(weight), epilogue.bias, norm.weight, out,
         rows.ids, rows.expert_map, rows.order, rows.records, rows.topk_weights,
         len(x), x.stride(0), out.stride(0), norm.eps, norm.offset, layer, tile,
         num_warps=tile.warps, maxnreg=tile.registers, **runtime.launch_options,
@@ -110,7 +124,7 @@ def launch_persistent(
     out: Activations,
     rows: ExpertRows = _DENSE,
 ) -> None:
-    """Launch the persistent kernel, which writes `out`. x is FP8 if the weight is."""
+    """Launch the persistent kernel, which writes `out`. x comes from `persistent_input`."""
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -121,9 +135,10 @@ def launch_persistent(
     m_programs, n_programs = tile.grid(m, weight.n)
     aux: torch.Tensor | None
     if isinstance(x, QuantisedActivations):
-        aux, x, codes, words = x.scales, x.codes, weight.codes.view(FP8), tile.block_k
+        codes, words = weight.codes.view(x.codes.dtype), tile.block_k
+        aux, x = x.scales, x.codes
     else:
-        aux, codes, words = weight.zeros, weight.codes, CHUNK // 4
+        aux, codes, words = _aux(weight), weight.codes, CHUNK // 4
     size, stride = x.element_size(), codes.shape[-1]
     x_desc = TensorDescriptor.from_tensor(
         x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
@@ -165,8 +180,10 @@ def fits_persistent(runtime: Runtime, weight: QuantisedWeight, gated: bool) -> b
     """Say whether the persistent kernel takes a weight of this shape and with these scales."""
     if weight.n % 16:
         return False
-    if not weight.format.e4m3:  # TMA copies 16 bytes at a time.
+    if weight.format.bits == 4:  # TMA copies 16 bytes at a time.
         return weight.k % 8 == 0
+    if not weight.format.e4m3:
+        return weight.int8_inputs and PERSISTENT_INT8
     in_blocks = weight.scale_rows == CHUNK and not (gated and weight.n % (2 * CHUNK))
     return weight.fp8_inputs and runtime.limits.fp8 and (in_blocks or not weight.group)
 
@@ -180,9 +197,20 @@ def supports(
     if len(x) <= tiles.SMALL_M:
         return weight.k % CHUNK == 0 and not isinstance(x, QuantisedActivations)
     is_aligned = True
-    if not weight.format.e4m3 and isinstance(x, torch.Tensor):
+    if weight.format.bits == 4 and isinstance(x, torch.Tensor):
         is_aligned = (x.data_ptr() | 2 * x.stride(0)) % 16 == 0
     return is_aligned and fits_persistent(runtime, weight, activation is not None)
+
+
+def persistent_input(
+    x: Activations, weight: QuantisedWeight, norm: InputNorm = NO_NORM
+) -> Activations:
+    """Return x as the persistent kernel takes it: after its norm, and quantised for eight bits."""
+    if isinstance(x, QuantisedActivations):
+        return x
+    if weight.int8_inputs:
+        return quantise_to_int8(x, norm)
+    return quantise_activations(x, weight.group, norm) if weight.format.e4m3 else norm.apply(x)
 
 
 def fused_quant_tile(
@@ -211,14 +239,15 @@ def launch_matmul(
         tile = tile or runtime.tiles.hopper_small_m(shape, m, limits)
         launch_small_m(runtime, tile, x, weight, epilogue, out, norm=norm)
         return
-    if isinstance(x, torch.Tensor):
-        x = quantise_activations(x, weight.group, norm) if weight.format.e4m3 else norm.apply(x)
+    x = persistent_input(x, weight, norm)
     if isinstance(out, QuantisedActivations):
         tile = fused_quant_tile(runtime, x, weight)
         assert tile is not None, "the caller asks for a tile before it asks for quantisation"
     else:
         in_blocks = isinstance(x, QuantisedActivations) and x.chunks_per_scale(weight) > 0
-        tile = tuned_tile(runtime, x, weight, norm=False, gated=gated, hopper=True)
+        tile = None
+        if not weight.int8_inputs:  # A table's quantised x is FP8.
+            tile = tuned_tile(runtime, x, weight, norm=False, gated=gated, hopper=True)
         tile = tile or runtime.tiles.hopper_persistent(
             shape_of(weight, x.dtype, in_blocks), m, limits
         )

@@ -47,6 +47,15 @@ def advance(stage, phase, T: gl.constexpr):
 
 
 @gluon.jit
+def stage_before(stage, T: gl.constexpr):
+    """Return the previous stage.
+
+    A loop cannot keep it in a variable that starts as `stage`: Triton would not carry that one.
+    """
+    return gl.where(stage == 0, T.stages, stage) - 1
+
+
+@gluon.jit
 def release(pipe, stage):
     """Hand a stage back to the producer."""
     tl.debug_barrier()  # One thread arrives for its warpgroup.
@@ -67,14 +76,14 @@ def copy_weights(x_desc, weight_desc, pipe, stage, n_start, step, T: gl.constexp
 
 @gluon.jit
 def prefetch_scales(
-    scales_ptr, zeros_ptr, expert, n_start, first, last,
+    scales_ptr, aux_ptr, expert, n_start, first, last,
     WARPS: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
     """Prefetch a work tile's scales to L2, a row for each thread of WARPS."""
     thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     for base in gl.static_range(0, T.block_n * T.n_tiles, 32 * WARPS):
         row = weight_rows_of(n_start + base + thread, L)
-        prefetch_groups(scales_ptr, zeros_ptr, expert, row, first, last, L)
+        prefetch_groups(scales_ptr, aux_ptr, expert, row, first, last, L)
 
 
 @gluon.jit

@@ -15,10 +15,13 @@ from vllm_plugin.ops.matmul.hopper.dequantise import (
     biased_plane,
     biased_zero,
     e2m1_plane,
-    e2m1_scale,
+    e8m0_scale,
     fp8_half,
+    int8_half,
     load_groups,
+    load_row_scales,
     prefetch_groups,
+    scaled_plane,
 )
 from vllm_plugin.ops.matmul.hopper.routing import Routing, find_expert, find_rows, load_topk_weights
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger, pdl_wait_if_work, prefetch_to_l2
@@ -43,7 +46,7 @@ def _weight_rows(offs_n, L: gl.constexpr, T: gl.constexpr):
 @gluon.jit
 def _word_pointers(codes_ptr, step, LAYOUT: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
     """Point to the weight's words for one K step. Past K, the last chunk repeats."""
-    WORDS: gl.constexpr = 64 if L.fp8 else 32
+    WORDS: gl.constexpr = 8 * L.bits
     CHUNKS: gl.constexpr = (L.k + 127) // 128
     K_WARPS: gl.constexpr = T.warps // L.ranks
     warp, offs_n, word = _axes(T.block_n, WORDS, LAYOUT)
@@ -59,15 +62,15 @@ def _word_pointers(codes_ptr, step, LAYOUT: gl.constexpr, L: gl.constexpr, T: gl
 def _expert_codes(codes_ptr, expert, L: gl.constexpr):
     """Point to an expert's words. A warp without one reads the first's, and its sum is dropped."""
     if L.experts > 0:
-        SIZE: gl.constexpr = L.weight_rows * ((L.k + 127) // 128) * (64 if L.fp8 else 32)
+        SIZE: gl.constexpr = L.weight_rows * ((L.k + 127) // 128) * 8 * L.bits
         codes_ptr += gl.maximum(expert, 0).to(gl.int64) * SIZE
     return codes_ptr
 
 
 @gluon.jit
-def _prefetch_rows(codes_ptr, scales_ptr, zeros_ptr, routing, L: gl.constexpr, T: gl.constexpr):
+def _prefetch_rows(codes_ptr, scales_ptr, aux_ptr, routing, L: gl.constexpr, T: gl.constexpr):
     """Prefetch to L2 the words that follow those which are being loaded, and an expert's scales."""
-    WORDS: gl.constexpr = 64 if L.fp8 else 32
+    WORDS: gl.constexpr = 8 * L.bits
     STRIDE: gl.constexpr = (L.k + 127) // 128 * WORDS
     LOADED: gl.constexpr = max(T.stages, 1) * T.warps // L.ranks * WORDS
     thread = gl.arange(0, 32 * T.warps, gl.BlockedLayout([1], [32], [T.warps], [0]))
@@ -75,7 +78,7 @@ def _prefetch_rows(codes_ptr, scales_ptr, zeros_ptr, routing, L: gl.constexpr, T
     offs_n = thread % T.block_n if L.experts > 0 else thread
     if L.experts > 0:
         row = _weight_rows(offs_n, L, T)
-        prefetch_groups(scales_ptr, zeros_ptr, gl.maximum(expert, 0), row, 0, STRIDE // WORDS, L)
+        prefetch_groups(scales_ptr, aux_ptr, gl.maximum(expert, 0), row, 0, STRIDE // WORDS, L)
     if T.prefetch > 0 and LOADED < STRIDE:
         ptrs = _expert_codes(codes_ptr, expert, L)
         size = gl.where(thread < T.block_n * L.ranks, min(T.prefetch, 2 * (STRIDE - LOADED)), 0)
@@ -100,7 +103,7 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
     STEPS: gl.constexpr = (L.k + 128 * T.warps - 1) // (128 * T.warps)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [T.warps, 1], [1, 0])
     offs_k = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
-    if L.fp8:
+    if L.bits == 8:
         offs_k = offs_k % 64 // 8 * 16 + offs_k // 64 * 8 + offs_k % 8
     offs_k += gl.arange(0, T.warps, gl.SliceLayout(1, LAYOUT))[:, None] * 128
     offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8]), [1, 8])
@@ -124,9 +127,9 @@ def _stage_row(x_ptr, norm_ptr, eps, NORM_OFFSET: gl.constexpr, L: gl.constexpr,
 @gluon.jit
 def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
     """Load the part of x that each plane of a K step multiplies, from a staged row or pointers."""
-    SIZE: gl.constexpr = 64 if L.fp8 else 32
+    SIZE: gl.constexpr = 8 * L.bits
     warp, offs_k, row = _axes(SIZE, 8, RIGHT)
-    offs_k = warp // L.ranks * 128 + (offs_k // 8 * 16 + offs_k % 8 if L.fp8 else offs_k)
+    offs_k = warp // L.ranks * 128 + (offs_k // 8 * 16 + offs_k % 8 if L.bits == 8 else offs_k)
     offs_k = gl.max_contiguous(gl.multiple_of(offs_k, [1, 8, 1]), [1, 8, 1])
     planes = ()  # type: tuple
     for plane in gl.static_range(128 // SIZE):
@@ -134,32 +137,55 @@ def _load_planes(x, step, RIGHT: gl.constexpr, L: gl.constexpr, T: gl.constexpr)
             values = x.index(step).slice(plane * SIZE, SIZE, 1).load(gl.SliceLayout(2, RIGHT))
             values, _ = gl.broadcast(values[:, :, None], row)
         else:
-            start = step * (T.warps // L.ranks) * 128 + plane * (8 if L.fp8 else 32)
+            start = step * (T.warps // L.ranks) * 128 + plane * (8 if L.bits == 8 else 32)
             values = _load_along_k(x, offs_k, start, L, T)
         planes += (values,)
     return planes
 
 
 @gluon.jit
+def _beside(words, by_row):
+    """Convert a number for each warp and weight row to the words' layout."""
+    by_row = gl.reshape(by_row, words.shape[:2])
+    return gl.convert_layout(by_row, gl.SliceLayout(2, words.type.layout))[:, :, None]
+
+
+@gluon.jit
+def _scaled_mma_step(words, planes, groups, acc, L: gl.constexpr):
+    """Accumulate one K step of a format whose scales may change within an MMA."""
+    LEFT: gl.constexpr = words.type.layout
+    column = _axes(words.shape[1], words.shape[2], LEFT)[2]
+    moved = ()  # type: tuple
+    for index in gl.static_range(len(groups)):
+        scale = _beside(words, groups[index][0])
+        moved += ((scale, _beside(words, groups[index][1])) if L.zeros else (scale,),)
+    for plane in gl.static_range(len(planes)):
+        weights = scaled_plane(words, column, moved, plane, planes[0].dtype, L)
+        acc = mma_v2(weights, planes[plane], acc)
+    return acc
+
+
+@gluon.jit
 def _mma_step(words, planes, groups, acc, L: gl.constexpr):
     """Accumulate one K step. Scales go on each group's sum, which is smaller than the group."""
     DTYPE: gl.constexpr = planes[0].dtype
-    GROUPS: gl.constexpr = 4 if L.e2m1 else len(groups)
+    GROUPS: gl.constexpr = 4 if L.format == "mxfp4" else len(groups)
     EACH: gl.constexpr = len(planes) // GROUPS
     for index in gl.static_range(GROUPS):
         partial = gl.full_like(acc, 0.0)
         for plane in gl.static_range(index * EACH, index * EACH + EACH):
-            if L.fp8:
+            if L.format == "fp8":
                 weights = fp8_half(words, plane, DTYPE)
-            elif L.e2m1:
+            elif L.format == "int8":
+                weights = int8_half(words, plane, DTYPE)
+            elif L.format == "mxfp4":
                 weights = e2m1_plane(words, plane)
             else:
-                zero = gl.reshape(biased_zero(groups[index], DTYPE), words.shape[:2])
-                zero = gl.convert_layout(zero, gl.SliceLayout(2, words.type.layout))
-                weights = biased_plane(words, plane, DTYPE) - zero[:, :, None]
+                zero = _beside(words, biased_zero(groups[index], DTYPE))
+                weights = biased_plane(words, plane, DTYPE) - zero
             partial = mma_v2(weights, planes[plane], partial)
-        if L.e2m1:
-            acc += partial * e2m1_scale(groups[0][0], index, gl.float32)
+        if L.format == "mxfp4":
+            acc += partial * e8m0_scale(groups[0][0], index, gl.float32)
         else:
             acc += partial * groups[index][0].to(gl.float32)
     return acc
@@ -202,19 +228,19 @@ def _store(
 
 @gluon.jit(do_not_specialize=["M"])
 def quantised_small_m_kernel(
-    x_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, norm_ptr, out_ptr,
+    x_ptr, codes_ptr, scales_ptr, aux_ptr, bias_ptr, norm_ptr, out_ptr,
     ids_ptr, map_ptr, order_ptr, tiles_ptr, topk_weights_ptr, M, x_stride, out_stride, eps,
     NORM_OFFSET: gl.constexpr, L: gl.constexpr, T: gl.constexpr, USE_PDL: gl.constexpr,
 ):  # fmt: skip
     """Compute one N tile of the result. Only a staged row takes a norm.
 
     The weight's rows are whole chunks. An expert's down projection starts on them before it waits,
-    since its routing is two kernels old.
+    since its routing is two kernels old. `aux_ptr` has the zero points or the rows' scales.
     """
     ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [T.warps, 1, 1], [1, 16, 8])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC_LAYOUT, 8)  # in runs of 16 bytes, as they load
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, ACC_LAYOUT, 8)
-    WORDS: gl.constexpr = 64 if L.fp8 else 32
+    WORDS: gl.constexpr = 8 * L.bits
     COPY: gl.constexpr = gl.BlockedLayout(
         [1, 1, 8], [1, 256 // WORDS, WORDS // 8], [T.warps, 1, 1], [2, 1, 0]
     )
@@ -247,8 +273,10 @@ def quantised_small_m_kernel(
     if topk_weights_ptr is not None:
         expert = find_expert(routing, warp, L)  # in the accumulator's layout
     scale_row += gl.maximum(expert, 0) * L.expert_scales
-    next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, warp // L.ranks, L)
-    _prefetch_rows(codes_ptr, scales_ptr, zeros_ptr, routing, L, T)
+    next_groups = load_groups(scales_ptr, aux_ptr, scale_row, warp // L.ranks, L)
+    if L.row_scales:
+        row_scales = load_row_scales(aux_ptr, gl.maximum(expert, 0), _weight_rows(offs_n, L, T), L)
+    _prefetch_rows(codes_ptr, scales_ptr, aux_ptr, routing, L, T)
     if not WAITS_FIRST:
         pdl_wait_and_trigger(USE_PDL)
 
@@ -267,7 +295,7 @@ def quantised_small_m_kernel(
             planes, next_planes = next_planes, _load_planes(x, next_step, RIGHT, L, T)
         if L.group > 0:
             chunk = next_step * K_WARPS + warp // L.ranks
-            next_groups = load_groups(scales_ptr, zeros_ptr, scale_row, chunk, L)
+            next_groups = load_groups(scales_ptr, aux_ptr, scale_row, chunk, L)
         if STAGES > 0:
             async_copy.wait_group(STAGES - 1)
             words = buffers.index(step % STAGES).load(LEFT)
@@ -281,7 +309,12 @@ def quantised_small_m_kernel(
             words, next_words = next_words, gl.load(next_ptrs, eviction_policy="evict_first")
         if T.staged:
             planes = _load_planes(x, step, RIGHT, L, T)
-        acc = _mma_step(words, planes, groups, acc, L)
+        if L.format == "nvfp4" or L.format == "mxfp8" or L.format == "grouped_int8":
+            acc = _scaled_mma_step(words, planes, groups, acc, L)
+        else:
+            acc = _mma_step(words, planes, groups, acc, L)
+    if L.row_scales:
+        acc *= row_scales
     if topk_weights_ptr is None:
         _store(acc, expert, bias_ptr, out_ptr, out_stride, routing, M, L, T)
     else:

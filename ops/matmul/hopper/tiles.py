@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from vllm_plugin.ops.matmul.formats.base import CHUNK
+from vllm_plugin.ops.matmul.formats import fp8
+from vllm_plugin.ops.matmul.formats.base import CHUNK, WeightFormat
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
 SMALL_M = 8
@@ -90,15 +91,16 @@ INT4_BEYOND = (
 
 
 @functools.cache
-def small_m_tile(fp8: bool, is_gemv: bool, n: int, k: int) -> SmallMTile:
+def small_m_tile(weight_format: WeightFormat, is_gemv: bool, n: int, k: int) -> SmallMTile:
     staged = is_gemv and k <= MAX_STAGED_K
-    if not fp8:
+    if weight_format.bits == 4:
         return SmallMTile(32 if n >= 4096 else 16, 8, 128, staged)
     if not staged:
         return SmallMTile(16, 8, 128, prefetch=1024)
+    registers = 80 if weight_format.scales_accumulator else 128  # Scales of groups take more.
     if n >= 16_384:
-        return SmallMTile(16, 4, 80, staged, stages=4)
-    return SmallMTile(16, 8, 80, staged, stages=3, prefetch=1024)
+        return SmallMTile(16, 4, registers, staged, stages=4)
+    return SmallMTile(16, 8, registers, staged, stages=3, prefetch=1024)
 
 
 def count_splits(tile: PersistentTile, tiles: int, k: int, multiprocessors: int) -> int:
@@ -129,12 +131,12 @@ def _m_bucket(m: int) -> int:
 
 
 def persistent_tile(
-    fp8: bool, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
+    weight_format: WeightFormat, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
 ) -> PersistentTile:
     """Choose the fastest tile. `in_blocks` is for an FP8 x with a scale for each chunk."""
     bucket = _m_bucket(m)
     choices: tuple[PersistentTile, ...] = FP8_TO_64 if bucket <= 64 else FP8_BEYOND
-    if not fp8:
+    if weight_format.bits == 4:
         choices = INT4_BY_ROWS.get(bucket, INT4_BEYOND)
     elif in_blocks:
         choices = BLOCKS_TO_64 if bucket <= 64 else BLOCKS_BEYOND
@@ -151,6 +153,6 @@ def fused_quant_tile(
     if not in_blocks:  # Slower at every size (benchmarks/rounding.py).
         return None
     sizes = _m_bucket(m), n, k, multiprocessors
-    tile, plain = _fastest(WIDE, *sizes), persistent_tile(True, in_blocks, *sizes)
+    tile, plain = _fastest(WIDE, *sizes), persistent_tile(fp8.FORMAT, in_blocks, *sizes)
     unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
     return tile if _time(tile, *sizes) <= unfused else None

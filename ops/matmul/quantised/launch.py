@@ -7,10 +7,10 @@ import torch
 from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
     QuantisedActivations,
-    empty_quantised,
     has_int8_inputs,
     output_tensors,
     quantise_activations,
+    quantise_to_int8,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
@@ -61,8 +61,7 @@ def launch_matmul(
         x, norm = quantise_activations(x, weight.group, norm), NO_NORM
     in_integers = has_int8_inputs(weight, x.dtype) and tile.block_m >= MIN_FP8_BLOCK_M
     if in_integers and isinstance(x, torch.Tensor):
-        integers = empty_quantised(x, m, weight.k, 0, torch.int8)
-        x, norm = quantise_activations(x, 0, norm, out=integers), NO_NORM
+        x, norm = quantise_to_int8(x, norm), NO_NORM
     # Every program would repeat the norm, and before its division it could overflow fp16.
     fuses_norm = tiling.block_m <= BLOCK_MS[0] and x.dtype != torch.float16
     if isinstance(x, torch.Tensor) and norm.weight is not None and not fuses_norm:

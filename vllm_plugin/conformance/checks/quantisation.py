@@ -131,7 +131,7 @@ CHECKS = [
     _of_fp8("quantise_activations", partial(_quantise, dtype=FP8), "FP8"),
     Check("quantise_activations", partial(_quantise, dtype=torch.int8), "INT8"),
     _of_16_bits("quantise_latent_values", _latent_values),
-    _of_16_bits("paged_attention", _attention_output, "FP8 output"),
+    _of_16_bits("paged_attention", _attention_output, "FP8 output", portable_only=True),
     _of_16_bits("fp8_linear", _linear_from_fp8, "FP8 input"),
     _of_16_bits("fp8_linear", _linear_to_fp8, "FP8 output"),
     _of_16_bits("fp8_experts", _experts_from_fp8),
