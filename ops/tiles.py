@@ -129,14 +129,14 @@ class TilePolicy:
 
     def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
         """Choose the tile of Hopper's quantised matmul for an M of up to 8."""
-        return hopper_tiles.small_m_tile(shape.format.e4m3, m == 1, shape.n, shape.k)
+        return hopper_tiles.small_m_tile(shape.format, m == 1, shape.n, shape.k)
 
     def hopper_persistent(
         self, shape: QuantisedShape, m: int, limits: DeviceLimits
     ) -> PersistentTile:
         """Choose the tile of Hopper's quantised matmul for a larger M."""
         return hopper_tiles.persistent_tile(
-            shape.format.e4m3, shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
+            shape.format, shape.block_scales, m, shape.n, shape.k, limits.multiprocessors
         )
 
     def hopper_fused_quant(
@@ -154,7 +154,7 @@ class TilePolicy:
 
         1 and 8 take the small-M kernel, and more the persistent one.
         """
-        return hopper_expert_tiles.choose_block_m(shape.format.e4m3, tokens, top_k, experts)
+        return hopper_expert_tiles.choose_block_m(shape.format, tokens, top_k, experts)
 
     def hopper_experts(
         self, shape: QuantisedShape, block_m: int, top_k: int, limits: DeviceLimits, *, gated: bool

@@ -1,8 +1,11 @@
 """The GEMV and small-M kernels for activation(norm(x) @ weight.T + bias), on plain weights.
 
-A program takes BLOCK_N rows of the weight over all of K, so there is no split-K. The RMS norm's
-divisor is the same along a row of x, so it is applied to the accumulator, and x is read once. Under
-a gated activation, a program's weight rows alternate between gate and up.
+A program takes BLOCK_N rows of the weight over all of K. The RMS norm's divisor is the same along a
+row of x, so it is applied to the accumulator, and x is read once. Under a gated activation, a
+program's weight rows alternate between gate and up.
+
+Every program reads x from L2, so a small N cannot be cut into ever narrower tiles. A tile may split
+K instead, wherever there is neither a norm nor a gate.
 
 With `lora`, the kernel before is LoRA's shrink, whose result only the epilogue needs. It too leaves
 out the norm's divisor.
@@ -13,8 +16,9 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.lora.epilogue import NO_EXPANSION, Expansion, expand, expand_one, token_slots
-from vllm_plugin.ops.matmul.epilogue import Epilogue, add_residual, bias_and_gate
+from vllm_plugin.ops.matmul.epilogue import NO_EPILOGUE, Epilogue, add_residual, bias_and_gate
 from vllm_plugin.ops.matmul.input_norm import InputNorm
+from vllm_plugin.ops.matmul.split_k import reduce_splits
 from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.pdl import pdl_run_beside, pdl_wait, pdl_wait_and_trigger, prefetch_to_l2
 from vllm_plugin.ops.runtime import Runtime
@@ -112,7 +116,7 @@ def gemv_kernel(
 @triton.jit(do_not_specialize=["M", "prefetch_bytes"])
 def small_m_kernel(
     x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, N, K, weight_stride, eps, lora,
-    M, x_stride, out_stride, prefetch_bytes, RANK: tl.constexpr, SPLITS: tl.constexpr,
+    M, x_stride, out_stride, prefetch_bytes, split_k, RANK: tl.constexpr, SPLITS: tl.constexpr,
     NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, EVEN_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, K_SLICES: tl.constexpr,
     THREADS: tl.constexpr, USE_PDL: tl.constexpr,
@@ -121,7 +125,15 @@ def small_m_kernel(
 
     The weight is the MMA's left operand, since the right one can be as narrow as 8. A tile too
     small to give each warp a part is cut along K instead, into K_SLICES.
+
+    With `split_k`, a program takes that much of K, and the output is [M, splits, N].
     """
+    if split_k is not None:
+        first_k = tl.program_id(1) * split_k
+        x_ptr, weight_ptr = x_ptr + first_k, weight_ptr + first_k
+        out_ptr, K = out_ptr + tl.program_id(1) * N, tl.minimum(split_k, K - first_k)
+        row_bytes = K * (x_ptr.dtype.element_ty.primitive_bitwidth // 8)
+        prefetch_bytes = tl.minimum(prefetch_bytes, row_bytes // 16 * 16)
     if USE_PDL:
         thread = tl.arange(0, THREADS)
         starts = weight_ptr + _weight_rows(thread, N, ACTIVATION, BLOCK_N) * weight_stride
@@ -131,7 +143,7 @@ def small_m_kernel(
     weight_row = _weight_rows(tl.arange(0, BLOCK_N)[:, None], N, ACTIVATION, BLOCK_N)
     offs_m = tl.arange(0, BLOCK_M)[None, :]
     if lora is not None:
-        slots = token_slots(lora, offs_m, offs_m < M)
+        slots = token_slots(lora, offs_m, (offs_m < M) & (tl.program_id(1) == 0))
     weight_k = tl.arange(0, BLOCK_K // K_SLICES)[None, :]
     x_k = tl.arange(0, BLOCK_K // K_SLICES)[:, None]
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -182,13 +194,18 @@ def launch_small_m(
 
     With an `expansion`, the last launch must have been its shrink.
     """
-    bias, activation, add = epilogue.bias, epilogue.activation, epilogue.residual is not None
-    k, size = x.shape[1], x.element_size()
-    grid = (ceil_div(weight.shape[0], tile.columns),)
-    shared = (x, weight, bias, norm.weight, out, out.shape[1], k, weight.stride(0), norm.eps)
+    (m, k), n, size = x.shape, out.shape[1], x.element_size()
+    may_split = tile.rows > 1 and epilogue.activation is None and norm.weight is None
+    split_k = tile.depth * ceil_div(k, tile.depth * tile.splits) if may_split else k
+    grid = ceil_div(weight.shape[0], tile.columns), ceil_div(k, split_k)
+    is_split = grid[1] > 1
+    target = x.new_empty((m, grid[1], n), dtype=torch.float32) if is_split else out
+    fused = NO_EPILOGUE if is_split else epilogue
+    shared = (x, weight, fused.bias, norm.weight, target, n, k, weight.stride(0), norm.eps)
     options = {
         "RANK": expansion.rank, "SPLITS": expansion.splits,
-        "NORM_OFFSET": norm.offset, "ACTIVATION": activation, "ADD": add,
+        "NORM_OFFSET": norm.offset, "ACTIVATION": fused.activation,
+        "ADD": fused.residual is not None,
         "EVEN_K": k % tile.depth == 0, "BLOCK_N": tile.columns, "BLOCK_K": tile.depth,
         "num_warps": tile.warps, "num_stages": tile.stages, **runtime.launch_options,
     }  # fmt: skip
@@ -198,7 +215,10 @@ def launch_small_m(
     aligned = not (weight.data_ptr() | weight.stride(0) * size) % 16
     prefetch_bytes = min(tile.prefetch, k) * size // 16 * 16 if aligned else 0
     small_m_kernel[grid](
-        *shared, expansion.lora, x.shape[0], x.stride(0), out.stride(0), prefetch_bytes,
+        *shared, expansion.lora, m, x.stride(0), target.stride(0), prefetch_bytes,
+        split_k if is_split else None,
         BLOCK_M=tile.rows, K_SLICES=tile.lanes, THREADS=max(32 * tile.warps, tile.columns),
         **options,
     )  # fmt: skip
+    if is_split:
+        reduce_splits(runtime, target, epilogue, out)

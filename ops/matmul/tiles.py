@@ -21,6 +21,7 @@ class ProductTile:
     )
     fused_norm: bool = True  # otherwise the norm is a kernel of its own
     descriptors: bool = False  # On Hopper, the batch-invariant matmul loads by TMA.
+    splits: int = 1  # of K, among programs, for a matmul that has neither a norm nor a gate
 
 
 # For batch invariance, smallest first: plain matmuls, then gated ones. Tuned on an H200 with the

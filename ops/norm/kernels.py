@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin.ops.checks import check_tensor, checked_eps
-from vllm_plugin.ops.pdl import pdl_wait_and_trigger
+from vllm_plugin.ops.pdl import pdl_wait_and_trigger, touch_in_l2
 from vllm_plugin.ops.runtime import Runtime, replaceable, runtime_for
 from vllm_plugin.ops.shapes import FLOAT_DTYPES, ceil_div
 
@@ -28,6 +28,9 @@ def _norm_kernel(
     if num_heads is not None:
         token, head = row // num_heads, row % num_heads
     mask = (row < M) & (column < N)
+    if USE_PDL and weight_ptr is not None:  # Every other input is in L2 already.
+        sector = tl.arange(0, max(BLOCK_N // 16, 1)) * 16
+        touch_in_l2(weight_ptr + sector, (sector < N) & (tl.program_id(0) == 0))
     pdl_wait_and_trigger(USE_PDL)
 
     x_ptr += token * x_token_stride + head * x_head_stride
@@ -37,6 +40,8 @@ def _norm_kernel(
     if residual_ptr is not None:
         residual_ptr += token * residual_token_stride + head * residual_head_stride
         residual = tl.load(residual_ptr + column, mask, other=0.0).to(tl.float32)
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr).to(tl.float32)
     if residual_out_ptr is not None:
         x += residual
         tl.store(residual_out_ptr + row * N + column, x, mask)
@@ -50,7 +55,7 @@ def _norm_kernel(
     if out_ptr is None:
         x += residual
         if scale_ptr is not None:
-            x *= tl.load(scale_ptr).to(tl.float32)
+            x *= scale
         tl.store(residual_ptr + column, x, mask)
     else:
         tl.store(out_ptr + row * N + column, x, mask)

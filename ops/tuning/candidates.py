@@ -8,7 +8,7 @@ from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.matmul.hopper import tiles as hopper
 from vllm_plugin.ops.matmul.quantised import tiles as portable
-from vllm_plugin.ops.shapes import AttentionShape, ProductShape, next_power_of_2
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div, next_power_of_2
 from vllm_plugin.ops.tiles import (
     AnyQuantisedTile,
     AttentionTile,
@@ -24,7 +24,7 @@ from vllm_plugin.ops.tiles import (
 _GEMV = [
     (4, 256, 1), (2, 512, 2), (4, 512, 2), (8, 512, 2), (8, 512, 4), (16, 512, 4), (2, 1024, 4),
     (4, 1024, 2), (4, 1024, 4), (8, 1024, 4), (2, 2048, 4), (2, 2048, 8), (4, 2048, 4),
-    (8, 256, 1), (8, 1024, 8), (16, 256, 2), (4, 512, 4),
+    (8, 256, 1), (8, 1024, 8), (16, 256, 2), (4, 512, 4), (2, 1024, 2), (2, 512, 1), (2, 256, 1),
 ]  # fmt: skip
 # For M up to 16, and above: (BLOCK_N, BLOCK_K, warps, stages, split of a K step among warps)
 _SMALL_M = [
@@ -37,6 +37,8 @@ _LARGER_M = [
     (64, 128, 4, 4, 1), (64, 128, 4, 6, 1), (64, 256, 4, 3, 1), (128, 64, 4, 4, 1),
     (128, 128, 8, 4, 1),
 ]  # fmt: skip
+_SPLIT_K = [(64, 128, 4, 4), (128, 64, 4, 4), (128, 64, 8, 7), (128, 128, 8, 4)]
+MAX_SPLITS = 16
 
 
 def matmul_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
@@ -50,13 +52,26 @@ def matmul_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterat
         return
     prefetches = (0, 256, 1024) if limits.dependent_launch else (0,)
     norms = (True, False) if shape.norm else (False,)
-    for sizes, fused, prefetch in itertools.product(
-        _LARGER_M if rows > 16 else _SMALL_M, norms, prefetches
+    tiles = [
+        ProductTile(rows, *sizes, fused_norm=fused)
+        for sizes, fused in itertools.product(_LARGER_M if rows > 16 else _SMALL_M, norms)
+    ]
+    for tile, prefetch in itertools.product(
+        [*tiles, *_split_tiles(shape, rows, limits)], prefetches
     ):
-        tile = ProductTile(rows, *sizes, prefetch=prefetch, fused_norm=fused)
         stage_bytes = (tile.stages - 1) * (tile.columns + rows) * tile.depth * shape.dtype.itemsize
         if stage_bytes <= 0.75 * limits.shared_memory:  # the rest is for the compiler's own use
-            yield tile
+            yield replace(tile, prefetch=prefetch)
+
+
+def _split_tiles(shape: ProductShape, rows: int, limits: DeviceLimits) -> Iterator[ProductTile]:
+    """Yield tiles that split K into one or two programs for each multiprocessor."""
+    for sizes in () if shape.gated or rows < 16 else _SPLIT_K:
+        tile = ProductTile(rows, *sizes, fused_norm=False)
+        most = min(shape.depth // (2 * tile.depth), MAX_SPLITS)
+        programs = limits.multiprocessors, 2 * limits.multiprocessors
+        counts = {min(each // ceil_div(shape.columns, tile.columns), most) for each in programs}
+        yield from (replace(tile, splits=splits) for splits in sorted(counts) if splits > 1)
 
 
 def quantised_tiles(
@@ -91,13 +106,12 @@ def hopper_tiles(shape: QuantisedMatmulShape, max_m: int) -> Sequence[SmallMTile
     The persistent kernel's are whole built-in tiles, since one whose registers do not add up
     would hang. The small-M kernel's recombine the values of built-in ones.
     """
-    fp8 = shape.format.e4m3
     if max_m > hopper.SMALL_M:
-        if fp8:
+        if shape.format.bits == 8:
             return hopper.BLOCKS_TO_64 if shape.group or shape.x_group else hopper.FP8_TO_64
         tiles = dict.fromkeys(itertools.chain(*hopper.INT4_BY_ROWS.values(), hopper.INT4_BEYOND))
         return [tile for tile in tiles if max_m // 2 <= tile.block_m <= 2 * max_m]
-    tile = hopper.small_m_tile(fp8, max_m == 1, shape.n, shape.k)
+    tile = hopper.small_m_tile(shape.format, max_m == 1, shape.n, shape.k)
     sizes = [(16, 3), (16, 4)] if tile.stages else [(16, 0), (32, 0)]
     return [
         tile._replace(block_n=block_n, warps=warps, stages=stages, prefetch=prefetch)

@@ -15,7 +15,7 @@ from vllm_plugin.ops.tiles import (
     QuantisedTile,
     SmallMTile,
 )
-from vllm_plugin.ops.tuning.candidates import built_in_portable_tile, hopper_tiles
+from vllm_plugin.ops.tuning.candidates import MAX_SPLITS, built_in_portable_tile, hopper_tiles
 
 _WARPS, _STAGES = powers_of_2(1, 16), range(1, 9)
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65_536
@@ -51,6 +51,7 @@ def _matmul_faults(
         stages=_STAGES,
         lanes=powers_of_2(1, min(max(tile.depth // 16, 1), 16)),
         prefetch=range(1 << 20),
+        splits=range(1, 1 + (1 if tile.rows == 1 else MAX_SPLITS)),
     )
     # fp32 accumulators that a program holds. Triton has no larger tensor than 2**20.
     accumulators = tile.columns * (tile.depth if tile.rows == 1 else tile.rows * tile.lanes)

@@ -15,7 +15,8 @@ from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 GEMV = ProductTile(1, 8, 128, warps=2)
 SMALL_M = ProductTile(8, 64, 64, warps=4, stages=3, prefetch=64)
 K_SLICES = ProductTile(8, 16, 128, warps=4, stages=3, lanes=4, prefetch=1024)
-KERNELS = [(GEMV, 1), (SMALL_M, 5), (SMALL_M, 64), (K_SLICES, 13)]
+SPLIT_K = replace(SMALL_M, splits=3, fused_norm=False, prefetch=1024)
+KERNELS = [(GEMV, 1), (SMALL_M, 5), (SMALL_M, 64), (K_SLICES, 13), (SPLIT_K, 20)]
 each_kernel = pytest.mark.parametrize(("tile", "rows"), KERNELS)
 
 

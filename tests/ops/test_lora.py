@@ -24,7 +24,7 @@ from vllm_plugin.ops.shapes import ExpertsShape
 from vllm_plugin.ops.tiles import TilePolicy
 
 slow = pytest.mark.slow
-WAYS = [*KERNELS[:2], KERNELS[3], (None, 5)]  # within each matmul kernel, and around torch's
+WAYS = [*KERNELS[:2], *KERNELS[3:], (None, 5)]  # within each matmul kernel, and around torch's
 each_way = pytest.mark.parametrize(("tile", "rows"), WAYS)
 
 
@@ -66,7 +66,7 @@ def test_tokens_without_an_adapter_get_the_bits_of_linear(tile, rows):
     x, weight = randn(rows, 64), weights(32, 64)
     a, b, _ = make_adapters(x, [32], 64, slots=2)
     a[0][0], b[0][0] = torch.nan, torch.nan
-    slots = ints(([2, 0, -1, 1 << 32, -7] * 3)[:rows], torch.int64)
+    slots = ints(([2, 0, -1, 1 << 32, -7] * 4)[:rows], torch.int64)
     with with_tile(tile):
         out, plain = ops.lora_linear(x, weight, ops.Adapters(a, b, slots)), ops.linear(x, weight)
     assert torch.equal(out[slots != 0], plain[slots != 0])

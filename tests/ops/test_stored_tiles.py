@@ -138,6 +138,7 @@ PREFILL = AttentionTile(128, 64, warps=8, stages=2, programs=1, min_split=512)
     ("shape", "case", "tile", "chip", "fault"),
     [
         (SMALL._replace(gated=True), 1, ProductTile(1, 1, 512, 2), "sm_90", "columns 1"),
+        (SMALL, 16, ProductTile(16, 64, 64, 4, splits=0), "sm_90", "splits 0"),
         (SMALL, 16, ProductTile(16, 64, 256, 4, stages=4), "sm_89", "shared memory"),
         (SMALL, 1, ProductTile(1, 1024, 4096, 1), "sm_90", "registers"),
         (WIDE_HEADS, "prefill", replace(PREFILL, max_registers=128), "sm_90", "128 registers"),

@@ -44,9 +44,16 @@ def _linear(bench: Bench) -> None:
 
 def _unrounded(bench: Bench) -> None:
     weight, close = bench.randn(64, 256, std=1 / 16), partial(assert_matmul_close, gated=False)
+
+    def close_when_rounded(out: torch.Tensor, expected: torch.Tensor) -> None:
+        close(out.to(weight.dtype), expected)
+
     for m in 1, 20, 100:
         x = bench.randn(m, 256)
-        bench.compare(ops.linear, x, weight, unrounded=True, close=close, returns=torch.float32)
+        options: dict[str, Any] = {"unrounded": True, "returns": torch.float32}
+        bench.compare(ops.linear, x, weight, close=close, **options)
+        options["norm_weight"] = bench.randn(256)  # The normalised x is rounded.
+        bench.compare(ops.linear, x, weight, close=close_when_rounded, **options)
 
 
 def _quantised_linear(weight_format: WeightFormat, bench: Bench) -> None:
