@@ -18,6 +18,8 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from vllm_plugin.compat.releases import is_older_than
+
 MATRICES = r"_proj\w*$|\.w[123]$"
 BY_TENSOR = {"type": "float", "num_bits": 8, "strategy": "tensor"}
 BY_CHANNEL = BY_TENSOR | {"strategy": "channel"}
@@ -68,6 +70,8 @@ CHECKPOINTS = {
     "fp8_per_channel": ("online", BY_CHANNEL, None),
     "fp8_per_block": ("online", IN_BLOCKS, None),
 }
+if not is_older_than("0.35.0"):
+    CHECKPOINTS["modelopt int8"] = "modelopt", int8(32, True), None
 
 
 def _format(weights, inputs):
@@ -130,7 +134,10 @@ def quantise_matrix(name, weight):
         stored["weight"] = stored.pop("weight_packed")
         stored["weight_scale_2"] = 1 / stored.pop("weight_global_scale").reshape(())
         stored["input_scale"] = torch.tensor(0.002)
-    if method == "fp8" and scheme.weights.block_structure:
+    if name == "modelopt int8":
+        codes = quantize(weight, scale, zero, scheme.weights, dtype=torch.int8)
+        stored = {"weight": codes, "weight_scale": scale}
+    elif method == "fp8" and scheme.weights.block_structure:
         stored["weight_scale_inv"] = stored.pop("weight_scale")
     elif method in ("fp8", "modelopt") and not is_nvfp4:
         stored["weight_scale"] = scale.reshape(())
@@ -157,6 +164,7 @@ def settings_of(name, left_out=(), **more):
         "modelopt": {
             "quant_method": "modelopt",
             "quant_algo": "NVFP4" if weights.num_bits == 4 else "FP8",
+            **({"quant_algo": "INT8_PB_WO", "group_size": 32} if name == "modelopt int8" else {}),
             "ignore": left_out,
             **more,
         },

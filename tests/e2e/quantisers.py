@@ -90,7 +90,7 @@ def _modelopt_values(stored):
     return from_quantized_weight(codes, scale.reshape(-1, 1), "fp8", torch.float32)
 
 
-def modelopt(model, source, folder, preset, cache=False, four_bits=()):
+def modelopt(model, source, folder, preset, cache=None, four_bits=()):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.nn import TensorQuantizer
@@ -106,7 +106,7 @@ def modelopt(model, source, folder, preset, cache=False, four_bits=()):
             rules.append(weights | {"quantizer_name": f"{pattern}weight_quantizer", "enable": True})
             rules.append({"quantizer_name": f"{pattern}input_quantizer", "enable": False})
     if cache:
-        rules += mtq.FP8_KV_CFG["quant_cfg"]
+        rules += getattr(mtq, f"{cache}_KV_CFG")["quant_cfg"]
     ids = calibration_ids(source)
     mtq.quantize(model, settings, lambda model: model(ids))
     export_hf_checkpoint(model, export_dir=folder)
@@ -144,13 +144,14 @@ RECIPES = {
         llm_compressor, {"preset": "W4A16_ASYM", "weights": {"group_size": 64}},
     ),
     "ModelOpt NVFP4": (modelopt, {"preset": "NVFP4_DEFAULT_CFG"}),
-    "ModelOpt FP8": (modelopt, {"preset": "FP8_DEFAULT_CFG", "cache": True}),
+    "ModelOpt NVFP4 cache": (modelopt, {"preset": "NVFP4_DEFAULT_CFG", "cache": "NVFP4"}),
+    "ModelOpt FP8": (modelopt, {"preset": "FP8_DEFAULT_CFG", "cache": "FP8"}),
     "ModelOpt FP8 by channel": (modelopt, {"preset": "FP8_PER_CHANNEL_PER_TOKEN_CFG"}),
     "ModelOpt FP8 in blocks": (modelopt, {"preset": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"}),
     "ModelOpt MXFP8": (modelopt, {"preset": "MXFP8_DEFAULT_CFG"}),
     "ModelOpt mixed": (
         modelopt,
-        {"preset": "FP8_DEFAULT_CFG", "cache": True, "four_bits": ["*mlp*proj*", "*lm_head*"]},
+        {"preset": "FP8_DEFAULT_CFG", "cache": "FP8", "four_bits": ["*mlp*proj*", "*lm_head*"]},
     ),
     "AutoRound": (auto_round, {"group_size": 64, "layer_config": EIGHT_BIT_ATTENTION}),
     "AutoRound AWQ": (auto_round, {"group_size": 64, "sym": False, "export": "auto_awq"}),

@@ -43,6 +43,11 @@ def answers(checkpoint, dtype, *arguments, **variables):
         return complete(server, PROMPTS, 5), server.call("report")
 
 
+with_modelopt_int8 = pytest.mark.skipif(
+    "modelopt int8" not in CHECKPOINTS, reason="this vLLM has no such format"
+)
+
+
 def case(*values, marks=(slow,)):
     return pytest.param(*values, marks=marks, id=" ".join(map(str, [*values[:2], *values[2]])))
 
@@ -56,6 +61,7 @@ def case(*values, marks=(slow,)):
         case("qwen3_moe", "compressed int4 by channel", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "modelopt nvfp4", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "compressed w8a8", ["-tp", 2], marks=(slow, on_a_cpu)),
+        case("qwen3_moe", "modelopt int8", ["-tp", 2], marks=(slow, on_a_cpu, with_modelopt_int8)),
         case("qwen3_moe", "compressed w8a16 with zero points", ["-tp", 2], marks=(slow, on_a_cpu)),
         case("qwen3_moe", "compressed mxfp4", ["-tp", 2, "-ep"], marks=(slow, on_a_cpu)),
         case("deepseek_v3", "compressed nvfp4", ["--max-num-batched-tokens", 80]),

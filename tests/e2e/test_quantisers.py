@@ -36,6 +36,7 @@ TEXT = (
 )
 # The model's 576 inputs are no whole blocks, and its head is its embedding.
 NOT_FOR_SMOLLM2 = {"ModelOpt FP8 in blocks", "AutoRound head"}
+FLAGS = {"ModelOpt NVFP4 cache": {"kv_cache_dtype": "fp8"}}
 
 
 @pytest.fixture(scope="session")
@@ -100,7 +101,7 @@ def has_the_fast_step(llm):
 def test_a_seeded_model_with_experts(tmp_path, quantise, recipe):
     model = build(tmp_path, "qwen3_moe", tie_word_embeddings=False)
     checkpoint, dequantised = quantise(recipe, model, tmp_path)
-    with engine(checkpoint, max_num_batched_tokens=64) as call:
+    with engine(checkpoint, max_num_batched_tokens=64, **FLAGS.get(recipe, {})) as call:
         completions = call(complete, PROMPTS[1:])
         assert call(is_fused)
         assert call(has_the_fast_step)
@@ -113,17 +114,17 @@ def real_model():
     return Path(snapshot_download(MODEL, revision=commit_of(MODEL), allow_patterns=files))
 
 
-def read_the_text(checkpoint, dtype):
+def read_the_text(checkpoint, dtype, **flags):
     prompt = AutoTokenizer.from_pretrained(real_model())(TEXT).input_ids
     sizes = {"max_num_batched_tokens": 128, "max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 26}
-    with engine(checkpoint, dtype=dtype, enforce_eager=True, **sizes) as call:
+    with engine(checkpoint, dtype=dtype, enforce_eager=True, **sizes, **flags) as call:
         return call(complete, [prompt], 2)
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in NOT_FOR_SMOLLM2])
 def test_a_real_models_perplexity(tmp_path, quantise, recipe):
     checkpoint, dequantised = quantise(recipe, real_model(), tmp_path)
-    completions = read_the_text(checkpoint, "float32")
+    completions = read_the_text(checkpoint, "float32", **FLAGS.get(recipe, {}))
     ours, theirs, ratio = compare(real_model(), checkpoint, dequantised, completions)
     assert ours < theirs / 10
     assert ratio == pytest.approx(1, abs=0.01)

@@ -33,7 +33,7 @@ PARTLY_REFUSED = {
     "attention-config": '{"hisparse_config":{}}',
     "block-size": "8",
     "kv-cache-dtype": "fp8_e5m2",
-    "load-format": "sharded_state",
+    "load-format": "tensorizer",
     "compilation-config": '{"mode":3}',
     "worker-cls": "vllm.v1.worker.gpu_worker.Worker",
     "numa-bind": "",

@@ -6,13 +6,15 @@ from collections import Counter
 import pytest
 from transformers import AutoConfig
 from vllm import LLM
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.models.config import GptOssForCausalLMConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.e2e.seeded import TINY
 from tests.plugin import flags
 from tests.support import ROOT
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import RefusedError, UnsupportedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import SWITCHES
@@ -205,3 +207,15 @@ def test_llm_warns_of_those_and_of_no_others(tmp_path, parser, idle, monkeypatch
 def test_every_refused_flag_is_documented():
     page = (ROOT / "docs" / "refused.md").read_text()
     assert [flag for flag in EXAMPLES | flags.KERNEL_CHOICES if f"`--{flag}" not in page] == []
+
+
+@pytest.mark.skipif(is_older_than("0.35.0"), reason="it never asks the platform for graph sizes")
+@pytest.mark.parametrize("given", [None, [1, 8]])
+def test_gpt_oss_gets_the_graph_sizes_of_any_other_model(tmp_path, parser, given):
+    sizes = {"prefill_cudagraph_capture_token_sizes": given}
+    config = configure(parser, small_model(tmp_path))
+    config.compilation_config = CompilationConfig(**sizes)
+    GptOssForCausalLMConfig.verify_and_update_config(config)
+    assert config.structured_outputs_config.reasoning_parser == "openai_gptoss"
+    assert config.compilation_config.prefill_cudagraph_capture_token_sizes == given
+    assert config.compilation_config.max_decode_cudagraph_capture_requests is None

@@ -10,6 +10,8 @@ from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers import vocab_parallel_embedding as vocabulary
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 
@@ -136,7 +138,9 @@ def compressed(name, **weights):
         (MODELOPT | {"quant_algo": "W4A16_AWQ"}, "ModelOpt.* quant_algo=W4A16_AWQ"),
         (MODELOPT | {"group_size": 32}, "ModelOpt.* group_size=32"),
         (MODELOPT | {"weight_scale_encoding": "csf"}, "weight_scale_encoding=csf"),
-        (MODELOPT | {"kv_cache_scheme": {"type": "float", "num_bits": 4}}, "KV cache.* num_bits=4"),
+        (MODELOPT | {"kv_cache_scheme": {"type": "float", "num_bits": 6}}, "KV cache.* num_bits=6"),
+        (MODELOPT | {"kv_cache_quant_algo": "NVFP4_AFFINE"}, "kv_cache_quant_algo=NVFP4_AFFINE"),
+        (MODELOPT | {"quant_algo": "W8A8_SQ_PER_CHANNEL"}, "quant_algo=W8A8_SQ_PER_CHANNEL"),
         (mixed({"layers.0.mlp.up_proj": "W4A8_AWQ"}), "quant_algo=W4A8_AWQ"),
         (AUTO_ROUND | {"bits": 2}, "auto-round.* bits=2"),
         (AUTO_ROUND | {"sym": False}, "auto-round.* sym=False"),
@@ -199,6 +203,38 @@ def test_modelopts_own_file_is_read_and_turns_on_the_fp8_cache(tmp_path, name):
     assert config.quant_config.scheme == quant_config(tmp_path / "usual", name).scheme
     assert config.cache_config.cache_dtype == "fp8_e4m3"
     assert quantised_experts(config.quant_config) == [0]
+
+
+@pytest.mark.parametrize("cache", ["NVFP4", {"type": "float", "num_bits": 4}], ids=str)
+def test_a_checkpoint_for_an_nvfp4_cache_needs_another_named(tmp_path, cache):
+    config = {"quantization_config": MODELOPT | {"kv_cache_scheme": cache}}
+    with pytest.raises(UnsupportedError, match=r"NVFP4 KV cache\. Pass --kv-cache-dtype fp8 or"):
+        configure(tmp_path, config=config)
+    assert configure(tmp_path, config=config, kv_cache_dtype="fp8").quant_config.scheme.group == 16
+
+
+@pytest.mark.skipif("modelopt int8" not in CHECKPOINTS, reason="this vLLM has no such format")
+def test_each_layer_of_modelopts_int8_has_its_own_group(tmp_path):
+    settings = mixed(dict.fromkeys("ab", "INT8_PB_WO"))
+    for name, group in ("a", 32), ("b", 128):
+        settings["quantized_layers"][name]["group_size"] = group
+    config = configure(tmp_path, config={"quantization_config": settings}).quant_config
+    assert [config.scheme_of(None, name).group for name in "ab"] == [32, 128]
+    settings["quantized_layers"]["b"]["group_size"] = 16
+    with pytest.raises(UnsupportedError, match=r"ModelOpt.* group_size=16"):
+        configure(tmp_path, config={"quantization_config": settings})
+
+
+def test_sharded_state_is_refused_with_quantised_weights(tmp_path):
+    with pytest.raises(UnsupportedError, match="sharded_state with quantised weights"):
+        configure(tmp_path, config={"quantization_config": MODELOPT}, load_format="sharded_state")
+
+
+def test_stock_vllm_still_refuses_asymmetric_gptq_and_eight_bit_awq():
+    with pytest.raises(ValueError, match="sym=False"):
+        AutoGPTQConfig.from_config(settings_of("gptq") | {"sym": False})
+    with pytest.raises(ValueError, match="num_bits = 8"):
+        AutoAWQConfig.from_config(settings_of("awq") | {"bits": 8})
 
 
 def only(targets):

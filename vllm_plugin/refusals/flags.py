@@ -16,14 +16,13 @@ DROP = "Drop the flag"
 
 # These hold vLLM's own modules or their weights' names, or load through code for its own platforms.
 _OTHER_LOADERS = (
-    "instanttensor",
     "ipc_cache",
     "model_share",
     "modelexpress",
     "runai_streamer_sharded",
-    "sharded_state",
     "tensorizer",
 )
+_GPU_LOADERS = "fastsafetensors", "instanttensor"
 IR_PROVIDERS = ("triton_platform", "triton", "native")
 
 
@@ -95,8 +94,8 @@ def unsupported_in_flags(config: VllmConfig) -> Iterator[tuple[str, str]]:
             yield f"{flag} {value}", f"Drop the flag or pass {ours}"
     if (loader := config.load_config.load_format) in _OTHER_LOADERS:
         yield f"--load-format {loader}", "Drop the flag to load safetensors or PyTorch files"
-    if loader == "fastsafetensors" and config.device_config.device_type != "cuda":
-        yield "--load-format fastsafetensors without a GPU", DROP
+    if loader in _GPU_LOADERS and config.device_config.device_type != "cuda":
+        yield f"--load-format {loader} without a GPU", DROP
     for providers in asdict(config.kernel_config.ir_op_priority).values():
         for provider in set(providers) - set(IR_PROVIDERS):
             yield f"{provider} in --ir-op-priority", DROP

@@ -39,6 +39,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_plugin.compat.quantised_names import list_gate_and_up, modelopt_algorithm
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.layers.quantised import schemes
 from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
 from vllm_plugin.layers.quantised.plain import is_stored_plain, stays_plain
@@ -253,11 +254,22 @@ class ModelOptMxfp8(ModelOpt, ModelOptMxFp8Config):
     pass
 
 
+if not is_older_than("0.35.0"):
+    from vllm.model_executor.layers.quantization.modelopt import ModelOptInt8Config
+
+    @register_quantization_config("modelopt_int8")
+    class ModelOptInt8(ModelOpt, ModelOptInt8Config):
+        pass
+
+
 @register_quantization_config("modelopt_mixed")
 class ModelOptMixed(ModelOpt, ModelOptMixedPrecisionConfig):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         algorithm = None if self.is_layer_excluded(prefix) else modelopt_algorithm(self, prefix)
-        return schemes.modelopt_scheme({"quant_algo": algorithm}) if algorithm else None
+        settings = {"quant_algo": algorithm}
+        if not is_older_than("0.35.0") and algorithm == schemes.MODELOPT_INT8:
+            settings["group_size"] = self.layer_group_size(prefix)
+        return schemes.modelopt_scheme(settings) if algorithm else None
 
     def other_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, VocabParallelEmbedding) and self.scheme_of(layer, prefix):

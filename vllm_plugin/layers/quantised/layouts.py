@@ -47,6 +47,10 @@ def stored_tensors(scheme: Scheme, k: int, dtype: torch.dtype) -> dict[str, Stor
             "input_scale": of_inputs,
             "input_zero_point": of_inputs,
         },
+        "grouped_int8": {
+            "weight": Stored("codes", torch.int8, k),
+            "weight_scale": Stored("scales", dtype, groups),
+        },
         "online": {
             "weight": Stored("source", dtype),
             "weight_codes": fp8_codes,
@@ -177,8 +181,8 @@ def convert(scheme: Scheme, by_role: dict[str, torch.Tensor], by_row: bool) -> Q
     codes, scales, quantises = by_role["codes"], by_role["scales"], scheme.quantised_inputs
     if scheme.layout in ("fp8", "online"):
         return weights.fp8_weight(codes, scales, fp8_inputs=quantises, by_row=by_row)
-    if scheme.layout == "int8":
-        return weights.int8_weight(codes, scales, int8_inputs=quantises)
+    if scheme.layout in ("int8", "grouped_int8"):
+        return weights.int8_weight(codes, scales, None, scheme.group, int8_inputs=quantises)
     if scheme.layout == "mxfp8":
         return weights.mxfp8_weight(codes, scales)
     if codes.ndim == 2:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.ops.matmul.formats.base import CHUNK
 from vllm_plugin.ops.matmul.formats.int4 import INT4_GROUPS
 from vllm_plugin.ops.matmul.formats.mxfp4 import MXFP4_GROUP
@@ -29,6 +30,7 @@ class Scheme(NamedTuple):
 
 GPT_OSS = Scheme("gpt_oss", group=MXFP4_GROUP)
 _MXFP4, _MXFP8 = Scheme("mxfp4", group=MXFP4_GROUP), Scheme("mxfp8", group=MXFP8_GROUP)
+MODELOPT_INT8 = "INT8_PB_WO"
 _MODELOPT = {
     "FP8": Scheme("fp8", 0, 0, quantised_inputs=True),
     "W8A16_FP8": Scheme("fp8", 0, 0),
@@ -117,9 +119,13 @@ def auto_round_scheme(settings: dict[str, Any]) -> Scheme | None:
 
 def modelopt_scheme(settings: dict[str, Any]) -> Scheme:
     """Read ModelOpt's settings, or those of one layer of a mixed-precision checkpoint."""
-    if (scheme := _MODELOPT.get(str(settings.get("quant_algo")).upper())) is None:
-        _refuse("ModelOpt", "quant_algo", settings.get("quant_algo"))
+    algorithm = str(settings.get("quant_algo")).upper()
     _require("ModelOpt", settings, weight_scale_encoding=(None,), pre_quant_scale=(None, False))
+    if algorithm == MODELOPT_INT8 and not is_older_than("0.35.0"):
+        _require("ModelOpt", settings, group_size=(*INT4_GROUPS, *map(str, INT4_GROUPS)))
+        return Scheme("grouped_int8", group=int(settings["group_size"]))
+    if (scheme := _MODELOPT.get(algorithm)) is None:
+        _refuse("ModelOpt", "quant_algo", settings.get("quant_algo"))
     if scheme.group:
         _require("ModelOpt", settings, group_size=(None, scheme.group, str(scheme.group)))
     return scheme
@@ -128,11 +134,12 @@ def modelopt_scheme(settings: dict[str, Any]) -> Scheme:
 def modelopt_schemes(config: dict[str, Any]) -> list[Scheme]:
     """Check a ModelOpt checkpoint's settings, nested or flat, and list the formats in it."""
     settings = config | config.get("quantization", {})
-    _require("ModelOpt", settings, kv_cache_quant_algo=(None, "fp8"), moe_quant_algo=(None,))
+    caches = None, "fp8", "nvfp4"  # An NVFP4 cache's scales are those that an FP8 one needs.
+    _require("ModelOpt", settings, kv_cache_quant_algo=caches, moe_quant_algo=(None,))
     if isinstance(cache := settings.get("kv_cache_scheme"), dict):
-        _require("KV cache", cache, type=("float",), num_bits=(8,))
+        _require("KV cache", cache, type=("float",), num_bits=(4, 8))
     else:
-        _require("ModelOpt", settings, kv_cache_scheme=(None, "fp8"))
+        _require("ModelOpt", settings, kv_cache_scheme=caches)
     if str(settings.get("quant_algo")).upper() != "MIXED_PRECISION":
         return [modelopt_scheme(settings)]
     return [modelopt_scheme(layer) for layer in settings.get("quantized_layers", {}).values()]
