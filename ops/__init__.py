@@ -5,6 +5,7 @@ from vllm_plugin.ops.activation.kernels import gate_and_mul, gelu, gelu_and_mul,
 from vllm_plugin.ops.attention.cache import write_kv_cache
 from vllm_plugin.ops.attention.paged import paged_attention
 from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
+from vllm_plugin.ops.collectives.all_reduce import all_reduce_add_norm
 from vllm_plugin.ops.linear_attention.delta_net import gated_delta_net
 from vllm_plugin.ops.linear_attention.layer import DeltaNetShape, DeltaNetWeights
 from vllm_plugin.ops.linear_attention.plan import DeltaNetPlan, DeltaNetWorkspace, plan_delta_net
@@ -27,6 +28,8 @@ from vllm_plugin.ops.sampling.sample import sample
 from vllm_plugin.ops.shapes import AttentionShape
 from vllm_plugin.ops.step.block_tables import gather_block_tables
 from vllm_plugin.ops.step.decode_state import begin_decode, end_decode
+from vllm_plugin.ops.step.drafting import append_draft
+from vllm_plugin.ops.step.range_copy import copy_ranges
 from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 
 __all__ = [
@@ -42,8 +45,11 @@ __all__ = [
     "accept_drafts",
     "add_lora",
     "add_rms_norm",
+    "all_reduce_add_norm",
+    "append_draft",
     "apply_rules",
     "begin_decode",
+    "copy_ranges",
     "end_decode",
     "fp8_experts",
     "fp8_linear",

@@ -12,6 +12,7 @@ from vllm_plugin.ops.activation import torch_ops as activation
 from vllm_plugin.ops.activation.reference import gate_and_mul, gelu, gelu_and_mul, silu_and_mul
 from vllm_plugin.ops.attention import torch_ops as attention
 from vllm_plugin.ops.attention.reference import paged_attention
+from vllm_plugin.ops.collectives import torch_ops as collectives
 from vllm_plugin.ops.linear_attention import torch_ops as linear_attention
 from vllm_plugin.ops.linear_attention.reference import gated_delta_net
 from vllm_plugin.ops.lora import torch_ops as lora
@@ -37,6 +38,7 @@ from vllm_plugin.ops.step import torch_ops as step
 # An op comes after those that its kernel may be built on.
 _IN_ORDER: tuple[Callable[..., Any], ...] = (
     norm.rms_norm, norm.add_rms_norm, norm.rms_norm_into, norm.layer_norm,
+    collectives.all_reduce_add_norm,
     activation.gelu, activation.silu_and_mul, activation.gelu_and_mul, activation.gate_and_mul,
     attention.write_kv_cache,
     rotary.rotary_embedding, rotary.norm_rotate_and_cache, rotary.write_latent_cache,
@@ -48,7 +50,7 @@ _IN_ORDER: tuple[Callable[..., Any], ...] = (
     linear_attention.plan_delta_net, linear_attention.gated_delta_net,
     sampling.apply_rules, sampling.sample, log_probabilities, sampling.accept_drafts,
     step.gather_block_tables, step.gather_rows, step.scatter_rows,
-    step.begin_decode, step.end_decode,
+    step.begin_decode, step.end_decode, step.append_draft, step.copy_ranges,
 )  # fmt: skip
 
 # Every replaceable op by name. These compute in float64, which many devices lack.

@@ -10,9 +10,9 @@ import torch
 from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 from vllm.platforms import current_platform
 
+from vllm_plugin import ops
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
-from vllm_plugin.worker.range_copy import copy_ranges
 
 if not is_older_than("0.36.0"):  # No earlier release has the hook that imports this module.
     from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
@@ -36,7 +36,7 @@ class TritonDeviceRuntime(DeviceRuntime):
         def copy(
             sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: bool
         ) -> None:
-            copy_ranges(sources, targets, sizes, device)
+            ops.copy_ranges(sources, targets, sizes, device)
 
         copy(*torch.zeros(3, 1, dtype=torch.int64, device="cpu"))  # to compile it
         # A stream is its own context.

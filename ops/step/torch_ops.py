@@ -5,6 +5,7 @@ import torch
 from vllm_plugin.ops.shapes import ceil_div
 from vllm_plugin.ops.step.block_tables import BlockTableState
 from vllm_plugin.ops.step.decode_state import DecodeState
+from vllm_plugin.ops.step.drafting import DraftInputs
 
 
 def gather_block_tables(
@@ -84,3 +85,45 @@ def end_decode(
         for token in new:
             if counts is not None and token < counts.shape[1]:
                 counts[req_idx, token] += 1
+
+
+def _bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    if not address:
+        raise ValueError("a range of bytes starts at the address 0")
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def copy_ranges(
+    sources: torch.Tensor,
+    targets: torch.Tensor,
+    sizes: torch.Tensor,
+    device: torch.device,
+) -> None:
+    device = torch.empty(0, device=device.type).device  # the current one, as for a kernel
+    for source, target, size in torch.stack([sources, targets, sizes], 1).tolist():
+        if size:
+            _bytes_at(target, size, device).copy_(_bytes_at(source, size, device))
+
+
+def append_draft(
+    state: DecodeState,
+    req_indices: torch.Tensor,
+    sampled: torch.Tensor,
+    index: int,
+    block_table: torch.Tensor,
+    block_size: int,
+    offsets: torch.Tensor | None = None,
+) -> DraftInputs:
+    if state.drafts is None or not 0 <= index < state.width - 1:
+        raise ValueError(f"index is {index}, and the state has {state.width - 1} drafts a request")
+    tokens = sampled.clone() if offsets is None else sampled + offsets[sampled]
+    scatter_rows(state.drafts[:, index], req_indices, tokens)
+    is_padding, width = req_indices < 0, block_table.shape[1]
+    positions = _by_row(state.num_computed.view(-1, 1) + index, req_indices, 0)[:, 0].long()
+    columns = positions // block_size
+    blocks = block_table.gather(1, columns.clamp(max=width - 1)[:, None])[:, 0].long()
+    slots = blocks * block_size + positions % block_size
+    seq_lens = (positions + 1).masked_fill(is_padding, 0).int()
+    has_no_slot = is_padding | (columns >= width)
+    return DraftInputs(tokens, positions, seq_lens, slots.masked_fill(has_no_slot, -1))

@@ -9,7 +9,8 @@ from vllm import SamplingParams
 
 from tests.e2e import drafters, forked, replayed, simulated
 from tests.e2e.random_schedule import ENGINE, add_tokenizer, make_schedule, play
-from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
+from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, complete, random_prompts
+from tests.e2e.server import serve
 from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
 from tests.support import ROOT, with_path
 from vllm_plugin import ops
@@ -44,6 +45,42 @@ def test_ops_without_the_arguments_of_other_models_are_fused(tmp_path, model_typ
         assert call(forked.is_fused)
         completions = call(forked.complete, random_prompts([20], TINY["vocab_size"]))
     assert_equal_in_fp32(model, completions)
+
+
+OWN_ALL_REDUCE = """
+from vllm_plugin.targets import hookimpl
+
+def all_reduce_add_norm(stream, part, ranks, *, norm_weight=None, eps=1e-6, norm_offset=0.0):
+    import torch
+
+    torch.distributed.all_reduce(part := part.clone(), group=ranks.device_group)
+    stream += part
+    if norm_weight is not None:
+        return torch.rms_norm(stream, stream.shape[1:], norm_weight + norm_offset, eps)
+
+@hookimpl
+def target_base(): return "interpreter"
+
+@hookimpl
+def target_kernels(): return {"all_reduce_add_norm": all_reduce_add_norm}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.parametrize("model_type", ["qwen3", "mixtral"])
+def test_a_targets_all_reduce_spares_the_next_norm(tmp_path, install_package, model_type):
+    folder = install_package("vllm_plugin.targets", "collective", OWN_ALL_REDUCE)
+    machine = {"PYTHONPATH": with_path(folder), "VLLM_TRITON_TARGET": "collective"}
+    model = build_model(tmp_path / "model", model_type, **TINY)
+    flags = "--skip-tokenizer-init", "--dtype", "float32", "-tp", 2
+    with serve(model, *flags, **machine) as server:
+        completions = complete(server, random_prompts([20], TINY["vocab_size"]), 3)
+        report = server.call("report")
+    assert_equal_in_fp32(model, completions)
+    steps, norms = (report["launches"][name] for name in ("gather_tables_kernel", "norm_kernel"))
+    assert report["fused"]
+    assert norms == steps * (TINY["num_hidden_layers"] + 1)  # each layer's first, and the last
 
 
 # It replaces every op and the listed kernels of vLLM's by themselves, and notes other launches.

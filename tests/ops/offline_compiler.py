@@ -37,8 +37,9 @@ from vllm_plugin.ops.sampling.rules import (
 from vllm_plugin.ops.shapes import FP8, ExpertsShape
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.ops.step.drafting import append_draft
 from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
-from vllm_plugin.ops.tiles import TilePolicy
+from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 from vllm_plugin.ops.tuning.candidates import matmul_tiles
 
 CHIPS = {
@@ -213,6 +214,10 @@ def launch_draft_ops(rows, width=4):
     end_decode(state, index, accept_drafts(tokens, tokens, meta(rows + 1), width).tokens, counts)
     gather_rows(token_ids, index, token_ids)
     scatter_rows(drafts, index, drafts)
+    gather_rows(logits, numbers, logits[:rows])
+    for draft in range(width - 1):
+        for offsets in None, tokens:
+            append_draft(state, index, index, draft, token_ids, 16, offsets)
 
 
 def launch_step_ops(rows):
@@ -243,6 +248,19 @@ def launch_matmuls(rows):
     x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 8192))
     ops.linear(x, weight, norm_weight=x[0], activation="silu", settled_weight=True)
     ops.linear(x, weight[:4096], x[0], add_to=x)
+
+
+def launch_split_k(rows):
+    x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 2048))
+    tile = ProductTile(64, 64, 64, warps=4, stages=3, prefetch=256, splits=3)
+    with mock.patch.object(LargestProducts, "product", return_value=tile):
+        ops.linear(x, weight, weight[0, :2048], add_to=meta(rows, 2048, dtype=x.dtype))
+
+
+def launch_range_copies(count):
+    for size in 64, 7:
+        ranges = torch.full((count,), size)
+        ops.copy_ranges(ranges, ranges, ranges, torch.device("meta"))
 
 
 def launch_lora(rows, rank=16, dtype=torch.bfloat16):
@@ -349,10 +367,14 @@ def report(chip, with_variants):
         for rows in 1, 5, 300:
             launch_lora(rows)
         launch_expert_lora(5)
+        launch_split_k(40)
+        launch_range_copies(5)
         if with_variants:
             launch_variants()
         warm = {kernel.hash for kernel in kernels}
         for size in 1, 3, 8, 16, 32:
+            launch_split_k(size)
+            launch_range_copies(size)
             launch_attention(QWEN3, size, size, 1)
             launch_attention(QWEN3, size, 64 * size, 64)
             launch_attention(QWEN3, size, 256 * size, 256, FP8)

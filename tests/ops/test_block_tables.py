@@ -10,6 +10,7 @@ from tests.support import DEVICE
 from vllm_plugin.compat.views import shared_integers
 from vllm_plugin.ops.step.block_tables import PinnedBlockTables
 from vllm_plugin.ops.step.decode_state import DecodeState, begin_decode, end_decode
+from vllm_plugin.ops.step.drafting import append_draft
 from vllm_plugin.ops.step.rows import gather_rows, scatter_rows
 
 BLOCK_SIZES, WIDTHS = [16, 48], [1500, 500]
@@ -127,6 +128,19 @@ def test_with_drafts_only_the_tokens_that_stand_are_appended_and_counted():
     assert [part.tolist() for part in state[:3]] == [[9, 6], [4, 3], [5, 4]]
     assert counts.tolist() == [[0, 0, 0, 0, 0, 0, 0, 2, 0, 1], [0, 0, 0, 0, 0, 0, 1, 0, 0, 0]]
     assert results.tolist() == [[6, -1, -1, 0, 0, 0, 7, 7, 9]]
+
+
+def test_a_draft_is_stored_and_becomes_the_input_of_the_next_pass():
+    drafts, unused = ints([[50, 51], [60, 61], [70, 71]], torch.int64), ints([0])
+    state = DecodeState(unused, ints([15, 3, 40]), *[unused] * 4, drafts)
+    req_indices, sampled = ints([1, -1, 0], torch.int64), ints([2, 1, 0], torch.int64)
+    table, offsets = ints([[7, 8], [0, 0], [5, 9]]), ints([10, 20, 30], torch.int64)
+    inputs = append_draft(state, req_indices, sampled, 1, table, 16, offsets)
+    assert drafts.tolist() == [[50, 10], [60, 32], [70, 71]]
+    assert [each.tolist() for each in inputs[:3]] == [[32, 21, 10], [4, 0, 16], [5, 0, 17]]
+    assert inputs.slots.tolist() == [7 * 16 + 4, -1, 9 * 16]
+    with pytest.raises(ValueError, match="index is 2, and the state has 2 drafts"):
+        append_draft(state, req_indices, sampled, 2, table, 16)
 
 
 def test_rows_are_copied_by_request_index_and_padding_touches_no_table():

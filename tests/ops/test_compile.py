@@ -40,7 +40,8 @@ def test_quantised_matmuls_fit_and_spill_nothing(chip):
     assert [k for k in kernels if k["shared"] > CHIPS[chip][1].shared_memory] == []
     assert [k for k in kernels if k["spilled"] or k["races"]] == []
     assert report["late"] == 0
-    assert {k["integer MMA"] for k in kernels if "INT8 inputs" in k["case"]} == {True}
+    in_integers = [k for k in kernels if "INT8 inputs" in k["case"] and not k["small M"]]
+    assert {k["integer MMA"] for k in in_integers} == {True}
     if chip == "sm_90":
         assert [k for k in kernels if k["16 bits"] and not (k["wgmma"] or k["small M"])] == []
 

@@ -25,6 +25,7 @@ HINTS = {
     "paged_attention.max_query_len": "an upper bound",
     "paged_attention.max_seq_len": "an upper bound",
     "paged_attention.plan": "a schedule for what the other arguments say",
+    "paged_attention.out_scales": "the engine never passes it to a replacement",
     "plan_attention.max_query_len": "an upper bound",
     "plan_attention.max_seq_len": "an upper bound",
     "plan_attention.block_table": "it only lets shared prefixes be read once",

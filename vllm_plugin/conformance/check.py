@@ -18,6 +18,7 @@ class Check:
     run: Callable[[Bench], None]
     detail: str = ""
     needs_fp8: bool = False  # The engine makes these calls only if the limits have `fp8`.
+    portable_only: bool = False  # The engine never makes these calls of a replacement.
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES  # only one, if the op sees no floats
     through: str | None = None  # the op that shows whether a plan is right; its checks come first
 

@@ -16,12 +16,16 @@ def _runtime(device: torch.device) -> Runtime:
     return runtime_for("device", torch.empty(0, device=device))
 
 
-def _applies(check: Check, runtime: Runtime) -> bool:
-    return runtime.limits.fp8 or not check.needs_fp8
+def _reason_to_skip(check: Check, runtime: Runtime) -> str | None:
+    if check.needs_fp8 and not runtime.limits.fp8:
+        return "the target's limits have no fp8"
+    if check.portable_only and check.op in runtime.kernels:
+        return "the engine never asks this of a replacement"
+    return None
 
 
 def _checks_of(op: str, dtype: torch.dtype, runtime: Runtime) -> list[Check]:
-    own = (check for check in CHECKS if check.op == op and _applies(check, runtime))
+    own = (check for check in CHECKS if check.op == op and not _reason_to_skip(check, runtime))
     return [check for check in own if dtype in check.dtypes or len(check.dtypes) == 1]
 
 
@@ -46,8 +50,8 @@ class KernelChecker:
 
     def result_of(self, check: Check, dtype: torch.dtype) -> Result:
         name, bench = check.name(dtype), Bench(self.device, dtype)
-        if not _applies(check, self.runtime):
-            return Result(name, check.op, "skipped", "the target's limits have no fp8")
+        if reason := _reason_to_skip(check, self.runtime):
+            return Result(name, check.op, "skipped", reason)
         if (reason := self._failure(check, bench)) is None:
             return Result(name, check.op, "passed")
         blamed = self._blame(check, bench) if self._device_works() else check.op

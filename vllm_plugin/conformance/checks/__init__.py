@@ -3,6 +3,7 @@
 from vllm_plugin.conformance.checks import (
     attention,
     caches,
+    collectives,
     delta_net,
     experts,
     layers,
@@ -14,7 +15,7 @@ from vllm_plugin.conformance.checks import (
 )
 from vllm_plugin.ops.reference import TORCH_OPS
 
-_FAMILIES = layers, caches, matmuls, lora, experts, attention, quantisation, delta_net
+_FAMILIES = layers, collectives, caches, matmuls, lora, experts, attention, quantisation, delta_net
 # An op's checks come after those of the ops that it may be built on.
 CHECKS = sorted(
     (check for family in (*_FAMILIES, sampling, step) for check in family.CHECKS),

@@ -88,6 +88,29 @@ def _end_decode(bench: Bench) -> None:
     bench.compare(ops.end_decode, _make_state(3), requests, sampled, counts)
 
 
+def _copy_ranges(bench: Bench) -> None:
+    """Whole words in more ranges than a launch has programs, and then bytes at odd addresses."""
+
+    def run(source: torch.Tensor, target: torch.Tensor, lengths: list[int]) -> None:
+        sizes = torch.tensor(lengths, device="cpu")
+        starts = (sizes + 16).cumsum(0) - sizes
+        places = len(target) - starts - sizes  # in reverse order
+        addresses = source.data_ptr() + starts, target.data_ptr() + places
+        ops.copy_ranges(*addresses, sizes, source.device)
+
+    for lengths in [40_000, 0, *[64] * 20], [5, 9_001]:
+        source, target = (torch.randint(256, (48_000,), dtype=torch.uint8) for _ in range(2))
+        bench.compare(run, source, target, lengths)
+
+
+def _append_draft(bench: Bench) -> None:
+    """The slots pass 32 bits, and the second draft of the first row lies beyond its table."""
+    requests, sampled = torch.tensor([1, -1, 0]), torch.tensor([3, 0, 2])
+    table = torch.randint(2**30, 2**31, (3, 4), dtype=torch.int32)[:, :1]
+    for index, offsets in enumerate((None, torch.tensor([0, 4, 4, 9]))):
+        bench.compare(ops.append_draft, _make_state(3), requests, sampled, index, table, 5, offsets)
+
+
 _of_integers = partial(Check, dtypes=(torch.float32,))
 CHECKS = [
     _of_integers("gather_block_tables", _block_tables),
@@ -95,4 +118,6 @@ CHECKS = [
     _of_integers("scatter_rows", partial(_rows, ops.scatter_rows)),
     _of_integers("begin_decode", _begin_decode),
     _of_integers("end_decode", _end_decode),
+    _of_integers("copy_ranges", _copy_ranges),
+    _of_integers("append_draft", _append_draft),
 ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE, ON_GPU, run_python
-from vllm_plugin.worker.range_copy import copy_ranges
+from vllm_plugin.ops import copy_ranges
 
 
 @pytest.mark.parametrize("to_host", [False, True])
@@ -32,7 +32,7 @@ def test_ranges_are_copied(sizes, to_host):
 COMPILE = """
 import torch
 from tests.ops.offline_compiler import compiling_for
-from vllm_plugin.worker.range_copy import copy_ranges
+from vllm_plugin.ops import copy_ranges
 
 for chip in "sm_80", "sm_90":
     with compiling_for(chip) as compiled:

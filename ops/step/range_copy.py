@@ -1,10 +1,11 @@
-# ruff: noqa: ANN001, ANN202
 """Many copies in one launch, between any addresses that a kernel can reach."""
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+
+from vllm_plugin.ops.runtime import replaceable
 
 # Not tuned. The bus is the limit, and the model's kernels need the other multiprocessors.
 _PROGRAMS = 16
@@ -26,6 +27,7 @@ def _copy_kernel(
             tl.store(target + offsets, tl.load(source + offsets, inside), inside)
 
 
+@replaceable
 def copy_ranges(
     sources: torch.Tensor,
     targets: torch.Tensor,
@@ -33,6 +35,8 @@ def copy_ranges(
     device: torch.device,
 ) -> None:
     """Copy `sizes` bytes between each pair of addresses, all three given in int64 on the host."""
+    if not len(sizes):
+        return
     bits = np.bitwise_or.reduce((sources | targets | sizes).numpy())
     lanes = min(len(sizes), _PROGRAMS)
     on_device = [each.to(device, non_blocking=True) for each in (sources, targets, sizes)]

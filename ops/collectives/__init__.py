@@ -1,0 +1,1 @@
+"""Collectives between ranks, with the work around them."""
