@@ -42,6 +42,17 @@ def plan_batch(batch: Batch, workspace: ops.AttentionWorkspace) -> ops.Attention
     )
 
 
+class _LazyPlans(dict[ops.AttentionShape, ops.AttentionPlan]):
+    """Plans that are made when a layer first asks for them."""
+
+    def __init__(self, batch: Batch, workspaces: list[ops.AttentionWorkspace]) -> None:
+        super().__init__()
+        self._batch, self._workspaces = batch, {each.shape: each for each in workspaces}
+
+    def __missing__(self, shape: ops.AttentionShape) -> ops.AttentionPlan:
+        return self.setdefault(shape, plan_batch(self._batch, self._workspaces[shape]))
+
+
 class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     """A builder that never synchronises: it launches the plan kernel from the host's bounds."""
 
@@ -59,6 +70,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.warming_up = False  # While set, a dummy step compiles every kernel.
         self.cascade_enabled = False  # The runner sets it before each step.
+        self.is_lazy = False  # Set where no graph of a prompt's step reads this builder's plans.
         layers = vllm_config.compilation_config.static_forward_context
         # Without the hybrid cache, one group holds layers of different windows.
         shapes = {layers[name].impl.shape_of(layers[name]) for name in layer_names}
@@ -103,5 +115,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
     def plan(self, batch: Batch) -> PagedMetadata:
         if self.warming_up:
             batch = batch.unbounded()
+        elif self.is_lazy and batch.max_query_len > 1:
+            return PagedMetadata(batch, _LazyPlans(batch, self._workspaces))
         plans = {workspace.shape: plan_batch(batch, workspace) for workspace in self._workspaces}
         return PagedMetadata(batch, plans)

@@ -32,7 +32,7 @@ from vllm_plugin.worker.dummy_adapters import adapter_selected, lora_layers
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
 _PROMPT = 300  # tokens, which attention takes in its pass for prompts
-_MOST_LOGPROBS = 20  # vLLM's default limit
+_MOST_LOGPROBS = 1024  # With more, vLLM's kernel for them has no new variants.
 _MOST_LOGITS = 1024  # rows, in which vLLM computes a prompt's log-probabilities
 
 
@@ -195,5 +195,6 @@ def exercise_sampling(config: VllmConfig) -> None:
         ops.sample(values, *settings, index, min_p=floats, slots=index)
     ops.log_probabilities(logits, index[:, None])
     # vLLM's kernel for prompt log-probabilities has variants by their number, and warms up one.
-    for count in range(_MOST_LOGPROBS + 1):
-        compute_topk_scores(logits, min(count, vocabulary), index)
+    most = vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary)
+    for count in range(min(most, _MOST_LOGPROBS) + 1):
+        compute_topk_scores(logits, count, index)

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
 
+from vllm_plugin.compat.model_quirks import returns_a_spent_residual
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.fusions.parts import UnrecognisedError
-from vllm_plugin.fusions.stack import SWITCH, Stack
+from vllm_plugin.fusions.stack import Stack
+from vllm_plugin.fusions.switch import UNFUSED
 from vllm_plugin.log import logger
+from vllm_plugin.worker.agreement import from_every_rank
 from vllm_plugin.worker.fusion_check import TOKENS, FusionCheck
 
 
@@ -28,11 +29,7 @@ def _first_of_any_rank(attempt: Callable[[], list[str]]) -> str | None:
     except Exception as error:  # If vLLM's own code is at fault, its first step raises it again.
         logger.debug("The check of the fused layers failed", exc_info=True)
         problems = [f"{error!r} in their start-up check"]
-    group = get_tp_group()
-    ranks: list[Any] = [problems] * group.world_size
-    if group.world_size > 1:
-        dist.all_gather_object(ranks, problems, group=group.cpu_group)
-    return next((problem for each in ranks for problem in each), None)
+    return next(iter(from_every_rank(problems)), None)
 
 
 def step_down(reason: UnrecognisedError) -> None:
@@ -59,6 +56,10 @@ class Fusion:
 
     def __init__(self, model: nn.Module, config: Any, device: torch.device) -> None:
         self.stack = Stack(model, config)
+        for layer in self.stack.layers:
+            if returns_a_spent_residual(layer.module):
+                name = type(layer.module).__name__
+                raise UnrecognisedError(f"what their {name} returns")
         self.check = FusionCheck(model, self.stack, config, device)
         replaced = self.stack.forwards(self.stack.layers, copies_inputs=False)
         self._vllms_forwards = {module: module.forward for module in replaced}
@@ -87,5 +88,5 @@ class Fusion:
         if difference := self._difference():
             raise ValueError(
                 f"With these weights the layers must not be fused, because of {difference}. "
-                f"""Restart with --additional-config '{{"{SWITCH}": false}}'."""
+                f"Restart with {UNFUSED}."
             )

@@ -22,10 +22,12 @@ from vllm_plugin.compat.runner import (
     has_plain_block_tables,
     metadata_builders,
     reads_blocks_past_the_length,
+    reads_only_sampled_rows,
     verify_padded_prompts,
     warm_up_one_graph_only,
 )
 from vllm_plugin.compat.untested import turned_off
+from vllm_plugin.fusions.last_layer import LastLayer
 from vllm_plugin.log import logger
 from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.adoption import adopt
@@ -40,18 +42,24 @@ from vllm_plugin.worker.step.stages import unclaimed_work
 from vllm_plugin.worker.token_types import FixedTokenTypes
 from vllm_plugin.worker.verification import TritonRejectionSampler
 
+_FEW_TOKENS = 64  # Their MLP takes no longer than reading its weights.
+
 
 class TritonModelRunner(GPUModelRunner):
     sampler: Any
     rejection_sampler: Any
     block_tables: Any
     model_state: Any
-    has_fused_layers = False  # The worker sets it.
+    last_layer: LastLayer | None = None  # The worker sets it, if the layers are fused.
     fast_step: FastStep | None = None
     is_warm = False  # Until the worker sets it, steps are vLLM's, which warm up its own path.
     _engine_cause = "the warm-up"  # why no step is a fast one
     _step_cause: str | None = None  # why the present step takes vLLM's path
     _step_tokens = 0
+
+    @property
+    def has_fused_layers(self) -> bool:
+        return self.last_layer is not None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         check_invariance(self.model_config.dtype, self.device)
@@ -98,8 +106,19 @@ class TritonModelRunner(GPUModelRunner):
         else:
             self.fast_step = FastStep(self)
 
+    def _can_leave_out_rows(self, batch: InputBatch) -> bool:
+        """Tell whether the last MLP may, and should, take only the tokens that are sampled.
+
+        With a fast step, all of the runner's per-step work is known. A graph would keep the rows.
+        """
+        in_graphs = self.compilation_config.max_cudagraph_capture_size or 0
+        is_long = batch.num_tokens > max(in_graphs, _FEW_TOKENS, 2 * batch.num_reqs)
+        return is_long and self.fast_step is not None and reads_only_sampled_rows(self, batch)
+
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
         verify_padded_prompts(input_batch)
+        if self.last_layer is not None and self._can_leave_out_rows(input_batch):
+            self.last_layer.rows = input_batch.logits_indices
         if isinstance(self.block_tables, TritonBlockTables):
             self.cascade.tell_builders(input_batch)
             return self.block_tables.prepare(input_batch)
@@ -115,7 +134,11 @@ class TritonModelRunner(GPUModelRunner):
             self._step_cause = cause  # After a failure, vLLM's `sample_tokens` lets its error show.
             if cause is None:
                 return None
-        output = super().execute_model(scheduler_output, *args, **kwargs)
+        try:
+            output = super().execute_model(scheduler_output, *args, **kwargs)
+        finally:
+            if self.last_layer is not None:
+                self.last_layer.rows = None
         if self.supports_mm_inputs:
             forget_image_features(self)
         return output

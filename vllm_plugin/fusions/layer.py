@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import nn
 
-from vllm_plugin.fusions.blocks.linear import Residual
+from vllm_plugin.fusions.blocks.linear import NextNorm, Residual
 from vllm_plugin.fusions.blocks.norm import Norm
 
 
@@ -42,5 +42,7 @@ class FusedLayer:
     branches: Sequence[Branch]
 
     def __call__(self, stream: torch.Tensor, inputs: LayerInputs) -> None:
-        for norm_before, block, norm_after, scale, rescale in self.branches:
-            block(norm_before, Residual(stream, norm_after, scale, rescale), inputs)
+        norms = [*(NextNorm(branch.norm_before) for branch in self.branches), NextNorm(None)]
+        for index, (_, block, norm_after, scale, rescale) in enumerate(self.branches):
+            residual = Residual(stream, norm_after, scale, rescale, norms[index + 1])
+            block(norms[index].norm, residual, inputs)

@@ -13,16 +13,16 @@ from vllm_plugin.compat.multimodal import has_unknown_modalities
 from vllm_plugin.fusions.blocks.rotary import ModelRotary, RotaryOfModel
 from vllm_plugin.fusions.calls import Body, Forward, calls_of
 from vllm_plugin.fusions.families import fuse_layer
+from vllm_plugin.fusions.last_layer import LastLayer
 from vllm_plugin.fusions.layer import FusedLayer
 from vllm_plugin.fusions.parts import Parts, UnrecognisedError
-
-SWITCH = "fuse_layers"  # in --additional-config
+from vllm_plugin.fusions.switch import is_switched_off
 
 
 def _check_engine(config: VllmConfig) -> None:
-    model, options = config.model_config, config.additional_config
+    model = config.model_config
     obstacles = {
-        "--additional-config": isinstance(options, dict) and not options.get(SWITCH, True),
+        "--additional-config": is_switched_off(config),
         "pooling": model.runner_type != "generate",
         "the model's other modalities": has_unknown_modalities(model),
         "sequence-parallel experts": model.is_moe
@@ -79,6 +79,7 @@ class Stack:
             if not isinstance(layer, PPMissingLayer)
         ]
         self.calls = calls_of(layer.module for layer in self.layers)
+        self.last_layer = LastLayer(self.layers[-1])
         # The runner's own buffers must not be overwritten, nor sent on while it fills them again.
         has_embeddings = model_config.enable_prompt_embeds or model_config.is_multimodal_model
         self._is_input_lent = has_embeddings or not get_pp_group().is_first_rank
@@ -92,5 +93,6 @@ class Stack:
         return forwards
 
     def install(self, *, copies_inputs: bool) -> None:
-        for module, forward in self.forwards(self.layers, copies_inputs=copies_inputs).items():
+        bodies: list[Body] = [*self.layers[:-1], self.last_layer]
+        for module, forward in self.forwards(bodies, copies_inputs=copies_inputs).items():
             module.forward = forward

@@ -72,7 +72,7 @@ class MlpAndExperts:
 
     def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
         stream, experts = residual.stream, self._experts
-        logits = self._gate.logits(self._router_norm(stream))
+        logits = self._gate.logits(stream, self._router_norm)
         routed = experts.run(self._before(stream), *self._router.select_experts(stream, logits))
         if experts.is_partial:
             routed = tensor_model_parallel_all_reduce(routed)

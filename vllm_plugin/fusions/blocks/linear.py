@@ -3,10 +3,11 @@
 A layer that does more than multiply, such as one with fully sharded LoRA, runs its own forward.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 
 from vllm_plugin import ops
@@ -18,9 +19,17 @@ from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
 from vllm_plugin.ops.activation.kernels import activate_and_mul
 from vllm_plugin.ops.matmul import fused_quant
 from vllm_plugin.ops.matmul.activation_quant import Activations, QuantisedActivations
+from vllm_plugin.ops.runtime import runtime_for
 
 # Subclasses in vLLM's models whose forward only picks a kernel
 _PLAIN_SUBCLASSES = ("DeepSeekV2FusedQkvAProjLinear", "GateLinear")
+
+
+@dataclass(slots=True)
+class NextNorm:
+    """The norm of the layer's next branch. An all-reduce may leave its result here."""
+
+    norm: Norm | None
 
 
 class Residual(NamedTuple):
@@ -30,6 +39,7 @@ class Residual(NamedTuple):
     norm: Norm | None
     scale: float = 1.0
     rescale: torch.Tensor | None = None
+    following: NextNorm | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -37,7 +47,7 @@ class Residual(NamedTuple):
         return self.norm is None and self.scale == 1
 
     def add(self, result: torch.Tensor) -> None:
-        stream, norm, scale, rescale = self
+        stream, norm, scale, rescale, _ = self
         if norm is None:
             stream.add_(result, alpha=scale)
         elif scale == 1:
@@ -46,6 +56,19 @@ class Residual(NamedTuple):
             ops.rms_norm_into(stream, result, norm.weight, norm.eps, **options)
         else:
             stream.add_(norm(result), alpha=scale)
+
+    def add_over_ranks(self, part: torch.Tensor) -> None:
+        """Add the sum of the ranks' parts of a result. It must be the block's last change."""
+        stream, following = self.stream, self.following or NextNorm(None)
+        # The portable op would spend a launch on a norm that the next matmul holds for nothing.
+        is_replaced = "all_reduce_add_norm" in runtime_for("part", part).kernels
+        if not self.is_plain:
+            self.add(tensor_model_parallel_all_reduce(part))
+        elif is_replaced and (norm := following.norm) is not None and norm.bias is None:
+            normed = ops.all_reduce_add_norm(stream, part, get_tp_group(), **norm.arguments())
+            following.norm = norm._replace(known=(stream, cast(torch.Tensor, normed)))
+        else:
+            ops.all_reduce_add_norm(stream, part, get_tp_group())
 
     def input(self, norm: Norm | None) -> torch.Tensor:
         """Return a block's input as a tensor of its own."""
@@ -122,6 +145,8 @@ class Linear:
         """Normalise and multiply. An activation gates. A quantised x is already normalised."""
         if isinstance(x, QuantisedActivations):
             return self.part(x, activation=activation)
+        if norm is not None and norm.is_known_for(x):
+            x, norm = norm(x), None
         if norm is not None and (norm.bias is not None or not self.is_plain):
             quantises = self.takes_quantised(x, activation)
             x, norm = norm.quantising(x, self.quantised.group) if quantises else norm(x), None
@@ -136,6 +161,8 @@ class Linear:
         self, norm: Norm | None, x: Activations, activation: str, following: "Linear"
     ) -> Activations:
         """Compute the input of the `following` layer, quantised if that gains by it."""
+        if norm is not None and norm.is_known_for(x):
+            x, norm = norm(cast(torch.Tensor, x)), None
         can_fuse = self._quantised_alone is not None and (norm is None or norm.bias is None)
         if can_fuse and following.prefers_block_scales(x):
             fused = {} if norm is None else norm.arguments()
@@ -144,11 +171,11 @@ class Linear:
             )
         return self.project(norm, x, activation)
 
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        """Compute a router's logits, unrounded if it is a plain matmul."""
+    def logits(self, x: torch.Tensor, norm: Norm | None = None) -> torch.Tensor:
+        """Compute a router's logits, unrounded if it is a plain matmul. `norm` is an RMSNorm."""
         if self.is_bare and self.layer.weight.dtype == x.dtype:
-            return self.part(x, unrounded=True)
-        return self.own_forward(x)
+            return self.part(x, unrounded=True, **(norm.arguments() if norm else {}))
+        return self.own_forward(norm(x) if norm else x)
 
     def result(self, x: Activations) -> torch.Tensor:
         """Multiply, and sum over the ranks."""
@@ -158,7 +185,9 @@ class Linear:
 
     def add_to(self, residual: Residual, x: Activations) -> None:
         """Add `result` to the residual. A sum over ranks would round that once for each rank."""
-        if self.is_plain and residual.is_plain and not self.is_partial:
+        if self.is_plain and self.is_partial:
+            residual.add_over_ranks(self.part(x))
+        elif self.is_plain and residual.is_plain:
             self.part(x, add_to=residual.stream)
         else:
             residual.add(self.result(x))

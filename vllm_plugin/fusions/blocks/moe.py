@@ -1,7 +1,6 @@
 """A mixture of experts that adds to the residual, which vLLM's layer cannot."""
 
 import torch
-from vllm.distributed import tensor_model_parallel_all_reduce
 
 from vllm_plugin import ops
 from vllm_plugin.fusions.blocks.experts import Experts
@@ -97,7 +96,7 @@ class FusedExperts:
             total = self._add_shared(self._shared, x, shared_x, total)
         total = experts.run(routed_x, weights, ids, total)
         if experts.is_partial:
-            residual.add(tensor_model_parallel_all_reduce(total))
+            residual.add_over_ranks(total)
         elif not residual.is_plain:
             residual.add(total)
 

@@ -20,8 +20,14 @@ class Norm(NamedTuple):
     eps: float
     offset: float = 0.0
     bias: torch.Tensor | None = None
+    known: tuple[torch.Tensor, torch.Tensor] | None = None  # an input, and an earlier op's result
+
+    def is_known_for(self, x: object) -> bool:
+        return self.known is not None and self.known[0] is x
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.known is not None and self.is_known_for(x):
+            return self.known[1]
         if self.bias is not None:
             return ops.layer_norm(x, self.weight, self.bias, self.eps)
         return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
