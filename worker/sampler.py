@@ -4,22 +4,29 @@ vLLM's logits processors keep each request's penalties, biases and bad words. On
 also apply them; the fast step does that with `DeviceRules`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
-from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 from vllm_plugin import ops
 from vllm_plugin.worker.rules import DeviceRules
+
+
+class LogprobsWanted(NamedTuple):
+    """The most that any request of a batch asks for, beside its sampled token's."""
+
+    top: int  # of the best tokens
+    named: int  # of `logprob_token_ids`
 
 
 class CustomProcessor(LogitsProcessor):
@@ -38,12 +45,6 @@ class CustomProcessor(LogitsProcessor):
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
         return self._processor.apply(logits, ctx)
-
-
-def round_as_our_kernel(theirs: LogprobsTensors, logits: torch.Tensor) -> None:
-    """Compute vLLM's logprobs again: its kernel rounds differently, which neighbours would show."""
-    ours, _ = ops.log_probabilities(logits, theirs.logprob_token_ids.long())
-    theirs.logprobs.copy_(ours.masked_fill_(theirs.logprobs == -torch.inf, -torch.inf))
 
 
 class DeviceSettings(SamplingStates):
@@ -101,7 +102,6 @@ class TritonSampler(Sampler):
     def __init__(self, replaced: Sampler, device: torch.device) -> None:
         """Take over the sampler that the runner built, since it has no hook for the class."""
         requests, vocab_size = replaced.req_states.max_num_reqs, replaced.sampling_states.vocab_size
-        # vLLM's rejection sampler goes on using `replaced`, so the two share all state.
         replaced.sampling_states = DeviceSettings(requests, vocab_size, device)
         self.rules = DeviceRules(replaced, device)
         built_in, custom = replaced.logits_processors[:3], replaced.logits_processors[3:]
@@ -130,26 +130,31 @@ class TritonSampler(Sampler):
             logits, temperature, top_k, top_p, seeds, positions, min_p=min_p, slots=requests
         )
 
-    @staticmethod
-    def compute_logprobs(logits: torch.Tensor, sampled: torch.Tensor, top: int) -> LogprobsTensors:
-        """Return the logprobs of each sampled token, followed by those of the `top` best."""
-        tokens = sampled.view(-1, 1)
-        if top:
-            tokens = torch.cat([tokens, logits.topk(top).indices], dim=1)
-        return LogprobsTensors(tokens, *ops.log_probabilities(logits, tokens))
+    def logprobs_wanted(self, requests: np.ndarray) -> LogprobsWanted | None:
+        top = self.sampling_states.max_num_logprobs(requests)
+        named = self.logprob_token_ids_state.max_num_token_ids(requests)
+        return LogprobsWanted(max(top, 0), named) if top >= 0 or named else None
 
     def logprobs_for(
-        self, logits: torch.Tensor, sampled: torch.Tensor, requests: torch.Tensor, top: int,
-        named: int,
+        self, logits: torch.Tensor, sampled: torch.Tensor, requests: torch.Tensor,
+        wanted: LogprobsWanted,
     ) -> LogprobsTensors:  # fmt: skip
-        """Return the logprobs that rows want: the `top` best, or up to `named` of their choice."""
+        """Return each row's logprobs: of its sampled token, then of those it names, or the best.
+
+        A row with fewer than another is filled up with token 0 at minus infinity.
+        """
+        (top, named), tokens = wanted, sampled.view(-1, 1)
+        if top:
+            tokens = torch.cat([tokens, logits.topk(top).indices], dim=1)
         if not named:
-            return self.compute_logprobs(logits, sampled, top)
-        logprobs = compute_topk_scores(
-            logits, top, sampled, None, self.logprob_token_ids_state, requests, named
-        )
-        round_as_our_kernel(logprobs, logits)
-        return logprobs
+            return LogprobsTensors(tokens, *ops.log_probabilities(logits, tokens))
+        state, width = self.logprob_token_ids_state, max(top, named)
+        counts, theirs = state.num_token_ids.gpu[requests, None], state.token_ids.gpu[requests]
+        tokens = F.pad(tokens, (0, width - top))
+        tokens[:, 1 : 1 + named] = theirs[:, :named].where(counts > 0, tokens[:, 1 : 1 + named])
+        is_filler = torch.arange(1 + width, device=logits.device) > counts.where(counts > 0, top)
+        logprobs, ranks = ops.log_probabilities(logits, tokens.masked_fill_(is_filler, 0))
+        return LogprobsTensors(tokens, logprobs.masked_fill_(is_filler, -torch.inf), ranks)
 
     def sample(
         self,
@@ -165,19 +170,12 @@ class TritonSampler(Sampler):
         logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
         return self.sample_logits(logits, expanded_idx_mapping, pos), logits
 
-    def get_logprobs_dims(
-        self, idx_mapping_np: np.ndarray, *args: Any, **kwargs: Any
-    ) -> tuple[int, int] | None:
-        """Leave logprobs to vLLM only if a request names the tokens that it wants them for."""
-        if not self.logprob_token_ids_state.max_num_token_ids(idx_mapping_np):
-            return None
-        return super().get_logprobs_dims(idx_mapping_np, *args, **kwargs)
+    def get_logprobs_dims(self, *args: Any, **kwargs: Any) -> None:
+        """Ask vLLM for no logprobs: its kernels compile for each number, and round differently."""
 
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         output = super().__call__(logits, input_batch)
-        top = self.sampling_states.max_num_logprobs(input_batch.idx_mapping_np)
-        if output.logprobs_tensors is not None:
-            round_as_our_kernel(output.logprobs_tensors, logits)
-        elif top >= 0:
-            output.logprobs_tensors = self.compute_logprobs(logits, output.sampled_token_ids, top)
+        if wanted := self.logprobs_wanted(input_batch.idx_mapping_np):
+            rows = logits, output.sampled_token_ids, input_batch.expanded_idx_mapping
+            output.logprobs_tensors = self.logprobs_for(*rows, wanted)
         return output

@@ -48,9 +48,11 @@ def build_ngram(folder):
     return build_model(folder, "qwen3", **SMALL), LOOKUP
 
 
-def build_eagle3(folder):
+def build_eagle3(folder, own_ids=()):
+    """`own_ids` are the model's tokens that make up a smaller vocabulary of the drafter's."""
     model = build_model(folder / "model", "llama", **(SMALL | {"num_hidden_layers": 7}))
     settings = SMALL | {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle3"]}
+    settings["draft_vocab_size"] = size = len(own_ids) or VOCABULARY
     AutoConfig.for_model("llama", **settings).save_pretrained(folder / "drafter")
     layer = seeded(
         self_attn__q_proj=(128, 192), self_attn__k_proj=(64, 192), self_attn__v_proj=(64, 192),
@@ -59,7 +61,9 @@ def build_eagle3(folder):
         post_attention_layernorm=(96,),
     )  # fmt: skip
     weights = {f"midlayer.{name}": weight for name, weight in layer.items()}
-    _save(weights | seeded(fc=(96, 288), norm=(96,), lm_head=(VOCABULARY, 96)), folder / "drafter")
+    if own_ids:
+        weights["d2t"] = torch.tensor(own_ids) - torch.arange(size)
+    _save(weights | seeded(fc=(96, 288), norm=(96,), lm_head=(size, 96)), folder / "drafter")
     return model, {"method": "eagle3", "model": str(folder / "drafter")}
 
 

@@ -1,6 +1,7 @@
 """Mixed into the worker (--worker-extension-cls), so that tests can look inside a real server."""
 
 import collections
+import json
 import os
 import sys
 from pathlib import Path
@@ -183,6 +184,10 @@ class Probe:
             return plan(query_start_loc, *args, **options)
 
         ops.plan_attention = wait_and_plan
+
+    def log_report(self):
+        """The API gives only the first replica's results, so each worker writes its own."""
+        print("\nREPORT", json.dumps(self.report() | {"pid": os.getpid()}), flush=True)
 
     def report(self):
         import vllm

@@ -8,13 +8,12 @@ import string
 from unittest import mock
 
 import torch
-import triton
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e import forked, replayed
+from tests.e2e import forked, replayed, variants
 from tests.support import ON_GPU, run_python
 from vllm_plugin.worker.step.sampling import Sample
 
@@ -125,8 +124,7 @@ def _play(engine, arrivals, aborts):
     return results
 
 
-@contextlib.contextmanager
-def _no_waits_or_compiles(fast_step):
+def _without_waits(fast_step):
     def strictly(call):
         def strict(*arguments):
             torch.cuda.set_sync_debug_mode("error")
@@ -136,13 +134,8 @@ def _no_waits_or_compiles(fast_step):
 
         return strict
 
-    compiled = []
-    triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: compiled.append(fn)
     halves = {"start": strictly(fast_step.start), "finish": strictly(fast_step.finish)}
-    with mock.patch.multiple(fast_step, **halves):
-        yield
-    # vLLM compiles its kernel for `logprob_token_ids` for each number of them.
-    assert [fn.name for fn in compiled if not fn.module.endswith("sample.logprob")] == []
+    return mock.patch.multiple(fast_step, **halves) if ON_GPU else contextlib.nullcontext()
 
 
 def compile_vllms_kernels(llm, folder):
@@ -168,7 +161,7 @@ def play(llm, schedule, fast=True):
         sample._part = 4  # as in a large batch
         replayed.capture(runner, [1, 3, runner.max_num_reqs])
     try:
-        with _no_waits_or_compiles(fast_step) if ON_GPU else contextlib.nullcontext():
+        with _without_waits(fast_step), variants.watching():
             return _play(llm.llm_engine, *schedule), counters(llm) - before
     finally:
         runner.fast_step = fast_step

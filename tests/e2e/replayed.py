@@ -66,7 +66,8 @@ def launches_of_vllm(runner):
     def described(value):
         return value.dtype if isinstance(value, torch.Tensor) else value
 
-    graphs = [graph for each in runner.fast_step.graphs._graphs.values() for graph in each[:2]]
+    captured = runner.fast_step.graphs._graphs.values()
+    graphs = [graph for each in captured for graph in (each.first, *each.second.values())]
     found = {}
     for launch in (launch for graph in graphs for launch in graph.launches):
         kernel, *args = launch.args

@@ -18,6 +18,9 @@ TINY = {
     "vocab_size": 320,
     "max_position_embeddings": 512,
 }
+# For decodes whose rounding is judged. A greedy token is the one that rounding favoured, so its
+# error is above the usual, and greedy text repeats itself, so its errors are not independent.
+SAMPLED = {"echo": False, "temperature": 1, "seed": 0}
 
 
 def build_model(folder, model_type, dtype=torch.float32, **settings):
@@ -52,6 +55,7 @@ def complete(server, prompts, new_tokens, echo=True, model="model", together=Fal
     Those are of every token but the first, or without `echo`, of the new ones. `together` sends one
     request, or a GPU may answer one prompt before the next arrives.
     """
+    settings = {"temperature": 0} | settings
 
     def scored(prompt, choice):
         given = zip(prompt[1:], choice.prompt_logprobs[1:], strict=True) if echo else []
@@ -66,7 +70,6 @@ def complete(server, prompts, new_tokens, echo=True, model="model", together=Fal
             model=model,
             prompt=batch,
             max_tokens=new_tokens,
-            temperature=0,
             logprobs=0,
             extra_body=extras,
             **settings,

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 from vllm import EngineArgs, SamplingParams
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
-from tests.e2e import drafters, forked
+from tests.e2e import drafters, forked, variants
 from tests.e2e.catalogue import FAMILIES
 from tests.e2e.drafters import QWEN3_5, VOCABULARY
 from tests.e2e.expected_tokens import assert_seeded_tokens
@@ -28,6 +29,7 @@ from tests.e2e.random_schedule import (
 )
 from tests.e2e.seeded import build_model, random_prompts
 from tests.support import ON_GPU
+from vllm_plugin.compat.drafters import is_plain_chain
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.ops import reference
@@ -36,6 +38,7 @@ from vllm_plugin.ops import reference
 CASES = {
     "n-gram": (drafters.build_ngram, 11),
     "EAGLE-3": (drafters.build_eagle3, 11),
+    "EAGLE-3 with its own ids": (partial(drafters.build_eagle3, own_ids=(1, 3, 4, 6, 7)), 11),
     "DeepSeek": (drafters.build_deepseek, 11),
     "Qwen3.5": (drafters.build_qwen3_5, 32),
     "Gemma 4": (drafters.build_gemma4, 20),
@@ -86,6 +89,7 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(tmp_path, name):
         assert call(compile_vllms_kernels, tmp_path) != set()
         # Wrong drafts would change no answer, and only be useless.
         replayed, on_vllms_path = call(proposals, True), call(proposals, False)
+        late = call(variants.compiled)
     assert assert_seeded_tokens(in_transformers(model), requests) > 150
     assert {cause for cause in counts if " " in cause} == {"a prompt"}
     assert counts["fast"] > 15
@@ -93,6 +97,48 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(tmp_path, name):
     assert 0 < counts["spec_decode_num_accepted_tokens"] < counts["spec_decode_num_draft_tokens"]
     assert replayed == on_vllms_path
     assert len({tuple(row) for step in replayed for row in step}) > 1
+    assert not late, "\n".join(late)
+
+
+def chains_of_three(llm):
+    """For the fast step and for vLLM's path: the drafts of five steps, and each pass's logits."""
+    runner, found = forked.runner(llm), []
+    assert is_plain_chain(runner.speculator)
+    sample, states = runner.sample_tokens, runner.req_states
+    passes = torch.zeros(3, len(PROMPTS), VOCABULARY, device=runner.device)
+
+    def note(head, inputs, logits):
+        """It only launches, so a replay repeats it."""
+        passes.copy_(passes.roll(-1, 0))
+        passes[-1, : len(logits), : logits.shape[1]].copy_(logits[: len(PROMPTS)])
+
+    def sample_and_look(grammars):
+        output = sample(grammars)
+        indices = [index for _, index in sorted(states.req_id_to_index.items())]
+        drafts, by_either_order = states.draft_tokens[indices], passes.sum(1)
+        found[-1].append((drafts.tolist(), by_either_order.cpu()))
+        return output
+
+    for module in runner.get_draft_model().modules():
+        if isinstance(module, LogitsProcessor):
+            module.register_forward_hook(note)
+    settings = {"temperature": 1.0, "max_tokens": 12}
+    arrivals = {0: [(str(name), prompt, settings) for name, prompt in enumerate(PROMPTS)]}
+    with mock.patch.object(runner, "sample_tokens", sample_and_look):
+        for fast in True, False:
+            found.append([])
+            assert bool(play(llm, (arrivals, {}), fast)[1]["fast"]) == fast
+    return [list(zip(*steps[:5], strict=True)) for steps in found]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["EAGLE-3 with its own ids", "Qwen3.5", "DeepSeek"])
+def test_a_chain_of_three_passes_proposes_what_vllms_loop_does(tmp_path, name):
+    with engine(tmp_path, name, drafts=3, enforce_eager=True)[1] as call:
+        (drafts, logits), (vllms_drafts, vllms_logits) = call(chains_of_three)
+    assert drafts == vllms_drafts
+    torch.testing.assert_close(logits, vllms_logits, rtol=0, atol=2e-5)
+    assert torch.stack(logits).std(0).amax(1).min() > 0.01  # Each pass's differ from step to step.
 
 
 def test_drafts_with_rules_and_at_the_end_of_the_context(tmp_path):

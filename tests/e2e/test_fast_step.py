@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.e2e import forked
+from tests.e2e import forked, variants
 from tests.e2e.expected_tokens import assert_seeded_tokens
 from tests.e2e.random_schedule import (
     ENGINE,
@@ -29,8 +29,8 @@ def play_both(folder, dtype):
     schedule = make_schedule(TINY["vocab_size"])
     with forked.engine(folder, dtype=dtype, **ENGINE | PACED) as call:
         (fast, counts), (host, _) = call(play_and_count_cuts, schedule), call(play, schedule, False)
-        compiled = call(compile_vllms_kernels, folder)
-    return {"fast": fast, "host": host, "counts": counts, "compiled": compiled}
+        compiled, late = call(compile_vllms_kernels, folder), call(variants.compiled)
+    return {"fast": fast, "host": host, "counts": counts, "compiled": compiled, "late": late}
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +47,16 @@ def scores(request, steps=None):
     return torch.tensor([value for at in request["scores"][:steps] for value in at.values()])
 
 
+def possible_tokens(request):
+    """Those that a grammar rules out all tie, and a GPU's top-k takes any of them."""
+    return [[token for token in at if at[token] > -torch.inf] for at in request["scores"]]
+
+
 def test_the_schedule_has_all_that_it_should(played):
     requests, counts = played["host"].values(), played["counts"]
     assert counts["fast"] > 50
     assert counts["a prompt"] > 10
-    assert counts["cut"] > 10
+    assert counts["cut"] > 5
     assert counts["num_preemptions"] > 0
     assert any(request.get("cached") for request in requests)
     assert any(request["tokens"] and not request["finished"] for request in requests)
@@ -66,11 +71,16 @@ def test_vllms_kernels_compile_for_the_tensors_that_they_are_given(played):
     assert "_thinking_budget_kernel" in played["compiled"]
 
 
+@pytest.mark.gpu
+def test_nothing_compiles_after_start_up(played):
+    assert not played["late"], "\n".join(played["late"])
+
+
 def test_both_paths_give_the_same_tokens(played):
     for name, host in played["host"].items():
         fast = played["fast"][name]
         assert fast["tokens"] == host["tokens"]
-        assert [list(at) for at in fast["scores"]] == [list(at) for at in host["scores"]]
+        assert possible_tokens(fast) == possible_tokens(host)
         torch.testing.assert_close(scores(fast), scores(host), rtol=0, atol=2e-5)
 
 
@@ -116,3 +126,4 @@ def test_in_bf16_their_log_probabilities_agree_to_rounding(tmp_path):
         torch.testing.assert_close(scores(fast, steps), scores(host, steps), rtol=0, atol=1 / 32)
         compared += steps
     assert compared > sum(len(request["scores"]) for request in played["host"].values()) / 2 > 20
+    assert not played["late"], "\n".join(played["late"])

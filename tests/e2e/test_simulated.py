@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.e2e import drafters, forked, simulated
+from tests.e2e import drafters, forked, simulated, variants
 from tests.e2e.expected_tokens import assert_seeded_tokens
 from tests.e2e.fleet import needs_vllm_0_36
 from tests.e2e.hub import commit_of
@@ -115,10 +115,12 @@ def replayed_sizes(llm):
         ("graphs", None),
         ("graphs,pinned_views", drafters.build_eagle3),
         ("graphs,pinned_views", drafters.build_qwen3_5),
+        ("graphs,pinned_views", drafters.build_draft_model),
     ],
 )
 def test_a_random_schedule_gets_the_tokens_of_its_seeds(machine, tmp_path, features, build):
-    settings = dict(ENGINE)
+    """With graphs it starts as a GPU does, after which no kernel may have a new variant."""
+    settings = ENGINE | {"before": variants.start_as_on_a_gpu if features else None}
     if build is None:
         model = build_model(tmp_path, "qwen3", **drafters.SMALL)
     else:
@@ -129,9 +131,11 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(machine, tmp_path, featu
     with simulated.engine(machine | {"SIMULATED_FEATURES": features}, model, **settings) as call:
         requests, counts = call(play, make_schedule(drafters.VOCABULARY, 24))
         assert bool(call(replayed_sizes)) == bool(features)
+        late = call(variants.compiled)
     transformers = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     assert assert_seeded_tokens(transformers, requests) > 150
     assert counts["fast"] > 15
+    assert not late, "\n".join(late)
 
 
 def layer_weights_on_the_device(llm):

@@ -59,7 +59,7 @@ def test_fused_layers(precompile, model_type):
 @slow
 def test_a_hybrid_whose_block_size_is_settled_only_after_loading(precompile):
     report = precompile("qwen3_5_text")
-    expected = {"attention_kernel", "recurrent_delta_net_kernel", "scan_chunks_kernel"}
+    expected = {"attention_kernel", "update_states_kernel", "scan_chunks_kernel"}
     assert expected <= set(report["used"])
     assert report["missed"] == ["_plan_states_kernel"]  # It is left to the warm-up.
 

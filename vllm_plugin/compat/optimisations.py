@@ -42,6 +42,7 @@ BYPASSED = {
         f"{_GPU}.sample.penalties.PenaltiesState",
         f"{_GPU}.sample.bad_words.BadWordsState",
         f"{_GPU}.sample.thinking_budget.ThinkingBudgetState",
+        f"{_GPU}.sample.prompt_logprob.PromptLogprobsWorker",
         f"{_GPU}.structured_outputs.StructuredOutputsWorker",
         f"{_GPU}.lora_utils.LoraState",
         "vllm.lora.model_manager.LoRAModelManager.set_adapter_mapping",
@@ -63,6 +64,10 @@ BYPASSED = {
     DRAFTING: (
         f"{_DRAFTERS}.ngram.speculator.NgramGPUSpeculator.propose",
         f"{_DRAFTERS}.target_dependent_ar.speculator.TargetDependentARSpeculator.propose",
+        f"{_DRAFTERS}.target_dependent_ar.speculator.TargetDependentARSpeculator._prefill",
+        f"{_DRAFTERS}.target_dependent_ar.speculator.TargetDependentARSpeculator._decode",
+        f"{_DRAFTERS}.mtp.speculator.MTPSpeculator",
+        "vllm.model_executor.models.llama_eagle3.Eagle3LlamaForCausalLM.compute_logits",
         f"{_DRAFTERS}.standalone_ar.speculator.StandaloneARSpeculator.propose",
         f"{_DRAFTERS}.dflash.speculator.DFlashSpeculator.propose",
         f"{_DRAFTERS}.utils.DraftTokensHandler",

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
 from vllm.v1.worker.workspace import use_workspace_lane
 
 from vllm_plugin.compat.delta_rule import is_delta_net
@@ -48,15 +49,35 @@ def sample_dummy_rows(runner: GPUModelRunner) -> None:
     would take an index from outside the table of bad words, and write wherever that points.
     """
     model, rows = runner.model_config, min(2, runner.max_num_reqs, runner.max_num_tokens)
-    hidden_size = model.get_hidden_size()
+    states = torch.zeros(rows, model.get_hidden_size(), dtype=model.dtype, device=runner.device)
+    # vLLM's kernel for `min_tokens` has a variant for grammars, which its own warm-up misses.
+    grammar = StructuredOutputsParams(json_object=True)
+    with_both = SamplingParams(min_tokens=1, stop_token_ids=[0], structured_outputs=grammar)
     try:
-        runner._dummy_sampler_run(
-            torch.zeros(rows, hidden_size, dtype=model.dtype, device=runner.device)
-        )
+        runner._dummy_sampler_run(states)
+        runner.sampler.add_request(0, with_both)
+        runner.sampler.apply_staged_writes()
+        batch = InputBatch.make_dummy(rows, rows, runner.input_buffers)
+        runner.sampler(runner.model.compute_logits(states), batch)
     finally:
         for request in range(rows):
             runner.sampler.add_request(request, SamplingParams(temperature=0))
         runner.sampler.apply_staged_writes()
+
+
+def prepare_dummy_draft_prompts(runner: GPUModelRunner) -> None:
+    """Launch vLLM's kernel for a draft model's inputs, which has variants by the longest prompt."""
+    drafter = runner.speculator
+    if type(drafter) is not standalone.StandaloneARSpeculator:
+        return
+    none_rejected = torch.zeros(1, dtype=torch.int32, device=runner.device)
+    for tokens in (1 << power for power in range(9)):  # Its blocks end at 512 tokens.
+        batch = InputBatch.make_dummy(1, min(tokens, runner.max_num_tokens), runner.input_buffers)
+        standalone.prepare_prefill_inputs(
+            drafter.input_buffers, batch, runner.req_states.last_sampled_tokens, none_rejected,
+            drafter.expanded_input_ids, drafter.expanded_positions, drafter.last_token_indices,
+            drafter.max_num_reqs, drafter.max_model_len,
+        )  # fmt: skip
 
 
 def copies_states_in_vain(runner: GPUModelRunner) -> bool:
@@ -78,6 +99,17 @@ def verify_padded_prompts(batch: InputBatch) -> None:
     if batch.prefill_runs_as_decode_np is not None and batch.num_draft_tokens_per_req is not None:
         is_padded = batch.is_prefilling_np & (batch.num_draft_tokens_per_req > 0)
         batch.prefill_runs_as_decode_np = batch.prefill_runs_as_decode_np | is_padded
+
+
+def reads_only_sampled_rows(runner: GPUModelRunner, batch: InputBatch) -> bool:
+    """Tell whether a step needs nothing of the last layer but the rows that get logits."""
+    if runner.speculator is not None or runner.lora_config is not None:  # Both go by token.
+        return False
+    if runner.vllm_config.aux_output_config.enabled:  # It returns every token's experts.
+        return False
+    prompts = runner.prompt_logprobs_worker  # It serves two of a request's parameters.
+    scores_given_ids = not prompts.token_id_scores.keys().isdisjoint(batch.req_ids)
+    return not (scores_given_ids or prompts.uses_prompt_logprobs[batch.idx_mapping_np].any())
 
 
 def full_graph_sizes(runner: GPUModelRunner) -> list[int]:

@@ -12,8 +12,10 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
+from vllm_plugin.compat.drafters import is_plain_chain
 from vllm_plugin.compat.runner import drafting
 from vllm_plugin.ops.step.rows import scatter_rows
+from vllm_plugin.worker.step.draft_chain import DraftChain
 from vllm_plugin.worker.step.input_batch import as_input_batch
 from vllm_plugin.worker.step.stage import Stage, Step
 
@@ -31,6 +33,7 @@ class Draft(Stage):
         super().__init__(runner)
         size = _MARGIN + runner.max_num_reqs
         self._last_tokens = torch.zeros(size, dtype=torch.int32, device=runner.device)[_MARGIN:]
+        self._chain = DraftChain(runner) if is_plain_chain(runner.speculator) else None
 
     @staticmethod
     def claims(component: Any) -> bool:
@@ -38,25 +41,30 @@ class Draft(Stage):
             return False  # Its first pass has one token more than MLA plans without the host.
         return type(component) in _SKIP_PADDING + _NEED_AN_INDEX
 
-    def run(self, step: Step) -> None:
+    def _propose_as_vllm(self, step: Step) -> torch.Tensor:
         runner, drafter = self.runner, self.runner.speculator
-        if step.state.drafts is None:
-            return
         requests = step.requests if type(drafter) in _SKIP_PADDING else step.requests.clamp(min=0)
         seeds, temperature, *_ = runner.sampler.sampling_states.on_device
-        with drafting(runner):
-            drafts = drafter.propose(
-                as_input_batch(step, requests, runner.max_model_len),
-                step.attn_metadata,
-                step.slot_mappings,
-                get_drafter_hidden_states(runner.model, step.hidden_states),
-                step.aux_hidden_states,
-                step.verdict.num_sampled,
-                step.verdict.num_rejected,
-                self._last_tokens.copy_(step.state.last_tokens.flatten()),
-                runner.req_states.next_prefill_tokens,
-                temperature,
-                seeds,
-                is_profile=True,  # so that it launches its kernels, and replays no graph of its own
-            )
-        scatter_rows(step.state.drafts, step.requests, drafts)
+        return drafter.propose(
+            as_input_batch(step, requests, runner.max_model_len),
+            step.attn_metadata,
+            step.slot_mappings,
+            get_drafter_hidden_states(runner.model, step.hidden_states),
+            step.aux_hidden_states,
+            step.verdict.num_sampled,
+            step.verdict.num_rejected,
+            self._last_tokens.copy_(step.state.last_tokens.flatten()),
+            runner.req_states.next_prefill_tokens,
+            temperature,
+            seeds,
+            is_profile=True,  # so that it launches its kernels, and replays no graph of its own
+        )
+
+    def run(self, step: Step) -> None:
+        if step.state.drafts is None:
+            return
+        with drafting(self.runner):
+            if self._chain is not None:
+                self._chain.propose(step)
+            else:
+                scatter_rows(step.state.drafts, step.requests, self._propose_as_vllm(step))

@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.runner import mark_table_rows_written
 from vllm_plugin.metrics import graph_stats, with_path
+from vllm_plugin.worker.sampler import LogprobsWanted
 from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
 from vllm_plugin.worker.step.routing import RoutedExperts
 from vllm_plugin.worker.step.transfers import Transfers
@@ -76,7 +77,7 @@ class FastStep:
         self._runner, self.graphs = runner, DecodeGraphs(runner)
         self._needs_graphs = runner.cudagraph_manager.needs_capture()
         self._requests = _Requests([], False)
-        self._logprobs = -1, 0  # the most best tokens that one wants, or -1, and the most named
+        self._logprobs: LogprobsWanted | None = None
         self._padded_rows = 0
         returns_routing = runner.vllm_config.aux_output_config.enabled
         self._routing = RoutedExperts(runner) if returns_routing else None
@@ -125,10 +126,7 @@ class FastStep:
         has_rules = has_grammars or bool(sampler.needs_logits_processing[indices].any())
         graphs.set_requests(indices, has_rules=has_rules)
         self._requests = _Requests(list(cached.req_ids), has_grammars)
-        self._logprobs = (
-            sampler.sampling_states.max_num_logprobs(indices),
-            sampler.logprob_token_ids_state.max_num_token_ids(indices),
-        )
+        self._logprobs = sampler.logprobs_wanted(indices)
         return None
 
     @torch.inference_mode()
@@ -178,9 +176,8 @@ class FastStep:
         )
 
     def _compute_logprobs(self, outputs: Outputs, rows: int) -> LogprobsTensors | None:
-        top, named = self._logprobs
-        if top < 0 and not named:
+        if self._logprobs is None:
             return None
         given = outputs.logits[:rows], outputs.sampled[:rows], outputs.requests[:rows]
-        logprobs = self._runner.sampler.logprobs_for(*given, max(top, 0), named)
+        logprobs = self._runner.sampler.logprobs_for(*given, self._logprobs)
         return logprobs.to_cpu_nonblocking()

@@ -1,8 +1,8 @@
-"""The CUDA graphs of the fast step: two for each batch size.
+"""The CUDA graphs of the fast step: a first and a second for each batch size.
 
 The first runs the model and, for a batch of plain requests, the rest of the step too. For any other
 batch its sampling stages see only padding, and the second graph runs those with the requests' rules
-and grammars. With drafts every step takes both.
+and grammars. With drafts the first ends at the logits, and the second also comes without rules.
 """
 
 import bisect
@@ -38,9 +38,9 @@ class Outputs(NamedTuple):
 
 class _Captured(NamedTuple):
     first: Any  # graphs of the device's
-    second: Any
+    second: dict[bool, Any]  # by whether it applies rules
     logits: torch.Tensor
-    sampled: tuple[torch.Tensor, torch.Tensor]  # by each of the two
+    sampled: dict[bool, torch.Tensor]  # by the same
 
 
 class DecodeGraphs:
@@ -79,7 +79,8 @@ class DecodeGraphs:
         self.sizes: list[int] = []
         self._cascade_sizes: list[int] = []
         self._cascade = False  # whether the present requests' shared prefixes are read once
-        self.has_rules = False  # whether they take the second graph
+        self.has_rules = False  # whether any of them has some, or a grammar
+        self._second_halves = (True,) if self.width == 1 else (False, True)  # by `has_rules`
         self._running: Step | _Captured | None = None
 
     def _first_half(self, rows: int, cascade: bool, mode: CUDAGraphMode) -> Step:
@@ -93,9 +94,9 @@ class DecodeGraphs:
             step.sampled = self._sample(plain)
         return step
 
-    def _second_half(self, step: Step) -> torch.Tensor:
+    def _second_half(self, step: Step, has_rules: bool) -> torch.Tensor:
         step = copy.copy(step)
-        step.grammars = self.grammars.on_device
+        step.grammars = self.grammars.on_device if has_rules else None
         return self._sample(step)
 
     def _sample(self, step: Step) -> torch.Tensor:
@@ -105,7 +106,7 @@ class DecodeGraphs:
 
     def set_requests(self, requests: np.ndarray, *, has_rules: bool) -> None:
         """Give the device the request indices of the steps that follow."""
-        self.has_rules = has_rules or self.width > 1
+        self.has_rules = has_rules
         padded = np.full(len(self._requests), -1, np.int64)
         padded[: len(requests)] = requests
         plain = np.full_like(padded, -1) if self.has_rules else padded
@@ -132,12 +133,13 @@ class DecodeGraphs:
         running, self._running = self._running, None
         if running is None:
             raise RuntimeError("no fast step is running")
+        has_rules, has_second = self.has_rules, self.has_rules in self._second_halves
         if isinstance(running, Step):
-            sampled = self._second_half(running) if self.has_rules else running.sampled
+            sampled = self._second_half(running, has_rules) if has_second else running.sampled
         else:
-            if self.has_rules:
-                running.second.replay()
-            sampled = running.sampled[self.has_rules]
+            if has_second:
+                running.second[has_rules].replay()
+            sampled = running.sampled[has_rules]
         self._results.fetch(self._buffer)
         on_host = self._results.on_host[self._buffer, : rows * self.width]
         return Outputs(
@@ -150,6 +152,9 @@ class DecodeGraphs:
 
     def warm_up(self) -> None:
         """Run every kernel variant on rows of padding, which change no request's state."""
+        if self.width > 1 and self.most_rows:
+            self.set_requests(np.empty(0, np.int64), has_rules=False)
+            self._run_whole(1)
         self.set_requests(np.empty(0, np.int64), has_rules=True)
         buckets = *M_BUCKETS, M_BUCKETS[-1] + 1
         sizes = {*buckets, *(max(tokens // self.width, 1) for tokens in buckets)}
@@ -167,10 +172,12 @@ class DecodeGraphs:
         with accelerator.graph(first := accelerator.Graph(), pool, stream):
             step = self._first_half(rows, cascade, CUDAGraphMode.FULL)
         # `step` keeps the first graph's results allocated, so the second does not overwrite them.
-        with accelerator.graph(second := accelerator.Graph(), pool, stream):
-            ruled = self._second_half(step)
-        plain = step.sampled if self.width == 1 else ruled
-        sampled = weak_view(plain), weak_view(ruled)
+        second = {has_rules: accelerator.Graph() for has_rules in self._second_halves}
+        sampled = {False: weak_view(step.sampled)} if self.width == 1 else {}
+        for has_rules, graph in second.items():
+            with accelerator.graph(graph, pool, stream):
+                tokens = self._second_half(step, has_rules)
+            sampled[has_rules] = weak_view(tokens)
         return _Captured(first, second, weak_view(step.logits), sampled)
 
     def capture(self, token_counts: Iterable[int], pool: Any) -> None:
