@@ -11,24 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.ops.runtime import runtime_for
+from vllm_plugin.worker.agreement import most_of_any_rank
 from vllm_plugin.worker.block_tables import TritonBlockTables
 
 # Keys of one head, for each multiprocessor, that cascading must spare. With heads of 128 that is
 # 35 MB on an H200, or about 8 us, which is an estimate of the extra pass and its merge.
 _LEAST_SPARED = 512
-
-
-def _most_of_any_rank(*values: int) -> list[int]:
-    group, most = get_tp_group(), torch.tensor(values, device="cpu")
-    if group.world_size > 1:
-        dist.all_reduce(most, dist.ReduceOp.MAX, group.cpu_group)
-    return most.tolist()
 
 
 class CascadePolicy:
@@ -44,7 +36,7 @@ class CascadePolicy:
         can = bool(self._builders) and isinstance(self._tables, TritonBlockTables)
         group, builder = self._builders[0] if can else (0, None)
         limits = runtime_for("device", torch.empty(0, device=runner.device)).limits
-        cannot, multiprocessors, self._group, self._kv_heads = _most_of_any_rank(
+        cannot, multiprocessors, self._group, self._kv_heads = most_of_any_rank(
             not can, limits.multiprocessors, group, builder.cascade_kv_heads if builder else 0
         )
         self.is_possible = not cannot

@@ -6,6 +6,7 @@ to bounds that hold for every batch of its size, lets the graph be whole. A delt
 no bounds, so the graph reads the one that the runner has made.
 
 A step with images that attend both ways, or with MLA over a long context, runs without a graph.
+Replicas that share experts have different batches, so each step they settle on a graph or none.
 """
 
 from dataclasses import replace
@@ -25,6 +26,7 @@ from vllm_plugin.attention.mla.metadata import MLAMetadataBuilder
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.compat.runner import metadata_builders
+from vllm_plugin.worker.agreement import most_of_any_replica
 
 
 class MixedGraphs:
@@ -54,6 +56,7 @@ class MixedGraphs:
                     continue
                 if type(runners) is MLAMetadataBuilder:
                     runners.graph_tokens = config.compilation_config.max_cudagraph_capture_size or 0
+                runners.is_lazy = not config.num_speculative_tokens
                 builder = type(runners)(runners.kv_cache_spec, names, config, device)
                 self._groups.append((names, builder, table))
         self._graphs = {
@@ -66,12 +69,15 @@ class MixedGraphs:
         metadata: Any = context.attn_metadata
         planned = [metadata[names[0]] for names, _, _ in self._groups] if metadata else []
         is_captured = context.batch_descriptor in self._graphs[False].entries
-        if not all(each.fits_a_graph for each in planned):
+        is_unfit: int = not all(each.fits_a_graph for each in planned)
+        cascades: int = not is_unfit and bool(planned) and planned[0].batch.cascade
+        if context.dp_metadata is not None:
+            is_unfit, cascades = most_of_any_replica(is_unfit, cascades)
+        if is_unfit:
             if is_captured:
                 return self._model(**inputs)
             planned = []  # It is a capture's dummy step, and may hold only part of the batch.
-        batch = planned[0].batch if planned else None
-        self._take_lengths(batch)
+        self._take_lengths(planned[0].batch if planned else None)
         for workspace in {w for name, w in self._recurrent.items() if name not in (metadata or ())}:
             workspace.clear()
         if not is_captured:
@@ -79,7 +85,7 @@ class MixedGraphs:
                 if not graphs.entries:  # Kernels compile outside a capture.
                     self._forward(cascade, **inputs)
                 graphs(**inputs)
-        return self._graphs[batch is not None and batch.cascade](**inputs)
+        return self._graphs[bool(cascades)](**inputs)
 
     def _take_lengths(self, batch: Batch | None) -> None:
         """Copy the batch's lengths to fixed buffers, where padding has no tokens and no keys."""

@@ -19,6 +19,7 @@ from tests.support import ON_GPU, environment
 
 # Test servers share the card.
 SMALL_CACHE = ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.05"]
+VLLM = "vllm.entrypoints.cli.main"
 
 
 class Server:
@@ -57,16 +58,20 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, under=(), **variables):
+def launch(
+    model, *arguments, main=VLLM, python=sys.executable, memory=SMALL_CACHE, under=(), **variables
+):
+    """`serve`, without waiting for it."""
     port = free_port()
-    command = [*under, python, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+    command = [*under, python, "-m", main, "serve", model, *arguments]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
     command += ["--worker-extension-cls", "probe.Probe", *(memory if ON_GPU else [])]
     if not ON_GPU:  # It saves importing vLLM again in each process.
         variables.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         # The checkout stays off the server's path, so that it runs the plugin as installed.
-        shutil.copy(Path(__file__).with_name("probe.py"), folder)
+        for module in "probe.py", "loopback.py":
+            shutil.copy(Path(__file__).with_name(module), folder)
         process = subprocess.Popen(
             list(map(str, command)),
             env=environment(VLLM_SERVER_DEV_MODE=1, **variables),
@@ -77,8 +82,6 @@ def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, under=()
         )
         server = Server(process, port, Path(log.name))
         try:
-            server.wait_until_ready()
-            server.call("watch")
             yield server
         finally:
             process.terminate()
@@ -87,3 +90,11 @@ def serve(model, *arguments, python=sys.executable, memory=SMALL_CACHE, under=()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             print(server.log)  # pytest shows it for a test that fails
+
+
+@contextlib.contextmanager
+def serve(model, *arguments, **settings):
+    with launch(model, *arguments, **settings) as server:
+        server.wait_until_ready()
+        server.call("watch")
+        yield server

@@ -1,4 +1,4 @@
-"""Tensor-parallel ranks choose alike. Each is a thread with a mock card, joined by gloo."""
+"""Ranks that share collectives choose alike. Each is a thread with a mock card, joined by gloo."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,11 @@ import pytest
 import torch.distributed as dist
 
 from vllm_plugin.attention.metadata import PagedMetadataBuilder
-from vllm_plugin.worker import cascade
+from vllm_plugin.worker import agreement, cascade
 from vllm_plugin.worker.block_tables import TritonBlockTables
 
 KV_HEADS = 4
+GROUPS = "get_tp_group", "get_dp_group"
 
 
 def runner(has_cascade_tiles, shared_keys):
@@ -35,11 +36,16 @@ def runner(has_cascade_tiles, shared_keys):
         ([(132, True), (132, False)], 1000, (False, False)),
     ],
 )
-def test_every_rank_captures_and_picks_the_same_graphs(monkeypatch, cards, enough_for, expected):
+@pytest.mark.parametrize("joined_by", GROUPS)
+def test_every_rank_captures_and_picks_the_same_graphs(
+    monkeypatch, joined_by, cards, enough_for, expected
+):
     """A card is its multiprocessors, and whether its tiles allow cascade attention."""
     store, own = dist.HashStore(), threading.local()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(cascade, "get_tp_group", lambda: own.group)
+    for name in GROUPS:
+        monkeypatch.setattr(agreement, name, lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(agreement, joined_by, lambda: own.group)
     monkeypatch.setattr(cascade, "runtime_for", lambda *_: SimpleNamespace(limits=own.limits))
 
     def choose(rank):

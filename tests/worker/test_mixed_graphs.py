@@ -93,7 +93,7 @@ def test_a_graph_captured_on_no_batch_serves_each_batch_of_its_size(monkeypatch,
     runner = make_runner(torch.bfloat16)
     graphs, (table,) = mixed_graphs.MixedGraphs(runner), runner.block_tables.input_block_tables
     (builder,) = runner.attn_groups[0][0].metadata_builders
-    builder.cascade_enabled = shares
+    builder.cascade_enabled, builder.is_lazy = shares, False  # as with a drafter
     q = torch.zeros((TOKENS, 4, 64), dtype=torch.bfloat16, device=DEVICE)
     cache = q.new_zeros((BLOCKS, 16, 2, 128))
 
@@ -124,8 +124,47 @@ def test_a_graph_captured_on_no_batch_serves_each_batch_of_its_size(monkeypatch,
             assert_attention_close(outs[name], expected)
         # A drafter goes on to use the step's own plans.
         left = [work.work_tiles for plan in metadata.plans.values() for work in plan.passes]
+        assert left
         assert all(map(torch.equal, plans, left))
     assert shared == shares
+
+
+def test_without_a_drafter_a_prompts_step_is_planned_only_if_it_leaves_the_graph():
+    runner = make_runner(torch.bfloat16)
+    mixed_graphs.MixedGraphs(runner)
+    (builder,) = runner.attn_groups[0][0].metadata_builders
+    decodes = make_paged_batch([(1, 30), (1, 9)], device=DEVICE)
+    assert len(builder.build(0, host_metadata(decodes, DEVICE)).plans) == len(WINDOWS)
+
+    batch = make_paged_batch([(1, 30), (20, 45)], device=DEVICE)
+    metadata = builder.build(0, host_metadata(batch, DEVICE))
+    assert not metadata.plans
+    cache = torch.cat([batch.k_cache, batch.v_cache], dim=3).transpose(1, 2)
+    for name, layer in runner.vllm_config.compilation_config.static_forward_context.items():
+        out = torch.full_like(batch.q, torch.nan)
+        layer.impl.forward(layer, batch.q, None, None, cache, metadata, out)
+        expected = reference.paged_attention(*batch.tensors, scale=0.2, window=WINDOWS[name])
+        assert_attention_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("others_step", "expected"),
+    [((0, 0), "plain graph"), ((0, 1), "cascading graph"), ((1, 0), "no graph")],
+)
+def test_an_idle_replica_replays_what_the_other_does(monkeypatch, others_step, expected):
+    """The other's step is whether it fits no graph, and whether it cascades."""
+    monkeypatch.setattr(
+        mixed_graphs, "most_of_any_replica", lambda *own: map(max, own, others_step)
+    )
+    runner, size = make_runner(torch.bfloat16), BatchDescriptor(TOKENS)
+    runner.model = lambda: "no graph"
+    monkeypatch.setattr(mixed_graphs, "BreakableCUDAGraphWrapper", Frozen)
+    graphs = mixed_graphs.MixedGraphs(runner)
+    graphs._graphs[False].entries[size] = lambda: "plain graph"
+    graphs._graphs[True].entries[size] = lambda: "cascading graph"
+    context = ForwardContext({}, None, {}, dp_metadata=object(), batch_descriptor=size)
+    with override_forward_context(context):
+        assert graphs() == expected
 
 
 def test_padding_to_a_graph_adds_at_most_a_quarter_and_never_128_rows():
