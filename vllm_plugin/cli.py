@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,17 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make millions of objects and no garbage. Nor need the exit search them for any."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _explain(args: argparse.Namespace) -> int:
     from vllm_plugin.targets.selection import require_target, vendors_target
 
@@ -52,7 +64,7 @@ def _explain(args: argparse.Namespace) -> int:
     if requested != "off":
         os.environ[TARGET_VARIABLE] = "interpreter"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    with _stdout_to_stderr():
+    with _without_collecting(), _stdout_to_stderr():
         vendor = vendors_target(requested)  # before the interpreter hides the GPUs
         require_target()
         from vllm_plugin.explain import explain

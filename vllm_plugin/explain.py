@@ -6,6 +6,7 @@ poses as that device's while vLLM makes the config.
 
 import argparse
 import contextlib
+import copy
 import os
 import re
 import traceback
@@ -14,13 +15,16 @@ from typing import Any
 
 import pydantic
 from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.devices import device_patches
+from vllm_plugin.compat.pacing import NotPacedError, pace_on
 from vllm_plugin.compat.patches import EXPLAIN_PATCHES, apply_patches
 from vllm_plugin.errors import USE_STOCK, RefusedError, UnsupportedError
-from vllm_plugin.explanation import Explanation, Ignored, Obstacle
+from vllm_plugin.explanation import Explanation, Ignored, Obstacle, Pacing
 from vllm_plugin.log import logger
+from vllm_plugin.pacing import CARDS
 from vllm_plugin.refusals.idle_flags import idle_flags
 from vllm_plugin.refusals.kernel_choices import drop_kernel_choices
 from vllm_plugin.serve_arguments import (
@@ -105,6 +109,19 @@ def _noting_errors(found: Explanation, part: str) -> Iterator[None]:
                 found.unchecked.append(f"{part}: {str(error).strip() or repr(error)}")
 
 
+def _pacing(config: VllmConfig, given: EngineArgs, device: str) -> list[Pacing]:
+    """List the pace on each GPU whose speeds are known, where it differs, and then on any other."""
+
+    def on(card: str | None) -> Pacing:
+        try:
+            return Pacing(card, step_tokens=pace_on(card, config, given).step_tokens)
+        except NotPacedError as cause:
+            return Pacing(card, cause=str(cause))
+
+    elsewhere, known = on(None), map(on, CARDS if device == "gpu" else ())
+    return [*(each for each in known if str(each) != str(elsewhere)), elsewhere]
+
+
 def _configure(parsed: argparse.Namespace, found: Explanation) -> VllmConfig:
     parsed.reasoning_parser, parsed.reasoning_config = "", None  # They need the tokenizer.
     arguments = engine_arguments(parsed)
@@ -112,7 +129,9 @@ def _configure(parsed: argparse.Namespace, found: Explanation) -> VllmConfig:
         *(Ignored(flag, "the plugin's kernels run") for flag in drop_kernel_choices(arguments)),
         *(Ignored(flag, "it does nothing here") for flag in idle_flags(arguments)),
     ]
+    given = copy.copy(arguments)
     config = engine_config(arguments, headless=parsed.headless)
+    found.pacing = _pacing(config, given, found.device)
     config.model_config.skip_tokenizer_init = parsed.skip_tokenizer_init  # Some models read it.
     return config
 

@@ -25,6 +25,18 @@ class Tier:
     limits: list[Obstacle] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Pacing:
+    card: str | None  # None stands for every device that has no entry of its own.
+    step_tokens: int | None = None
+    cause: str | None = None  # why prompts are not paced
+
+    def __str__(self) -> str:
+        return (
+            f"off, because of {self.cause}" if self.cause else f"steps of {self.step_tokens} tokens"
+        )
+
+
 _TIERS = {
     "fused": "fused, if they pass the start-up check",
     "ops": "vLLM's slower forward, on the plugin's ops",
@@ -48,6 +60,7 @@ class Explanation:
     torch_ops: list[str] = field(default_factory=list)
     layers: Tier | None = None
     steps: Tier | None = None
+    pacing: list[Pacing] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
     @property
@@ -75,6 +88,9 @@ class Explanation:
                 for limit in tier.limits:
                     yield "  because of", limit.cause
                     yield "  way up", limit.remedy or "No flag changes that"
+        for index, pacing in enumerate(self.pacing):
+            where = f"on {pacing.card or 'another GPU'}: " if len(self.pacing) > 1 else ""
+            yield "" if index else "Pacing", f"{where}{pacing}"
         for index, unchecked in enumerate(self.unchecked):
             yield "" if index else "Not checked", unchecked
 

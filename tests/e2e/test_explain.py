@@ -24,7 +24,6 @@ slow = pytest.mark.slow
 PAGE = ROOT / "docs" / "explain.md"
 QWEN3, BF16 = "Qwen3ForCausalLM", {"dtype": "bfloat16"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-FAILS_ON_VALUES = "Exaone4ForCausalLM"  # Its layers look like a known family's, and are not.
 
 
 def only_the_config(model):
@@ -157,10 +156,6 @@ def test_every_architecture_is_explained_as_it_was_served(tmp_path, architecture
     served.pop("differs", None)
     if "refused" in served:
         assert report["refusals"][0]["cause"].startswith(served["refused"])
-    elif architecture == FAILS_ON_VALUES:
-        assert "would change" in served["fused"]
-        assert as_logged(report) == served | {"fused": True}
-        assert any("on the real weights" in each for each in report["unchecked"])
     else:
         assert as_logged(report) == served
 
@@ -210,6 +205,24 @@ def test_what_only_a_gpu_changes(tmp_path):
     lines = "-O2", "-O1", "-O0", "--enforce-eager"
     steps = [explained(model, flag, for_gpu=True)["steps"]["name"] for flag in lines]
     assert steps == ["fast", "vllm", "eager", "eager"]
+
+
+@slow
+def test_pacing_is_given_for_each_card_where_the_card_decides(tmp_path):
+    """The sizes are Qwen3-8B's, and so are those in docs/pacing.md."""
+    sizes = {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8}
+    model = save_config(tmp_path, **sizes)
+
+    def pacing(*flags):
+        return [tuple(each.values()) for each in explained(model, *flags, for_gpu=True)["pacing"]]
+
+    assert pacing() == [
+        ("NVIDIA H100 80GB HBM3", 512, None),
+        ("NVIDIA H200", 384, None),
+        (None, None, "a device whose speeds are not known"),
+    ]
+    assert pacing("--max-num-batched-tokens", 4096) == [(None, None, "--max-num-batched-tokens")]
+    assert pacing("--additional-config", '{"pacing": {"step_tokens": 64}}') == [(None, 64, None)]
 
 
 @slow

@@ -32,8 +32,9 @@ def wrong_target(install_package):
 def test_conformance_names_the_wrong_kernel_under_an_op_that_calls_it(wrong_target):
     status, output = vllm_plugin("conformance", "linear*(float16)", "gelu", **wrong_target)
     assert status == 1
-    assert re.findall(r"^FAIL  (.*?):", output, re.M) == ["linear (float16), because of rms_norm"]
-    assert "7 passed, 1 failed, 0 skipped\nThe first op whose kernel fails is rms_norm." in output
+    failed = re.findall(r"^FAIL  (.*?) \(float16\), because of rms_norm:", output, re.M)
+    assert failed == ["linear", "linear, unrounded"]
+    assert "6 passed, 2 failed, 0 skipped\nThe first op whose kernel fails is rms_norm." in output
 
 
 def conformance_as_json(*arguments, **variables):

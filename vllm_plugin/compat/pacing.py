@@ -23,14 +23,14 @@ _SCHEDULERS = {
 }
 
 
-class _NotPacedError(Exception):
+class NotPacedError(Exception):
     """Its message is the cause."""
 
 
 def _stop_at_first(causes: dict[str, Any]) -> None:
     for cause, applies in causes.items():
         if applies:
-            raise _NotPacedError(cause)
+            raise NotPacedError(cause)
 
 
 def _asked(config: VllmConfig) -> dict[str, int] | None:
@@ -53,7 +53,7 @@ def _check_it_can_be_paced(config: VllmConfig) -> None:
     model, scheduler = config.model_config, config.scheduler_config
     _stop_at_first(
         {
-            "another scheduler": scheduler.scheduler_cls is not None,
+            "another scheduler": scheduler.scheduler_cls not in (None, *_SCHEDULERS.values()),
             "a model without decode steps": model.runner_type != "generate" or model.is_diffusion,
             "chunked prefill being off": not scheduler.enable_chunked_prefill,
             "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
@@ -75,15 +75,15 @@ def _has_one_graph_prompt_steps(config: VllmConfig) -> bool:
     )
 
 
-def _estimate_step_tokens(config: VllmConfig, given: EngineArgs) -> int:
+def _estimate_step_tokens(config: VllmConfig, given: EngineArgs, name: str | None) -> int:
     model, parallel = config.model_config, config.parallel_config
-    name = current_platform.get_device_name()
+    unknown = "a device whose speeds are not known" + (f" ({name})" if name else "")
     _stop_at_first(
         {
             "--max-num-batched-tokens": given.max_num_batched_tokens,
             "--max-num-scheduled-tokens": given.max_num_scheduled_tokens,
             "--long-prefill-token-threshold": given.long_prefill_token_threshold,
-            f"a device whose speeds are not known ({name})": name not in CARDS,
+            unknown: name not in CARDS,
             "steps with a prompt that are not one graph": not _has_one_graph_prompt_steps(config),
             # Their steps are in lockstep, so each would wait for the largest chunk.
             "data-parallel experts": parallel.data_parallel_size > 1 and model.is_moe,
@@ -92,29 +92,34 @@ def _estimate_step_tokens(config: VllmConfig, given: EngineArgs) -> int:
     )
     weights = estimate_weights(model, parallel.tensor_parallel_size)
     if weights is None or model.dtype == torch.float32:
-        raise _NotPacedError("weights whose matmuls' speed is not known")
-    tokens = step_tokens(CARDS[name], weights)
+        raise NotPacedError("weights whose matmuls' speed is not known")
+    tokens = step_tokens(CARDS[str(name)], weights)
     sizes: list[int] = config.compilation_config.prefill_cudagraph_capture_token_sizes
     if tokens > max(sizes):
-        raise _NotPacedError(f"steps of {tokens} tokens, which this model needs and no graph holds")
+        raise NotPacedError(f"steps of {tokens} tokens, which this model needs and no graph holds")
     return min(size for size in sizes if size >= tokens)
 
 
-def choose_scheduler(config: VllmConfig, given: EngineArgs) -> None:
-    """Name the paced scheduler in a finished config, or log why not.
+def pace_on(device_name: str | None, config: VllmConfig, given: EngineArgs) -> Pace:
+    """Return the pace of a finished config on that device, or raise NotPacedError.
 
     `given` must be as the user gave it: vLLM writes its default budget into the one that it reads.
     """
+    if (asked := _asked(config)) is None:
+        raise NotPacedError("--additional-config")
+    _check_it_can_be_paced(config)
+    if "step_tokens" not in asked:
+        asked = asked | {"step_tokens": _estimate_step_tokens(config, given, device_name)}
+    return Pace(**asked)
+
+
+def choose_scheduler(config: VllmConfig, given: EngineArgs) -> None:
+    """Name the paced scheduler in a finished config, or log why not."""
     try:
-        if (asked := _asked(config)) is None:
-            raise _NotPacedError("--additional-config")
-        _check_it_can_be_paced(config)
-        if "step_tokens" not in asked:
-            asked = asked | {"step_tokens": _estimate_step_tokens(config, given)}
-    except _NotPacedError as cause:
+        pace = pace_on(current_platform.get_device_name(), config, given)
+    except NotPacedError as cause:
         logger.info_once("Prompts are not paced, because of %s", str(cause))
         return
-    pace = Pace(**asked)
     logger.info_once("Prompts are paced: they join decodes in steps of %d tokens", pace.step_tokens)
     config.additional_config = config.additional_config | {SWITCH: dataclasses.asdict(pace)}
     scheduler = config.scheduler_config
