@@ -35,9 +35,10 @@ def _device_type() -> str | None:
 
 
 def _driver() -> str:
+    from vllm_plugin.targets.accelerator import BUILT_IN
     from vllm_plugin.targets.cuda import driver_version
 
-    if _device_type() not in ("cuda", "cpu", None):
+    if _device_type() not in (*BUILT_IN, None):
         return "the target's own"
     found = driver_version()
     return f"NVIDIA {found}" if found else "no NVIDIA driver"

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import nn
 from vllm import envs
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_plugin import __version__
 from vllm_plugin.compat.model_corrections import correct_model
 from vllm_plugin.compat.patches import (
+    INSTANTTENSOR_PATCHES,
     KIMI_LINEAR_PATCHES,
     LORA_PATCHES,
     WORKER_PATCHES,
@@ -23,6 +25,7 @@ from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.check import check_checkpoints, watching_checkpoints
+from vllm_plugin.worker.checkpoint.sharded import CheckedShardedStateLoader, marking_experts
 from vllm_plugin.worker.fusing import Fusion, outside_a_step, step_down
 from vllm_plugin.worker.model_runner import TritonModelRunner
 from vllm_plugin.worker.positions import cover_positions
@@ -52,6 +55,10 @@ class TritonWorker(Worker):
             apply_patches(KIMI_LINEAR_PATCHES)
         if self.lora_config is not None:
             apply_patches(LORA_PATCHES)
+        if self.load_config.load_format == "instanttensor":
+            apply_patches(INSTANTTENSOR_PATCHES)
+        if self.load_config.load_format == "sharded_state":
+            register_model_loader("sharded_state")(CheckedShardedStateLoader)
         register_recurrent_layers(self.model_config)
         with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
             super().load_model(*args, **kwargs)
@@ -66,6 +73,10 @@ class TritonWorker(Worker):
             if self.precompiler is not None:
                 self.precompiler.start_on_sampler(self.model_runner)
             self._fuse(models[0])
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
+        with marking_experts(self.model_runner.model):
+            super().save_sharded_state(*args, **kwargs)
 
     def _prepare(self, model: nn.Module) -> None:
         """Do what needs the model but not its weights."""
@@ -107,7 +118,7 @@ class TritonWorker(Worker):
             step_down(reason)
             self._precompile(model, None)
             return
-        self.model_runner.has_fused_layers = True
+        self.model_runner.last_layer = fusion.stack.last_layer
         if self.load_config.load_format == "dummy":
             self._checked_on_dummies = fusion
 

@@ -19,7 +19,7 @@ from vllm_plugin.compat.delta_rule import is_delta_net
 from vllm_plugin.compat.step_limits import config_limits
 from vllm_plugin.explanation import Obstacle, Tier
 from vllm_plugin.fusions.parts import UnrecognisedError
-from vllm_plugin.fusions.stack import SWITCH
+from vllm_plugin.fusions.switch import SWITCH
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import record_launches
 from vllm_plugin.ops.runtime import Runtime

@@ -6,7 +6,12 @@ from typing import Any
 
 from vllm.utils.vmm_driver import vmm_unavailable_reason
 
-from vllm_plugin.compat.sleep import CacheAllocation, free_memory_of_a_cpu, register_sleep_backend
+from vllm_plugin.compat.sleep import (
+    CacheAllocation,
+    free_memory_of_a_cpu,
+    free_memory_of_a_shared_card,
+    register_sleep_backend,
+)
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.fusing import outside_a_step
@@ -98,9 +103,11 @@ class UpdatableWorker(TritonWorker):
         sleeper = self._need_sleeper()
         if self._update is not None:
             raise RuntimeError("A weight update is under way. Finish it before the engine sleeps.")
-        with contextlib.ExitStack() as stack:
-            if self.device.type == "cpu":
-                stack.enter_context(free_memory_of_a_cpu(lambda: sleeper.released_bytes))
+        if self.device.type == "cpu":
+            readings = free_memory_of_a_cpu(lambda: sleeper.released_bytes)
+        else:
+            readings = free_memory_of_a_shared_card()
+        with readings:
             super().sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:

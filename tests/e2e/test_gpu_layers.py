@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.e2e.seeded import (
+    SAMPLED,
     assert_as_close_as_transformers_bf16,
     build_model,
     complete,
@@ -62,11 +63,11 @@ def test_seeded_models_of_real_widths(tmp_path, model_type):
         if model_type != "kimi_linear":  # vLLM's kernel for its prompts reads their lengths.
             server.call("forbid_waiting")
         prefills = complete(server, prompts, 2)
-        decodes = complete(server, [prompts[0] + prompts[3]], 40, echo=False)
+        decodes = complete(server, [prompts[0] + prompts[3]], 40, **SAMPLED)
         assert server.metric("prefix_cache_hits_total") > 0
         for size in 1, 3, 16:
             lengths = [500, *range(5, 5 + 17 * (size - 1), 17)]
-            decodes += complete(server, random_prompts(lengths, VOCABULARY, size), 60, echo=False)
+            decodes += complete(server, random_prompts(lengths, VOCABULARY, size), 60, **SAMPLED)
         report = server.call("report")
     assert_as_close_as_transformers_bf16(model, prefills)
     assert_as_close_as_transformers_bf16(model, decodes)

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.e2e.catalogue import widths
 from tests.e2e.quantised import quantise_gpt_oss
 from tests.e2e.seeded import (
+    SAMPLED,
     assert_as_close_as_transformers_bf16,
     build_model,
     complete,
@@ -45,9 +47,18 @@ MODELS = {
 }
 
 
+def scale_queries(model):
+    """Gemma 4 does not scale attention's scores, so seeded ones make it chaotic in bf16."""
+    tensors = load_file(model / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith("q_norm.weight"):
+            weight *= len(weight) ** -0.5
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+
+
 def complete_with_a_preemption(server, prompts):
     with ThreadPoolExecutor(1) as pool:
-        answers = pool.submit(complete, server, prompts, 400, echo=False, together=True)
+        answers = pool.submit(complete, server, prompts, 400, together=True, **SAMPLED)
         while not server.metric("num_preemptions_total"):
             assert not answers.done()
             time.sleep(0.02)
@@ -59,16 +70,18 @@ def complete_with_a_preemption(server, prompts):
 def test_prompts_decodes_a_prefix_hit_and_a_preemption(tmp_path, name):
     model_type, settings = MODELS[name]
     model = build_model(tmp_path / "model", model_type, torch.bfloat16, **settings)
+    if model_type == "gemma4_text":
+        scale_queries(model)
     checkpoint = quantise_gpt_oss(model) if model_type == "gpt_oss" else model
     prompts = random_prompts([1900, 1100, 300, 33, 21], 50_000)
     with serve(checkpoint, *ENGINE, "--skip-tokenizer-init") as server:
         server.call("forbid_waiting")
         prefills = complete(server, prompts[:-1], 2) + complete(server, prompts[-1:], 2)
-        decodes = complete(server, [prompts[0] + prompts[-1]], 40, echo=False)
+        decodes = complete(server, [prompts[0] + prompts[-1]], 40, **SAMPLED)
         assert server.metric("prefix_cache_hits_total") > 0
         for size in 3, 8, 32:
             lengths = [1040, *range(5, 5 + 17 * (size - 1), 17)]
-            decodes += complete(server, random_prompts(lengths, 50_000, size), 40, echo=False)
+            decodes += complete(server, random_prompts(lengths, 50_000, size), 40, **SAMPLED)
         preempted = complete_with_a_preemption(server, random_prompts([700, 9], 50_000, 1))
         report = server.call("report")
     for completions in prefills, decodes, preempted:

@@ -38,7 +38,7 @@ ENGINE = ["--skip-tokenizer-init", "--max-num-batched-tokens", 100, "--max-num-s
 PROMPTS = random_prompts([170, 1, 7, 61], TINY["vocab_size"])
 TWO_KEY_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 WIDER_SHARED = {"shared_expert_intermediate_size": 64}  # It cannot join the other experts.
-RECURRENT = {"recurrent_delta_net_kernel", *["scan_chunks_kernel"] * (not ON_GPU)}
+RECURRENT = {"update_states_kernel", *["scan_chunks_kernel"] * (not ON_GPU)}
 
 
 @pytest.mark.parametrize(

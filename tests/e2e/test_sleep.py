@@ -1,8 +1,8 @@
 """Sleep frees the weights and the KV cache, and graphs from before it give the right answers."""
 
-import gc
+import itertools
+from unittest import mock
 
-import psutil
 import pytest
 import requests
 import torch
@@ -11,6 +11,7 @@ from tests.e2e import seeded
 from tests.e2e.drafters import build_eagle3
 from tests.e2e.fleet import FROM_THIS_PROCESS, capture_graphs, needs_vllm_0_36, send_weights
 from tests.e2e.forked import complete, engine, runner
+from tests.e2e.own_memory import count_from_now_on, memory_in_use
 from tests.e2e.server import serve
 from tests.e2e.test_families import ENGINE
 from tests.e2e.test_quantised_layouts import PROMPTS, build, online
@@ -24,11 +25,11 @@ from tests.e2e.test_reload import (
     two_checkpoints,
     with_other_weights,
 )
-from tests.support import ON_GPU
 
 pytestmark = needs_vllm_0_36
 slow = pytest.mark.slow
 SLEEPER = {"enable_sleep_mode": True, **FROM_THIS_PROCESS}
+MEASURED = {"before": count_from_now_on, **SLEEPER}
 MIB = 1 << 20
 
 
@@ -38,16 +39,6 @@ def sleep(llm, level):
 
 def wake(llm, *tags):
     llm.wake_up(list(tags) or None)
-
-
-def memory_in_use(llm):
-    """Of the device. On the interpreter that is the process's."""
-    gc.collect()
-    if not ON_GPU:
-        return psutil.Process().memory_info().rss
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
 
 
 def weights_that_cannot_sleep(llm):
@@ -97,7 +88,7 @@ def test_both_levels(tmp_path, model_type, name, settings):
 def test_twenty_rounds_answer_as_transformers_with_flat_memory(tmp_path):
     """A round that kept a copy of the weights or of the cache would add 8 MiB or more."""
     models = [build(tmp_path, "qwen3", intermediate_size=3072)]
-    with engine(models[0], **SLEEPER) as call:
+    with engine(models[0], **MEASURED) as call:
         call(capture_graphs)
         used = []
         for round_ in range(20):
@@ -121,7 +112,7 @@ def fill_the_cache(llm):
 @slow
 def test_sleep_frees_the_cache_and_the_weights(tmp_path):
     model = build(tmp_path, "qwen3", intermediate_size=32768)
-    with engine(model, kv_cache_memory_bytes=128 * MIB, **SLEEPER) as call:
+    with engine(model, kv_cache_memory_bytes=128 * MIB, **MEASURED) as call:
         cache, weights = call(fill_the_cache)
         awake = call(memory_in_use)
         call(sleep, 2)
@@ -132,15 +123,34 @@ def test_sleep_frees_the_cache_and_the_weights(tmp_path):
 def test_sleep_frees_nine_tenths_of_an_engine_at_its_usual_size(tmp_path):
     """That engine has vLLM's extensible cache."""
     (old, _), (new, _) = two_checkpoints(tmp_path, "qwen3", None)
-    others = memory_in_use(None)
-    with engine(old, kv_cache_memory_bytes=None, gpu_memory_utilization=0.8, **SLEEPER) as call:
-        held = call(memory_in_use) - others
+    with engine(old, kv_cache_memory_bytes=None, gpu_memory_utilization=0.8, **MEASURED) as call:
+        held = call(memory_in_use)
         call(sleep, 1)
-        assert call(memory_in_use) - others < 0.1 * held
+        assert call(memory_in_use) < 0.1 * held
         call(wake)
         seeded.assert_equal_in_fp32(old, call(complete, PROMPTS))
         train(call, new)
         seeded.assert_equal_in_fp32(new, call(complete, PROMPTS))
+
+
+def sleep_while_another_process_allocates(llm):
+    """The worker's device is posed as a card, whose free memory falls at each reading."""
+    worker = llm.llm_engine.model_executor.driver_worker
+    readings = ((free, 80 << 30) for free in itertools.count(40 << 30, -MIB))
+    with (
+        mock.patch.object(worker, "device", torch.device("cuda")),
+        mock.patch.object(torch.accelerator, "get_memory_info", side_effect=readings),
+    ):
+        llm.sleep(1)
+
+
+@slow
+def test_another_process_on_the_card_cannot_fail_a_sleep(tmp_path):
+    model = build(tmp_path, "qwen3")
+    with engine(model, **SLEEPER) as call:
+        call(sleep_while_another_process_allocates)
+        call(wake)
+        seeded.assert_equal_in_fp32(model, call(complete, PROMPTS))
 
 
 @slow

@@ -46,6 +46,12 @@ def test_vllm_still_calls_what_an_accelerator_may_override(name):
     assert f"{name}(" in RUNNER_SOURCE + "".join((HOST / each).read_text() for each in others)
 
 
+def test_only_instanttensor_asks_vllms_weight_readers_for_the_cuda_platform():
+    source = (HOST / "model_executor/model_loader/weight_utils.py").read_text()
+    assert source.count(".is_cuda()") == 1
+    assert 'is_cuda():\n        raise ValueError("InstantTensor requires' in source
+
+
 def test_on_cuda_nothing_of_torchs_is_rebound():
     assert device_patches(Cuda()) == []
 
@@ -63,6 +69,8 @@ def test_vllm_still_chooses_a_backend_for_gemma4():
         ("model_executor/models/registry.py", "_run_in_subprocess("),
         ("lora/layers/fused_moe.py", "Old-style modular kernel not supported"),
         ("v1/attention/backends/utils.py", "seq_lens.cpu().numpy()"),
+        ("model_executor/models/config.py", "Overriding max cuda graph capture size"),
+        ("models/kimi_k3/nvidia/model.py", "cute_dsl.gemm_rs_ar import"),
         ("models/kimi_k3/nvidia/mla.py", "fused_mla_key_concat_kv_cache"),
         ("models/kimi_k3/nvidia/low_latency_gemm.py", "is_device_capability((9, 0))"),
     ],

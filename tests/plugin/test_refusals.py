@@ -58,7 +58,8 @@ NIXL = connector("NixlConnector")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1 in .* or NixlConnector"),
+        (connector("MooncakeConnector"), "MooncakeConnector in .* or NixlConnector"),
+        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1, which .* fails to import"),
         (OFFLOADING | {"kv_offloading_backend": "lmcache"}, "LMCacheMPConnector, which"),
         (NIXL | OFFLOADING, "--kv-offloading-size with NixlConnector"),
         (connector("NixlConnector", kv_connector_module_path="mine"), "kv_connector_module_path"),

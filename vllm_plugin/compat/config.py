@@ -3,7 +3,10 @@
 import copy
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from vllm_plugin.compat.releases import is_older_than
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -37,6 +40,16 @@ def graph_defaults(config: "VllmConfig") -> Any:
     if config.performance_mode == "interactivity":
         return defaults()
     return defaults(max_prefill_tokens=2048, max_decode_requests=512, max_decode_tokens=512)
+
+
+def keep_graph_sizes(update: Callable[["VllmConfig"], None], config: "VllmConfig") -> None:
+    """Apply a model's own defaults, but for its graph sizes, wherever `graph_defaults` is asked."""
+    sizes = config.compilation_config
+    given = sizes.prefill_cudagraph_capture_token_sizes, sizes.max_decode_cudagraph_capture_requests
+    update(config)
+    if not is_older_than("0.35.0"):
+        sizes.prefill_cudagraph_capture_token_sizes = given[0]
+        sizes.max_decode_cudagraph_capture_requests = given[1]
 
 
 def graph_sizes(most: int, every_small_one: bool = False) -> list[int]:

@@ -139,3 +139,8 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
         model.get_head_size() * config.num_attention_heads != config.hidden_size
     ):
         yield "head_dim"
+
+
+def returns_a_spent_residual(layer: object) -> bool:
+    """Tell whether a layer returns a pair as Llama's does, whose first part is already the sum."""
+    return type(layer).__name__ == "Exaone4DecoderLayer"

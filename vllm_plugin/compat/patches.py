@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from vllm_plugin.compat import no_streams, views
+from vllm_plugin.compat.instanttensor import OnAnNvidiaGpu
 from vllm_plugin.compat.releases import is_older_than
 
 
@@ -49,6 +50,11 @@ CONFIG_PATCHES = (
         no_streams.do_nothing,
         "It loads the compiled FlashAttention, and then sets --attention-backend as a user would, "
         "before the platform is asked.",
+    ),
+    Patch(
+        "vllm.model_executor.models.config.GptOssForCausalLMConfig.verify_and_update_config",
+        Around("vllm_plugin.compat.config:keep_graph_sizes"),
+        "It sets the CUDA graphs' sizes as a user would, before the platform is asked.",
     ),
 )
 
@@ -104,6 +110,19 @@ KIMI_LINEAR_PATCHES = (
         "vllm.models.kimi_k3.nvidia.model.enable_kimi_k3_low_latency_gemm",
         no_streams.do_nothing,
         "It picks compiled matmuls by the device's capability, whatever the platform.",
+    ),
+    Patch(
+        "vllm.models.kimi_k3.nvidia.model.maybe_init_gemm_rs_ar",
+        no_streams.do_nothing,
+        "It imports the CUTLASS DSL, for a kernel that fuses a matmul with its all-reduce.",
+    ),
+)
+
+INSTANTTENSOR_PATCHES = (
+    Patch(
+        "vllm.model_executor.model_loader.weight_utils.current_platform",
+        OnAnNvidiaGpu(),
+        "Its InstantTensor reader needs only an NVIDIA GPU, but asks for vLLM's own platform.",
     ),
 )
 

@@ -46,15 +46,17 @@ class SharedIntegers(NamedTuple):
     on_device: torch.Tensor
 
     def fetch(self, row: int) -> None:
-        """Show a row to the host, once the work that has been launched and this copy have ended."""
-        if is_staged(self.on_device.device):
-            torch.from_numpy(self.on_host[row]).copy_(self.on_device[row], non_blocking=True)
+        """Show a row to the host, once the work that has been launched and any copy have ended."""
+
+
+class _StagedIntegers(SharedIntegers):
+    def fetch(self, row: int) -> None:
+        torch.from_numpy(self.on_host[row]).copy_(self.on_device[row], non_blocking=True)
 
 
 def shared_integers(shape: tuple[int, ...], device: torch.device) -> SharedIntegers:
     """Allocate zeroed int32 memory that the host and `device` share."""
     is_viewed = accelerator_of(device).has_pinned_views
     memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=is_viewed)
-    return SharedIntegers(
-        memory.numpy(), device_view(memory, device) if is_viewed else memory.to(device)
-    )
+    on_device = device_view(memory, device) if is_viewed else memory.to(device)
+    return (_StagedIntegers if is_staged(device) else SharedIntegers)(memory.numpy(), on_device)

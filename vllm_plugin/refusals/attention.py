@@ -17,7 +17,10 @@ def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if attention.mla_prefill_backend is not None:
         yield "mla_prefill_backend in --attention-config", "Drop it to use the plugin's own"
     own_dtype = str(config.model_config.dtype).removeprefix("torch.")
-    if cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHES):
+    if cache.cache_dtype == "nvfp4":  # With `auto`, a checkpoint may have asked for it.
+        what = "--kv-cache-dtype nvfp4, or a checkpoint's NVFP4 KV cache"
+        yield what, f"Pass --kv-cache-dtype fp8 or {own_dtype}"
+    elif cache.cache_dtype not in ("auto", own_dtype, *FP8_CACHES):
         yield f"--kv-cache-dtype {cache.cache_dtype}", "Pass --kv-cache-dtype auto or fp8"
     if cache.block_size % 16:
         yield f"--block-size {cache.block_size}", "Pass a multiple of 16"

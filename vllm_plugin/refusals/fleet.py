@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm_plugin.compat import sleep
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.compat.views import is_staged
+from vllm_plugin.fusions.switch import UNFUSED, is_switched_off
 from vllm_plugin.refusals.connectors import unsupported_in_connector
 from vllm_plugin.refusals.flags import DROP
 
@@ -62,11 +63,10 @@ def _unsupported_in_weight_offloading(config: VllmConfig) -> _Refusals:
     if envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA or envs.VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY:
         yield "--cpu-offload-gb without UVA", "Unset the VLLM_WEIGHT_OFFLOADING_DISABLE_ variables"
     joins = model.is_hybrid or vars(model.hf_text_config).get("shared_expert_intermediate_size")
-    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
-    if joins and additional.get("fuse_layers", True):
+    if joins and not is_switched_off(config):
         yield (
             "--cpu-offload-gb with fused linear attention or a fused gated shared expert",
-            """Pass --additional-config '{"fuse_layers": false}'""",
+            f"Pass {UNFUSED}",
         )
 
 

@@ -107,7 +107,9 @@ def start_kernels(*, tuned: bool = True) -> tuple[Target, "torch.device"]:
     target = require_target()
     import torch
 
-    if target.hardware.device_type not in ("cuda", "cpu"):  # The ops call torch by name too.
+    from vllm_plugin.targets.accelerator import BUILT_IN
+
+    if target.hardware.device_type not in BUILT_IN:  # The ops call torch by name too.
         from vllm_plugin.compat.devices import device_patches
         from vllm_plugin.compat.patches import apply_patches
 

@@ -105,10 +105,11 @@ class Target:
     def limits(self, device: "torch.device") -> "DeviceLimits":
         from vllm_plugin.ops import runtime
         from vllm_plugin.ops.limits import DeviceLimits
+        from vllm_plugin.targets.accelerator import BUILT_IN
 
         limits = self._ask("target_limits", device=device)
         if limits is None:
-            if device.type not in ("cuda", "cpu"):
+            if device.type not in BUILT_IN:
                 raise self._mistake("lacks the hook target_limits")
             with attribute_errors_to(self.name):
                 return runtime.make_runtime(device).limits
