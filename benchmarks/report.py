@@ -119,18 +119,33 @@ def describe_setup(card: str, formats: str = "bf16") -> str:
     return f"{card}, {formats}; plugin {vllm_plugin.__version__}, {packages}"
 
 
+def ratios_by_model(reports: list[Report]) -> str:
+    """Tabulate reports of the same cases, with a row of ratios for each."""
+    cases = [row.case for row in reports[0].rows]
+    lines = []
+    for report in reports:
+        ratios = {row.case: f"{row.ratio:.2f}x" for row in report.rows}
+        lines.append([report.setup.partition(" on ")[0], *(ratios[case] for case in cases)])
+    return str(tabulate(lines, ["Model", *cases], "github"))
+
+
 def with_published_tables(page: str) -> str:
-    """Rebuild the table of each `<!-- results: NAME -->` block in `page` from NAME.json."""
+    """Rebuild the table of each `<!-- results: NAME -->` block in `page` from NAME.json.
+
+    A block of several names gets only their ratios.
+    """
 
     def block(match: re.Match[str]) -> str:
-        path = PUBLISHED / f"{match[1]}.json"
-        if match[1].startswith("load"):
+        path, *others = paths = [PUBLISHED / f"{name}.json" for name in match[1].split()]
+        if others:
+            table = ratios_by_model([*map(Report.load, paths)])
+        elif match[1].startswith("load"):
             table = LoadCurves.load(path).table()
         else:
             table = (StepProfile if match[1].endswith("-profile") else Report).load(path).table()
         return f"<!-- results: {match[1]} -->\n{table}\n<!-- end -->"
 
-    return re.sub(r"<!-- results: (\S+) -->.*?<!-- end -->", block, page, flags=re.S)
+    return re.sub(r"<!-- results: ([^>]+) -->.*?<!-- end -->", block, page, flags=re.S)
 
 
 if __name__ == "__main__":
