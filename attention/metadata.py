@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import (
@@ -119,3 +120,7 @@ class PagedMetadataBuilder(AttentionMetadataBuilder[PagedMetadata]):
             return PagedMetadata(batch, _LazyPlans(batch, self._workspaces))
         plans = {workspace.shape: plan_batch(batch, workspace) for workspace in self._workspaces}
         return PagedMetadata(batch, plans)
+
+    def plan_mixed(self, batch: Batch, starts: np.ndarray, seq_lens: np.ndarray) -> PagedMetadata:
+        """Plan a step with prompts, given the host's copy of its query starts and lengths."""
+        return self.plan(batch)

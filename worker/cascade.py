@@ -49,9 +49,13 @@ class CascadePolicy:
         spared = self._tables.pinned.estimate_shared_keys(requests, self._group) * self._kv_heads
         return bool(spared >= self._least_spared)
 
-    def tell_builders(self, batch: InputBatch) -> None:
-        """Pass the guess on before a step on vLLM's path, whose decode graphs never cascade."""
+    def pays_beside_prompts(self, batch: InputBatch) -> bool:
+        """Guess it for the decodes of a step with prompts. Any other takes a graph without it."""
         decodes = batch.num_scheduled_tokens == 1
-        pay = not decodes.all() and self.pays_for(batch.idx_mapping_np[decodes])
+        return not decodes.all() and self.pays_for(batch.idx_mapping_np[decodes])
+
+    def tell_builders(self, batch: InputBatch) -> None:
+        """Pass the guess on before a step on vLLM's path."""
+        pays = self.pays_beside_prompts(batch)
         for _, builder in self._builders:
-            builder.cascade_enabled = pay
+            builder.cascade_enabled = pays

@@ -101,44 +101,49 @@ class TritonModelRunner(GPUModelRunner):
         if self.is_pooling_model:
             self._engine_cause = "a pooling model"
         elif work := unclaimed_work(self):
-            logger.info_once("Decode steps take vLLM's slower path, because of %s", work)
+            logger.info_once("Steps take vLLM's slower path, because of %s", work)
             self._engine_cause = work
         else:
             self.fast_step = FastStep(self)
 
-    def _can_leave_out_rows(self, batch: InputBatch) -> bool:
-        """Tell whether the last MLP may, and should, take only the tokens that are sampled.
+    def leave_out_unsampled_rows(self, batch: InputBatch) -> None:
+        """Give this step's last MLP only the tokens that are sampled, if it may and that pays.
 
         With a fast step, all of the runner's per-step work is known. A graph would keep the rows.
         """
+        if self.last_layer is None or self.fast_step is None:
+            return
         in_graphs = self.compilation_config.max_cudagraph_capture_size or 0
         is_long = batch.num_tokens > max(in_graphs, _FEW_TOKENS, 2 * batch.num_reqs)
-        return is_long and self.fast_step is not None and reads_only_sampled_rows(self, batch)
+        if is_long and reads_only_sampled_rows(self, batch):
+            self.last_layer.rows = batch.logits_indices
 
     def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], Any]:
         verify_padded_prompts(input_batch)
-        if self.last_layer is not None and self._can_leave_out_rows(input_batch):
-            self.last_layer.rows = input_batch.logits_indices
+        self.leave_out_unsampled_rows(input_batch)
         if isinstance(self.block_tables, TritonBlockTables):
             self.cascade.tell_builders(input_batch)
             return self.block_tables.prepare(input_batch)
         return super().prepare_attn(input_batch)
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        self._step_cause = self._engine_cause
-        self._step_tokens = scheduler_output.total_num_scheduled_tokens
-        if self.fast_step is not None and self.is_warm and not kwargs.get("dummy_run"):
-            cause = self.fast_step.obstacle(scheduler_output)
-            if cause is None:
-                self.fast_step.start(scheduler_output)
-            self._step_cause = cause  # After a failure, vLLM's `sample_tokens` lets its error show.
-            if cause is None:
-                return None
         try:
-            output = super().execute_model(scheduler_output, *args, **kwargs)
+            return self._execute(scheduler_output, *args, **kwargs)
         finally:
             if self.last_layer is not None:
                 self.last_layer.rows = None
+
+    def _execute(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        self._step_cause = self._engine_cause
+        self._step_tokens = step.total_num_scheduled_tokens
+        if self.fast_step is not None and self.is_warm and not kwargs.get("dummy_run"):
+            cause = self.fast_step.obstacle(step)
+            if cause is None:
+                self.fast_step.start(step)
+            self._step_cause = cause  # After a failure, vLLM's `sample_tokens` lets its error show.
+            if cause is None:
+                return None
+        output = super().execute_model(step, *args, **kwargs)
         if self.supports_mm_inputs:
             forget_image_features(self)
         return output

@@ -75,15 +75,22 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
         fast_build: bool = False,
     ) -> MLAMetadata:
         batch = describe_batch(common_attn_metadata)
-        if batch.max_query_len <= self._max_absorbed and not self.warming_up:
+        if self._has_only_short_queries(batch):
             return self.plan(batch)
-        starts, seq_lens = lengths_on_host(common_attn_metadata)
+        return self.plan_mixed(batch, *lengths_on_host(common_attn_metadata))
+
+    def _has_only_short_queries(self, batch: Batch) -> bool:
+        return batch.max_query_len <= self._max_absorbed and not self.warming_up
+
+    def plan_mixed(self, batch: Batch, starts: np.ndarray, seq_lens: np.ndarray) -> MLAMetadata:
+        if self._has_only_short_queries(batch):
+            return self.plan(batch)
         if batch.num_tokens <= self.graph_tokens and not self.warming_up:
             counts = np.diff(starts).astype(np.int64)
             pairs = counts * (seq_lens - counts // 2) * (counts > self._max_absorbed)
             if pairs.sum() * self._heads <= _MOST_PAIRS_IN_A_GRAPH:
                 return self.plan(batch)
-        # vLLM puts the shortest first. Another order expands more, and is still correct.
+        # The shortest come first. Another order expands more, and is still correct.
         absorbed = 0 if self.warming_up else int(np.argmax(np.diff(starts) > self._max_absorbed))
         blocks = [ceil_div(length, self._block_size) for length in seq_lens[absorbed:].tolist()]
         chunks = divide_into_chunks(absorbed, blocks, self.capacity)

@@ -77,7 +77,7 @@ def _tiers(llm):
     """Each tier is True, or the reason why the model does not get it."""
     return {
         "fused": forked.is_fused(llm) or _logged_reason("The layers run on"),
-        "fast_step": forked.runner(llm).fast_step is not None or _logged_reason("Decode steps"),
+        "fast_step": forked.runner(llm).fast_step is not None or _logged_reason("Steps take"),
     }
 
 

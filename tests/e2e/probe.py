@@ -174,6 +174,9 @@ class Probe:
     def forbid_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
 
+    def take_vllms_path(self):
+        self.model_runner.is_warm = False
+
     def plant_a_wait(self):
         from vllm_plugin import ops
 

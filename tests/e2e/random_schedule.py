@@ -15,6 +15,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.e2e import forked, replayed, variants
 from tests.support import ON_GPU, run_python
+from vllm_plugin.worker.step.mixed import MixedSteps
 from vllm_plugin.worker.step.sampling import Sample
 
 END, A, B, C, THINK, DONE = range(2, 8)  # The last five are the characters a, b, c, < and >.
@@ -151,7 +152,10 @@ def compile_vllms_kernels(llm, folder):
 
 
 def play(llm, schedule, fast=True):
-    """Returns each request's results, and the counters. Fast steps are replays, with padding."""
+    """Returns each request's results, and the counters. Fast decodes are replays, with padding.
+
+    Of the fast steps, "mixed" counts those with prompt tokens.
+    """
     runner, before = forked.runner(llm), counters(llm)
     fast_step = runner.fast_step
     if not fast:
@@ -160,11 +164,13 @@ def play(llm, schedule, fast=True):
         (sample,) = (stage for stage in fast_step.graphs.stages if type(stage) is Sample)
         sample._part = 4  # as in a large batch
         replayed.capture(runner, [1, 3, runner.max_num_reqs])
+    counting = mock.patch.object(MixedSteps, "run", autospec=True, side_effect=MixedSteps.run)
     try:
-        with _without_waits(fast_step), variants.watching():
-            return _play(llm.llm_engine, *schedule), counters(llm) - before
+        with _without_waits(fast_step), variants.watching(), counting as mixed:
+            results = _play(llm.llm_engine, *schedule)
     finally:
         runner.fast_step = fast_step
+    return results, counters(llm) - before + collections.Counter(mixed=mixed.call_count)
 
 
 def play_and_count_cuts(llm, schedule):

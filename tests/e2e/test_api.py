@@ -106,7 +106,7 @@ def steps_by_path(server):
 def test_the_metrics_count_each_step_by_its_path(server):
     before = steps_by_path(server)
     complete(server, [[5, 6]], 4, echo=False, presence_penalty=1.0)
-    assert steps_by_path(server) - before == {("vllm", "a prompt"): 1, ("fast", ""): 3}
+    assert steps_by_path(server) - before == {("fast", ""): 4}
 
 
 def test_flags_that_keep_vllms_sampler_and_inputs(model):

@@ -91,7 +91,7 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(tmp_path, name):
         replayed, on_vllms_path = call(proposals, True), call(proposals, False)
         late = call(variants.compiled)
     assert assert_seeded_tokens(in_transformers(model), requests) > 150
-    assert {cause for cause in counts if " " in cause} == {"a prompt"}
+    assert {cause for cause in counts if " " in cause} == {"a prompt, with drafts"}
     assert counts["fast"] > 15
     assert counts["num_preemptions"] > 0
     assert 0 < counts["spec_decode_num_accepted_tokens"] < counts["spec_decode_num_draft_tokens"]

@@ -139,7 +139,7 @@ def test_the_tiers_are_those_that_a_server_logs(tmp_path, architecture, flags):
     report = explained(model, *words)
     with serve(model, *words) as server:
         log = server.log
-    real = {"fused": logged(log, "The layers run on"), "fast_step": logged(log, "Decode steps")}
+    real = {"fused": logged(log, "The layers run on"), "fast_step": logged(log, "Steps take")}
     assert as_logged(report) == real
     assert ("layers are fused" in log) == (real["fused"] is True)
     warned = re.findall("not those that these pick: (.*)", log)

@@ -54,16 +54,16 @@ def possible_tokens(request):
 
 def test_the_schedule_has_all_that_it_should(played):
     requests, counts = played["host"].values(), played["counts"]
-    assert counts["fast"] > 50
-    assert counts["a prompt"] > 10
+    assert counts["fast"] - counts["mixed"] > 50
+    assert counts["mixed"] > 10
     assert counts["cut"] > 5
     assert counts["num_preemptions"] > 0
     assert any(request.get("cached") for request in requests)
     assert any(request["tokens"] and not request["finished"] for request in requests)
 
 
-def test_only_prompts_leave_the_fast_step(played):
-    assert {name for name in played["counts"] if " " in name} == {"a prompt"}
+def test_no_step_leaves_the_fast_step(played):
+    assert not [name for name in played["counts"] if " " in name]
 
 
 @pytest.mark.interpreter

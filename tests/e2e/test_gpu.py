@@ -36,9 +36,10 @@ def check_served_answers(model, *arguments):
         for size in 1, 3, 8, 16, 32:
             lengths = [1500, *range(5, 5 + 17 * (size - 1), 17)]
             decodes += complete(server, random_prompts(lengths, 50_000, size), 40, echo=False)
-        # A logit bias sends decode steps down vLLM's path. This one changes no token.
         prompts = random_prompts([700, 9, 40], 50_000)
-        decodes += complete(server, prompts, 40, echo=False, logit_bias={"0": -100})
+        decodes += complete(server, prompts, 40, echo=False, logit_bias={"0": -100})  # no effect
+        server.call("take_vllms_path")
+        decodes += complete(server, random_prompts([900, 11, 50], 50_000, 2), 40, echo=False)
         report = server.call("report")
 
         server.call("plant_a_wait")

@@ -71,7 +71,7 @@ def test_an_evicted_prefix_comes_back(tmp_path, model_type, length, cached):
     with engine(model, **OFFLOADING) as call:
         call(capture_graphs)
         counts = assert_a_prefix_comes_back(model, call, prompt, cached)
-    assert counts["fast"] == 3
+    assert counts["fast"] == 4
 
 
 @slow
@@ -83,7 +83,7 @@ def test_blocks_that_fast_steps_filled_come_back_after_others_took_their_place(t
     with engine(model, kv_transfer_config=transfer, **settings) as call:
         call(capture_graphs)
         [(tokens, _)], _, counts = call(generate, [prompt], 24)
-        assert counts["fast"] == 23
+        assert counts["fast"] == 24
         crowding, _, _ = call(generate, others, 8)
         again, hits, counts = call(generate, [tokens])
     assert hits == [32] == [counts["external_prefix_cache_hits"]]

@@ -74,6 +74,7 @@ def test_our_kernels_ran_and_none_of_vllms_compiled_modules_is_loaded(server):
         "gather_tables_kernel": 1,
         "scan_kernel": 1,
         "choose_kernel": 1,
+        "end_decode_kernel": 1,
     }
     assert (report["runner"], report["fused"]) == ("TritonModelRunner", True)
     assert report["async_scheduling"]

@@ -134,7 +134,8 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(machine, tmp_path, featu
         late = call(variants.compiled)
     transformers = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     assert assert_seeded_tokens(transformers, requests) > 150
-    assert counts["fast"] > 15
+    assert counts["fast"] - counts["mixed"] > 15
+    assert bool(counts["mixed"]) == (build is None)
     assert not late, "\n".join(late)
 
 

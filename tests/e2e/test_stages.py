@@ -48,8 +48,8 @@ def test_only_the_classes_that_a_stage_knows_are_claimed(tmp_path):
     settings = {"logits_processors": [OnlySevens], "disable_log_stats": False}
     model = build_model(tmp_path, "qwen3", **TINY)
     with forked.engine(model, cudagraph_metrics=True, **settings) as call:
-        assert call(tokens_and_paths, {"extra_args": {"sevens": True}}) == ([7, 7, 7], 0, 2)
-        assert call(tokens_and_paths, {"logit_bias": {9: 100}}) == ([9, 9, 9], 2, 0)
+        assert call(tokens_and_paths, {"extra_args": {"sevens": True}}) == ([7, 7, 7], 0, 3)
+        assert call(tokens_and_paths, {"logit_bias": {9: 100}}) == ([9, 9, 9], 2, 1)
         assert call(unclaimed_after_subclassing) == [
             None,
             "a model with state of its own",

@@ -33,6 +33,7 @@ BYPASSED = {
         f"{_GPU}.states.RequestState",
         f"{_GPU}.async_utils.AsyncOutput",
         "vllm.distributed.aux_output_connector.worker.AuxOutputWorkerConnector.prepare_output",
+        f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.dispatch",
         f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.run_fullgraph",
         f"{_GPU}.cudagraph_utils.ModelCudaGraphManager.capture",
         f"{_GPU}.block_table.BlockTables",

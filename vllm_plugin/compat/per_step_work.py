@@ -1,4 +1,4 @@
-"""Everything that acts in a decode step of vLLM's runner. A stage must claim each piece."""
+"""Everything that acts in a step of vLLM's runner. A stage must claim each piece."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

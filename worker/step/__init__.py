@@ -1,1 +1,1 @@
-"""The fast step: a whole decode step as one CUDA graph, made of stages."""
+"""The fast step: a step made of stages, and for decodes a single CUDA graph."""

@@ -10,6 +10,7 @@ from vllm_plugin.compat.batch import Batch
 from vllm_plugin.ops.step.rows import gather_rows
 from vllm_plugin.worker.block_tables import TritonBlockTables
 from vllm_plugin.worker.chunked_attention import ChunkedMetadataBuilder
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
 from vllm_plugin.worker.step.stage import Stage, Step
 
 
@@ -36,15 +37,23 @@ class PlanAttention(Stage):
             step.requests, step.query_starts, step.positions, tokens
         )
 
-    def run(self, step: Step) -> None:
+    def _describe_batches(self, step: Step, max_query_len: int, max_seq_len: int) -> None:
         runner, slot_mappings = self.runner, self._gather(step)
         for index, groups in enumerate(runner.attn_groups):
             table = runner.block_tables.input_block_tables[index][: len(step.requests)]
             batch = Batch(
-                step.query_starts, step.seq_lens, table, len(step.tokens), self.width,
-                runner.max_model_len, cascade=step.cascade,
+                step.query_starts, step.seq_lens, table, len(step.tokens), max_query_len,
+                max_seq_len, cascade=step.cascade,
             )  # fmt: skip
             step.batches.append(batch)
             for group in groups:
                 step.slot_mappings |= dict.fromkeys(group.layer_names, slot_mappings[index])
-        self.plan_groups(step)
+
+    def run(self, step: Step) -> None:
+        self._describe_batches(step, self.width, self.runner.max_model_len)
+        self.plan_groups(step, lambda builder, batch: builder.plan(batch))
+
+    def run_mixed(self, step: Step, batch: MixedBatch) -> None:
+        starts, seq_lens = batch.query_start_loc_np, batch.seq_lens_np
+        self._describe_batches(step, int(batch.num_scheduled_tokens.max()), int(seq_lens.max()))
+        self.plan_groups(step, lambda builder, each: builder.plan_mixed(each, starts, seq_lens))

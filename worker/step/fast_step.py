@@ -1,98 +1,68 @@
-"""The host's side of a steady decode step: deciding that it is one, and collecting its tokens.
+"""The host's side of the fast step: deciding that a step takes it, and collecting its tokens.
 
 Both paths keep a request's state in vLLM's own tensors, so it may cross at any step.
 """
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import (
-    AsyncModelRunnerOutput,
-    KVConnectorOutput,
-    LogprobsTensors,
-    ModelRunnerOutput,
-)
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin.compat.runner import mark_table_rows_written
 from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.sampler import LogprobsWanted
 from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
+from vllm_plugin.worker.step.mixed import MixedSteps
+from vllm_plugin.worker.step.mixed_batch import MixedBatch, lay_out
+from vllm_plugin.worker.step.pending import Addition, PendingTokens
 from vllm_plugin.worker.step.routing import RoutedExperts
 from vllm_plugin.worker.step.transfers import Transfers
 
-_PROMPT = "a prompt"
-
-
-class PendingTokens(AsyncModelRunnerOutput):
-    """The output of a step that may still be running. Each of `additions` then adds to it."""
-
-    def __init__(
-        self,
-        output: ModelRunnerOutput,
-        tokens: np.ndarray,
-        logprobs: LogprobsTensors | None,
-        additions: Sequence[Callable[[ModelRunnerOutput], None]],
-    ) -> None:
-        self.model_runner_output, self._tokens, self._logprobs = output, tokens, logprobs
-        self._additions = additions
-        self._ended = torch.Event(blocking=True)
-        self._ended.record()
-
-    def get_output(self) -> ModelRunnerOutput:
-        self._ended.synchronize()
-        output, (rows, width) = self.model_runner_output, self._tokens.shape
-        output.sampled_token_ids = self._tokens.tolist()
-        starts = None
-        if width > 1:
-            counts = (self._tokens >= 0).sum(1).tolist()
-            for tokens, count in zip(output.sampled_token_ids, counts, strict=True):
-                del tokens[count:]
-            starts = list(range(0, (rows + 1) * width, width))
-        if self._logprobs is not None:
-            output.logprobs = self._logprobs.tolists(starts)
-        for add in self._additions:
-            add(output)
-        return output
-
-    def get_kv_connector_output(self) -> KVConnectorOutput | None:
-        return self.model_runner_output.kv_connector_output
+_PROMPT = "a prompt"  # what keeps a step from being a decode step, and makes it a mixed one
 
 
 class _Requests(NamedTuple):
-    """The requests that the device has been given. vLLM's handler of drafts reads these names."""
+    """The requests of the present step. vLLM's handler of drafts reads these names."""
 
     req_ids: list[str]
     has_structured_output_reqs: bool
 
 
 class FastStep:
-    """Takes the steps in which every request decodes, with all its drafts, and no stage objects."""
+    """Takes the steps to which no stage objects. With drafts, all requests must decode in full."""
 
     def __init__(self, runner: GPUModelRunner) -> None:
         self._runner, self.graphs = runner, DecodeGraphs(runner)
+        self._mixed_steps = MixedSteps(runner, self.graphs)
+        self._is_mixed = False  # whether the newest step, on either path, holds prompt tokens
         self._needs_graphs = runner.cudagraph_manager.needs_capture()
         self._requests = _Requests([], False)
         self._logprobs: LogprobsWanted | None = None
-        self._padded_rows = 0
+        self._stats = graph_stats(0)
+        self._additions: list[Addition] = []
         returns_routing = runner.vllm_config.aux_output_config.enabled
         self._routing = RoutedExperts(runner) if returns_routing else None
         self._transfers = Transfers(runner) if runner.vllm_config.kv_transfer_config else None
 
     def obstacle(self, step: SchedulerOutput) -> str | None:
         """Name what leaves a step to vLLM's path. If there is nothing, `start` must follow."""
-        if step.scheduled_new_reqs:
-            # An id that comes back after preemption has another index.
+        # An id that comes back after preemption has another index.
+        if step.scheduled_new_reqs or self._is_mixed:
             self._requests = _Requests([], False)
-            return _PROMPT
-        if step.encoder_input_updates or not step.total_num_scheduled_tokens:
-            return _PROMPT
+        if not step.total_num_scheduled_tokens:
+            return "no tokens"
         if self._transfers is not None and step.has_sync_kv_loads:
             return "a load into the KV cache"
+        has_news = step.scheduled_new_reqs or step.encoder_input_updates
+        cause = _PROMPT if has_news else self._obstacle_to_decoding(step)
+        self._is_mixed = cause == _PROMPT
+        return self._mixed_steps.obstacle(step) if self._is_mixed else cause
+
+    def _obstacle_to_decoding(self, step: SchedulerOutput) -> str | None:
         cached, width = step.scheduled_cached_reqs, self.graphs.width
         requests = _Requests(cached.req_ids, step.has_structured_output_requests)
         is_new = requests != self._requests or any(stage.is_stale() for stage in self.graphs.stages)
@@ -138,16 +108,36 @@ class FastStep:
         runner.draft_tokens_handler.begin_step(step)
         runner.finish_requests(step)
         runner.free_states(step)
+        runner.add_requests(step)
         runner.update_requests(step)
         runner.block_tables.apply_staged_writes()
+        mixed = lay_out(step, runner) if self._is_mixed else None
         if self._routing is not None:
-            self._routing.begin(step)
+            self._routing.begin(step, mixed)
         if transfers is not None:
             transfers.before_forward(step)
-        self._padded_rows = self.graphs.run(len(self._requests.req_ids))
+        if mixed is None:
+            self._start_decoding()
+        else:
+            self._start_mixed(mixed, step.has_structured_output_requests)
         if transfers is not None:
             transfers.after_forward()
-        mark_table_rows_written(runner, self._padded_rows)
+
+    def _start_decoding(self) -> None:
+        graphs, rows = self.graphs, len(self._requests.req_ids)
+        padded = graphs.run(rows)
+        mark_table_rows_written(self._runner, padded)
+        mode = CUDAGraphMode.FULL if graphs.sizes else CUDAGraphMode.NONE
+        self._stats = graph_stats(rows * graphs.width, (padded - rows) * graphs.width, mode)
+        self._additions = []
+
+    def _start_mixed(self, batch: MixedBatch, has_grammars: bool) -> None:
+        self._additions = self._mixed_steps.run(batch, has_grammars=has_grammars)
+        mark_table_rows_written(self._runner, batch.num_reqs)
+        padding = batch.num_tokens_after_padding - batch.num_tokens
+        self._stats = graph_stats(batch.num_tokens, padding, batch.graph.cg_mode)
+        self._requests = _Requests(batch.req_ids, has_grammars)
+        self._logprobs = self._runner.sampler.logprobs_wanted(batch.idx_mapping_np)
 
     @torch.inference_mode()
     def finish(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
@@ -164,10 +154,10 @@ class FastStep:
             # Only grammars need the drafts' ids on the host; otherwise vLLM reads their number.
             drafts = drafts[outputs.requests[: rows * width : width]] if has_grammars else drafts
             self._runner.draft_tokens_handler.set_draft_tokens(self._requests, drafts)
-        mode = CUDAGraphMode.FULL if graphs.sizes else CUDAGraphMode.NONE
-        stats = with_path(graph_stats(rows * width, (self._padded_rows - rows) * width, mode), None)
-        output = ModelRunnerOutput(request_ids, cudagraph_stats=stats)
-        additions = [] if self._routing is None else self._routing.copy_to_host()
+        output = ModelRunnerOutput(request_ids, cudagraph_stats=with_path(self._stats, None))
+        additions = self._additions
+        if self._routing is not None:
+            additions += self._routing.copy_to_host()
         if self._transfers is None:
             return PendingTokens(output, outputs.on_host, logprobs, additions)
         additions += self._transfers.later_results()

@@ -48,9 +48,9 @@ class DecodeGraphs:
 
     def __init__(self, runner: GPUModelRunner) -> None:
         self._runner, self.width = runner, runner.decode_query_len
-        self._forward_stages = [stage(runner) for stage in FORWARD_STAGES]
+        self.forward_stages = [stage(runner) for stage in FORWARD_STAGES]
         self._sampling_stages = [stage(runner) for stage in SAMPLING_STAGES]
-        self.stages = self._forward_stages + self._sampling_stages
+        self.stages = self.forward_stages + self._sampling_stages
         rows, device, requests = runner.max_num_reqs, runner.device, runner.req_states
         # A drafter may take one token more for each request.
         self.most_rows = min(rows, runner.max_num_tokens // (self.width + (self.width > 1)))
@@ -66,7 +66,7 @@ class DecodeGraphs:
         buffers = runner.vllm_config.max_concurrent_batches + 1
         self._results = shared_integers((buffers, rows * self.width), device)
         self._buffer = 0
-        self._state = DecodeState(
+        self.state = DecodeState(
             requests.last_sampled_tokens,
             requests.num_computed_tokens.gpu,
             requests.total_len.gpu,
@@ -85,8 +85,8 @@ class DecodeGraphs:
 
     def _first_half(self, rows: int, cascade: bool, mode: CUDAGraphMode) -> Step:
         indices = self._requests[:rows], self._token_requests[: rows * self.width]
-        step = Step(*indices, cascade, mode, self._state)
-        for stage in self._forward_stages:
+        step = Step(*indices, cascade, mode, self.state)
+        for stage in self.forward_stages:
             stage.run(step)
         if self.width == 1:
             plain = copy.copy(step)
@@ -116,9 +116,20 @@ class DecodeGraphs:
         for stage in self.stages:
             stage.set_requests(requests)
 
+    def _take_next_buffer(self) -> None:
+        self._buffer = (self._buffer + 1) % len(self._results.on_host)
+
+    def run_from_logits(self, step: Step, *, has_rules: bool) -> None:
+        """Go on, without a graph, with a step that has its logits. `set_requests` is then stale."""
+        self._take_next_buffer()
+        self.state.result_row.fill_(self._buffer)
+        self.has_rules, self._running = has_rules, step
+        if not has_rules:
+            self._sample(step)
+
     def run(self, rows: int) -> int:
         """Start a step, and return its number of requests with the padding."""
-        self._buffer = (self._buffer + 1) % len(self._results.on_host)
+        self._take_next_buffer()
         if not self.sizes:
             self._running = self._first_half(rows, self._cascade, CUDAGraphMode.NONE)
             return rows
@@ -134,7 +145,9 @@ class DecodeGraphs:
         if running is None:
             raise RuntimeError("no fast step is running")
         has_rules, has_second = self.has_rules, self.has_rules in self._second_halves
+        requests = self._token_requests
         if isinstance(running, Step):
+            requests = running.token_requests
             sampled = self._second_half(running, has_rules) if has_second else running.sampled
         else:
             if has_second:
@@ -142,9 +155,7 @@ class DecodeGraphs:
             sampled = running.sampled[has_rules]
         self._results.fetch(self._buffer)
         on_host = self._results.on_host[self._buffer, : rows * self.width]
-        return Outputs(
-            running.logits, sampled, self._token_requests, on_host.reshape(rows, self.width)
-        )
+        return Outputs(running.logits, sampled, requests, on_host.reshape(rows, self.width))
 
     def _run_whole(self, rows: int) -> None:
         self.run(rows)

@@ -6,6 +6,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.mm.rope import RopeState
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
 from vllm_plugin.worker.step.stage import Stage, Step
 
 
@@ -34,3 +35,8 @@ class ShiftPositions(Stage):
         if self._state is not None:
             shifted = step.positions + self._shifts[: len(step.positions)]
             step.rotary_positions = shifted.expand(self._state.num_dims, -1)
+
+    def run_mixed(self, step: Step, batch: MixedBatch) -> None:
+        """A prompt's positions are the model's to give, so they come from vLLM's table of them."""
+        inputs = self.runner.model_state.prepare_inputs(batch, self.runner.req_states)
+        step.rotary_positions = inputs.get("positions", step.positions)

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.worker.step.input_batch import as_input_batch
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
 from vllm_plugin.worker.step.stage import Stage, Step
 
 
@@ -35,14 +36,18 @@ class PlanStates(Stage):
     def run(self, step: Step) -> None:
         runner, state = self.runner, self.runner.model_state
         if not _counts_drafts(state):
-            self.plan_groups(step)
+            self.plan_groups(step, RecurrentMetadataBuilder.plan)
             return
         tables = tuple(batch.block_table for batch in step.batches)
         batch = as_input_batch(step, step.requests, runner.max_model_len)
         state.preprocess_state(batch, tables, runner.kv_cache_config, step.state.num_computed)
         # Padding reads the last entry, and has no state to apply it to.
         accepted = state.num_accepted_tokens_gpu[step.requests]
-        self.plan_groups(step, accepted, self._has_drafts[: len(accepted)])
+        has_drafts = self._has_drafts[: len(accepted)]
+        self.plan_groups(step, lambda builder, each: builder.plan(each, accepted, has_drafts))
+
+    def run_mixed(self, step: Step, batch: MixedBatch) -> None:
+        self.plan_groups(step, RecurrentMetadataBuilder.plan)
 
 
 class KeepStates(Stage):

@@ -4,13 +4,15 @@ The layers write them to vLLM's buffer, inside a graph too. This hands them to v
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
+from vllm_plugin.worker.step.pending import Addition
 
 
 class _Batch(NamedTuple):
@@ -22,18 +24,18 @@ class _Batch(NamedTuple):
 
 
 class RoutedExperts:
-    _batch: _Batch
+    _batch: _Batch | MixedBatch
 
     def __init__(self, runner: GPUModelRunner) -> None:
         self._runner, self._width = runner, runner.decode_query_len
 
-    def begin(self, step: SchedulerOutput) -> None:
+    def begin(self, step: SchedulerOutput, mixed: MixedBatch | None) -> None:
         self._runner.aux_output_connector.begin_step(step.aux_output_connector_metadata)
         cached = step.scheduled_cached_reqs
         starts = np.arange(len(cached.req_ids) + 1) * self._width
-        self._batch = _Batch(cached.req_ids, starts, np.array(cached.num_computed_tokens))
+        self._batch = mixed or _Batch(cached.req_ids, starts, np.array(cached.num_computed_tokens))
 
-    def copy_to_host(self) -> list[Callable[[ModelRunnerOutput], None]]:
+    def copy_to_host(self) -> list[Addition]:
         """Start the copy, and return what adds it to the output. Only one rank has anything."""
         pending = self._runner.aux_output_connector.prepare_output(self._batch)
         if pending is None:
@@ -44,5 +46,6 @@ class RoutedExperts:
 
     def _add(self, pending: Any, output: ModelRunnerOutput) -> None:
         pending.num_sampled[:] = [len(tokens) for tokens in output.sampled_token_ids]
-        pending.num_rejected[:] = self._width - pending.num_sampled
+        # An unfinished prompt has no token, and rejects none.
+        pending.num_rejected[:] = (self._width - pending.num_sampled) % self._width
         output.aux_output_connector_output = pending.process_output()

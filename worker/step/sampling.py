@@ -34,6 +34,9 @@ class Sample(Stage):
         processors = self.runner.sampler.custom_processors
         return not any(processor.acts_on[requests].any() for processor in processors)
 
+    def admits_arrivals(self) -> bool:
+        return not self.runner.sampler.custom_processors
+
     def _sample_part(self, step: Step, grammars: Grammars, first: int) -> torch.Tensor:
         sampler: TritonSampler = self.runner.sampler
         part = slice(first, first + self._part)

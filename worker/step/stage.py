@@ -1,6 +1,7 @@
 """What a stage of the fast step is, and what stages hand to one another."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,15 @@ from vllm_plugin.compat.batch import Batch
 from vllm_plugin.ops.sampling.drafts import Verdict
 from vllm_plugin.ops.sampling.rules import Grammars
 from vllm_plugin.ops.step.decode_state import DecodeState
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
 
 
 @dataclass
 class Step:
-    """One decode step on the device. Stages fill it in turn.
+    """One step on the device. Stages fill it in turn.
 
-    Each request has `state.width` tokens in a row: its last one, and then its drafts.
+    Each request has `state.width` tokens in a row: its last one, and then its drafts. In a mixed
+    step, that holds only from the logits on.
     """
 
     requests: torch.Tensor  # the request indices, with -1 for padding
@@ -45,7 +48,7 @@ class Step:
 
 
 class Stage(ABC):
-    """A part of a decode step. It is built only if all of the runner's per-step work is claimed."""
+    """A part of a step. It is built only if all of the runner's per-step work is claimed."""
 
     objection = ""  # what the requests have that `admits` turns away, as the metrics name it
 
@@ -55,7 +58,7 @@ class Stage(ABC):
 
     @staticmethod
     def claims(component: object) -> bool:
-        """Tell whether this stage does all that a component of vLLM's runner does in a decode step.
+        """Tell whether this stage does all that a component of vLLM's runner does in a step.
 
         Claim exact classes: a subclass may do more.
         """
@@ -65,21 +68,28 @@ class Stage(ABC):
         """Tell whether it can serve these request indices. If not, vLLM's path takes the batch."""
         return True
 
+    def admits_arrivals(self) -> bool:
+        """Tell whether `admits` holds for any new request. Those have no index to ask about yet."""
+        return True
+
     def set_requests(self, requests: np.ndarray) -> None:  # noqa: B027
-        """Write to fixed buffers what the device needs to know of the next steps' requests."""
+        """Write to fixed buffers what the device needs to know of the next decodes' requests."""
 
     def is_stale(self) -> bool:
         """Tell whether `set_requests` must run again for the same requests. Every step asks."""
         return False
 
-    def plan_groups(self, step: Step, *arguments: Any) -> None:
-        """Give their metadata to the layers whose builder this stage claims."""
+    def plan_groups(self, step: Step, plan: Callable[[Any, Batch], Any]) -> None:
+        """Give `plan(builder, batch)` to the layers whose builder this stage claims."""
         for batch, groups in zip(step.batches, self.runner.attn_groups, strict=True):
             for group in groups:
                 if self.claims(builder := group.metadata_builders[0]):
-                    plan = builder.plan(batch, *arguments)
-                    step.attn_metadata |= dict.fromkeys(group.layer_names, plan)
+                    step.attn_metadata |= dict.fromkeys(group.layer_names, plan(builder, batch))
 
     @abstractmethod
     def run(self, step: Step) -> None:
         """Launch its kernels. A graph replays them, so they must read only fixed addresses."""
+
+    def run_mixed(self, step: Step, batch: MixedBatch) -> None:
+        """Launch the kernels of a stage before the logits, for a step that holds prompt tokens."""
+        raise NotImplementedError(f"{type(self).__name__} cannot serve a step with prompt tokens")

@@ -6,6 +6,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_plugin.ops.sampling.drafts import accept_drafts
 from vllm_plugin.ops.step.decode_state import begin_decode, end_decode
+from vllm_plugin.worker.step.mixed_batch import MixedBatch
 from vllm_plugin.worker.step.stage import Stage, Step
 from vllm_plugin.worker.verification import TritonRejectionSampler
 
@@ -32,6 +33,10 @@ class ReadTokens(Stage):
         step.query_starts, step.seq_lens = self._starts[: rows + 1], self._seq_lens[:rows]
         begin_decode(step.state, step.requests, step.drafted, step.positions, step.seq_lens)
         step.tokens = step.drafted if self.width == 1 else step.drafted.clamp(min=0)
+
+    def run_mixed(self, step: Step, batch: MixedBatch) -> None:
+        step.tokens, step.positions = batch.input_ids, batch.positions
+        step.query_starts, step.seq_lens = batch.query_start_loc, batch.seq_lens
 
 
 class AppendTokens(Stage):

@@ -3,12 +3,13 @@
 A graph makes none of its calls for each layer, so only connectors that ignore those are admitted.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_plugin.worker.step.pending import Addition
 
 
 class Transfers:
@@ -32,7 +33,7 @@ class Transfers:
     def after_forward(self) -> None:
         self._connector.finish_forward()
 
-    def later_results(self) -> list[Callable[[ModelRunnerOutput], None]]:
+    def later_results(self) -> list[Addition]:
         """Return what adds to the output those transfers that end while the step runs."""
         take = self._connector.transfer_results_taker()
         return [] if take is None else [take]
