@@ -317,14 +317,20 @@ class TritonPlatform(Platform):
         return cls.accelerator.is_current_stream_capturing()
 
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
-        return compat_config.graph_defaults(vllm_config)
+        from vllm_plugin.compat.graph_sizes import graph_defaults
+
+        return graph_defaults(vllm_config)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        return compat_config.graph_sizes(max_requests)
+        from vllm_plugin.compat.graph_sizes import graph_sizes
+
+        return graph_sizes(max_requests)
 
     @classmethod
     def get_prefill_cudagraph_capture_grid(
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:
-        return compat_config.graph_sizes(max_tokens, every_small_one=dense_head)
+        from vllm_plugin.compat.graph_sizes import graph_sizes
+
+        return graph_sizes(max_tokens, every_small_one=dense_head)

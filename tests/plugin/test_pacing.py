@@ -8,7 +8,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 from tests.e2e.seeded import TINY
 from tests.plugin.scheduling import Steps
-from vllm_plugin.compat.config import graph_sizes
+from vllm_plugin.compat.graph_sizes import graph_sizes
 
 pytestmark = pytest.mark.xdist_group("pacing")
 

@@ -86,6 +86,25 @@ def test_the_step_follows_the_model_and_the_card(configure, lines, settings, tok
 
 
 @pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [
+        ({}, 2048),
+        ({"quantization": "fp8"}, 4096),
+        ({"model": SMALL | {"hidden_size": 1024, "intermediate_size": 3072}}, 8192),
+        ({"model": SMALL, "max_num_batched_tokens": 3000}, 3000),
+        ({"model": SMALL, "card": "Another chip"}, 4096),
+        ({"model": SMALL, "runner": "pooling"}, 2048),
+        ({"model": SMALL | INT4}, 2048),
+        ({"model": SMALL, "compilation_config": {"max_cudagraph_capture_size": 128}}, 128),
+        pytest.param({"model": MLA | {"hidden_size": 256}}, 2048, marks=pytest.mark.slow),
+    ],
+)
+def test_graphs_go_on_until_a_layer_outlasts_its_launches(configure, settings, tokens):
+    config = configure(**{"max_num_batched_tokens": 16_384} | settings)
+    assert config.compilation_config.prefill_cudagraph_capture_token_sizes[-1] == tokens
+
+
+@pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"additional_config": {"pacing": False}}, "--additional-config"),

@@ -14,7 +14,7 @@ from vllm.forward_context import (
 
 from tests.attention.test_backend import SCALES, Builder, Impl, host_metadata
 from tests.support import DEVICE, ON_GPU
-from vllm_plugin.compat.config import graph_sizes
+from vllm_plugin.compat.graph_sizes import graph_sizes
 from vllm_plugin.compat.runner import warm_up_one_graph_only
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.attention.samples import assert_attention_close, make_paged_batch

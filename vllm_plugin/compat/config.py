@@ -3,10 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from vllm_plugin.compat.releases import is_older_than
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -26,41 +23,6 @@ def hide_optional_extensions() -> None:
     """Fail the import of sparse MLA's compiled top-k, which vLLM tries for any model with MLA."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("vllm._deepselect_C", None)
-
-
-def graph_defaults(config: "VllmConfig") -> Any:
-    """Return the largest graph sizes, in the form that makes vLLM ask the platform for the rest.
-
-    A step beyond them is launched from Python, so its kernels should outlast that. Releases before
-    0.35 never ask. `--performance-mode interactivity` keeps vLLM's sizes.
-    """
-    from vllm.config import compilation
-
-    defaults: Any = getattr(compilation, "CUDAGraphCaptureDefaults", None)
-    if config.performance_mode == "interactivity":
-        return defaults()
-    return defaults(max_prefill_tokens=2048, max_decode_requests=512, max_decode_tokens=512)
-
-
-def keep_graph_sizes(update: Callable[["VllmConfig"], None], config: "VllmConfig") -> None:
-    """Apply a model's own defaults, but for its graph sizes, wherever `graph_defaults` is asked."""
-    sizes = config.compilation_config
-    given = sizes.prefill_cudagraph_capture_token_sizes, sizes.max_decode_cudagraph_capture_requests
-    update(config)
-    if not is_older_than("0.35.0"):
-        sizes.prefill_cudagraph_capture_token_sizes = given[0]
-        sizes.max_decode_cudagraph_capture_requests = given[1]
-
-
-def graph_sizes(most: int, every_small_one: bool = False) -> list[int]:
-    """Choose the token counts to capture: four to each power of two, and eight from 1,024 on.
-
-    Capture is most of a warm start, and below 1,024 rows a matmul's tiles are wider than the gaps.
-    """
-    sizes = {1, 2, 4, 8, 16, 24, 32, 48, most, *range(32 if every_small_one else 0)}
-    for power in range(6, most.bit_length()):
-        sizes.update(range(1 << power, 2 << power, 1 << power - (2 if power < 10 else 3)))
-    return sorted(size for size in sizes if 0 < size <= most)
 
 
 def run_without_torch_compile(config: "VllmConfig") -> None:

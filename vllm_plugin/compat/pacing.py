@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat import optimisations
+from vllm_plugin.compat.graph_sizes import prompts_fit_one_graph
 from vllm_plugin.compat.untested import turned_off
 from vllm_plugin.compat.weight_costs import estimate_weights
 from vllm_plugin.errors import UnsupportedError
@@ -63,14 +64,11 @@ def _check_it_can_be_paced(config: VllmConfig) -> None:
 
 def _has_one_graph_prompt_steps(config: VllmConfig) -> bool:
     """Otherwise each chunk waits for Python, and pacing would cost more than it saves."""
-    model, compilation = config.model_config, config.compilation_config
-    is_recurrent = model.is_hybrid or model.is_attention_free
-    has_delta_net = "linear_num_value_heads" in vars(model.hf_text_config)
+    compilation = config.compilation_config
     return (
         compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
         and bool(compilation.prefill_cudagraph_capture_token_sizes)
-        and (has_delta_net or not is_recurrent)
-        and not (model.use_mla or model.attention_chunk_size)
+        and prompts_fit_one_graph(config.model_config)
         and optimisations.PROMPT_GRAPHS not in turned_off()
     )
 

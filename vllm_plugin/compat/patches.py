@@ -53,7 +53,7 @@ CONFIG_PATCHES = (
     ),
     Patch(
         "vllm.model_executor.models.config.GptOssForCausalLMConfig.verify_and_update_config",
-        Around("vllm_plugin.compat.config:keep_graph_sizes"),
+        Around("vllm_plugin.compat.graph_sizes:keep_graph_sizes"),
         "It sets the CUDA graphs' sizes as a user would, before the platform is asked.",
     ),
 )

@@ -1,6 +1,7 @@
 """An estimate, from the config, of what a model's layers read in a step and compute for a token.
 
-The scheduler needs it, and never sees the model. It counts attention's projections and gated MLPs.
+Pacing and the graphs' sizes need it before there is a model. It counts attention's projections and
+gated MLPs.
 """
 
 from vllm.config import ModelConfig
