@@ -13,6 +13,7 @@ from vllm_plugin.ops.lora.adapters import Adapters
 from vllm_plugin.ops.lora.halves import lora_expand, lora_shrink
 from vllm_plugin.ops.lora.linear import add_lora, lora_linear
 from vllm_plugin.ops.matmul.activation_quant import QuantisedActivations, quantise_activations
+from vllm_plugin.ops.matmul.gated_input import gated_linear
 from vllm_plugin.ops.matmul.linear import fp8_linear, linear, quantised_linear
 from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
 from vllm_plugin.ops.moe.fused import fused_experts
@@ -56,6 +57,7 @@ __all__ = [
     "fused_experts",
     "gate_and_mul",
     "gated_delta_net",
+    "gated_linear",
     "gather_block_tables",
     "gather_rows",
     "gelu",

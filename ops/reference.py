@@ -43,7 +43,7 @@ _IN_ORDER: tuple[Callable[..., Any], ...] = (
     attention.write_kv_cache,
     rotary.rotary_embedding, rotary.norm_rotate_and_cache, rotary.write_latent_cache,
     matmul.quantise_activations, matmul.quantise_latent_values,
-    matmul.linear, matmul.quantised_linear, matmul.fp8_linear,
+    matmul.linear, matmul.gated_linear, matmul.quantised_linear, matmul.fp8_linear,
     lora.lora_shrink, lora.lora_expand, lora.add_lora, lora.lora_linear,
     route_experts, moe.fused_experts, moe.quantised_experts, moe.fp8_experts,
     attention.plan_attention, attention.paged_attention,

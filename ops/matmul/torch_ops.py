@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_plugin.ops.activation.reference import activate
+from vllm_plugin.ops.activation.reference import activate, gate_and_mul
 from vllm_plugin.ops.matmul import reference
 from vllm_plugin.ops.matmul.activation_quant import (
     Activations,
@@ -40,6 +40,12 @@ def linear(
     normed = reference.normed_input(x, norm_weight, eps, norm_offset)
     result = reference.linear(normed, weight, bias, activation=activation, add_to=add_to)
     return rounded_result(result, x, add_to, unrounded)
+
+
+def gated_linear(
+    gate: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, activation: str
+) -> torch.Tensor:
+    return linear(gate_and_mul(gate, x, activation).to(x.dtype), weight)
 
 
 def quantised_linear(

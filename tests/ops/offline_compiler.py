@@ -248,6 +248,7 @@ def launch_matmuls(rows):
     x, weight = (meta(size, 4096, dtype=torch.bfloat16) for size in (rows, 8192))
     ops.linear(x, weight, norm_weight=x[0], activation="silu", settled_weight=True)
     ops.linear(x, weight[:4096], x[0], add_to=x)
+    ops.gated_linear(x[:, :256], x[:, 256:512], weight[:, :256], "gelu_tanh")
 
 
 def launch_split_k(rows):

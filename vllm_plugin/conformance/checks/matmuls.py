@@ -42,6 +42,14 @@ def _linear(bench: Bench) -> None:
             bench.compare(ops.linear, x, weight, settled_weight=m < 20, **options)
 
 
+def _gated_linear(bench: Bench) -> None:
+    """Gemma 4 E4B's sizes. x is one layer's part of the embeddings."""
+    weight, close = bench.randn(2560, 256, std=1 / 16), partial(assert_matmul_close, gated=True)
+    for m in 1, 7, 100:
+        gate, x = bench.randn(m, 256, std=2), bench.randn(m, 3, 256)[:, 1]
+        bench.compare(ops.gated_linear, gate, x, weight, "gelu_tanh", close=close)
+
+
 def _unrounded(bench: Bench) -> None:
     weight, close = bench.randn(64, 256, std=1 / 16), partial(assert_matmul_close, gated=False)
 
@@ -78,6 +86,7 @@ def _quantised_inputs(bench: Bench) -> None:
 CHECKS = [
     Check("linear", _linear),
     Check("linear", _unrounded, "unrounded"),
+    Check("gated_linear", _gated_linear),
     *(
         Check("quantised_linear", partial(_quantised_linear, each), str(each), dtypes=each.dtypes)
         for each in FORMATS

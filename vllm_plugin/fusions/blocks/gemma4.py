@@ -26,8 +26,11 @@ class PerLayerEmbedding:
     def __call__(self, norm: Norm | None, residual: Residual, inputs: LayerInputs) -> None:
         if inputs.embedding is None:
             raise RuntimeError("the model gave a layer no per-layer embedding")
-        gate = self._gate.project(norm, residual.stream)
-        self._up.add_to(residual, ops.gate_and_mul(gate, inputs.embedding, "gelu_tanh"))
+        gate, up = self._gate.project(norm, residual.stream), self._up
+        if up.is_bare and not (up.is_partial or up.active_adapters):
+            residual.add(ops.gated_linear(gate, inputs.embedding, up.layer.weight, "gelu_tanh"))
+        else:
+            up.add_to(residual, ops.gate_and_mul(gate, inputs.embedding, "gelu_tanh"))
 
 
 class _ScaledRouter(BaseRouter):
