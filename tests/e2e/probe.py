@@ -76,6 +76,8 @@ class Probe:
             has_prompts = any(
                 getattr(each, "batch", each).max_query_len > 1 for each in metadata.values()
             )
+            if get_forward_context().dp_metadata is not None:  # vLLM picks one kind for them all.
+                (has_prompts,) = mixed_graphs.most_of_any_replica(has_prompts)
             return (graphs if has_prompts else forward)(*args, **inputs)
 
         model.forward = step
