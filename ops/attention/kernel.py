@@ -7,6 +7,7 @@ import triton.language as tl
 
 from vllm_plugin.ops.attention.records import load_count, load_fields
 from vllm_plugin.ops.attention.rows import (
+    as_multiples_of_8,
     finalise_rows,
     head_pointers,
     quantise_rows,
@@ -47,6 +48,8 @@ class Constants(NamedTuple):
     partial_rows: int  # rows of one split-KV partial
     value_pairs: bool = False  # FP8 values load in 16-bit pairs, into two accumulators
     paired_scales: bool = False  # A quantised output has one scale for two heads.
+    strides_of_8: bool = False  # The strides of q, the output and the cache's heads are multiples.
+    block_d_tail: int = 0  # In the Gluon kernel, a second tile for the channels past block_d
 
 
 @triton.jit
@@ -191,6 +194,9 @@ def attention_kernel(
     if not has_work:
         return
 
+    if C.strides_of_8:
+        q_strides, out_strides = as_multiples_of_8(q_strides), as_multiples_of_8(out_strides)
+        k_head_stride, v_head_stride = as_multiples_of_8((k_head_stride, v_head_stride))
     first_token, query_len, first_row, partial, request, context, start, end = work_tile
     row, column = tl.arange(0, C.block_m), tl.arange(0, C.block_d)
     query, head, valid = unpack_rows(first_row + row, kv_head, query_len, C.group)

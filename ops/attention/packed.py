@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_plugin.ops.attention.hopper.launch import MASKED_HEAD_SIZES
 from vllm_plugin.ops.attention.paged import paged_attention
 from vllm_plugin.ops.attention.plan import AttentionPlan, AttentionWorkspace, plan_attention
 from vllm_plugin.ops.checks import check_tensor
-from vllm_plugin.ops.shapes import AttentionShape, next_power_of_2
+from vllm_plugin.ops.shapes import AttentionShape, ceil_div, next_power_of_2
 
 _BLOCK_SIZE = 1024  # Large, because any sequence's row of the table must hold all tokens.
 _MIN_WIDTH = 64  # of the Gluon kernel's heads
@@ -30,6 +31,12 @@ class PackedPlan(NamedTuple):
     lengths: torch.Tensor
 
 
+def _staged_width(shape: AttentionShape) -> int:
+    """Return the narrowest head that holds this one's keys and values, of the Gluon kernel's."""
+    width = ceil_div(max(shape.head_size, shape.value_size), 8) * 8
+    return width if width in MASKED_HEAD_SIZES else max(_MIN_WIDTH, next_power_of_2(width))
+
+
 def plan_packed_attention(starts: torch.Tensor, shape: AttentionShape, tokens: int) -> PackedPlan:
     """Plan for `tokens` in all, of which sequence i has those from starts[i] to starts[i + 1].
 
@@ -37,7 +44,7 @@ def plan_packed_attention(starts: torch.Tensor, shape: AttentionShape, tokens: i
     """
     device = starts.device
     check_tensor("starts", starts, (None,), (torch.int32,), device)
-    width = max(_MIN_WIDTH, next_power_of_2(max(shape.head_size, shape.value_size)))
+    width = _staged_width(shape)
     padded = AttentionShape(shape.heads, shape.kv_heads, width, width, shape.dtype)
     lengths = starts.diff()
     workspace = AttentionWorkspace(
@@ -57,9 +64,8 @@ def packed_attention(
 ) -> torch.Tensor:
     """Compute attention in which each token sees all of its sequence, as [tokens, heads, d_v].
 
-    q is [tokens, heads, d], and k and v are [tokens, kv_heads, d or d_v]. They are copied, and
-    padded with zeros to a power of two: rows of 72 channels are not aligned for wide loads. So
-    their strides compile nothing either.
+    q is [tokens, heads, d], and k and v are [tokens, kv_heads, d or d_v]. They are copied, so
+    their strides compile nothing. Heads of a size that the kernel lacks are padded with zeros.
     """
     shape, tokens, width = plan.shape, plan.paged.num_tokens, plan.paged.shape.head_size
     heads = shape.heads, shape.kv_heads, shape.kv_heads
@@ -68,11 +74,13 @@ def packed_attention(
         check_tensor(name, tensor, (tokens, count, size), (shape.dtype,), plan.paged.device)
 
     staged = q.new_empty((tokens + _BLOCK_SIZE, sum(heads), width))
-    if min(sizes) < width:
-        staged[:tokens, :, min(sizes) :].zero_()
     copies = staged[:tokens].split_with_sizes(heads, 1)
-    for copy, tensor in zip(copies, (q, k, v), strict=True):
-        copy[..., : tensor.shape[2]].copy_(tensor)
+    if min(sizes) == width:
+        torch.cat((q, k, v), 1, out=staged[:tokens])
+    else:
+        staged[:tokens, :, min(sizes) :].zero_()
+        for copy, tensor in zip(copies, (q, k, v), strict=True):
+            copy[..., : tensor.shape[2]].copy_(tensor)
     blocks = staged.unfold(0, _BLOCK_SIZE, 1).permute(0, 3, 1, 2)  # [block, token, head, width]
     _, k_cache, v_cache = blocks.split_with_sizes(heads, 2)
     out = paged_attention(

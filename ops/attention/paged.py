@@ -86,6 +86,10 @@ def _launch(
         value_pairs = tile.rows < 64 and not shape.latent and can_read_pairs(v_cache, q.dtype)
         # With native FP8, pairs are upcast in PTX, which only NVIDIA's compiler takes.
         value_pairs = value_pairs and (not runtime.limits.fp8 or has_packed_ptx(runtime.limits))
+        strides_of_8 = nope_size % 16 == 8 and nope_size > 8  # as in a head of 72
+        if strides_of_8:
+            strides = *q.stride()[:2], *out.stride()[:2], k_strides[2], v_strides[2]
+            strides_of_8 = math.gcd(*strides) % 8 == 0
         constants = Constants(
             shape.kv_heads, shape.group, nope_size, shape.value_size, shape.window,
             k_cache.shape[1], k_strides[0], k_strides[1], v_strides[0], v_strides[1],
@@ -93,6 +97,7 @@ def _launch(
             tile.lookahead, tile.unmasked_loop, runtime.limits.fp8,
             shape.latent, rope_size, block_d_rope, rope_strides[0], rope_strides[1],
             buffers.partial_rows, value_pairs, features.has_paired_scales(shape.heads),
+            strides_of_8,
         )  # fmt: skip
         arguments = (
             q, k_cache, as_stored(v_cache), out, block_table, sinks, slopes, lse, out_scales,
@@ -103,8 +108,8 @@ def _launch(
         num_tiles = pass_.max_work_tiles * shape.kv_heads
         launched = False
         portable = slopes is not None or pass_.members is not None or cache_scales[0] is not None
-        # Two warp groups share a row of 512 channels there, and these need all of it in one.
-        portable |= shape.value_size == 512 and (lse is not None or out_scales is not None)
+        if lse is not None or out_scales is not None:
+            portable |= not hopper.holds_whole_rows(shape.value_size)
         if tile.hopper_keys and not portable:
             gluon_constants = constants._replace(block_n=tile.hopper_keys)
             copied = *q_parts, *k_parts, v_cache

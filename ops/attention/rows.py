@@ -19,6 +19,15 @@ def unpack_rows(row, kv_head, query_len, GROUP: tl.constexpr):
 
 
 @triton.jit
+def as_multiples_of_8(strides):
+    """Return strides that are multiples of 8 unchanged, in a form from which the compiler sees it.
+
+    Triton itself notes only multiples of 16, and would read a head of 72 one channel at a time.
+    """
+    return strides[0] // 8 * 8, strides[1] // 8 * 8
+
+
+@triton.jit
 def head_pointers(base_ptr, strides, token, head, valid, column, SIZE: tl.constexpr):
     """Return [rows, columns] pointers into a [tokens, heads, SIZE] tensor, and their mask."""
     offset = token.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]

@@ -94,11 +94,11 @@ def launch_attention(layer, requests, tokens, max_query_len, stored=None, **opti
     )
 
 
-def launch_packed_attention(sequences, tokens):
-    """A vision encoder's heads of 72, as views of one projection."""
-    shape = ops.AttentionShape(16, 16, 72, 72, torch.bfloat16)
+def launch_packed_attention(sequences, tokens, size=72):
+    """A vision encoder's heads, as views of one projection."""
+    shape = ops.AttentionShape(16, 16, size, size, torch.bfloat16)
     plan = plan_packed_attention(meta(sequences + 1), shape, tokens)
-    packed_attention(*meta(tokens, 3, 16, 72, dtype=shape.dtype).unbind(1), plan, scale=0.1)
+    packed_attention(*meta(tokens, 3, 16, size, dtype=shape.dtype).unbind(1), plan, scale=0.1)
 
 
 def launch_shared_prefixes(layer, requests):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -33,16 +35,40 @@ def test_any_ratio_of_query_to_kv_heads(heads, kv_heads):
 
 @pytest.mark.parametrize(
     ("head_size", "value_size"),
-    [(32, 32), (40, 40), (80, 80), (96, 96), (128, 128), (192, 128), (64, 160), (256, 256),
-     (512, 512)],
+    [(32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (64, 160),
+     (256, 256), (512, 512)],
 )  # fmt: skip
 def test_head_sizes(head_size, value_size):
     check_attention(batch_of(MIXED, head_size=head_size, value_size=value_size))
 
 
+def among_nan(tensor, gap):
+    """Copy a tensor into a view with `gap` channels of NaN after each head, and return both."""
+    memory = tensor.new_full((*tensor.shape[:-1], tensor.shape[-1] + gap), torch.nan)
+    return memory[..., :-gap].copy_(tensor), memory[..., -gap:]
+
+
+@pytest.mark.parametrize(
+    ("size", "gap"), [(40, 16), (72, 16), (72, 8), (72, 3), (80, 16), (96, 32)]
+)
+def test_channels_past_a_head_are_neither_read_nor_written(size, gap):
+    """With 72 channels, the gaps give strides that are multiples of 8, of 16 and of neither."""
+    batch = batch_of([(1, 40), (140, 200)], head_size=size, padding_tokens=3)
+    views = {name: among_nan(getattr(batch, name), gap)[0] for name in ("q", "k_cache", "v_cache")}
+    out, beside = among_nan(torch.full_like(batch.q, torch.nan), gap)
+    check_attention(replace(batch, **views), out=out)
+    assert beside.isnan().all()
+
+
 @pytest.mark.parametrize("block_size", [32, 48, 544])
 def test_block_sizes(block_size):
     check_attention(batch_of([(1, 1100), (30, 600)], block_size=block_size))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_heads_of_72_in_blocks_of_several_steps(window):
+    batch = batch_of([(1, 300), (140, 530)], head_size=72, block_size=256)
+    check_attention(batch, window=window)
 
 
 @pytest.mark.parametrize("window", [1, 16, 33, 100])

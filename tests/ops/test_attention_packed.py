@@ -33,7 +33,16 @@ def inputs(lengths, heads, kv_heads, size, dtype):
 
 @pytest.mark.parametrize(
     "layer",
-    [(2, 2, 72, torch.bfloat16), (4, 2, 80, torch.float16), (1, 1, 64, torch.float32)],
+    [
+        (2, 2, 72, torch.bfloat16),
+        (3, 1, 72, torch.float32),
+        (4, 2, 80, torch.float16),
+        (2, 2, 96, torch.bfloat16),
+        (2, 1, 40, torch.float16),
+        (1, 1, 64, torch.float32),
+        (2, 2, 76, torch.bfloat16),  # These two are padded.
+        (2, 2, 24, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_each_token_sees_all_of_its_sequence(either_tiles, layer):
@@ -48,6 +57,24 @@ def test_a_sequence_spans_blocks_and_ignores_its_neighbours():
         k[neighbour], v[neighbour] = torch.nan, torch.nan
     expected = in_float64(q[5:1105], k[5:1105], v[5:1105], [1100], 0.1)
     assert_attention_close(packed_attention(q, k, v, plan, scale=0.1)[5:1105], expected)
+
+
+@pytest.mark.parametrize("size", [40, 72, 80, 96])
+def test_a_head_ignores_the_heads_beside_it(size):
+    qkv, plan = inputs([70, 9], 3, 3, size, torch.bfloat16)
+    for each in qkv:
+        each[:, ::2] = torch.nan
+    expected = in_float64(*(each[:, 1:2] for each in qkv), [70, 9], 0.1)
+    assert_attention_close(packed_attention(*qkv, plan, scale=0.1)[:, 1:2], expected)
+
+
+@pytest.mark.parametrize("size", [40, 72, 80, 96])
+def test_padding_rows_come_out_as_zeros_whatever_they_hold(size):
+    qkv, plan = inputs([30, 11], 2, 2, size, torch.bfloat16)
+    padded = (F.pad(each, (0, 0, 0, 0, 0, 5), value=torch.nan) for each in qkv)
+    out = packed_attention(*padded, plan_packed_attention(plan.starts, plan.shape, 46), scale=0.1)
+    assert_attention_close(out[:41], in_float64(*qkv, [30, 11], 0.1))
+    assert (out[41:] == 0).all()
 
 
 def test_a_plan_for_other_sizes_is_refused():

@@ -14,6 +14,7 @@ from vllm_plugin.ops.attention import paged
 from vllm_plugin.ops.attention.samples import assert_attention_close
 
 SIZES = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
+SIZES += [(size, size) for size in (40, 72, 80, 88, 96, 104)]
 on_hopper = pytest.mark.skipif(
     not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -82,3 +83,30 @@ def test_heads_of_512_compile_without_spills_and_leave_whole_rows_to_the_portabl
     plain, lse, quantised = json.loads(run_python("-m", "tests.ops.offline_wide_heads").stdout)
     assert plain == {"hopper_attention_kernel": 0}
     assert list(lse) == list(quantised) == ["attention_kernel"]
+
+
+@pytest.fixture(scope="module")
+def narrow_heads():
+    return json.loads(run_python("-m", "tests.ops.offline_narrow_heads").stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "value_tiles"), [(40, [64]), (72, [16, 64]), (80, [16, 64]), (96, [32, 64])]
+)
+def test_narrow_heads_compile_to_narrow_matmuls_and_wide_copies(narrow_heads, size, value_tiles):
+    assert narrow_heads[str(size)] == {
+        "name": "hopper_attention_kernel",
+        "wgmma N": [*value_tiles, 128],  # QK's is its 128 keys.
+        "copied bytes": [16],
+        "moves single channels": False,
+        "spilled": 0,
+        "races": [],
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["log_sums", "out_scales"])
+def test_heads_in_two_tiles_leave_whole_rows_to_the_portable_kernel(narrow_heads, option):
+    assert narrow_heads[option]["name"] == "attention_kernel"
+    assert narrow_heads[option]["moves single channels"] is False

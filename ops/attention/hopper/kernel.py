@@ -9,6 +9,7 @@ from vllm_plugin.ops.attention.hopper.prefill import consume
 from vllm_plugin.ops.attention.hopper.producer import CachePart, Operand, QueryPart, produce
 from vllm_plugin.ops.attention.hopper.wide import first_half, make_exchange, second_half
 from vllm_plugin.ops.attention.hopper.work_tiles import Outputs, make_scheduler
+from vllm_plugin.ops.attention.rows import as_multiples_of_8
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 # Three warp groups share an SM's registers, at 168 a thread on average. The producer gets what the
@@ -52,7 +53,10 @@ def hopper_attention_kernel(
     WIDE_GQA: gl.constexpr = WIDE and not C.absorbed
     # Q, K and V of 512 channels take 64 KiB each. K then loads during PV, and V during QK.
     STAGES: gl.constexpr = 1 if WIDE_GQA else 2
-    SIZE: gl.constexpr = C.head_size // 2 if WIDE else C.head_size
+    SIZE: gl.constexpr = C.block_d // 2 if WIDE else C.block_d
+    if C.strides_of_8:
+        q_strides, out_strides = as_multiples_of_8(q_strides), as_multiples_of_8(out_strides)
+        k_head_stride, v_head_stride = as_multiples_of_8((k_head_stride, v_head_stride))
     k_strides = k_head_stride, C.k_block_stride, C.k_token_stride
     q, k = _qk_part(q_ptr, q_strides, k_ptr, k_strides, SIZE, STAGES, C)
     q_parts, k_parts = (q,), (k,)
@@ -62,11 +66,12 @@ def hopper_attention_kernel(
             q_rope_ptr, q_rope_strides, k_rope_ptr, strides, C.rope_size, STAGES, C
         )
         q_parts, k_parts = (q, q_rope), (k, k_rope)  # type: ignore[assignment]
-    if WIDE:
-        q_half, k_half = _qk_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, SIZE, STAGES, C)
-        q_parts, k_parts = (q, q_half), (k, k_half)  # type: ignore[assignment]
+    TAIL: gl.constexpr = SIZE if WIDE else C.block_d_tail  # the tile of the channels past SIZE
+    if TAIL:
+        q_tail, k_tail = _qk_part(q_ptr + SIZE, q_strides, k_ptr + SIZE, k_strides, TAIL, STAGES, C)
+        q_parts, k_parts = (q, q_tail), (k, k_tail)  # type: ignore[assignment]
     if C.absorbed:
-        q_parts, k_parts = (q, q_half, q_rope), (k, k_half, k_rope)  # type: ignore[assignment]
+        q_parts, k_parts = (q, q_tail, q_rope), (k, k_tail, k_rope)  # type: ignore[assignment]
     queries = Operand(pipeline.make_pipeline(0, 1, WARP_GROUP_THREADS + 1, 2), q_parts)
     KEY_READERS: gl.constexpr = 1 if WIDE_GQA else 2
     keys = Operand(pipeline.make_pipeline(1, STAGES, WARP_GROUP_THREADS, KEY_READERS), k_parts)
@@ -80,10 +85,10 @@ def hopper_attention_kernel(
 
     if not C.absorbed:
         v_strides = v_head_stride, C.v_block_stride, C.v_token_stride
-        v_parts = (_cache_part(v_ptr, v_strides, SIZE if WIDE else C.value_size, STAGES, C),)
-        if WIDE:
-            v_half = _cache_part(v_ptr + SIZE, v_strides, SIZE, STAGES, C)
-            v_parts = v_parts[0], v_half  # type: ignore[assignment]
+        v_parts = (_cache_part(v_ptr, v_strides, SIZE if WIDE else C.block_dv, STAGES, C),)
+        if TAIL:
+            v_tail = _cache_part(v_ptr + SIZE, v_strides, TAIL, STAGES, C)
+            v_parts = v_parts[0], v_tail  # type: ignore[assignment]
         values = Operand(pipeline.make_pipeline(2, STAGES, WARP_GROUP_THREADS, 2), v_parts)
     if WIDE:
         exchange = make_exchange(q_ptr.dtype.element_ty, C)

@@ -13,10 +13,21 @@ from vllm_plugin.ops.runtime import Runtime
 # For each (nope, rope, value) size, the largest BLOCK_N that fits.
 _MAX_BLOCK_N = {(64, 0, 64): 128, (128, 0, 128): 128, (128, 64, 128): 128, (256, 0, 256): 64}
 _MLA_BLOCK_N = {(512, 64, 512): 64}
+# Heads of these sizes are read in place, 16 bytes at a time, even if they do not fill their tiles.
+MASKED_HEAD_SIZES = range(40, 128, 8)
+# Of those, the ones that take a tile of 64 channels and a second of this many, not one of 128.
+_TAILS = {72: 16, 80: 16, 88: 32, 96: 32}
+
+
+def holds_whole_rows(value_size: int) -> bool:
+    """Return whether one accumulator has all of a row, as an LSE or a quantised output needs."""
+    return value_size != 512 and value_size not in _TAILS
 
 
 def _supports_tile(constants: Constants) -> bool:
     sizes = constants.head_size, constants.rope_size, constants.value_size
+    if sizes[0] in MASKED_HEAD_SIZES and sizes == (sizes[0], 0, sizes[0]):
+        sizes = constants.block_d, 0, constants.block_dv
     if constants.absorbed:
         return constants.block_m <= 64 and constants.block_n == _MLA_BLOCK_N.get(sizes)
     if sizes == (512, 0, 512):
@@ -24,10 +35,11 @@ def _supports_tile(constants: Constants) -> bool:
     return constants.block_m == 128 and 64 <= constants.block_n <= _MAX_BLOCK_N.get(sizes, 0)
 
 
-def _can_copy_async(tensors: Sequence[torch.Tensor]) -> bool:
+def _can_copy_async(tensors: Sequence[torch.Tensor], strides_of_8: bool) -> bool:
     """Return whether the tensors are 16-bit and aligned for cp.async of 16 bytes.
 
-    Triton specialises pointers and strides only on being multiples of 16.
+    Triton specialises pointers and strides only on being multiples of 16. With `strides_of_8`, the
+    kernel is told of less.
     """
     bits = 0
     for tensor in tensors:
@@ -35,7 +47,7 @@ def _can_copy_async(tensors: Sequence[torch.Tensor]) -> bool:
             return False
         bits |= tensor.data_ptr()
         for stride in tensor.stride()[:-1]:
-            bits |= stride
+            bits |= stride << strides_of_8
     return bits % 16 == 0
 
 
@@ -49,10 +61,14 @@ def try_launch(
     """Launch the Gluon kernel if it supports the call. False leaves it to the portable kernel."""
     if runtime.limits.arch != "sm_90" or interpreter.is_on():
         return False
-    if not (_supports_tile(constants) and _can_copy_async(copied) and triton_is_supported()):
+    if not (_supports_tile(constants) and _can_copy_async(copied, constants.strides_of_8)):
+        return False
+    if not triton_is_supported():
         return False
     from vllm_plugin.ops.attention.hopper.kernel import OPTIONS, hopper_attention_kernel
 
+    if tail := _TAILS.get(constants.head_size):
+        constants = constants._replace(block_d=64, block_dv=64, block_d_tail=tail)
     hopper_attention_kernel[(min(num_tiles, runtime.limits.multiprocessors),)](
         *arguments, constants, **OPTIONS, **runtime.launch_options
     )

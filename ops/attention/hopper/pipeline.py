@@ -45,7 +45,7 @@ def allocate_tiles(
     dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr
 ):
     """Allocate COUNT tiles of shared memory, in the swizzled layout that the tensor cores read."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(128, 2 * SIZE), 16, rank=2)
     return gl.allocate_shared_memory(dtype, [COUNT, ROWS, SIZE], LAYOUT)
 
 

@@ -39,16 +39,20 @@ def issue_qk(queries, keys, step, consumer, C: gl.constexpr):
 
 
 @gluon.jit
-def _issue_pv(packed, acc, rescale, values, step):
-    """Rescale `acc` and start the asynchronous PV matmul of one K/V step.
+def _issue_pv(packed, accs, rescale, values, step):
+    """Rescale `accs` and start one K/V step's asynchronous PV matmul for each part of the values.
 
-    Also returns the probabilities, whose registers are in use until the matmul completes.
+    After those it returns the probabilities, whose registers are in use until they complete.
     """
-    acc *= to_row_layout(rescale, acc)[:, None]
+    rescaled, pending = (), ()  # type: tuple, tuple
+    for index in gl.static_range(len(accs)):
+        rescaled += (accs[index] * to_row_layout(rescale, accs[index])[:, None],)
     pipeline.consumer_wait(values.pipe, step)
-    v = values.parts[0].smem.index(pipeline.stage_of(values.pipe, step))
-    probs = as_a_operand(unpack(packed, v.dtype), acc)
-    return warpgroup_mma(probs, v, acc, is_async=True), probs
+    for index in gl.static_range(len(accs)):
+        v = values.parts[index].smem.index(pipeline.stage_of(values.pipe, step))
+        probs = as_a_operand(unpack(packed, v.dtype), accs[index])
+        pending += (warpgroup_mma(probs, v, rescaled[index], is_async=True),)
+    return pending + (probs,)  # noqa: RUF005 (Triton has no star in a tuple.)
 
 
 @gluon.jit
@@ -58,11 +62,14 @@ def consume(
     """Compute one consumer's rows of each work tile."""
     DTYPE: gl.constexpr = keys.parts[0].smem.dtype
     ROW_OFFSET: gl.constexpr = CONSUMER * WGMMA_M
+    PARTS: gl.constexpr = len(values.parts)
     tile, q_step, step = work_tiles.first_tile(scheduler, C), 0, 0
     while tile.id < scheduler.num_tiles:
         first_row = tile.first_row + ROW_OFFSET
         start_n, steps = work_tiles.kv_steps(tile, C)
-        acc = zeros(C.value_size)
+        accs = ()  # type: tuple
+        for index in gl.static_range(PARTS):
+            accs += (zeros(values.parts[index].smem.shape[2]),)
         row_max, sums = init_softmax(C)
 
         pipeline.consumer_wait(queries.pipe, q_step)
@@ -77,22 +84,26 @@ def consume(
             start_n += C.block_n
             pipeline.consumer_wait(keys.pipe, step + 1)
             qk = issue_qk(queries, keys, step + 1, CONSUMER, C)
-            pv, probs = _issue_pv(packed, acc, rescale, values, step)
-            scores = warpgroup_mma_wait(1, deps=[qk])
+            pv = _issue_pv(packed, accs, rescale, values, step)
+            scores = warpgroup_mma_wait(PARTS, deps=[qk])
             pipeline.consumer_release(keys.pipe, step + 1)
             scores, rescale, row_max, sums = softmax_step(
                 scores, row_max, sums, scaling, tile, first_row, start_n, C
             )
             # This passes at once. Its branch keeps ptxas from moving the wait before the softmax.
             pipeline.consumer_wait(values.pipe, step)
-            acc, probs, scores = warpgroup_mma_wait(0, deps=[pv, probs, scores])
+            done = warpgroup_mma_wait(0, deps=pv + (scores,))  # noqa: RUF005
+            accs, scores = done[:PARTS], done[PARTS + 1]
             pipeline.consumer_release(values.pipe, step)
             packed, step = pack(scores, DTYPE), step + 1
 
         next_tile = work_tiles.receive_tile(scheduler, C)
         pipeline.consumer_release(queries.pipe, q_step)
-        pv, probs = _issue_pv(packed, acc, rescale, values, step)
-        acc, probs = warpgroup_mma_wait(0, deps=[pv, probs])
+        accs = warpgroup_mma_wait(0, deps=_issue_pv(packed, accs, rescale, values, step))[:PARTS]
         pipeline.consumer_release(values.pipe, step)
-        work_tiles.store_output(acc, row_max, gl.sum(sums, 1), outputs, tile, ROW_OFFSET, 0, C)
+        row_sum = gl.sum(sums, 1)
+        for index in gl.static_range(PARTS):
+            work_tiles.store_output(
+                accs[index], row_max, row_sum, outputs, tile, ROW_OFFSET, index * C.block_dv, C
+            )
         tile, q_step, step = next_tile, q_step + 1, step + 1

@@ -1,7 +1,7 @@
 """The producer warp group, which copies Q, K and V into shared memory ahead of their use.
 
-It uses cp.async, 16 bytes a thread, and not TMA: slots outside a request may hold NaN, and a masked
-copy writes zeros.
+It uses cp.async, 16 bytes a thread, and not TMA: slots outside a request and channels past a head
+may hold NaN, and a masked copy writes zeros.
 """
 
 from typing import Any, NamedTuple
@@ -43,6 +43,12 @@ class Operand(NamedTuple):
     parts: Any
 
 
+@gluon.constexpr_function
+def _channels(index: int, width: int, head_size: int) -> int:
+    """Count the channels in a part's tile of `width`. Only a head below 128 may not fill it."""
+    return min(width, head_size - 64 * index) if head_size < 128 else width
+
+
 @gluon.jit
 def _load_queries(parts, tile, C: gl.constexpr):
     """Start the asynchronous copy of a work tile's queries."""
@@ -56,7 +62,7 @@ def _load_queries(parts, tile, C: gl.constexpr):
             column = gl.arange(0, part.smem.shape[2], gl.SliceLayout(0, _LAYOUT))
             pointers, mask = head_pointers(
                 part.ptr, part.strides, tile.first_token + query, head, valid & (row < C.block_m),
-                column, part.smem.shape[2],
+                column, _channels(index, part.smem.shape[2], C.head_size),
             )  # fmt: skip
             async_load(part.smem.index(consumer), pointers, mask)
 
@@ -69,11 +75,16 @@ def _load_kv_step(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
     in_range = key < tile.end
     if C.window is not None:
         in_range &= key >= tile.start
-    if C.block_n % C.block_size == 0:
+    is_listed = in_range
+    if C.block_d_tail and C.block_size % C.block_n == 0:
+        # One block id serves the step. Matmuls this narrow would not hide an address for each key.
+        entry, is_listed = start_n // C.block_size, start_n < tile.end
+        offset = (start_n % C.block_size).to(gl.int64) + offs_n
+    elif C.block_n % C.block_size == 0:
         entry, offset = start_n // C.block_size + offs_n // C.block_size, offs_n % C.block_size
     else:
         entry, offset = key // C.block_size, key % C.block_size
-    block = gl.load(table_ptr + entry, in_range, other=0).to(gl.int64)
+    block = gl.load(table_ptr + entry, is_listed, other=0).to(gl.int64)
 
     pipeline.producer_acquire(operand.pipe, step)
     for index in gl.static_range(len(operand.parts)):
@@ -82,7 +93,10 @@ def _load_kv_step(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
         rows = part.ptr + tile.kv_head.to(gl.int64) * part.head_stride
         rows += block * part.block_stride + offset.to(gl.int64) * part.token_stride
         smem = part.smem.index(pipeline.stage_of(operand.pipe, step))
-        async_load(smem, rows[:, None] + column[None, :], in_range[:, None], cache_modifier=".cg")
+        pointers, mask = rows[:, None] + column[None, :], in_range[:, None]
+        if _channels(index, smem.shape[1], C.head_size) < smem.shape[1]:
+            mask &= column[None, :] < _channels(index, smem.shape[1], C.head_size)
+        async_load(smem, pointers, mask, cache_modifier=".cg")
     pipeline.producer_commit_async(operand.pipe, step)
 
 

@@ -164,7 +164,8 @@ def store_output(acc, row_max, row_sum, outputs, tile, row_offset, first_column,
             C.paired_scales,
         )  # fmt: skip
         out = out.to(out_ptrs.dtype.element_ty)
-        if C.value_size < 512:  # Wider tiles leave no shared memory for this.
+        # Wider tiles leave no shared memory for this, and the layout needs 32 columns.
+        if C.value_size < 512 and COLUMNS >= 32:
             out = gl.convert_layout(out, _store_layout(COLUMNS))
         vectorised = _output_pointers(out, outputs, tile, row_offset, first_column, C)
         gl.store(vectorised[5], out, vectorised[6])
