@@ -1,6 +1,8 @@
 """A weight format is one class, and the kernels need to know nothing else about it."""
 
+import ast
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,3 +65,15 @@ def test_each_format_has_its_own_kernel_whose_cache_key_covers_its_source():
     assert report["hooked"] == report["variants"] == len(FORMATS)
     assert len({*report["keys"], *report["keys after an edit"]}) == 2 * len(FORMATS)
     assert report["globals"] == []  # or Triton 3.6's keys depend on what was hashed first
+    assert report["edits missed on Hopper"] == []
+
+
+def test_no_op_names_a_format_outside_the_formats_folder():
+    named = [
+        f"{path.name}:{node.lineno}"
+        for path in Path(ops.__file__).parent.rglob("*.py")
+        if path.parent.name != "formats"
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and node.value in FORMATS
+    ]
+    assert named == []

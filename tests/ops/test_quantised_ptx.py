@@ -6,8 +6,9 @@ import torch
 
 from tests.ops.test_quantised import BF16, FP16, every_nvfp4_number, run_ptx
 from vllm_plugin.ops.matmul.formats.bits import field_ptx
-from vllm_plugin.ops.matmul.formats.nvfp4 import codes_ptx
-from vllm_plugin.ops.matmul.hopper.dequantise import e2m1_ptx, e5m3_ptx, spread_bytes_ptx
+from vllm_plugin.ops.matmul.formats.int8 import spread_bytes_ptx
+from vllm_plugin.ops.matmul.formats.mxfp4 import e2m1_ptx
+from vllm_plugin.ops.matmul.formats.nvfp4 import codes_ptx, e5m3_ptx
 
 
 def registers_of(tensor):

@@ -17,13 +17,25 @@ _MAX_SPLIT_TILES = 512
 class WeightFormat(str):
     """A format of quantised weights. Each is a subclass with one instance, made from its name.
 
-    The portable kernels take it as a constexpr. It is a string because Triton 3.6 writes constexprs
+    The kernels take it as a constexpr. It is a string because Triton 3.6 writes constexprs
     as JSON whenever a compile hook is set, which fails for a `@triton.jit` function.
 
     `dequantise(words, scales_ptr, zeros_ptr, scale_row, chunk, dtype, GROUP, GROUPS, PACKED_PTX)`
     is such a function. It turns one chunk's int16 words, [BLOCK_N, 8 * bits], into [BLOCK_N, 128]
     values of `dtype`. `scale_row`, [BLOCK_N, 1], is the offset of each row's GROUPS scales and zero
     points. It must read no global constant, or Triton 3.6's hash of it varies between processes.
+
+    Hopper's kernels run a format that has either of two more such functions. Both return one plane
+    of a chunk in `dtype`, shaped as its words: 32 neighbouring codes of four bits, or with eight
+    bits the first or last 8 of every 16. Gluon calls them, so they may hold inline PTX, and must
+    make no tensor from a shape, which would lack a layout.
+
+    - `hopper_dequantise(words, column, groups, PLANE, dtype)` applies the scales. `column` counts
+      along the words, and `groups` has (scale,) or (scale, zero point) for each group of the chunk.
+      The persistent kernel needs it of every four-bit format.
+    - `hopper_upcast(words, zero, PLANE, dtype)` leaves the scales out; `zero` may be None. The
+      small-M kernel prefers it, and scales each group's sum. With `chunk_scales`, it needs
+      `hopper_plane_scale(scales, PLANE)` too, which takes a plane's fp32 scale from that integer.
     """
 
     bits: ClassVar[int]  # of a code: 8 or a smaller power of two
@@ -31,7 +43,11 @@ class WeightFormat(str):
     # `dequantise` leaves out the scales, one for each row or chunk, and the kernel applies them.
     scales_accumulator: ClassVar[bool] = False
     e4m3: ClassVar[bool] = False  # FP8 tensor cores take the codes as they are.
-    on_hopper: ClassVar[bool] = False  # `hopper/dequantise.py` knows it, for the Gluon kernels.
+    hopper_dequantise: ClassVar[Any] = None
+    hopper_upcast: ClassVar[Any] = None
+    hopper_plane_scale: ClassVar[Any] = None
+    hopper_row_factor: ClassVar[float] = 1.0  # Hopper's kernels multiply `row_scales` by it.
+    hopper_min_block_m: ClassVar[int] = 16  # of the persistent kernel's tiles for experts
     # If scales are bytes, the integer as which those kernels load all of a chunk's.
     chunk_scales: ClassVar[torch.dtype | None] = None
     dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_DTYPES  # of x; they must hold the scales
@@ -41,9 +57,21 @@ class WeightFormat(str):
     samples: ClassVar[Mapping[str, Mapping[str, Any]]]
 
     @property
+    def on_hopper(self) -> bool:
+        """Say whether Hopper's kernels can read this format."""
+        return self.hopper_dequantise is not None or self.hopper_upcast is not None
+
+    @property
+    def functions(self) -> list[Any]:
+        """List the `@triton.jit` functions that it gives the kernels."""
+        on_hopper = self.hopper_dequantise, self.hopper_upcast, self.hopper_plane_scale
+        return [self.dequantise, *(each for each in on_hopper if each is not None)]
+
+    @property
     def cache_key(self) -> str:
         """Return what Triton's kernel cache hashes for this constexpr: all that a kernel reads."""
-        return f"{self}-{self.bits}-{self.scales_accumulator}-{self.dequantise.cache_key}"
+        facts = self, self.bits, self.scales_accumulator, self.e4m3, self.hopper_row_factor
+        return "-".join([*map(str, facts), *(each.cache_key for each in self.functions)])
 
     def values(self, weight: "QuantisedWeight") -> torch.Tensor:
         """Dequantise a weight on torch, in the references' precision."""

@@ -44,6 +44,18 @@ def extract_field(
     return bits
 
 
+@triton.constexpr_function
+def counting_base(dtype):
+    """Return the bits of 1024 in fp16 or of 128 in bf16, whose mantissas count in ones."""
+    return 0x6400 if dtype == tl.float16 else 0x4300
+
+
+@triton.jit
+def biased_field(words, SHIFT: tl.constexpr, MASK: tl.constexpr, dtype: tl.constexpr):
+    """Upcast the integer words << SHIFT & MASK, plus `counting_base`, in PTX."""
+    return extract_field(words, SHIFT, MASK, counting_base(dtype), True).to(dtype, bitcast=True)
+
+
 def pack_planes(codes: torch.Tensor) -> torch.Tensor:
     """Pack four-bit codes, one in each byte, into int16 words. K is padded to whole chunks."""
     planes = F.pad(codes, (0, -codes.shape[-1] % CHUNK)).unflatten(-1, (-1, 2, 2, CHUNK // 4))
@@ -104,6 +116,14 @@ def upcast_e2m1(words, PLANE: tl.constexpr, PACKED_PTX: tl.constexpr):
 def upcast_e8m0(exponent):
     """Return 2 ** (exponent - 127) in bf16."""
     return (exponent.to(tl.int16) << 7).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def e8m0_scale(exponents, byte, dtype: tl.constexpr):
+    """Return a scale in bf16 or fp32, from the word that has a chunk's four exponents."""
+    exponent = exponents >> 8 * byte & 0xFF
+    bits = (exponent << 23) if dtype == tl.float32 else (exponent << 7).to(tl.int16)
+    return bits.to(dtype, bitcast=True)
 
 
 def e2m1_values(codes: torch.Tensor) -> torch.Tensor:

@@ -87,12 +87,36 @@ def _dequantise(
     return upcast_e4m3(words, dtype, PACKED_PTX)
 
 
+@triton.constexpr_function
+def e4m3_ptx(half, shift):
+    """Write PTX in which prmt gives two bytes half of the result each, and extends their signs."""
+    mask = (0x8000 | 0x7F << shift) * 0x10001
+    return " ".join(
+        f"prmt.b32 ${out}, ${4 + 2 * half + out // 2}, 0, {(0x9180, 0xB3A2)[out % 2]:#x}; "
+        f"shl.b32 ${out}, ${out}, {shift}; and.b32 ${out}, ${out}, {mask:#x};"
+        for out in range(4)
+    )
+
+
+@triton.jit
+def fp8_half(words, HALF: tl.constexpr, dtype: tl.constexpr):
+    """Upcast the first or the last 8 codes of every 16. A thread must hold words in runs of 8."""
+    PTX: tl.constexpr = e4m3_ptx(HALF, 7 if dtype == tl.float16 else 4)
+    bits = tl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r,r,r,r", [words], tl.int16, True, 8)
+    return bits.to(dtype, bitcast=True) * (2.0**8 if dtype == tl.float16 else 2.0**120)
+
+
+@triton.jit
+def _hopper_upcast(words, zero, PLANE: tl.constexpr, dtype: tl.constexpr):
+    return fp8_half(words, PLANE, dtype)
+
+
 class Fp8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
     scales_accumulator = True
     e4m3 = True
-    on_hopper = True
+    hopper_upcast = staticmethod(_hopper_upcast)
     samples: ClassVar = {"FP8 in blocks": {"group": CHUNK}, "FP8 by channel": {"group": 0}}
 
     def values(self, weight: QuantisedWeight) -> torch.Tensor:

@@ -14,7 +14,7 @@ from vllm_plugin.ops.matmul.formats.base import (
     sample_scales,
 )
 from vllm_plugin.ops.matmul.formats.bits import plane_group, spread_groups
-from vllm_plugin.ops.matmul.formats.int8 import upcast_int8
+from vllm_plugin.ops.matmul.formats.int8 import int8_half, upcast_int8
 from vllm_plugin.ops.precision import widen
 
 
@@ -45,10 +45,24 @@ def _dequantise(
     return values * spread_groups(scales, 128)
 
 
+@triton.jit
+def _hopper_dequantise(words, column, groups, PLANE: tl.constexpr, dtype: tl.constexpr):
+    """Dequantise half of a chunk. Each group has an equal run of its 64 columns."""
+    codes = int8_half(words, PLANE, dtype)
+    fields = ()  # type: tuple
+    for field in tl.static_range(len(groups[0])):
+        number = groups[0][field].to(tl.float32).to(dtype)
+        for index in tl.static_range(1, len(groups)):
+            other = groups[index][field].to(tl.float32).to(dtype)
+            number = tl.where(column // (64 // len(groups)) == index, other, number)
+        fields += (number,)
+    return (codes - fields[1] if len(fields) > 1 else codes) * fields[0]
+
+
 class GroupedInt8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
-    on_hopper = True
+    hopper_dequantise = staticmethod(_hopper_dequantise)
     samples: ClassVar = {
         "INT8 in groups of 32 with zero points": {"group": 32, "zeros": True},
         "INT8 in groups of 64": {"group": 64, "zeros": False},

@@ -14,6 +14,8 @@ from vllm_plugin.ops.matmul.formats.base import (
     sample_scales,
 )
 from vllm_plugin.ops.matmul.formats.bits import (
+    biased_field,
+    counting_base,
     extract_field,
     join_planes,
     pack_planes,
@@ -52,10 +54,33 @@ def _dequantise(
     return join_planes(planes)
 
 
+@triton.jit
+def _biased_zero(zero, dtype: tl.constexpr):
+    """Upcast a zero point, or 8 for None, plus `counting_base`."""
+    bits = tl.cast(8, tl.int16) if zero is None else zero.to(tl.int16)
+    return (bits | counting_base(dtype)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _hopper_upcast(words, zero, PLANE: tl.constexpr, dtype: tl.constexpr):
+    """Upcast 32 neighbouring codes less their zero point, exactly."""
+    biased_zero = _biased_zero(zero, dtype)
+    return biased_field(words, -4 * PLANE, 0xF, dtype) - biased_zero
+
+
+@triton.jit
+def _hopper_dequantise(words, column, groups, PLANE: tl.constexpr, dtype: tl.constexpr):
+    group = groups[PLANE * len(groups) // 4]
+    codes = biased_field(words, -4 * PLANE, 0xF, dtype)
+    codes -= _biased_zero(group[1] if len(group) > 1 else None, dtype)
+    return codes * group[0].to(dtype)
+
+
 class Int4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
-    on_hopper = True
+    hopper_dequantise = staticmethod(_hopper_dequantise)
+    hopper_upcast = staticmethod(_hopper_upcast)
     samples: ClassVar = {
         "INT4 in groups of 32 with zero points": {"group": 32, "zeros": True},
         "INT4 in groups of 64": {"group": 64, "zeros": False},

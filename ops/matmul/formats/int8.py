@@ -12,7 +12,7 @@ from vllm_plugin.ops.matmul.formats.base import (
     make_semaphores,
     sample_scales,
 )
-from vllm_plugin.ops.matmul.formats.bits import extract_field
+from vllm_plugin.ops.matmul.formats.bits import biased_field, extract_field
 from vllm_plugin.ops.precision import widen
 
 
@@ -44,11 +44,34 @@ def _dequantise(
     return upcast_int8(words, dtype, PACKED_PTX)
 
 
+@triton.constexpr_function
+def spread_bytes_ptx(half):
+    """Write PTX that puts each of eight bytes in the low bits of a half of a register."""
+    return " ".join(
+        f"prmt.b32 ${out}, ${4 + 2 * half + out // 2}, 0, {(0x4140, 0x4342)[out % 2]:#x};"
+        for out in range(4)
+    )
+
+
+@triton.jit
+def int8_half(words, HALF: tl.constexpr, dtype: tl.constexpr):
+    """Upcast INT8 codes as `fp8_half` does FP8 ones: a code's low seven bits, less its eighth."""
+    spread = tl.inline_asm_elementwise(
+        spread_bytes_ptx(HALF), "=&r,=&r,=&r,=&r,r,r,r,r", [words], tl.int16, True, 8
+    )
+    return biased_field(spread, 0, 0x7F, dtype) - biased_field(spread, 0, 0x80, dtype)
+
+
+@triton.jit
+def _hopper_upcast(words, zero, PLANE: tl.constexpr, dtype: tl.constexpr):
+    return int8_half(words, PLANE, dtype)
+
+
 class Int8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
     scales_accumulator = True
-    on_hopper = True
+    hopper_upcast = staticmethod(_hopper_upcast)
     samples: ClassVar = {"INT8 by channel": {}}
 
     def values(self, weight: QuantisedWeight) -> torch.Tensor:

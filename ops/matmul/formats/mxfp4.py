@@ -17,6 +17,7 @@ from vllm_plugin.ops.matmul.formats.base import (
 )
 from vllm_plugin.ops.matmul.formats.bits import (
     e2m1_values,
+    e8m0_scale,
     join_planes,
     pack_planes,
     plane_group,
@@ -49,10 +50,39 @@ def _dequantise(
     return join_planes(planes)
 
 
+@triton.constexpr_function
+def e2m1_ptx(plane):
+    """Write PTX in which a multiplication copies each code to bf16's sign and to bits 6 to 9."""
+    low = 4 * (plane % 2)
+    return (
+        f"shr.b32 $0, $1, {8 * (plane // 2)}; and.b32 $0, $0, {0xF000F << low:#x}; "
+        f"mul.lo.u32 $0, $0, {0x1040 >> low:#x}; and.b32 $0, $0, 0x81c081c0;"
+    )
+
+
+@triton.jit
+def _hopper_upcast(words, zero, PLANE: tl.constexpr, dtype: tl.constexpr):
+    """Upcast 32 neighbouring codes to bf16. Multiplying corrects the exponent's bias."""
+    bits = tl.inline_asm_elementwise(e2m1_ptx(PLANE), "=r,r", [words], tl.int16, True, 2)
+    return bits.to(tl.bfloat16, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def _hopper_plane_scale(scales, PLANE: tl.constexpr):
+    return e8m0_scale(scales, PLANE, tl.float32)
+
+
+@triton.jit
+def _hopper_dequantise(words, column, groups, PLANE: tl.constexpr, dtype: tl.constexpr):
+    return _hopper_upcast(words, None, PLANE, dtype) * e8m0_scale(groups[0][0], PLANE, dtype)
+
+
 class Mxfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
-    on_hopper = True
+    hopper_dequantise = staticmethod(_hopper_dequantise)
+    hopper_upcast = staticmethod(_hopper_upcast)
+    hopper_plane_scale = staticmethod(_hopper_plane_scale)
     chunk_scales = torch.int32
     dtypes = (torch.bfloat16, torch.float32)
     max_registers: ClassVar = {("sm_80", 64): 168}

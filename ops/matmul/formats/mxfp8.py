@@ -13,8 +13,8 @@ from vllm_plugin.ops.matmul.formats.base import (
     per_element,
     sample_scales,
 )
-from vllm_plugin.ops.matmul.formats.bits import plane_group, spread_groups, upcast_e8m0
-from vllm_plugin.ops.matmul.formats.fp8 import upcast_e4m3
+from vllm_plugin.ops.matmul.formats.bits import e8m0_scale, plane_group, spread_groups, upcast_e8m0
+from vllm_plugin.ops.matmul.formats.fp8 import fp8_half, upcast_e4m3
 from vllm_plugin.ops.precision import widen
 from vllm_plugin.ops.shapes import FP8
 
@@ -39,10 +39,15 @@ def _dequantise(
     return upcast_e4m3(words, dtype, PACKED_PTX) * spread_groups(scales, 128)
 
 
+@triton.jit
+def _hopper_dequantise(words, column, groups, PLANE: tl.constexpr, dtype: tl.constexpr):
+    return fp8_half(words, PLANE, dtype) * e8m0_scale(groups[0][0], column >> 4, dtype)
+
+
 class Mxfp8(WeightFormat):
     bits = 8
     dequantise = staticmethod(_dequantise)
-    on_hopper = True
+    hopper_dequantise = staticmethod(_hopper_dequantise)
     chunk_scales = torch.int32
     dtypes = (torch.bfloat16, torch.float32)
     samples: ClassVar = {"MXFP8": {}}

@@ -117,10 +117,44 @@ def _dequantise(
     return join_planes(planes)
 
 
+@triton.constexpr_function
+def e5m3_ptx(is_fp16):
+    """Write PTX that rotates a word, and keeps an E5M3 number in each half."""
+    mask, ones = (0x7F80, 0) if is_fp16 else (0x0FF0, 0x7000)
+    return (
+        "{ .reg .b32 t; shf.r.wrap.b32 t, $2, $2, $3; "
+        f"lop3.b32 t, t, {mask * 0x10001:#x}, {ones * 0x10001:#x}, 0xea; mov.b32 {{$0, $1}}, t; }}"
+    )
+
+
+@triton.jit
+def _huge_e5m3_scale(eight_scales, column, PLANE: tl.constexpr, dtype: tl.constexpr):
+    """Upcast the scale of each column of a plane, times 2 ** 7 in fp16 or 2 ** 119 in bf16.
+
+    A thread's columns share one or two scales, and two planes share the PTX, so few copies remain.
+    """
+    IS_FP16: tl.constexpr = dtype == tl.float16
+    four = (eight_scales >> 32 * (PLANE // 2)).to(tl.int32)
+    four, rotation = tl.broadcast(four, ((column & 16) >> 1) + (25 if IS_FP16 else 28))
+    pair = tl.inline_asm_elementwise(
+        e5m3_ptx(IS_FP16), "=h,=h,r,r", [four, rotation], (tl.int16, tl.int16), True, 1
+    )
+    return pair[PLANE % 2].to(dtype, bitcast=True)
+
+
+@triton.jit
+def _hopper_dequantise(words, column, groups, PLANE: tl.constexpr, dtype: tl.constexpr):
+    """Dequantise a plane exactly, but divided by 128, so that no bias needs correcting."""
+    scale = _huge_e5m3_scale(groups[0][0], column, PLANE, dtype)
+    return tiny_codes(words, PLANE, dtype, True) * scale
+
+
 class Nvfp4(WeightFormat):
     bits = 4
     dequantise = staticmethod(_dequantise)
-    on_hopper = True
+    hopper_dequantise = staticmethod(_hopper_dequantise)
+    hopper_row_factor = 128.0
+    hopper_min_block_m = 32  # The tile of 16 spills with Triton 3.8.
     chunk_scales = torch.int64
     samples: ClassVar = {"NVFP4": {}}
 

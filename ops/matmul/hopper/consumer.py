@@ -8,8 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from vllm_plugin.ops.matmul.hopper.dequantise import load_groups, load_row_scales, scaled_plane
 from vllm_plugin.ops.matmul.hopper.pipeline import advance, release, stage_before
+from vllm_plugin.ops.matmul.hopper.scales import load_groups, load_row_scales
 from vllm_plugin.ops.matmul.hopper.work_tiles import (
     finish_tile,
     locate_rows,
@@ -50,7 +50,7 @@ def _consume_four_bits(
             pending = acc
             for plane in gl.static_range(4):
                 x = pipe.x.index(stage).slice(32 * plane, 32, 1).permute([1, 0])
-                values = scaled_plane(words, column, groups, plane, x.dtype, L)
+                values = L.format.hopper_dequantise(words, column, groups, plane, x.dtype)
                 pending = warpgroup_mma(values, x, pending, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[pending])
             release(pipe, stage)
@@ -239,9 +239,9 @@ def consume(
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
     """Run warpgroup number CONSUMER over all of this program's work tiles."""
-    if L.format == "fp8":
+    if L.format.e4m3:
         _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
-    elif L.format == "int8":
+    elif L.bits == 8:  # Only a weight with `int8_inputs` gets here.
         _consume_int8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
         _consume_four_bits(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

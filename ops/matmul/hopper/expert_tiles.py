@@ -20,7 +20,6 @@ MAX_SUMMED_IDS = 16  # The kernel that sums a token's experts gives each a warp.
 # BLOCK_M, by the most tokens that an expert gets on average.
 _EIGHT_BIT_BLOCK_MS = {0.25: 1, 2: SMALL_M, 48: 64, None: 128}
 _FOUR_BIT_BLOCK_MS = {0.25: 1, 2: SMALL_M, 8: 16, 20: 32, 48: 64, None: 128}
-_NVFP4_BLOCK_MS = _FOUR_BIT_BLOCK_MS | {8: 32}  # The tile of 16 spills with Triton 3.8.
 UNSORTED_UP = SmallMTile(16, 4, 128, staged=True, stages=4)
 UNSORTED_DOWN = SmallMTile(16, 8, 128, stages=4, prefetch=2048)
 EIGHT_BIT_SORTED, FOUR_BIT_SORTED = SmallMTile(32, 4, 128, stages=3), SmallMTile(32, 4, 128)
@@ -45,10 +44,9 @@ def choose_block_m(weight_format: WeightFormat, tokens: int, top_k: int, experts
     if tokens == 1:
         return 1
     block_ms = _EIGHT_BIT_BLOCK_MS if weight_format.bits == 8 else _FOUR_BIT_BLOCK_MS
-    if weight_format == "nvfp4":
-        block_ms = _NVFP4_BLOCK_MS
     mean = tokens * top_k / experts
-    return next(block_m for most, block_m in block_ms.items() if most is None or mean <= most)
+    block_m = next(block_m for most, block_m in block_ms.items() if most is None or mean <= most)
+    return block_m if block_m <= SMALL_M else max(block_m, weight_format.hopper_min_block_m)
 
 
 def choose_tile(

@@ -14,7 +14,7 @@ from vllm_plugin.ops.matmul.activation_quant import (
     quantise_to_int8,
 )
 from vllm_plugin.ops.matmul.epilogue import Epilogue
-from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight
+from vllm_plugin.ops.matmul.formats.base import CHUNK, QuantisedWeight, WeightFormat
 from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised.tiles import shape_of
@@ -28,7 +28,7 @@ PERSISTENT_INT8 = False  # Its main loop has not passed its tests on a GPU, whic
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
 
-    format: str
+    format: WeightFormat
     bits: int
     zeros: bool  # The weight has zero points.
     row_scales: bool
@@ -47,6 +47,11 @@ class Layer(NamedTuple):
     ids: int
     top_k: int
     ranks: int  # top-k ids that a program sums, padded to a power of two
+
+    @property
+    def cache_key(self) -> str:
+        """Return what Triton's kernel cache hashes, which would otherwise be the format's name."""
+        return f"{self}-{self.format.cache_key}"
 
 
 class ExpertRows(NamedTuple):
@@ -75,7 +80,7 @@ def _describe(
         scales, group = scales.view(kind.chunk_scales), CHUNK
         in_sector = 32 // scales.element_size()
     layer = Layer(
-        str(kind), kind.bits, weight.zeros is not None, weight.row_scales is not None, in_sector,
+        kind, kind.bits, weight.zeros is not None, weight.row_scales is not None, in_sector,
         weight.n // (1 if epilogue.activation is None else 2), weight.n,
         weight.k, group, scales.shape[-1], weight.scale_rows, scales.shape[-2] * scales.shape[-1],
         epilogue.activation, epilogue.residual is not None,

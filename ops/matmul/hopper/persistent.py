@@ -25,9 +25,9 @@ def quantised_persistent_kernel(
 ):  # fmt: skip
     """Compute every work tile that falls to this program.
 
-    `aux_ptr` has INT4's zero points, NVFP4's row scales, or the scales of x, which is quantised as
-    an eight-bit weight is. For experts, `tiles_ptr` has the number of M tiles and then their
-    records, and K is not split.
+    `aux_ptr` has a four-bit weight's zero points or row scales, or the scales of x, which is
+    quantised as an eight-bit weight is. For experts, `tiles_ptr` has the number of M tiles and then
+    their records, and K is not split.
     """
     pipe = make_pipeline(x_desc, weight_desc, T)
     if L.experts > 0:

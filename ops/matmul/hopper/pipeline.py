@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from vllm_plugin.ops.gluon_copies import tma_load
-from vllm_plugin.ops.matmul.hopper.dequantise import prefetch_groups
+from vllm_plugin.ops.matmul.hopper.scales import prefetch_groups
 from vllm_plugin.ops.matmul.hopper.work_tiles import locate_rows, locate_tile, weight_rows_of
 
 

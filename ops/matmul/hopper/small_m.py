@@ -11,19 +11,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from vllm_plugin.ops.gluon_copies import async_load
 from vllm_plugin.ops.matmul.epilogue import add_residual, bias_and_gate, weight_rows
-from vllm_plugin.ops.matmul.hopper.dequantise import (
-    biased_plane,
-    biased_zero,
-    e2m1_plane,
-    e8m0_scale,
-    fp8_half,
-    int8_half,
-    load_groups,
-    load_row_scales,
-    prefetch_groups,
-    scaled_plane,
-)
 from vllm_plugin.ops.matmul.hopper.routing import Routing, find_expert, find_rows, load_topk_weights
+from vllm_plugin.ops.matmul.hopper.scales import load_groups, load_row_scales, prefetch_groups
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger, pdl_wait_if_work, prefetch_to_l2
 
 
@@ -160,7 +149,7 @@ def _scaled_mma_step(words, planes, groups, acc, L: gl.constexpr):
         scale = _beside(words, groups[index][0])
         moved += ((scale, _beside(words, groups[index][1])) if L.zeros else (scale,),)
     for plane in gl.static_range(len(planes)):
-        weights = scaled_plane(words, column, moved, plane, planes[0].dtype, L)
+        weights = L.format.hopper_dequantise(words, column, moved, plane, planes[0].dtype)
         acc = mma_v2(weights, planes[plane], acc)
     return acc
 
@@ -169,23 +158,18 @@ def _scaled_mma_step(words, planes, groups, acc, L: gl.constexpr):
 def _mma_step(words, planes, groups, acc, L: gl.constexpr):
     """Accumulate one K step. Scales go on each group's sum, which is smaller than the group."""
     DTYPE: gl.constexpr = planes[0].dtype
-    GROUPS: gl.constexpr = 4 if L.format == "mxfp4" else len(groups)
+    BY_PLANE: gl.constexpr = L.format.hopper_plane_scale is not None
+    GROUPS: gl.constexpr = len(planes) if BY_PLANE else len(groups)
     EACH: gl.constexpr = len(planes) // GROUPS
     for index in gl.static_range(GROUPS):
         partial = gl.full_like(acc, 0.0)
         for plane in gl.static_range(index * EACH, index * EACH + EACH):
-            if L.format == "fp8":
-                weights = fp8_half(words, plane, DTYPE)
-            elif L.format == "int8":
-                weights = int8_half(words, plane, DTYPE)
-            elif L.format == "mxfp4":
-                weights = e2m1_plane(words, plane)
-            else:
-                zero = _beside(words, biased_zero(groups[index], DTYPE))
-                weights = biased_plane(words, plane, DTYPE) - zero
+            weights = L.format.hopper_upcast(
+                words, _beside(words, groups[index][1]) if L.zeros else None, plane, DTYPE
+            )
             partial = mma_v2(weights, planes[plane], partial)
-        if L.format == "mxfp4":
-            acc += partial * e8m0_scale(groups[0][0], index, gl.float32)
+        if BY_PLANE:
+            acc += partial * L.format.hopper_plane_scale(groups[0][0], index)
         else:
             acc += partial * groups[index][0].to(gl.float32)
     return acc
@@ -309,7 +293,7 @@ def quantised_small_m_kernel(
             words, next_words = next_words, gl.load(next_ptrs, eviction_policy="evict_first")
         if T.staged:
             planes = _load_planes(x, step, RIGHT, L, T)
-        if L.format == "nvfp4" or L.format == "mxfp8" or L.format == "grouped_int8":
+        if L.format.hopper_upcast is None:
             acc = _scaled_mma_step(words, planes, groups, acc, L)
         else:
             acc = _mma_step(words, planes, groups, acc, L)

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-from vllm_plugin.ops.matmul.formats import fp8
 from vllm_plugin.ops.matmul.formats.base import CHUNK, WeightFormat
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
@@ -130,6 +129,10 @@ def _m_bucket(m: int) -> int:
     return min(max(next_power_of_2(m), 2 * SMALL_M), MAX_M_BUCKET)
 
 
+def _block_scale_tiles(bucket: int) -> tuple[PersistentTile, ...]:
+    return BLOCKS_TO_64 if bucket <= 64 else BLOCKS_BEYOND
+
+
 def persistent_tile(
     weight_format: WeightFormat, in_blocks: bool, m: int, n: int, k: int, multiprocessors: int
 ) -> PersistentTile:
@@ -139,7 +142,7 @@ def persistent_tile(
     if weight_format.bits == 4:
         choices = INT4_BY_ROWS.get(bucket, INT4_BEYOND)
     elif in_blocks:
-        choices = BLOCKS_TO_64 if bucket <= 64 else BLOCKS_BEYOND
+        choices = _block_scale_tiles(bucket)
     return _fastest(choices, bucket, n, k, multiprocessors)
 
 
@@ -153,6 +156,6 @@ def fused_quant_tile(
     if not in_blocks:  # Slower at every size (benchmarks/rounding.py).
         return None
     sizes = _m_bucket(m), n, k, multiprocessors
-    tile, plain = _fastest(WIDE, *sizes), persistent_tile(fp8.FORMAT, in_blocks, *sizes)
+    tile, plain = _fastest(WIDE, *sizes), _fastest(_block_scale_tiles(sizes[0]), *sizes)
     unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
     return tile if _time(tile, *sizes) <= unfused else None
