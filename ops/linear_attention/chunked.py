@@ -30,11 +30,11 @@ from vllm_plugin.ops.linear_attention.steps import (
     load_gates,
     load_next_history,
     locate_inputs,
+    locate_next_history,
     locate_part,
     output_gain,
     rms_normalise,
     state_offsets,
-    store_history,
 )
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
@@ -205,11 +205,15 @@ def scan_chunks_kernel(
         state *= _HEADROOM
         tl.store(states_ptr + target * states_stride + offsets, state, in_state & (target > 0))
         if item % PARTS == 0:
-            lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
+            part, lanes = head_lanes(head, KEY_HEADS, GROUP, K, V, INTERLEAVED, BLOCK)
             inputs = locate_inputs(record_ptr, qkvz_ptr, history_ptr, strides)
             rows, is_kept = load_next_history(record_ptr, inputs, strides, lanes, WIDTH, BLOCK_ROWS)
             tl.debug_barrier()  # A prompt that is shorter than the history moves part of it.
-            store_history(record_ptr, history_ptr, strides, lanes, rows, is_kept, head % GROUP == 0)
+            with_keys = head % GROUP == 0  # One value head stores the q and k of its group.
+            ptrs, has_block = locate_next_history(
+                record_ptr, history_ptr, strides, lanes[1], BLOCK_ROWS
+            )
+            tl.store(ptrs, rows, is_kept & has_block & ((part == 2) | with_keys)[None, :])
 
 
 @triton.jit

@@ -20,11 +20,11 @@ from vllm_plugin.ops.linear_attention.steps import (
     load_gates,
     load_next_history,
     locate_inputs,
+    locate_next_history,
     locate_part,
     output_gain,
     rms_normalise,
     state_offsets,
-    store_history,
 )
 from vllm_plugin.ops.pdl import pdl_wait_and_trigger, pdl_wait_if_work, touch_in_l2
 
@@ -56,7 +56,7 @@ def convolve_tokens_kernel(
                 touch_in_l2(inputs[1] + row * strides[2] + channel * strides[3], is_lane)
         pdl_wait_and_trigger(USE_PDL)
 
-        lanes = dim, column, channel, is_lane
+        lanes = column, channel, is_lane
         history, is_kept = load_next_history(record_ptr, inputs, strides, lanes, WIDTH, BLOCK_ROWS)
         qkv_ptrs = qkv_ptr + _first_row(item // PARTS, start, rows_each) * CHANNELS + channel
         for index in range(count):
@@ -65,7 +65,8 @@ def convolve_tokens_kernel(
             tl.store(qkv_ptrs, tl.where(part < 2 * KEY_HEADS, scaled, x), is_lane)
             qkv_ptrs += CHANNELS
         tl.debug_barrier()  # Other threads have read the history that one overwrites.
-        store_history(record_ptr, history_ptr, strides, lanes, history, is_kept, True)
+        ptrs, has_block = locate_next_history(record_ptr, history_ptr, strides, channel, BLOCK_ROWS)
+        tl.store(ptrs, history, is_kept & has_block)
     pdl_wait_if_work(False, USE_PDL)
 
 

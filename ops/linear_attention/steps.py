@@ -35,14 +35,14 @@ def head_lanes(
 ):  # fmt: skip
     """Lay a value head's q, k and v side by side, in parts of BLOCK lanes, with a fourth to spare.
 
-    Return each lane's part, its column of qkvz, its channel, and whether it has one.
+    Return each lane's part, and as a tuple its column of qkvz, its channel, and whether it has one.
     """
     part, dim = tl.arange(0, 4 * BLOCK) // BLOCK, tl.arange(0, 4 * BLOCK) % BLOCK
     q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, INTERLEAVED)
     column = tl.where(part == 0, q_at, tl.where(part == 1, k_at, v_at)) + dim
     q_at, k_at, v_at, _, _, _ = head_columns(head, KEY_HEADS, GROUP, K, V, False)
     channel = tl.where(part == 0, q_at, tl.where(part == 1, k_at, v_at)) + dim
-    return part, column, channel, ((part < 2) & (dim < K)) | ((part == 2) & (dim < V))
+    return part, (column, channel, ((part < 2) & (dim < K)) | ((part == 2) & (dim < V)))
 
 
 @triton.jit
@@ -97,19 +97,18 @@ def convolve(
 def load_next_history(record_ptr, inputs, strides, lanes, WIDTH: tl.constexpr, ROWS: tl.constexpr):
     """Return a request's next history and its mask. With drafts it serves whichever stand."""
     _, count, has_drafts = read_record(record_ptr)
-    _, column, channel, is_lane = lanes
+    column, channel, is_lane = lanes
     token = tl.where(has_drafts, 1, count) - (WIDTH - 1) + tl.arange(0, ROWS)[:, None]
     mask = (token < count) & is_lane[None, :]
     return load_inputs(inputs, strides, column[None, :], channel[None, :], token, mask, WIDTH), mask
 
 
 @triton.jit
-def store_history(record_ptr, history_ptr, strides, lanes, values, mask, with_keys):
-    """Store the next history of a head's v and, `with_keys`, of the q and k that it shares."""
-    part, _, channel, _ = lanes
-    block, row = tl.load(record_ptr + TARGETS).to(tl.int64), tl.arange(0, values.shape[0])[:, None]
+def locate_next_history(record_ptr, history_ptr, strides, channel, ROWS: tl.constexpr):
+    """Point to a request's next history, [ROWS, channels], and say whether it has a block."""
+    block, row = tl.load(record_ptr + TARGETS).to(tl.int64), tl.arange(0, ROWS)[:, None]
     history_ptr += block * strides[1] + row * strides[2] + channel[None, :] * strides[3]
-    tl.store(history_ptr, values, mask & (block > 0) & ((part == 2) | with_keys)[None, :])
+    return history_ptr, block > 0
 
 
 @triton.jit
