@@ -57,8 +57,7 @@ class FastStep:
             return "no tokens"
         if self._transfers is not None and step.has_sync_kv_loads:
             return "a load into the KV cache"
-        has_news = step.scheduled_new_reqs or step.encoder_input_updates
-        cause = _PROMPT if has_news else self._obstacle_to_decoding(step)
+        cause = _PROMPT if step.scheduled_new_reqs else self._obstacle_to_decoding(step)
         self._is_mixed = cause == _PROMPT
         return self._mixed_steps.obstacle(step) if self._is_mixed else cause
 
@@ -110,6 +109,8 @@ class FastStep:
         runner.free_states(step)
         runner.add_requests(step)
         runner.update_requests(step)
+        for name, inputs in step.encoder_input_updates.items():  # It frees encoded images' pixels.
+            runner.encoder_cache.update_encoder_inputs(name, inputs)
         runner.block_tables.apply_staged_writes()
         mixed = lay_out(step, runner) if self._is_mixed else None
         if self._routing is not None:

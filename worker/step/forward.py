@@ -46,7 +46,9 @@ class Forward(Stage):
         """Replay the graph that vLLM's path would, if one is large enough."""
         runner, inputs, size = self.runner, self._inputs(step), len(step.tokens)
         if runner.supports_mm_inputs:  # Its graphs start from the embeddings.
-            embeddings = runner.model_state.encoder_runner.get_inputs_embeds(step.tokens, [], None)
+            # The padding may hold an earlier step's image tokens, from outside the vocabulary.
+            tokens = step.tokens[: batch.num_tokens]
+            embeddings = runner.model_state.encoder_runner.get_inputs_embeds(tokens, [], None)
             inputs["inputs_embeds"] = embeddings[:size]
             if not requires_raw_input_tokens(runner.model):
                 inputs["input_ids"] = None

@@ -31,7 +31,7 @@ class MixedSteps:
     def _has_media(self, step: SchedulerOutput, prompts: list[str]) -> bool:
         if not self._runner.supports_mm_inputs:
             return False
-        if step.encoder_input_updates or any(each.mm_features for each in step.scheduled_new_reqs):
+        if any(each.mm_features for each in step.scheduled_new_reqs):
             return True
         return any(self._runner.encoder_cache.mm_features[name] for name in prompts)
 

@@ -87,6 +87,7 @@ def lay_out(step: SchedulerOutput, runner: GPUModelRunner) -> MixedBatch:
         [starts, seq_lens, seq_lens - is_sampled], np.int32, runner.device
     )
     buffers.positions[:tokens] = positions
+    buffers.is_padding[:tokens].fill_(False)  # A router in a graph may skip the marked rows.
     torch.index_select(token_ids.view(-1), 0, places, out=buffers.input_ids[:tokens])
     return MixedBatch(
         req_ids=names,
