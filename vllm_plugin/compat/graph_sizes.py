@@ -32,7 +32,7 @@ def largest_graph(config: VllmConfig) -> int:
     if model is None or model.runner_type != "generate" or not prompts_fit_one_graph(model):
         return _LARGEST[0]
     weights = estimate_weights(model, config.parallel_config.tensor_parallel_size)
-    if weights is None or not weights.flops_per_token:
+    if weights is None:
         return _LARGEST[0]
     launching = _LEAST_LAYER_SECONDS * model.model_arch_config.total_num_hidden_layers
     computing = launching - weights.size / _CARD.bytes_per_second

@@ -45,4 +45,4 @@ def estimate_weights(model: ModelConfig, ranks: int) -> Weights | None:
     stored = attention * attention_bytes + max(sizes.num_experts, 1) * mlp * mlp_bytes
     used = attention + (sizes.num_experts_per_token if sizes.num_experts else 1) * mlp
     scale = sizes.total_num_hidden_layers * sizes.hidden_size / ranks
-    return Weights(stored * scale, 2 * used * scale / speedup)
+    return Weights(stored * scale, 2 * used * scale / speedup) if scale else None
