@@ -86,6 +86,7 @@ def test_smollm2_gives_transformers_greedy_tokens(machine, on_torch):
     [
         pytest.param("qwen3", TINY, ["-tp", 2], {}, id="two ranks"),
         pytest.param("qwen3", TINY, ["-pp", 2], {}, id="two stages"),
+        pytest.param("cohere", TINY, [], {}, id="a norm under torch.compile"),
         pytest.param(*HYBRID, ["-tp", 2, "-ep"], {"SIMULATED_FEATURES": "graphs"}, id="graphs"),
         pytest.param(*HYBRID, ["-tp", 2], {"VLLM_TRITON_TORCH_OPS": "all"}, id="torch"),
         pytest.param(

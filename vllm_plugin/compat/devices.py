@@ -54,7 +54,8 @@ def device_patches(accelerator: Accelerator) -> list[Patch]:
     of_cuda = {
         "torch.cuda.Stream": accelerator.Stream,
         "torch.cuda.Event": accelerator.Event,
-        "torch.cuda.current_stream": accelerator.current_stream,
+        # torch.compile, which some models call, fails if this is `torch.accelerator`'s own object.
+        "torch.cuda.current_stream": functools.partial(accelerator.current_stream),
         "torch.cuda.stream": functools.partial(_on_stream, accelerator),
         "vllm.utils.torch_utils.prev_set_stream": accelerator.set_stream,
     }
