@@ -54,7 +54,7 @@ def check(model, chunk, *arguments, before=None, encoder_layers=None, reference=
     assert encoder_layers is None or first - second == encoder_layers
     assert report["compiled_modules"] == []
     assert report["fused"]
-    assert report["graphs"]["whole step"] > 0
+    assert ("whole step" in report["graphs"]) == ("-pp" not in arguments)  # It has no fast step.
     assert not [name for name in report["compiles"] if "ops.attention" in name]
     return answers, hits
 
