@@ -5,8 +5,8 @@ Both paths keep a request's state in vLLM's own tensors, so it may cross at any 
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsTensors, ModelRunnerOutput
@@ -16,7 +16,7 @@ from vllm_plugin.compat.runner import mark_table_rows_written
 from vllm_plugin.metrics import graph_stats, with_path
 from vllm_plugin.worker.sampler import LogprobsWanted
 from vllm_plugin.worker.step.graphs import DecodeGraphs, Outputs
-from vllm_plugin.worker.step.mixed import MixedSteps
+from vllm_plugin.worker.step.mixed import MixedSteps, find_cached
 from vllm_plugin.worker.step.mixed_batch import MixedBatch, lay_out
 from vllm_plugin.worker.step.pending import Addition, PendingTokens
 from vllm_plugin.worker.step.routing import RoutedExperts
@@ -32,6 +32,13 @@ class _Requests(NamedTuple):
     has_structured_output_reqs: bool
 
 
+class _Started(NamedTuple):
+    """What `start` leaves to `finish`."""
+
+    stats: CUDAGraphStat
+    additions: list[Addition]
+
+
 class FastStep:
     """Takes the steps to which no stage objects. With drafts, all requests must decode in full."""
 
@@ -42,8 +49,7 @@ class FastStep:
         self._needs_graphs = runner.cudagraph_manager.needs_capture()
         self._requests = _Requests([], False)
         self._logprobs: LogprobsWanted | None = None
-        self._stats = graph_stats(0)
-        self._additions: list[Addition] = []
+        self._started = _Started(graph_stats(0), [])
         returns_routing = runner.vllm_config.aux_output_config.enabled
         self._routing = RoutedExperts(runner) if returns_routing else None
         self._transfers = Transfers(runner) if runner.vllm_config.kv_transfer_config else None
@@ -80,9 +86,8 @@ class FastStep:
     def _take_requests(self, step: SchedulerOutput) -> str | None:
         """Make the step's requests the present ones, or name what keeps the fast step from them."""
         cached, graphs, sampler = step.scheduled_cached_reqs, self.graphs, self._runner.sampler
-        states = self._runner.req_states
-        indices = np.array([states.req_id_to_index[request] for request in cached.req_ids])
-        if (states.prefill_len.np[indices] > cached.num_computed_tokens).any():
+        indices, in_prompts = find_cached(step, self._runner)
+        if len(in_prompts):
             return _PROMPT
         if len(indices) > (
             max(graphs.sizes, default=0) if self._needs_graphs else graphs.most_rows
@@ -118,27 +123,26 @@ class FastStep:
         if transfers is not None:
             transfers.before_forward(step)
         if mixed is None:
-            self._start_decoding()
+            self._started = self._start_decoding()
         else:
-            self._start_mixed(mixed, step.has_structured_output_requests)
+            self._started = self._start_mixed(mixed, step.has_structured_output_requests)
         if transfers is not None:
             transfers.after_forward()
 
-    def _start_decoding(self) -> None:
+    def _start_decoding(self) -> _Started:
         graphs, rows = self.graphs, len(self._requests.req_ids)
         padded = graphs.run(rows)
         mark_table_rows_written(self._runner, padded)
         mode = CUDAGraphMode.FULL if graphs.sizes else CUDAGraphMode.NONE
-        self._stats = graph_stats(rows * graphs.width, (padded - rows) * graphs.width, mode)
-        self._additions = []
+        return _Started(graph_stats(rows * graphs.width, (padded - rows) * graphs.width, mode), [])
 
-    def _start_mixed(self, batch: MixedBatch, has_grammars: bool) -> None:
-        self._additions = self._mixed_steps.run(batch, has_grammars=has_grammars)
+    def _start_mixed(self, batch: MixedBatch, has_grammars: bool) -> _Started:
+        additions = self._mixed_steps.run(batch, has_grammars=has_grammars)
         mark_table_rows_written(self._runner, batch.num_reqs)
-        padding = batch.num_tokens_after_padding - batch.num_tokens
-        self._stats = graph_stats(batch.num_tokens, padding, batch.graph.cg_mode)
         self._requests = _Requests(batch.req_ids, has_grammars)
         self._logprobs = self._runner.sampler.logprobs_wanted(batch.idx_mapping_np)
+        padding = batch.num_tokens_after_padding - batch.num_tokens
+        return _Started(graph_stats(batch.num_tokens, padding, batch.graph.cg_mode), additions)
 
     @torch.inference_mode()
     def finish(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
@@ -155,8 +159,8 @@ class FastStep:
             # Only grammars need the drafts' ids on the host; otherwise vLLM reads their number.
             drafts = drafts[outputs.requests[: rows * width : width]] if has_grammars else drafts
             self._runner.draft_tokens_handler.set_draft_tokens(self._requests, drafts)
-        output = ModelRunnerOutput(request_ids, cudagraph_stats=with_path(self._stats, None))
-        additions = self._additions
+        stats, additions = self._started
+        output = ModelRunnerOutput(request_ids, cudagraph_stats=with_path(stats, None))
         if self._routing is not None:
             additions += self._routing.copy_to_host()
         if self._transfers is None:

@@ -19,6 +19,13 @@ from vllm_plugin.worker.step.prompt_logprobs import score_prompts
 from vllm_plugin.worker.step.stage import Step
 
 
+def find_cached(step: SchedulerOutput, runner: GPUModelRunner) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of a step's known requests, and the rows of those still in a prompt."""
+    cached, states = step.scheduled_cached_reqs, runner.req_states
+    indices = np.array([states.req_id_to_index[name] for name in cached.req_ids], np.int64)
+    return indices, np.flatnonzero(states.prefill_len.np[indices] > cached.num_computed_tokens)
+
+
 def _drop_tokens(rows: np.ndarray, output: ModelRunnerOutput) -> None:
     for row in rows.tolist():
         output.sampled_token_ids[row].clear()
@@ -40,9 +47,7 @@ class MixedSteps:
         runner, cached = self._runner, step.scheduled_cached_reqs
         if runner.speculator is not None:
             return "a prompt, with drafts"
-        states = runner.req_states
-        indices = np.array([states.req_id_to_index[name] for name in cached.req_ids], np.int64)
-        in_prompts = np.flatnonzero(states.prefill_len.np[indices] > cached.num_computed_tokens)
+        indices, in_prompts = find_cached(step, runner)
         if self._has_media(step, [cached.req_ids[row] for row in in_prompts]):
             return "a prompt with images or audio"
         for stage in self._graphs.stages:
