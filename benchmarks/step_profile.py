@@ -61,11 +61,16 @@ def time_by_kernel(ends: list[tuple[float, str]]) -> list[tuple[str, float, floa
     return sorted(totals, key=lambda total: -total[2])
 
 
+def _head_weight(model: Any) -> Any:
+    """Return the head's weight. A model whose head is always tied, as Gemma's is, has no module."""
+    return (model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens).weight.data
+
+
 def weight_bytes_a_token(model: Any) -> int:
     """Count what one token reads: the head, and the layers without the experts that it skips."""
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-    total: int = model.lm_head.weight.nbytes
+    total: int = _head_weight(model).nbytes
     for module in model.model.layers.modules():
         own = sum(
             weight.nbytes
@@ -111,7 +116,7 @@ class Recorder:
         self.profiler.stop()
         on_gpu = [e for e in self.profiler.events() if e.device_type.name == "CUDA"]
         model = self.runner.get_model()
-        source = model.lm_head.weight.data
+        source = _head_weight(model)
         copy = torch.empty_like(source[: (256 << 20) // source[0].nbytes])
         copy_ms = do_bench(lambda: copy.copy_(source[: len(copy)]), return_mode="median")
         return {

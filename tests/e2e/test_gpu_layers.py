@@ -11,6 +11,7 @@ from tests.e2e.seeded import (
     random_prompts,
 )
 from tests.e2e.server import serve
+from tests.e2e.tiny_configs import HAS_OLD_MAMBA2
 from vllm_plugin.compat.releases import is_older_than
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +22,7 @@ ENGINE += ["--max-num-seqs", 16, "--max-num-batched-tokens", 1024, "--enable-pre
 _HYBRID = ["linear_attention", "full_attention", "linear_attention"]
 # What Transformers' defaults do not give. Experts are fewer than published, and as wide.
 REAL_WIDTHS = {
-    "mamba2": {"num_hidden_layers": 2},  # Codestral Mamba
+    "mamba2": {"num_hidden_layers": 2, "n_groups": 1 if HAS_OLD_MAMBA2 else 8},  # Codestral Mamba
     "nemotron_h": {  # Nemotron 3 Nano
         "layers_block_type": [*_HYBRID, "moe", "mlp"], "hidden_size": 2688,
         "num_key_value_heads": 2, "mamba_num_heads": 64, "intermediate_size": 1856,

@@ -14,7 +14,7 @@ def counted(llm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
 def test_a_token_reads_the_head_the_layers_and_its_share_of_the_experts(tmp_path, family):
     config = TINY | FAMILIES[family].tiny
     model = build_model(tmp_path, family, **config)
