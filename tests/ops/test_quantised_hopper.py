@@ -12,7 +12,7 @@ from vllm_plugin import ops
 from vllm_plugin.ops import reference
 from vllm_plugin.ops.matmul import dispatch
 from vllm_plugin.ops.matmul.activation_quant import quantise_activations, quantise_to_int8
-from vllm_plugin.ops.matmul.hopper import launch, tiles
+from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.quantised import launch as portable
 from vllm_plugin.ops.matmul.samples import SAMPLES, make_weight
@@ -42,7 +42,6 @@ TILES += [(BLOCKS, tile) for tile in [*tiles.BLOCKS_TO_64, *tiles.BLOCKS_BEYOND]
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(launch, "PERSISTENT_INT8", True)
     monkeypatch.delattr(portable, "launch_matmul")
     monkeypatch.delattr(dispatch, "dequantise_weight")
 

@@ -56,7 +56,6 @@ class FixedBlockM(WrappedTiles):
 def gluon_alone(monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(launch, "PERSISTENT_INT8", True)
     monkeypatch.delattr(quantised, "launch_matmul")
 
 

@@ -22,8 +22,6 @@ from vllm_plugin.ops.matmul.tuned import tuned_tile
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 
-PERSISTENT_INT8 = False  # Its main loop has not passed its tests on a GPU, which turn it on.
-
 
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
@@ -188,7 +186,7 @@ def fits_persistent(runtime: Runtime, weight: QuantisedWeight, gated: bool) -> b
     if weight.format.bits == 4:  # TMA copies 16 bytes at a time.
         return weight.k % 8 == 0
     if not weight.format.e4m3:
-        return weight.int8_inputs and PERSISTENT_INT8
+        return weight.int8_inputs
     in_blocks = weight.scale_rows == CHUNK and not (gated and weight.n % (2 * CHUNK))
     return weight.fp8_inputs and runtime.limits.fp8 and (in_blocks or not weight.group)
 
