@@ -154,7 +154,7 @@ class TilePolicy:
 
         1 and 8 take the small-M kernel, and more the persistent one.
         """
-        return hopper_expert_tiles.choose_block_m(shape.format, tokens, top_k, experts)
+        return hopper_expert_tiles.choose_block_m(shape, tokens, top_k, experts)
 
     def hopper_experts(
         self, shape: QuantisedShape, block_m: int, top_k: int, limits: DeviceLimits, *, gated: bool
