@@ -30,7 +30,7 @@ ENGINE: dict[str, Any] = {
 }
 BATCH_SIZES = (1, 8, 64)
 TOP_P: dict[str, Any] = {"temperature": 1.0, "top_p": 0.9}
-PENALTY: dict[str, Any] = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+FILTERS: dict[str, Any] = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
 _PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
@@ -106,7 +106,8 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         **{f"top-p-{batch}": partial(measure.step_ms, batch, **TOP_P) for batch in BATCH_SIZES},
         **{f"verify-{batch}": partial(measure.verify_ms, batch) for batch in BATCH_SIZES},
         **{f"image-{batch}": partial(measure.step_ms, batch, images=True) for batch in BATCH_SIZES},
-        "penalty-8": partial(measure.step_ms, 8, **PENALTY),
+        "filters-8": partial(measure.step_ms, 8, **FILTERS),
+        "penalty-8": partial(measure.step_ms, 8, **FILTERS, presence_penalty=1.5),
         "schema-8": partial(measure.step_ms, 8, structured_outputs=StructuredOutputsParams(SCHEMA)),
         "short-prompt": measure.short_prompt_ms,
         "prompt": lambda: 1000 * measure.seconds(1, 8192, 1),

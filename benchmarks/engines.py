@@ -21,6 +21,7 @@ MEASURES = {
     "step-64": ("decode step, batch 64", "ms"),
     "top-p-8": ("decode step, batch 8, top-p 0.9", "ms"),
     "top-p-64": ("decode step, batch 64, top-p 0.9", "ms"),
+    "filters-8": ("decode step, batch 8, top-p and top-k", "ms"),
     "penalty-8": ("decode step, batch 8, top-p, top-k and a presence penalty", "ms"),
     "schema-8": ("decode step, batch 8, a JSON schema each", "ms"),
     "verify-1": ("verify step, batch 1", "ms"),
