@@ -60,7 +60,8 @@ class TritonWorker(Worker):
         if self.load_config.load_format == "sharded_state":
             register_model_loader("sharded_state")(CheckedShardedStateLoader)
         register_recurrent_layers(self.model_config)
-        with watching_checkpoints(self.vllm_config) as loads, on_each_model(self._prepare):
+        # In this order, the trace also sees the tensors that a model's correction drops.
+        with on_each_model(self._prepare), watching_checkpoints(self.vllm_config) as loads:
             super().load_model(*args, **kwargs)
         models = self._models()
         check_checkpoints(loads, models, self.model_config)

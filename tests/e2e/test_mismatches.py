@@ -23,6 +23,10 @@ def change(model, drop=(), add=(), **config):
     for name in drop:
         del weights[name]
     safetensors.torch.save_file(weights | dict(add), path, {"format": "pt"})
+    return change_config(model, **config)
+
+
+def change_config(model, **config):
     path = model / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     return model
@@ -178,3 +182,44 @@ def test_zero_shared_experts_are_saved_as_empty_tensors(tmp_path):
     model = build_family(tmp_path, "deepseek_v3", n_shared_experts=0)
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+
+
+def pickle_with_head(model, change_head):
+    """Replaces the safetensors file with torch's, which vLLM cannot search for a head."""
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    head = {"lm_head.weight": change_head(weights["model.embed_tokens.weight"])}
+    torch.save(head | weights, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    return model
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "phi3"])
+def test_a_tied_head_with_one_row_of_its_own_is_named(tmp_path, model_type):
+    model = build_family(tmp_path, model_type, tie_word_embeddings=True)
+    pickle_with_head(model, lambda embedding: embedding.index_fill(0, torch.tensor(317), 1.0))
+    refusal = pytest.raises(UnsupportedError, match=r"lm_head\.weight differs from the embedding")
+    with refusal, forked.engine(model):
+        pass
+    with forked.engine(change_config(model, tie_word_embeddings=False)) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+
+
+@slow
+def test_a_tied_head_may_be_pickled_beside_its_embedding(tmp_path):
+    model = build_family(tmp_path, "llama", tie_word_embeddings=True)
+    with forked.engine(pickle_with_head(model, lambda embedding: embedding)) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+
+
+@slow
+def test_a_second_file_may_repeat_a_tensor_but_not_change_it(tmp_path):
+    model, name = build_family(tmp_path, "llama"), DOWN + "weight"
+    weight = safetensors.torch.load_file(model / "model.safetensors")[name]
+    safetensors.torch.save_file({name: weight}, model / "model_old.safetensors")
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+    safetensors.torch.save_file({name: weight * 1.01}, model / "model_old.safetensors")
+    refusal = pytest.raises(UnsupportedError, match=f"{name} is in several files")
+    with refusal, forked.engine(model):
+        pass

@@ -14,7 +14,7 @@ USED = [
 
 
 def named(left_over, are_text_only=True):
-    reading = Reading(dict.fromkeys(USED + left_over, (4,)), set(USED), set(), set(), set())
+    reading = Reading(dict.fromkeys(USED + left_over, (4,)), set(USED), set(), set(), set(), {})
     return [line.split()[0] for line in excess([reading], Layers(2, are_text_only))]
 
 

@@ -88,7 +88,7 @@ class Load:
     def end(self) -> None:
         self.is_due = False
         if self.model.load_weights is self:
-            del self.model.load_weights
+            self.model.load_weights = self._load_weights
 
 
 def _skip_further_layers(model: Any, depth: int) -> None:
@@ -138,7 +138,8 @@ def check_checkpoints(
     if world.world_size > 1:
         dist.all_gather_object(ranks, own, group=world.cpu_group)
     problems = [line for _, lines in ranks for line in lines]
-    layers = Layers(config.get_total_num_hidden_layers(), not config.is_multimodal_model)
+    depth, generates = config.get_total_num_hidden_layers(), config.runner_type == "generate"
+    layers = Layers(depth, not config.is_multimodal_model, generates)
     for index, each in enumerate(itertools.zip_longest(*(readings for readings, _ in ranks))):
         problems += excess(list(filter(None, each)), None if index else layers)
     if problems:

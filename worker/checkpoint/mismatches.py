@@ -11,6 +11,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 # A layer's tensors that change what it computes. Loaders rightly drop others, such as `g_idx`.
 _COMPUTING = re.compile(r"bias|scales|pre_quant_scale|q?weight(?!_shape|_g_idx).*")
 _WEIGHT = re.compile(r"\.(q?weight|weight_packed)$")
+_HEADS = "lm_head.weight", "language_model.lm_head.weight"
 
 
 class Reading(NamedTuple):
@@ -21,13 +22,14 @@ class Reading(NamedTuple):
     cut: set[str]  # A shard that is too small for its tensor leaves out the tensor's end.
     zeros: set[str]
     reordering: set[str]
+    fingerprints: dict[str, set[int]]
 
     @classmethod
     def of(cls, trace: LoadTrace) -> "Reading":
         read = [source for source in trace.sources if source.is_read]
         cut = {source.name for source in read if not source.is_read_to_the_end}
         whole = {source.name for source in read} - cut
-        return cls(trace.shapes, whole, cut, trace.zeros, trace.reordering)
+        return cls(trace.shapes, whole, cut, trace.zeros, trace.reordering, trace.fingerprints)
 
 
 class Layers(NamedTuple):
@@ -35,6 +37,7 @@ class Layers(NamedTuple):
 
     depth: int
     are_text_only: bool  # Otherwise they may hold tensors for a modality that is turned off.
+    have_head: bool = True  # A pooling model drops its checkpoint's.
 
 
 def _pattern(name: str) -> str:
@@ -75,6 +78,17 @@ def _is_tied(name: str, used: Set[str]) -> bool:
     return name.endswith(".decoder.bias") and name.replace(".decoder.bias", ".bias") in used
 
 
+def _conflicts(readings: Sequence[Reading], used: Set[str], heads: Sequence[str]) -> Iterator[str]:
+    """Describe each tensor that the checkpoint has in two versions, of which the model took one."""
+    versions = {name: found for each in readings for name, found in each.fingerprints.items()}
+    loaded = {version for name in used & versions.keys() for version in versions[name]}
+    for name, found in versions.items():
+        if name in used and len(found) > 1:
+            yield f"{name} is in several files, with different values. Remove the stale file"
+        elif name in heads and name not in used and not found <= loaded:
+            yield f"{name} differs from the embedding, to which tie_word_embeddings ties it"
+
+
 def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
     """Describe each tensor of which all ranks together used a part, or nothing though it counts.
 
@@ -86,6 +100,7 @@ def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
     zeros = {name for each in readings for name in each.zeros}
     reordering = {name for each in readings for name in each.reordering}
     used = whole | cut
+    yield from _conflicts(readings, used, _HEADS if layers and layers.have_head else ())
     modules = {name.rpartition(".")[0] for name in used}
     stray = _layers_beyond(shapes.keys(), used, layers.depth) if layers else set()
     if layers and layers.are_text_only:

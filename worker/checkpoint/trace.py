@@ -6,6 +6,7 @@ show what was read of each tensor, and what was written of each parameter.
 
 import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +14,21 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _NOTHING_IF_ZERO = re.compile(r"\.(bias|weight_zero_point)$")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+def _fingerprint(name: str, tensor: torch.Tensor) -> int:
+    """Hash a few values of a layer's tensor, or one of each row of another, such as a head."""
+    count = 16 if _IN_A_LAYER.search(name) or not tensor.ndim else len(tensor)
+    with _disable_current_modes():  # The trace would take this for the loader's read.
+        sample = tensor.detach().flatten()[:: max(tensor.numel() // count, 1)]
+        sample = sample.clone(memory_format=torch.contiguous_format).cpu()
+        if sample.dtype in (torch.bfloat16, torch.float16):
+            sample = sample.float()
+        return zlib.crc32(sample.view(torch.uint8).numpy().tobytes())
 
 
 def _last_address(tensor: torch.Tensor) -> int:
@@ -68,6 +81,7 @@ class LoadTrace(TorchDispatchMode):
         self.current: str | None = None  # the tensor that the loader is at
         self.zeros: set[str] = set()  # biases and zero points that hold nothing else
         self.reordering: set[str] = set()  # group indices that put a layer's inputs out of order
+        self.fingerprints: dict[str, set[int]] = {}  # Several files may hold one name.
         self.sources: list[Source] = []
         self.destinations: WeakKeyDictionary[Any, Destination] = WeakKeyDictionary()
         self._in_storage: WeakKeyDictionary[Any, list[Source]] = WeakKeyDictionary()
@@ -88,6 +102,7 @@ class LoadTrace(TorchDispatchMode):
             if name.endswith("g_idx") and (tensor.diff() < 0).any():
                 self.reordering.add(name)
             for each in _tensors([tensor]):
+                self.fingerprints.setdefault(name, set()).add(_fingerprint(name, each))
                 self._add_source(name, each)
             self.current = name
             yield name, tensor
