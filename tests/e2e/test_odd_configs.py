@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from tests.e2e import forked
-from tests.e2e.catalogue import LATENT, PLAIN_ROPE
+from tests.e2e.catalogue import LATENT, LLAMA3_ROPE, PLAIN_ROPE
 from tests.e2e.seeded import (
     TINY,
     assert_equal_in_fp32,
@@ -125,6 +125,51 @@ def test_deepseeks_residual_may_exceed_float16(tmp_path):
 )
 def test_settings_that_vllms_model_reads_otherwise(tmp_path, model_type, changes):
     model = build_family(tmp_path, model_type, **changes)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+        assert call(forked.is_fused)
+
+
+LONG_YARN = YARN | {"factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("deepseek_v3", {"rope_parameters": LONG_YARN | {"attention_factor": 1.3}}),
+        ("deepseek_v3", {"rope_parameters": LONG_YARN | {"truncate": False}}),
+        ("deepseek_v3", {"rope_parameters": LONG_YARN | {"mscale_all_dim": 1.0}}),
+        ("deepseek_v2", {"rope_parameters": LONG_YARN | {"mscale": 0.7}}),
+        ("deepseek_v2", {"rope_parameters": LINEAR}),
+        ("deepseek_v3", {"rope_parameters": LLAMA3_ROPE}),
+        ("deepseek_v3", {"attention_bias": True}),
+        ("deepseek_v2", {"mlp_bias": True}),
+    ],
+    ids=str,
+)
+def test_settings_that_vllms_deepseek_lacks(tmp_path, model_type, changes):
+    model = build_family(tmp_path, model_type, **changes)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
+
+
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        *((name, ALTERNATING) for name in ("llama", "granite", "olmo2", "mixtral", "phi3")),
+        ("qwen3_moe", ALTERNATING | {"use_sliding_window": True}),
+        ("mixtral", ALTERNATING | {"layer_types": ["full_attention"] * 2}),
+        ("qwen3", {"rope_parameters": PLAIN_ROPE | {"mrope_section": [4, 6, 6]}}),
+    ],
+    ids=str,
+)
+def test_keys_that_transformers_model_does_not_read(tmp_path, model_type, keys):
+    model = change(build_family(tmp_path, model_type), **keys)
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
         assert call(forked.is_fused)

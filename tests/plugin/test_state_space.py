@@ -16,6 +16,7 @@ MAMBA2 = "Mamba2ForCausalLM", "mamba2"
 FALCON = "FalconH1ForCausalLM", "falcon_h1"
 LLAMA4 = "Llama4ForCausalLM", "llama4_text"
 GPT_OSS = "GptOssForCausalLM", "gpt_oss"
+GEMMA3 = "Gemma3ForCausalLM", "gemma3_text"
 GEMMA4 = "Gemma4ForCausalLM", "gemma4_text"
 ALL_FULL = {"layer_types": ["full_attention"] * 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -40,6 +41,7 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         (GPT_OSS, {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
         (GPT_OSS, ALL_FULL, {}, "layer_types other than sliding and full attention in turn"),
         (GPT_OSS, {"rope_parameters": YARN | {"attention_factor": 1.0}}, {}, "attention_factor"),
+        (GEMMA3, {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention, which"),
         (GEMMA4, {"use_bidirectional_attention": "all"}, {}, "use_bidirectional_attention: all"),
         (GEMMA4, {"hidden_activation": "silu"}, {}, "hidden_activation silu in experts"),
     ],

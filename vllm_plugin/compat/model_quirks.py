@@ -8,9 +8,8 @@ from vllm.transformers_utils.config import iter_rope_parameters
 
 DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
 # By Transformers' model type
-_WITHOUT_WINDOWS = (
-    *("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "nemotron_h", "olmo", "olmo2"),
-)
+_WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
+_WITH_ONE_WINDOW = ("mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")  # in every layer
 _FULLY_ROTARY = ("gemma2", "granite", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
@@ -80,13 +79,19 @@ def _spell_out_kimi_linear(config: Any) -> None:
 def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
     """Drop what Transformers' model ignores and vLLM would heed, as converted configs may have."""
     config = model.hf_text_config
-    if config.model_type in _WITHOUT_WINDOWS and vars(config).pop("sliding_window", None):
+    lacks_window = config.model_type in (*_WITHOUT_WINDOWS, "nemotron_h")
+    if lacks_window and vars(config).pop("sliding_window", None):
         cache.sliding_window = None
+    is_uniform = config.model_type in (*_WITHOUT_WINDOWS, *_WITH_ONE_WINDOW)
+    if is_uniform and vars(config).pop("layer_types", None):
+        cache.sliding_window = model.get_sliding_window()
     if config.model_type == "gpt_bigcode" and vars(config).pop("head_dim", None):
         model.model_arch_config = model.get_model_arch_config()
     for rope in iter_rope_parameters(config) if config.model_type in _FULLY_ROTARY else ():
         rope.pop("partial_rotary_factor", None)
         vars(config).pop("partial_rotary_factor", None)
+        if not model.is_multimodal_model:  # as in a language model cut out of Qwen3-VL
+            rope.pop("mrope_section", None)
 
 
 def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
@@ -120,6 +125,23 @@ def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
             vars(config)["n_shared_experts"] = None
 
 
+def _mla_settings(config: Any) -> Iterator[str]:
+    """vLLM's DeepSeek has no biases, and takes any rotary scaling for the YaRN of DeepSeek's."""
+    rope = vars(config).get("rope_parameters") or {}
+    yield from (key for key in ("attention_bias", "mlp_bias") if vars(config).get(key))
+    if rope.get("rope_type", "default") == "default":
+        return
+    if not rope["rope_type"].endswith("yarn"):  # vLLM renames it as it builds the model.
+        yield f"{rope['rope_type']} rotary scaling"
+    if rope.get("attention_factor") is not None:
+        yield "a rotary attention_factor"
+    if not rope.get("truncate", True):
+        yield "YaRN without truncate"
+    scales = rope.get("mscale"), rope.get("mscale_all_dim")
+    if not all(scales) and (scales[0] not in (None, 1) or scales[1]):
+        yield "only one of mscale and mscale_all_dim"
+
+
 def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
     """Yield the settings that vLLM's own class ignores or rejects, and Transformers' code heeds."""
     config, name = model.hf_text_config, model.architecture
@@ -139,6 +161,9 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
         model.get_head_size() * config.num_attention_heads != config.hidden_size
     ):
         yield "head_dim"
+    is_native = type(config).__module__.startswith("transformers.models.")  # not remote code
+    if name in (*DEEPSEEK, "Glm4MoeLiteForCausalLM") and is_native:
+        yield from _mla_settings(config)
 
 
 def returns_a_spent_residual(layer: object) -> bool:

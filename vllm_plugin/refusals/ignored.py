@@ -52,3 +52,5 @@ def ignored_settings(model: ModelConfig) -> Iterator[str]:
         yield from _ignored_in_llama4(config, model.max_model_len)
     elif name.startswith("Gemma4"):
         yield from _ignored_in_gemma4(config)
+    elif config.model_type == "gemma3_text" and model.runner_type == "generate":
+        yield from ["use_bidirectional_attention"] * bool(config.use_bidirectional_attention)
