@@ -180,6 +180,12 @@ def test_a_targets_limits_reach_the_plan(vendor):
         ("import no_such_sdk", "no_such_sdk"),
         ("@hookimpl\ndef target_detect(): raise OSError('no firmware')", "no firmware"),
         ("@hookimpl\ndef target_detect(): return 'yes'", "not a Hardware"),
+        ("def target_kernels(): return {}", "target_kernels lacks @hookimpl"),
+        ("@hookimpl\ndef target_detect(): return Hardware('cpu', ())", "not a Device a card"),
+        (
+            "@hookimpl\ndef target_detect(): return Hardware('cpu', (Device('Z', 1),), {'X': 1})",
+            "X the value 1, not a string",
+        ),
         ("@hookimpl\ndef target_detcet(): pass", "target_detcet"),
     ],
 )
@@ -201,6 +207,7 @@ def finding(device_type, *hooks):
     found = f"Hardware({device_type!r}, (Device('Z1', 1),))"
     imports = (
         "from vllm_plugin.ops.limits import *\nfrom vllm_plugin.targets.accelerator import *\n"
+        "from vllm_plugin.ops.tiles import TilePolicy\n"
         f"class Own(Accelerator): device_type = {device_type!r}\n"
     )
     return imports + "".join(
@@ -210,6 +217,7 @@ def finding(device_type, *hooks):
 
 
 OWN = "accelerator", "Own()"
+NO_CORES = f"DeviceLimits('z1', 1, 0, device_type={DEVICE!r})"
 ANY_LIMITS = "limits", f"DeviceLimits('z1', 1, 1, device_type={DEVICE!r})"
 
 
@@ -228,6 +236,10 @@ ANY_LIMITS = "limits", f"DeviceLimits('z1', 1, 1, device_type={DEVICE!r})"
             finding("meta", OWN, ("limits", "DeviceLimits('z1', 1, 1)")),
             "'meta', but target_limits returns the device_type 'cuda'",
         ),
+        (finding(DEVICE, ("limits", NO_CORES)), "gives multiprocessors as 0"),
+        (finding(DEVICE, ANY_LIMITS, ("tiles", "TilePolicy")), "not an instance of TilePolicy"),
+        (finding(DEVICE, ANY_LIMITS, ("kernels", "{'gelu': None}")), "gives gelu as None"),
+        (finding(DEVICE, ANY_LIMITS, ("torch_ops", "True")), "failed: TypeError"),
     ],
 )
 def test_a_mistake_in_a_target_is_named(vendor, source, message):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.targets import hooks
-from vllm_plugin.targets.hooks import Hardware
+from vllm_plugin.targets.hooks import Device, Hardware
 from vllm_plugin.targets.target import Target, attribute_errors_to, hook_relay
 from vllm_plugin.variables import TARGET_VARIABLE, requested_target
 
@@ -25,13 +25,23 @@ def installed_targets() -> dict[str, EntryPoint]:
     return {name: found[name] for name in order}
 
 
+def _check_hardware(hardware: object) -> None:
+    if not isinstance(hardware, Hardware):
+        raise TypeError(f"target_detect returned {hardware!r}, not a Hardware")
+    if not hardware.devices or not all(isinstance(each, Device) for each in hardware.devices):
+        raise TypeError(f"target_detect gave the devices {hardware.devices!r}, not a Device a card")
+    for name, value in hardware.environment.items():
+        if not isinstance(value, str):
+            raise TypeError(f"target_detect gave {name} the value {value!r}, not a string")
+
+
 def _detect(name: str, requested: bool, dependants: tuple[str, ...]) -> Target | None:
     with attribute_errors_to(name):
         plugin = installed_targets()[name].load()
         hook = hook_relay(plugin)
         hardware, base_name = hook.target_detect(requested=requested), hook.target_base()
-        if not isinstance(hardware, Hardware | None):
-            raise TypeError(f"target_detect returned {hardware!r}, not a Hardware")
+        if hardware is not None:
+            _check_hardware(hardware)
     detects = bool(hook.target_detect.get_hookimpls())
     if hardware is None and (detects or not requested):
         return None

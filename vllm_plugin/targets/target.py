@@ -70,7 +70,8 @@ class Target:
     @functools.cached_property
     def torch_ops(self) -> tuple[str, ...]:
         """The ops that run on their torch references."""
-        return choose_torch_ops(self.name, self._ask("target_torch_ops") or ())
+        with attribute_errors_to(self.name):
+            return choose_torch_ops(self.name, self._ask("target_torch_ops") or ())
 
     @property
     def warnings(self) -> list[str]:
@@ -83,6 +84,9 @@ class Target:
         with attribute_errors_to(self.name):
             for each in reversed(self._ask("target_kernels")):
                 kernels.update(each)
+            for name, kernel in kernels.items():
+                if not callable(kernel):
+                    raise self._mistake(f"target_kernels gives {name} as {kernel!r}, not a kernel")
             return {name: kernels[name] for name in kernels if ("." in name) == of_vllm}
 
     def kernels_of_vllm(self) -> _Kernels:
@@ -117,6 +121,9 @@ class Target:
             raise self._mistake(f"target_limits returns {limits!r}, not DeviceLimits")
         if limits.device_type != device.type:
             raise self._mistake(f"target_limits returns the device_type {limits.device_type!r}")
+        for field in "shared_memory", "multiprocessors":
+            if not isinstance(value := getattr(limits, field), int) or value < 1:
+                raise self._mistake(f"target_limits gives {field} as {value!r}, not a count")
         return limits
 
     def configure_kernels(self, device: "torch.device", *, tuned: bool = True) -> "Runtime":
@@ -126,6 +133,7 @@ class Target:
         """
         from vllm_plugin.log import logger
         from vllm_plugin.ops import runtime
+        from vllm_plugin.ops.tiles import TilePolicy
         from vllm_plugin.ops.tuning.policy import TunedTiles
         from vllm_plugin.targets.tables import read_table, table_path
 
@@ -135,6 +143,8 @@ class Target:
 
             kernels |= {name: TORCH_OPS[name] for name in self.torch_ops}
         tiles = self._ask("target_tiles", limits=limits)
+        if not isinstance(tiles, TilePolicy | None):
+            raise self._mistake(f"target_tiles returns {tiles!r}, not an instance of TilePolicy")
         with attribute_errors_to(self.name):
             chosen = runtime.make_runtime(device, limits, tiles, kernels)
         path = table_path(self.name, self.card(device))
@@ -164,6 +174,9 @@ def hook_relay(*plugins: object) -> pluggy.HookRelay:
     manager = pluggy.PluginManager(hooks.PROJECT)
     manager.add_hookspecs(hooks)
     for plugin in plugins:
+        for name in vars(manager.hook):
+            if hasattr(plugin, name) and manager.parse_hookimpl_opts(plugin, name) is None:
+                raise TypeError(f"{name} lacks @hookimpl, so it would never be called")
         manager.register(plugin)
     manager.check_pending()
     return manager.hook

@@ -8,7 +8,7 @@ from vllm_plugin.variables import TORCH_OPS_VARIABLE
 
 
 def _apply(chosen: set[str], words: Iterable[str], source: str) -> None:
-    for word in filter(None, (word.strip().lower() for word in words)):
+    for word in filter(None, (str(word).strip().lower() for word in words)):
         from vllm_plugin.ops.reference import TORCH_OPS
 
         name = word.removeprefix("-")
