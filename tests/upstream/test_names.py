@@ -189,3 +189,40 @@ def test_a_newly_deprecated_member_is_a_warning_with_vllms_advice(upgrade, membe
 def test_a_deprecation_that_the_baseline_had_is_not_repeated(upgrade):
     vllm = "@deprecated('no')\ndef old(): ..."
     assert upgrade("from vllm.core import old", vllm, vllm + "\nX = 1") == []
+
+
+HOME = {"home.py": "class A: pass"}
+REEXPORTED = HOME | {"core.py": "from vllm.home import A"}
+FOR_TYPING = "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    from vllm.home import A\n"
+
+
+def test_a_name_that_is_left_only_for_type_checkers(upgrade):
+    (found,) = upgrade("from vllm.core import A", REEXPORTED, HOME | {"core.py": FOR_TYPING})
+    assert found["is_break"]
+    assert found["message"] == "`vllm.core.A` exists only under TYPE_CHECKING"
+    assert found["replacement"] == "`vllm.home.A`"
+
+
+@pytest.mark.parametrize(
+    ("plugin", "core"),
+    [
+        (FOR_TYPING.replace("home", "core"), FOR_TYPING),
+        ("from vllm.core import A", FOR_TYPING + "else:\n    A = object"),
+        ("from vllm.core import A", "from vllm.home import A\n" + FOR_TYPING),
+        ("from vllm.core import A", FOR_TYPING + "def __getattr__(name): pass"),
+    ],
+)
+def test_a_name_for_type_checkers_may_be_enough(upgrade, plugin, core):
+    assert upgrade(plugin, REEXPORTED, HOME | {"core.py": core}) == []
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        "import sys, vllm\nsys.modules['vllm.core'].f = print",
+        "import sys\ntry: from vllm.core import f\nexcept ImportError: sys.exit('too old')",
+    ],
+    ids=["through sys.modules", "under a handler that exits"],
+)
+def test_other_ways_to_need_a_name(upgrade, plugin):
+    assert [found["is_break"] for found in upgrade(plugin, "def f(): pass", "")] == [True]

@@ -112,3 +112,32 @@ def test_an_override_that_differed_in_a_named_baseline_is_a_warning(tmp_path, fi
         ("warning", "signature", 3)
     ]
     assert outline(findings(vllm, "--plugin", plugin)) == [("break", "signature", 3)]
+
+
+METHOD = "class A:\n    def run(self, x): pass\n"
+OWN_RUN = "from vllm.core import A\ndef run(self, x): pass\n"
+
+
+@pytest.mark.parametrize("patch", ["A.run = run", "setattr(A, 'run', run)"])
+def test_a_patch_must_take_what_it_replaces_takes(upgrade, patch):
+    (found,) = upgrade(OWN_RUN + patch, METHOD, METHOD.replace("x)", "x, y)"))
+    assert outline([found]) == [("break", "signature", 3)]
+    assert found["message"] == "`run`, which replaces `run`, does not accept `y`"
+
+
+def test_a_patch_may_pass_on_any_argument(upgrade):
+    plugin = OWN_RUN.replace("x)", "*args, **kwargs)") + "A.run = run"
+    assert upgrade(plugin, METHOD, METHOD.replace("x)", "x, y)")) == []
+
+
+def test_an_override_of_what_has_become_async(upgrade):
+    plugin = "from vllm.core import A\nclass B(A):\n    def run(self, x): return super().run(x)"
+    found = upgrade(plugin, METHOD, METHOD.replace("def", "async def"))
+    assert outline(found) == [("break", "signature", 3)]
+
+
+def test_a_call_of_what_has_become_a_property(upgrade):
+    before = "class A:\n    def size(self): pass\n"
+    after = before.replace("def", "@property\n    def")
+    found = upgrade("from vllm.core import A\nA().size()", before, after)
+    assert outline(found) == [("break", "signature", 2)]

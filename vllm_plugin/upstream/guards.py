@@ -86,6 +86,28 @@ def typing_only(node: ast.If) -> list[ast.stmt]:
     return node.body if last_name(node.test) == "TYPE_CHECKING" else []
 
 
+def is_only_for_typing(module: griffe.Module, name: str) -> bool:
+    """Whether a module has a name for type checkers, and not when it runs."""
+    member = module.members.get(name)
+    if member is None or member.runtime or "__getattr__" in module.members:
+        return False
+    pending = [syntax(module)]
+    while pending:
+        match node := pending.pop():
+            case ast.If() if never_run := typing_only(node):
+                pending += node.orelse if never_run is node.body else node.body
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                if node.name == name:
+                    return False
+            case ast.alias() if (node.asname or node.name.partition(".")[0]) in (name, "*"):
+                return False
+            case ast.Name(id=bound, ctx=ast.Store()) if bound == name:
+                return False
+            case _:
+                pending += ast.iter_child_nodes(node)
+    return True
+
+
 def narrowed(function: ast.AST) -> set[str]:
     """Expressions that are tested with isinstance, and so may be more than they are declared."""
     return {

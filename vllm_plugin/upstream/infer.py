@@ -71,6 +71,11 @@ class Inference:
                 last_name(node) == "import_module"
             ):
                 return self._value_of(self.tree.module(name)) if in_vllm(name) else None
+            case ast.Subscript(
+                value=ast.Attribute(value=ast.Name(id="sys"), attr="modules"),
+                slice=ast.Constant(value=str(name)),
+            ) if in_vllm(name):
+                return self._value_of(self.tree.module(name))
             case ast.Call(func=function) if callee := self.evaluate(function, scope):
                 if callee == DATA:
                     return DATA

@@ -60,6 +60,11 @@ def _compare(ours: griffe.Object, base: griffe.Object, site: Site, survey: Surve
             message = f"`{name}` is a {'method' if base.is_function else 'property'} in vLLM"
             survey.report(site.finding("signature", base.path, message, None))
         return
+    if type(syntax(ours)) is not type(syntax(base)):
+        is_async = isinstance(syntax(base), ast.AsyncFunctionDef)
+        message = f"`{name}` is {'' if is_async else 'not '}async in vLLM"
+        finding = site.finding("signature", base.path, message, None)
+        survey.report(finding, When.NEW, f"differs {message}")
     mine, theirs = _signature(ours), _signature(base)
     advice = f"`{base.name}{theirs}`"
     if (faults := signatures.override_faults(mine, theirs)) and not site.is_optional:

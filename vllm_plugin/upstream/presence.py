@@ -115,7 +115,9 @@ class Presence:
         is_added = not self.added.isdisjoint((name, path, owner_path))
         is_sure = not (site.is_optional or new or is_added)
         found = self._tree.member(module, name) if module else None
-        if found or (module and self._tree.binds_unseen(module, name)) or _is_built(path):
+        is_there = found or (module and self._tree.binds_unseen(module, name)) or _is_built(path)
+        is_unbound = bool(module and not site.is_typing and guards.is_only_for_typing(module, name))
+        if is_there and (not is_unbound or self._tree.module(path)):
             if kind or site.is_typing or not is_sure:
                 self._note(fact, site)
             report_deprecation(None if isinstance(found, str) else found, site, self._survey)
@@ -123,6 +125,8 @@ class Presence:
         self._absences.append(site)
         fate, advice = self._advice(module, path)
         message = f"`{path}` has moved" if fate == "moved" else f"`{path}` does not exist"
+        if is_unbound:
+            message = f"`{path}` exists only under TYPE_CHECKING"
         if kind:
             message += ", so patching it has no effect" if new else ", and cannot be patched"
         finding = site.finding(kind or fate, path, message, advice)

@@ -12,7 +12,7 @@ from vllm_plugin.upstream.findings import Survey, When
 from vllm_plugin.upstream.infer import DATA, Inference, Value, takes_receiver
 from vllm_plugin.upstream.presence import Presence
 from vllm_plugin.upstream.scopes import Scope, absolute
-from vllm_plugin.upstream.tree import in_vllm, last_name, syntax, within_depth
+from vllm_plugin.upstream.tree import decorators, in_vllm, last_name, syntax, within_depth
 from vllm_plugin.upstream.untyped import Untyped
 from vllm_plugin.upstream.uses import Contract, Site
 
@@ -92,6 +92,13 @@ class References:
             case ast.Attribute():
                 is_write = isinstance(node.ctx, ast.Store)
                 self._attribute(node.value, node.attr, site, is_write=is_write)
+            case ast.Assign(targets=[ast.Attribute(value=holder, attr=name)], value=value):
+                self._replacement(holder, name, value, site)
+            case ast.Call(
+                func=ast.Name(id="setattr"), args=[holder, ast.Constant(value=str(name)), value]
+            ):
+                self._by_name(node, site)
+                self._replacement(holder, name, value, site)
             case ast.Call():
                 self._by_name(node, site)
                 self._call(node, site)
@@ -101,6 +108,25 @@ class References:
                 namespace
             ):
                 self._named(owner, key, replace(site, is_optional=True))
+
+    def _replacement(self, owner: ast.expr, name: str, value: ast.expr, site: Site) -> None:
+        """Check that a function which is assigned over one of vLLM's takes the same arguments."""
+        holder = self._inference.evaluate(owner, site.scope)
+        old = self._inference.attribute(holder, name)
+        new = self._inference.evaluate(value, site.scope)
+        if not (old and new) or old.is_instance or new.is_instance or site.is_optional:
+            return
+        base, ours = old.obj, new.obj
+        if not (isinstance(base, griffe.Function) and isinstance(ours, griffe.Function)):
+            return
+        # A decorator may change what a function takes.
+        if not in_vllm(base.path) or decorators(ours) or "classmethod" in decorators(base):
+            return
+        mine, theirs = (signatures.of_function(each, bound=False) for each in (ours, base))
+        if faults := signatures.override_faults(mine, theirs):
+            message = f"`{ours.name}`, which replaces `{name}`, {'; '.join(faults)}"
+            finding = site.finding("signature", base.path, message, f"`{name}{theirs}`")
+            self._survey.report(finding, When.NEW, f"differs {message}")
 
     def _import_from(self, node: ast.ImportFrom, site: Site) -> None:
         tree, path = self._inference.tree, absolute(node, site.scope.module)
@@ -213,6 +239,7 @@ class References:
                     self._untyped.mention(name, site)
 
     def _call(self, call: ast.Call, site: Site) -> None:
+        self._called_property(call, site)
         callee = self._inference.evaluate(call.func, site.scope)
         if callee is None or callee == DATA:
             return
@@ -245,6 +272,17 @@ class References:
             message = f"`{name}` {'; '.join(faults)}"
             finding = site.finding("signature", path, message, advice)
             self._survey.report(finding, When.NEW, f"misplaced {name} {faults[0]}")
+
+    def _called_property(self, call: ast.Call, site: Site) -> None:
+        """Report a call of what has become a property. One may always have held a function."""
+        if not isinstance(call.func, ast.Attribute) or site.is_optional:
+            return
+        lineage = self._inference.lineage(self._inference.evaluate(call.func.value, site.scope))
+        member = lineage.definition(call.func.attr) if lineage else None
+        if member and in_vllm(member.path) and decorators(member) & {"property", "cached_property"}:
+            message = f"`{member.name}` is called here, and is a property in vLLM"
+            finding = site.finding("signature", member.path, message, None)
+            self._survey.report(finding, When.NEW, f"called property {member.name}")
 
     def _may_be_overridden(self, call: ast.Call, site: Site) -> bool:
         """Whether the method that runs may be a subclass's, with parameters of its own."""

@@ -43,6 +43,7 @@ class Site:
 
 Use = tuple[ast.AST, Site]
 _USES = ast.Import | ast.ImportFrom | ast.Attribute | ast.Call | ast.Subscript | ast.Compare
+_USES |= ast.Assign
 _STRINGS = ast.Constant | ast.JoinedStr
 
 
@@ -153,7 +154,9 @@ class Contract:
 
 
 def _recovers(handler: ast.ExceptHandler) -> bool:
-    return guards.forgives(handler.type) and not isinstance(handler.body[-1], ast.Raise)
+    last = handler.body[-1]
+    exits = isinstance(last, ast.Expr) and last_name(last.value) in ("exit", "_exit")
+    return guards.forgives(handler.type) and not (exits or isinstance(last, ast.Raise))
 
 
 def _suppresses(manager: ast.expr) -> bool:
