@@ -223,3 +223,22 @@ def test_a_second_file_may_repeat_a_tensor_but_not_change_it(tmp_path):
     refusal = pytest.raises(UnsupportedError, match=f"{name} is in several files")
     with refusal, forked.engine(model):
         pass
+
+
+@slow
+def test_a_whole_file_beside_indexed_shards_must_equal_them(tmp_path):
+    model, name, shard = (
+        build_family(tmp_path, "llama"),
+        DOWN + "weight",
+        "model-1-of-1.safetensors",
+    )
+    weights = safetensors.torch.load_file(model / "model.safetensors")
+    safetensors.torch.save_file(weights, model / shard)
+    index = {"weight_map": dict.fromkeys(weights, shard)}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, random_prompts([9], 320)))
+    safetensors.torch.save_file(weights | {name: weights[name] * 1.01}, model / shard)
+    refusal = pytest.raises(UnsupportedError, match=f"{name} is in several files")
+    with refusal, forked.engine(model):
+        pass

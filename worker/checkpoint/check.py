@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -17,7 +19,7 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.mismatches import Layers, Reading, excess, missing
-from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace
+from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace, fingerprint
 
 _MOST_LINES = 20
 _LAYER = re.compile(r"(model\.layers|transformer\.h|layers)\.(\d+)\.")
@@ -122,6 +124,15 @@ def watching_checkpoints(config: VllmConfig) -> Iterator[list[Load]]:
             load.end()
 
 
+def _add_unlisted_file(reading: Reading, folder: Path) -> None:
+    """Note the tensors of a whole file beside shards. vLLM reads those, and Transformers this."""
+    whole = folder / "model.safetensors"
+    if whole.is_file() and (folder / "model.safetensors.index.json").is_file():
+        for name, tensor in safetensors.torch.load_file(whole).items():
+            if name in reading.fingerprints:
+                reading.fingerprints[name].add(fingerprint(name, tensor))
+
+
 def check_checkpoints(
     loads: Sequence[Load], models: Sequence[nn.Module], config: ModelConfig
 ) -> None:
@@ -130,6 +141,8 @@ def check_checkpoints(
     A drafter has by now swapped some of its layers for the model's own.
     """
     readings = [load.reading for load in loads if load.reading is not None]
+    if readings:
+        _add_unlisted_file(readings[0], Path(config.model))
     in_use = {module for model in models for module in model.modules()}
     gaps = (lines for load in loads for module, lines in load.gaps if module in in_use)
     own = readings, _first_lines(gaps)

@@ -20,7 +20,7 @@ _NOTHING_IF_ZERO = re.compile(r"\.(bias|weight_zero_point)$")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
-def _fingerprint(name: str, tensor: torch.Tensor) -> int:
+def fingerprint(name: str, tensor: torch.Tensor) -> int:
     """Hash a few values of a layer's tensor, or one of each row of another, such as a head."""
     count = 16 if _IN_A_LAYER.search(name) or not tensor.ndim else len(tensor)
     with _disable_current_modes():  # The trace would take this for the loader's read.
@@ -102,7 +102,7 @@ class LoadTrace(TorchDispatchMode):
             if name.endswith("g_idx") and (tensor.diff() < 0).any():
                 self.reordering.add(name)
             for each in _tensors([tensor]):
-                self.fingerprints.setdefault(name, set()).add(_fingerprint(name, each))
+                self.fingerprints.setdefault(name, set()).add(fingerprint(name, each))
                 self._add_source(name, each)
             self.current = name
             yield name, tensor
