@@ -97,7 +97,8 @@ def test_workers_that_are_spawned_turn_off_the_same(tmp_path):
     add_statement(gpu / "cudagraph_utils.py", "run_pw_graph", "assert model")
     arguments = "--distributed-executor-backend", "mp"
     log, report = serve_changed(tmp_path, *arguments, VLLM_WORKER_MULTIPROC_METHOD="spawn")
-    assert f"so these are off: {', '.join(sorted(optimisations.BYPASSED))}." in log
+    off = optimisations.BYPASSED.keys() - {optimisations.UNCOPIED_STATES}  # Its code is unchanged.
+    assert f"so these are off: {', '.join(sorted(off))}." in log
     assert "vLLM appends" in log
     assert "vLLM draws" in log
     assert report["whole_step_sizes"] is None

@@ -16,7 +16,6 @@ import triton
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.platforms import current_platform
 
 from tests.ops.offline_compiler import CHIPS, LargestProducts, meta
@@ -25,7 +24,6 @@ from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadataBuilder
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat.batch import Batch
 from vllm_plugin.compat.delta_rule import is_delta_net
-from vllm_plugin.compat.patches import LORA_PATCHES, apply_patches
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
@@ -81,11 +79,6 @@ def main(folder, *flags):
     triton.runtime.driver.set_active(driver)
     runtime = Runtime(limits, LargestProducts())
     model, fusion = build_on_meta(config, runtime), None
-    if config.lora_config:
-        apply_patches(LORA_PATCHES)
-        with set_current_vllm_config(config):
-            manager = LRUCacheWorkerLoRAManager(config, META, model.embedding_modules)
-            manager.create_lora_manager(model, config)
     with contextlib.suppress(UnrecognisedError):
         fusion = Fusion(model, config, META)
 
