@@ -127,15 +127,6 @@ class TilePolicy:
         """Choose BLOCK_N for the kernel that dequantises a whole weight."""
         return quantised_tiles.dequantise_block_n(limits)
 
-    def hopper_product(
-        self, shape: ProductShape, m: int, limits: DeviceLimits
-    ) -> PersistentTile | None:
-        """Choose the tile for a plain weight with a gate or a residual, where `product` has none.
-
-        None leaves it to torch's matmul.
-        """
-        return hopper_tiles.plain_tile(m, shape.columns, shape.gated, limits.multiprocessors)
-
     def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
         """Choose the tile of Hopper's quantised matmul for an M of up to 8."""
         return hopper_tiles.small_m_tile(shape.format, m == 1, shape.n, shape.k)

@@ -87,13 +87,6 @@ INT4_BEYOND = (
     PersistentTile(128, 64, 1, 3, 4, 128, 1, 1.15),
     PersistentTile(256, 64, 1, 2, 3, 168, 1, 1.5),
 )
-# For plain weights. Their `chunk_time` is not used.
-PLAIN_GATED = PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.0, block_k=64)
-PLAIN_ADDED = (
-    PersistentTile(64, 64, 2, 1, 8, 168, 1, 0.0, block_k=64),
-    PersistentTile(64, 64, 3, 1, 6, 128, 1, 0.0, block_k=64),
-)
-_LEAST_BUSY = 0.95  # of the multiprocessors, over all waves. cuBLAS has more tiles to fit a shape.
 
 
 @functools.cache
@@ -166,20 +159,3 @@ def fused_quant_tile(
     tile, plain = _fastest(WIDE, *sizes), _fastest(_block_scale_tiles(sizes[0]), *sizes)
     unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
     return tile if _time(tile, *sizes) <= unfused else None
-
-
-def plain_tile(m: int, n: int, gated: bool, multiprocessors: int) -> PersistentTile | None:
-    """Choose the tile of a matmul that gates or adds to the residual, or None for cuBLAS.
-
-    An M that does not fill its tiles is slower than one that does. Without a gate, the kernel wins
-    only in a single wave.
-    """
-    if gated and m >= MAX_M_BUCKET and n >= 4096:  # With many waves, the last counts for little.
-        return PLAIN_GATED
-    for tile in (PLAIN_GATED,) if gated else PLAIN_ADDED:
-        m_programs, n_programs = tile.grid(m, n)
-        waves = ceil_div(m_programs * n_programs, multiprocessors) if gated else 1
-        busy = m_programs * n_programs / (max(waves, 1) * multiprocessors)
-        if m % (tile.block_m * tile.m_tiles) == 0 and _LEAST_BUSY <= busy <= 1:
-            return tile
-    return None
