@@ -59,8 +59,8 @@ NIXL = connector("NixlConnector")
     ("arguments", "message"),
     [
         (connector("MooncakeConnector"), "MooncakeConnector in .* or NixlConnector"),
-        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1, which .* fails to import"),
-        (OFFLOADING | {"kv_offloading_backend": "lmcache"}, "LMCacheMPConnector, which"),
+        (connector("LMCacheConnectorV1"), "LMCacheConnectorV1, since no LMCache up to 0.5.7"),
+        (OFFLOADING | {"kv_offloading_backend": "lmcache"}, "LMCacheMPConnector, since"),
         (NIXL | OFFLOADING, "--kv-offloading-size with NixlConnector"),
         (connector("NixlConnector", kv_connector_module_path="mine"), "kv_connector_module_path"),
         (connector("NixlConnector", kv_buffer_device="xpu"), "kv_buffer_device xpu"),

@@ -12,13 +12,7 @@ from vllm_plugin.refusals.recurrent import KIMI_LINEAR, MAMBA2_MODELS
 _Refusals = Iterator[tuple[str, str]]
 _FLAG = "--kv-transfer-config"
 _HOST_MEMORY = "CPUOffloadingSpec"  # The others add disks and peers.
-_LMCACHE = {
-    "LMCacheMPConnector": "which with LMCache 0.5.7 fails to import on vLLM 0.36",
-    "LMCacheConnectorV1": (
-        "which with LMCache 0.5.7 fails to import on vLLM 0.36, and with 0.5.6 has no way to copy "
-        "blocks that has been tested on this cache"
-    ),
-}
+_LMCACHE = "LMCacheConnectorV1", "LMCacheMPConnector"
 
 
 def _unsupported_in_settings(transfer: KVTransferConfig, device: str) -> _Refusals:
@@ -51,7 +45,8 @@ def _unsupported_beside(name: str, config: VllmConfig) -> Iterator[str]:
 
 def _other_connector(name: str, config: VllmConfig) -> tuple[str, str]:
     if name in _LMCACHE:
-        return f"{name}, {_LMCACHE[name]}", "Pass --kv-offloading-size with vLLM's own backend"
+        cause = "since no LMCache up to 0.5.7 works with vLLM 0.36"
+        return f"{name}, {cause}", "Pass --kv-offloading-size with vLLM's own backend"
     if config.cache_config.kv_offloading_size is not None:
         return "VLLM_USE_SIMPLE_KV_OFFLOAD=1", "Unset it"
     return f"{name} in {_FLAG}", f"Pass {OFFLOADING} or {NIXL[0]}"
