@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.checkpoint_shapes import PUBLISHED_FAMILIES, load_config
+from benchmarks.fleet_rounds import returning_prefix_ms, sleeping_seconds
 from benchmarks.measurements import Measurements
 from benchmarks.seeded_loader import takes_images  # A worker gets the loader by this import too.
 from benchmarks.step_profile import Recorder
@@ -115,6 +116,10 @@ def run(llm: LLM, cases: list[str], adapter: str | None, repeats: int) -> dict[s
         "stream": partial(measure.stream_tokens_per_second, 128),
         "long-stream": partial(measure.stream_tokens_per_second, 1024),
         "clients": measure.clients_tokens_per_second,
+        # With one token more, the device and the host both have all 8,192 to give.
+        "host-prefix": lambda: returning_prefix_ms(llm, measure.prompts(1, 8193), repeats),
+        "sleep-1": lambda: sleeping_seconds(llm, measure.prompts(1, 8), level=1, rounds=3),
+        "sleep-2": lambda: sleeping_seconds(llm, measure.prompts(1, 8), level=2, rounds=20),
         "capacity": lambda: cache.num_gpu_blocks * cache.block_size,
         "weights": lambda: weight_bytes / 2**30,
     }

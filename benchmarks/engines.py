@@ -13,7 +13,7 @@ from benchmarks.report import Report, Row, describe_setup, parse_arguments
 from benchmarks.seeded_tokenizer import write_tokenizer
 from benchmarks.step_profile import StepProfile
 from benchmarks.turns import TARGETS, Job, run_in_turn
-from benchmarks.variants import Variant, stored_format
+from benchmarks.variants import Variant, fixed_cache, stored_format
 
 MEASURES = {
     "step-1": ("decode step, batch 1", "ms"),
@@ -94,8 +94,7 @@ def run_engines(
             config = load_config(model)
             write_tokenizer(Path(folder, "words"), config.get("text_config", config)["vocab_size"])
             engine |= {"tokenizer": str(Path(folder, "words")), "skip_tokenizer_init": False}
-        if kv_gib:
-            engine |= {"kv_cache_memory_bytes": int(kv_gib * 2**30), "gpu_memory_utilization": 0.05}
+        engine |= fixed_cache(kv_gib)
         common = {"model": model, "engine": engine, "adapter": adapter, "repeats": repeats}
         jobs = []
         for part, target in itertools.product(

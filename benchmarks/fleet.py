@@ -1,99 +1,61 @@
-"""Times sleep, KV offloading and an idle connector: `python -m benchmarks.fleet MODEL`.
-
-It prints one engine's medians in milliseconds. VLLM_TRITON_TARGET=off measures stock vLLM's.
-"""
+"""Sleep and KV offloading beside stock vLLM's: `python -m benchmarks.fleet`."""
 
 import argparse
-import json
-import multiprocessing
-import random
-import statistics
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
-from vllm import LLM, SamplingParams
+from benchmarks.agreement import BF16_LIMITS, check_engines
+from benchmarks.checkpoint_shapes import read_config
+from benchmarks.engines import PREPARE
+from benchmarks.report import Report, Row, describe_setup, parse_arguments
+from benchmarks.turns import TARGETS, Job, run_in_turn
+from benchmarks.variants import SEEDED_FORMAT, fixed_cache
 
-Times = dict[str, float]
-
-
-def start(args: argparse.Namespace, **settings: Any) -> LLM:
-    length = args.prompt_tokens + args.new_tokens
-    return LLM(args.model, skip_tokenizer_init=True, max_model_len=length, **settings)
-
-
-def generate(llm: LLM, prompt: list[int], new_tokens: int) -> Any:
-    params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
-    return llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)[0]
-
-
-def milliseconds(work: Callable[..., Any], *arguments: Any) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return 1000 * (time.perf_counter() - began)
-
-
-def decode_step(llm: LLM, args: argparse.Namespace) -> float:
-    """Time a step of one request, whose prompt fills no block for a connector to save."""
-    long, short = (
-        statistics.median(milliseconds(generate, llm, [3], tokens) for _ in range(args.rounds))
-        for tokens in (args.new_tokens, 1)
-    )
-    return (long - short) / (args.new_tokens - 1)
-
-
-def plain(args: argparse.Namespace) -> Times:
-    return {"decode step": decode_step(start(args), args)}
-
-
-def offloading(args: argparse.Namespace) -> Times:
-    llm = start(args, kv_offloading_size=args.offloading_size, enable_prefix_caching=True)
-    times = {"decode step with an idle connector": decode_step(llm, args)}
-    prompt, firsts = random.Random(0).choices(range(3, 300), k=args.prompt_tokens), []
-
-    def first_token() -> None:
-        if generate(llm, prompt, 1).num_cached_tokens < len(prompt) // 2:
-            raise RuntimeError("The prefix was computed again. Raise --offloading-size.")
-
-    generate(llm, prompt, 1)
-    for _ in range(args.rounds):
-        generate(llm, [3], args.new_tokens)  # Saves start and end in later steps.
-        llm.reset_prefix_cache(reset_connector=False)
-        firsts.append(milliseconds(first_token))
-    return times | {"first token of a prefix in host memory": statistics.median(firsts)}
-
-
-def sleeping(args: argparse.Namespace) -> Times:
-    llm = start(args, enable_sleep_mode=True)
-
-    def one_round(level: int) -> None:
-        llm.sleep(level)
-        llm.wake_up(["weights"])
-        if level == 2:
-            llm.collective_rpc("reload_weights")
-        llm.wake_up(["kv_cache"])
-        generate(llm, [3], 1)
-
-    return {
-        name: statistics.median(milliseconds(one_round, level) for _ in range(args.rounds))
-        for level, name in ((1, "sleep and wake"), (2, "sleep, wake and reload"))
-    }
+ENGINE = {
+    "load_format": SEEDED_FORMAT,
+    "max_model_len": 8448,
+    "max_num_seqs": 64,
+    "enable_prefix_caching": True,
+    "enable_sleep_mode": True,
+}
+WITHOUT_CONNECTOR = {
+    "step-1": ("decode step, batch 1", "ms"),
+    "sleep-1": ("3 rounds of sleep at level 1 and wake", "s"),
+    "sleep-2": ("20 rounds of sleep at level 2, new weights and wake", "s"),
+}
+WITH_CONNECTOR = {
+    "step-1": ("decode step, batch 1, beside an idle connector", "ms"),
+    "host-prefix": ("first token after 8,192 from host memory", "ms"),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--prompt-tokens", type=int, default=8192)
-    parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--offloading-size", type=float, default=4, help="in GiB")
-    args = parser.parse_args()
-    times: Times = {}
-    for measure in plain, offloading, sleeping:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            times |= child.submit(measure, args).result()
-    print(json.dumps(times, indent=1))
+    own = argparse.ArgumentParser(add_help=False)
+    own.add_argument("--kv-gib", type=float, help="fixes each cache, and starts all four at once")
+    own.add_argument("--offloading-size", type=float, default=4, help="in GiB of host memory")
+    own.add_argument("--repeats", type=int, default=5, help="of each run; the median counts")
+    args = parse_arguments(__doc__, "fleet", model=True, own=own)
+    read_config(args.model)  # A model that cannot be seeded is refused before any engine starts.
+    common = {"model": args.model, "adapter": None, "repeats": args.repeats}
+    engine: dict[str, Any] = ENGINE | fixed_cache(args.kv_gib)
+    offloading = engine | {"kv_offloading_size": args.offloading_size}
+    parts = (WITHOUT_CONNECTOR, engine), (WITH_CONNECTOR, offloading)
+    jobs = [
+        Job(
+            PREPARE,
+            common | {"cases": [*cases], "engine": settings},
+            {"VLLM_TRITON_TARGET": target},
+        )
+        for cases, settings in parts
+        for target in TARGETS
+    ]
+    results, rows = run_in_turn(jobs), []
+    for (cases, _), ours, stock in zip(parts, results[::2], results[1::2], strict=True):
+        check_engines(ours, stock, BF16_LIMITS)
+        for key, (case, unit) in cases.items():
+            rows.append(Row("", case, unit, round(ours[key], 3), round(stock[key], 3)))
+    setup = f"{Path(args.model).name} on {describe_setup(ours['card'])}"
+    Report(args.name, "Stock vLLM", setup, rows, stock["backends"]).write(args.out)
 
 
 if __name__ == "__main__":

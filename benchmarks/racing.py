@@ -1,5 +1,6 @@
 """Timing kernels side by side, by CUDA graph replays."""
 
+import contextlib
 import os
 import statistics
 from collections.abc import Callable, Sequence
@@ -8,13 +9,14 @@ from typing import Any
 import torch
 
 from benchmarks.report import describe_setup
-from benchmarks.turns import CARD
+from benchmarks.turns import turn
 from vllm_plugin.ops.shapes import ceil_div
 
 # Launches cycle through layers of this much memory, several times any L2, as a model's do.
 WORKING_SET = 512 << 20
 # vLLM passes 32 inside CUDA graphs and 0 (FA3's own choice) outside. The faster one counts.
 FA3_SPLITS = (0, 32)
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 def start_on_hopper() -> str:
@@ -22,7 +24,7 @@ def start_on_hopper() -> str:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
         raise SystemExit("This benchmark needs a Hopper GPU (H100 or H200)")
     os.environ["VLLM_TRITON_TARGET"] = "off"
-    CARD.acquire()
+    _UNTIL_EXIT.enter_context(turn(alone=True))
     torch.manual_seed(0)
     return describe_setup(torch.cuda.get_device_name())
 

@@ -83,14 +83,15 @@ class SeededLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
         """Download nothing: only config.json is read."""
 
-    def load_weights(self, model: Any, model_config: Any) -> None:
+    def get_all_weights(self, model_config: Any, model: Any) -> Tensors:
         config, device = load_config(model_config.model), current_platform.device_type
         settings = model_config.model_arch_config.quantization_config or {}  # with the overrides
-        if config["model_type"] in PUBLISHED_FAMILIES:
-            config = {"quantization_config": settings} | config if settings else config
-            is_drafter = model_config.architecture.endswith("MTP")
-            tensors = checkpoint_tensors(config, takes_images(model_config), device, is_drafter)
-        else:
+        if config["model_type"] not in PUBLISHED_FAMILIES:
             stored_as = settings.get("format", "")
-            tensors = seeded_tensors(read_config(model_config.model), stored_as, device)
-        model.load_weights(tensors)
+            return seeded_tensors(read_config(model_config.model), stored_as, device)
+        config = {"quantization_config": settings} | config if settings else config
+        is_drafter = model_config.architecture.endswith("MTP")
+        return checkpoint_tensors(config, takes_images(model_config), device, is_drafter)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        model.load_weights(self.get_all_weights(model_config, model))

@@ -22,8 +22,8 @@ from benchmarks.report import describe_setup, parse_arguments
 from benchmarks.seeded_tokenizer import write_tokenizer
 from benchmarks.servers import NAMES, Server, as_flags, is_stock, own_settings, serving
 from benchmarks.stock_backends import fallback_flags, missing_libraries
-from benchmarks.turns import CARD
-from benchmarks.variants import Variant, stored_format
+from benchmarks.turns import turn
+from benchmarks.variants import Variant, fixed_cache, stored_format
 from benchmarks.workloads import SHARES, WORKLOADS, Load
 
 SERVERS = "stock", "plugin", "unpaced", "stock-2048", "stock-4096", "stock-16384"
@@ -145,11 +145,7 @@ def run_servers(args: argparse.Namespace, curves: LoadCurves, missing: Plan, fol
     words = folder / "words"  # A server detokenises, as a user's does.
     write_tokenizer(words, config.get("text_config", config)["vocab_size"])
     engine = ENGINE | variant.set_up(args.model, folder)[0] | {"tokenizer": words}
-    if args.kv_gib:
-        engine |= {
-            "kv_cache_memory_bytes": int(args.kv_gib * 2**30),
-            "gpu_memory_utilization": 0.05,
-        }
+    engine |= fixed_cache(args.kv_gib)
     stocks = fallback_flags(config["model_type"], missing_libraries())
     run = Run(args, curves, _describe_formats(args, variant), AutoTokenizer.from_pretrained(words))
 
@@ -157,16 +153,26 @@ def run_servers(args: argparse.Namespace, curves: LoadCurves, missing: Plan, fol
         flags = as_flags(engine | stocks if is_stock(name) else engine) + shlex.split(args.flags)
         return serving(name, args.model, flags, args.out / f"{args.name}-{name}.log")
 
-    # By default a server takes the whole card, so it has to wait for its turn.
-    for names in [list(missing)] if args.kv_gib else [[name] for name in missing]:
-        with CARD, contextlib.ExitStack() as stack:
-            servers = [stack.enter_context(start(name)) for name in names]
-            for server in servers:
-                server.wait_until_ready()
-                if engine["load_format"] == "dummy":
-                    server.call("seed_weights")
-            for server in servers:
-                run.measure(server, missing[server.name])
+    def start_all(names: list[str], stack: contextlib.ExitStack) -> list[Server]:
+        servers = [stack.enter_context(start(name)) for name in names]
+        for server in servers:
+            server.wait_until_ready()
+            if engine["load_format"] == "dummy":
+                server.call("seed_weights")
+        return servers
+
+    if args.kv_gib:
+        with contextlib.ExitStack() as stack:
+            with turn(alone=False):
+                servers = start_all(list(missing), stack)
+            with turn(alone=True), stack:  # Ending them is work too.
+                for server in servers:
+                    run.measure(server, missing[server.name])
+        return
+    for name in missing:  # By default a server takes the whole card, so it starts in its turn.
+        with turn(alone=True), contextlib.ExitStack() as stack:
+            (server,) = start_all([name], stack)
+            run.measure(server, missing[name])
 
 
 def _positive(text: str) -> float:

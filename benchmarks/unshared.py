@@ -13,7 +13,7 @@ from vllm import LLM
 from benchmarks.engine_run import ENGINE, WorkerCalls
 from benchmarks.measurements import Measurements
 from benchmarks.report import Report, Row, describe_setup, parse_arguments
-from benchmarks.turns import CARD
+from benchmarks.turns import turn
 
 ROUNDS = 5
 SETTINGS = {
@@ -50,14 +50,15 @@ def on_and_off(llm: LLM, case: Callable[[], float]) -> list[float]:
 def main() -> None:
     args = parse_arguments(__doc__, "unshared", model=True)
     os.environ["VLLM_TRITON_TARGET"] = "cuda"
-    llm = LLM(args.model, **ENGINE | SETTINGS)
+    with turn(alone=False):
+        llm = LLM(args.model, **ENGINE | SETTINGS)
     (card,) = llm.collective_rpc("card")
     measure = Measurements(llm, None, repeats=1)
     cases: dict[tuple[str, str], Callable[[], float]] = {
         ("decode step, batch 64", "ms"): partial(measure.step_ms, 64),
         ("stream of 128-token prompts", "tokens/s"): partial(measure.stream_tokens_per_second, 128),
     }
-    with CARD:
+    with turn(alone=True):
         rows = [Row("", *named, *on_and_off(llm, case)) for named, case in cases.items()]
     llm.llm_engine.engine_core.shutdown()
     setup = f"{Path(args.model).name} on {describe_setup(card)}"

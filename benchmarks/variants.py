@@ -79,6 +79,13 @@ def stored_format(config: Config) -> str | None:
     return method
 
 
+def fixed_cache(gib: float | None) -> dict[str, Any]:
+    """Return the arguments with which an engine can start beside others, or none without a size."""
+    return (
+        {"kv_cache_memory_bytes": int(gib * 2**30), "gpu_memory_utilization": 0.05} if gib else {}
+    )
+
+
 def _published_engine(config: Config, folder: Path, images: bool) -> dict[str, Any]:
     if not images:
         return _PUBLISHED_ENGINE | {"language_model_only": "vision_config" in config}

@@ -1,5 +1,6 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -60,13 +61,14 @@ def test_a_profile_gives_each_kernel_the_time_since_the_last_one_ended():
 
 
 def prepare(delay):
+    began = time.time()
     time.sleep(delay)
     prepared = time.time()
 
     def measure():
         start = time.time()
         time.sleep(0.2)
-        return os.environ["SIDE"], prepared, start, time.time()
+        return os.environ["SIDE"], prepared, start, time.time(), began
 
     return measure
 
@@ -79,3 +81,12 @@ def test_jobs_measure_one_at_a_time_once_all_are_prepared(monkeypatch):
     assert max(first[1], second[1]) <= first[2] < first[3] <= second[2]
     with pytest.raises(SystemExit, match="failed to start"):
         run_in_turn([jobs[0], jobs[1]._replace(arguments={})])
+
+
+def test_no_benchmark_measures_while_another_starts(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    runs = [[Job(f"{__name__}:prepare", {"delay": n}, {"SIDE": ""})] for n in (0, 3)]
+    with ThreadPoolExecutor(2) as pool:
+        (quick,), (slow,) = pool.map(run_in_turn, runs)
+    (*_, start, end, _), (_, prepared, *_, began) = quick, slow
+    assert prepared <= start or end <= began
