@@ -310,6 +310,68 @@ def test_quantised_experts_are_refused_unless_they_are_spared(tmp_path):
     assert_merged([merged, model], completions)
 
 
+def edit_adapter(folder, edit):
+    file = folder / "adapter_model.safetensors"
+    safetensors.torch.save_file(dict(edit(safetensors.torch.load_file(file).items())), file)
+
+
+def load(llm, adapter):
+    llm.llm_engine.add_lora(adapter)
+
+
+def with_a_spare_layer(scale):
+    """Copies the second layer's parts for a third, which the model lacks."""
+
+    def edit(tensors):
+        yield from tensors
+        yield from ((n.replace(".1.", ".2."), scale * t) for n, t in tensors if "layers.1." in n)
+
+    return edit
+
+
+@slow
+def test_an_adapter_that_does_not_fit_the_model_is_refused(tmp_path):
+    """PEFT names Mixtral's router as Transformers' model does, and vLLM as the checkpoint does."""
+    model = build_family(tmp_path / "model", "mixtral")
+    edits = {
+        "renamed": lambda each: ((n.replace("block_sparse_moe", "mlp"), t) for n, t in each),
+        "deeper": with_a_spare_layer(1),
+        "untrained": with_a_spare_layer(0),
+        "narrower": lambda each: ((n, t[:, :64].contiguous()) for n, t in each),
+    }
+    for name, edit in edits.items():
+        make_adapter(model, tmp_path / name, 8, ["v_proj", "gate"])
+        edit_adapter(tmp_path / name, edit)
+    adapters = (adapter_request(tmp_path / name, number) for number, name in enumerate(edits, 1))
+    renamed, deeper, untrained, narrower = adapters
+    with forked.engine(model, enable_lora=True) as call:
+        with pytest.raises(UnsupportedError, match=r"model\.layers\.0\.mlp\.gate and 1 more"):
+            call(load, renamed)
+        with pytest.raises(UnsupportedError, match=r"model\.layers\.2\."):
+            call(load, deeper)
+        with pytest.raises(UnsupportedError, match=r"another width, as in .*\.v_proj"):
+            call(load, narrower)
+        assert_merged([tmp_path / "untrained" / "merged"], call(play, [untrained])[0])
+
+
+@slow
+def test_an_adapter_for_half_of_the_stacked_experts_is_refused(tmp_path):
+    model = build("GptOssForCausalLM", tmp_path / "model")
+    make_adapter(model, tmp_path / "a", 8, ["experts"])
+    edit_adapter(tmp_path / "a", lambda each: ((n, t) for n, t in each if "base_layer" not in n))
+    with (
+        forked.engine(model, before=prepare_child, enable_lora=True) as call,
+        pytest.raises(UnsupportedError, match="only one of the stacked experts'"),
+    ):
+        call(load, adapter_request(tmp_path / "a", 1))
+
+
+@slow
+@needs(2)
+def test_each_pipeline_stage_takes_its_own_part_of_an_adapter(tmp_path):
+    check(tmp_path, build_model(tmp_path / "model", "qwen3", **TINY), "-pp", 2)
+
+
 @slow
 def test_qwen3_5_with_images_and_an_adapter_on_its_tower_too(tmp_path):
     model = seeded_vision.build_qwen(tmp_path / "model", "qwen3_5", QWEN3_5 | rope(2, 1, 1))

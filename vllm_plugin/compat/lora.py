@@ -1,18 +1,22 @@
 """What the plugin needs of vLLM's LoRA, in private names or where releases differ."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from vllm.lora.model_manager import DEFAULT_LANGUAGE_WRAPPER_KEY
+from vllm.lora.layers import ColumnParallelLinearWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import DEFAULT_LANGUAGE_WRAPPER_KEY, LoRAModelManager
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.lora.punica_wrapper.utils import convert_mapping
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import async_tensor_h2d
 
@@ -84,6 +88,61 @@ class AdapterManager:
 
     def distrust_the_table(self) -> None:
         self._manager._last_mapping = None
+
+
+def _is_left_out_on_purpose(manager: LoRAModelManager, part: str, absent: set[str]) -> bool:
+    """Tell whether a flag turns off the layer that a part is for, or another rank has it."""
+    layer = re.sub(r"(?<=\.experts)\..*", "", part)
+    is_for_a_tower = manager._get_punica_wrapper(part) is None
+    return (
+        not manager._match_target_modules(layer)
+        or part.rpartition(".")[2] in vars(manager).get("disabled_embedding_modules", ())
+        or (is_for_a_tower and not part.startswith("model.layers."))  # as in a text-only adapter
+        or any(f".{name}." in f".{part}." for name in absent)
+    )
+
+
+def lost_parts(manager: LoRAModelManager, adapter: LoRAModel) -> list[str]:
+    """Name the parts of an adapter that would change the answers, and that no layer takes.
+
+    vLLM checks only the last word of a part's name, and then looks each layer up by all of its own.
+    """
+    names = [*manager.modules, *(name for each in manager.packed_modules.values() for name in each)]
+    names += [f"{name}.base_layer" for name in manager.modules if name.endswith(".experts")]
+    taken = {id(manager._get_lora_layer_weights(adapter, name)) for name in names}
+    absent = {
+        re.sub(r".*\.(?=\D)", "", name)  # such as "layers.5", since the prefixes may differ
+        for name, module in manager.model.named_modules()
+        if isinstance(module, PPMissingLayer | StageMissingLayer)
+    }
+    return [
+        name
+        for name, part in adapter.loras.items()
+        if id(part) not in taken
+        and not _is_left_out_on_purpose(manager, name, absent)
+        and part.lora_b.any()
+    ]
+
+
+def parts_of_another_width(manager: LoRAModelManager, adapter: LoRAModel) -> Iterator[str]:
+    """Name those whose A is not as wide as its layer's input. vLLM fills a narrow one with 0."""
+    for layer_name, layer in manager.modules.items():
+        if isinstance(layer, ColumnParallelLinearWithLoRA):  # No rank has less than all inputs.
+            for name in manager.packed_modules.get(layer_name, [layer_name]):
+                part = manager._get_lora_layer_weights(adapter, name)
+                if part is not None and part.lora_a.shape[-1] != layer.base_layer.input_size:
+                    yield name
+
+
+def has_half_of_stacked_experts(manager: LoRAModelManager, adapter: LoRAModel) -> bool:
+    """Tell whether it has only one of their two matrices. PEFT names the other `base_layer`."""
+
+    def has_stacked(name: str) -> bool:
+        part = manager._get_lora_layer_weights(adapter, name)
+        return part is not None and torch.is_tensor(part.lora_b)
+
+    experts = (name for name in manager.modules if name.endswith(".experts"))
+    return any(has_stacked(name) and not has_stacked(f"{name}.base_layer") for name in experts)
 
 
 class _ExpertsKernel(LoRAExpertsMixin):

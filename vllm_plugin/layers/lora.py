@@ -1,5 +1,6 @@
 """vLLM's LoRA layers on our kernels. vLLM loads the adapters into its layers' slots."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,20 @@ from torch import nn
 from vllm.config import get_current_vllm_config
 from vllm.lora.layers import ColumnParallelLinearWithLoRA, LoRAMapping
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_plugin import ops
-from vllm_plugin.compat.lora import SlotTable, slots_of, wrap_without_a_modular_kernel
-from vllm_plugin.errors import RefusedError
+from vllm_plugin.compat.lora import (
+    SlotTable,
+    has_half_of_stacked_experts,
+    lost_parts,
+    parts_of_another_width,
+    slots_of,
+    wrap_without_a_modular_kernel,
+)
+from vllm_plugin.errors import RefusedError, UnsupportedError
 from vllm_plugin.layers.experts import TritonExpertsMethod
 from vllm_plugin.refusals.adapters import unsupported_with_adapted_experts
 
@@ -148,8 +158,27 @@ def wrap_experts(build: Callable[..., None], wrapper: Any, runner: MoERunner) ->
     wrap_without_a_modular_kernel(build, wrapper, runner)
 
 
+def _add_whole_adapter(manager: LoRAModelManager, adapter: LoRAModel) -> bool:
+    """Hand an adapter to vLLM, or refuse it if vLLM cannot apply all of it."""
+    if lost := lost_parts(manager, adapter):
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        what = f"layers that have no slots of that name in vLLM's model: {lost[0]}{more}"
+    elif misfit := next(parts_of_another_width(manager, adapter), None):
+        what = f"a model of another width, as in {misfit}"
+    elif has_half_of_stacked_experts(manager, adapter):
+        what = "only one of the stacked experts' gate_up_proj and down_proj"
+    else:
+        return bool(type(manager).add_adapter(manager, adapter))
+    raise UnsupportedError(
+        f"vllm-triton-platform does not support an adapter for {what}. "
+        "Check that it was trained on this model, or merge it into the weights."
+    )
+
+
 def correct_lora_layers(model: nn.Module) -> None:
     """Put right what would make vLLM apply an adapter wrongly, or leave a part of it out."""
+    if (manager := vars(model).get("lora_manager")) is not None:
+        manager.add_adapter = functools.partial(_add_whole_adapter, manager)
     modules = list(model.modules())
     wrappers = {
         each.base_layer: each for each in modules if isinstance(each, BaseLinearLayerWithLoRA)
