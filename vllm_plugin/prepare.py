@@ -19,15 +19,30 @@ def config_without_weights(words: Sequence[str]) -> "VllmConfig":
     parsed = parse_serve_line(words)
     parsed.load_format, parsed.model_loader_extra_config = "dummy", {}
     try:
-        return engine_config(engine_arguments(parsed), headless=parsed.headless)
+        config = engine_config(engine_arguments(parsed), headless=parsed.headless)
     except (OSError, ValueError) as error:
         raise UnsupportedError(f"vLLM cannot set up {parsed.model}: {error}") from error
+    if config.model_config.is_multimodal_model:  # Its processor needs the tokenizer.
+        config.model_config.skip_tokenizer_init = parsed.skip_tokenizer_init
+    return config
+
+
+def _refuse_other_machines(config: "VllmConfig") -> None:
+    """Refuse an engine that would wait for ranks which other commands start."""
+    parallel = config.parallel_config
+    lacks_replicas = parallel.data_parallel_size_local < parallel.data_parallel_size
+    if parallel.nnodes > 1 or (lacks_replicas and parallel.data_parallel_backend != "ray"):
+        raise UnsupportedError(
+            "warm cannot start one part of a server whose other ranks are started elsewhere. "
+            "Drop --nnodes and the data-parallel flags, or let the first start fill the cache."
+        )
 
 
 def warm(words: Sequence[str]) -> int:
     """Start an engine as `vllm serve` would, but on dummy weights, so that none are fetched."""
     target = require_target()
     config = config_without_weights(words)
+    _refuse_other_machines(config)
     from vllm_plugin.ops import interpreter
 
     if interpreter.is_on():

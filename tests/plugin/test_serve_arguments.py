@@ -2,8 +2,10 @@
 
 import pytest
 from transformers import AutoConfig
+from vllm.renderers import renderer_from_config
 
 from tests.e2e.seeded import TINY
+from tests.e2e.seeded_vision import build_gemma3
 from vllm_plugin import cli, prepare
 from vllm_plugin.errors import UnsupportedError
 
@@ -37,6 +39,26 @@ def test_a_bad_config_file_is_named(tmp_path, content, cause):
         (tmp_path / "serve.yaml").write_text(content)
     with pytest.raises(UnsupportedError, match=f"cannot read this command line.*{cause}"):
         prepare.config_without_weights(["model", "--config", str(tmp_path / "serve.yaml")])
+
+
+@pytest.mark.slow
+def test_a_model_with_images_gets_the_tokenizer_that_its_processor_needs(tmp_path):
+    config = prepare.config_without_weights([str(build_gemma3(tmp_path, TINY))])
+    assert renderer_from_config(config).mm_processor is not None
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-dp 2 --data-parallel-size-local 1 --data-parallel-address 127.0.0.1",
+        "-tp 2 --nnodes 2 --master-addr 127.0.0.1",
+    ],
+)
+def test_warm_does_not_wait_for_other_machines(tmp_path, flags):
+    config = AutoConfig.for_model("qwen3", **TINY, architectures=["Qwen3ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="other ranks are started elsewhere"):
+        prepare.warm([str(tmp_path), *flags.split()])
 
 
 def test_tune_keeps_its_own_options_and_passes_on_the_rest(monkeypatch):
