@@ -16,6 +16,7 @@ from tests.e2e.test_families import build_family
 from tests.e2e.test_hybrid import EXPERTS as HYBRID_EXPERTS
 from tests.e2e.test_hybrid import QWEN3_5
 from tests.e2e.test_vision import rope
+from vllm_plugin.errors import UnsupportedError
 
 pytestmark = pytest.mark.slow
 
@@ -216,8 +217,8 @@ MISTRALS_SETTINGS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", MISTRALS_SETTINGS)
-def test_fp8_in_mistrals_own_format(tmp_path, name):
+def in_mistrals_format(tmp_path, name, names):
+    """Returns a model, and its checkpoint with the tensors renamed by `names`."""
     model = build(tmp_path, "mistral", num_hidden_layers=1, hidden_size=256, sliding_window=None)
     (native := tmp_path / "native").mkdir()
     tensors = {
@@ -225,14 +226,27 @@ def test_fp8_in_mistrals_own_format(tmp_path, name):
         for letter in "qkv"
     }
     for key, tensor in load_file(quantise_model(model, name) / "model.safetensors").items():
-        if re.search("[qk]_proj", key) and tensor.ndim and len(tensor) > 1:  # Pairs are neighbours.
+        if re.search("[qk]_proj", key) and tensor.ndim and len(tensor) > 2:  # Pairs are neighbours.
             tensor = tensor.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
-        for old, new in MISTRALS_NAMES.items():
+        for old, new in names.items():
             key = key.replace(old, new)
         tensors[key] = tensor.contiguous()
     save_file(tensors, native / "consolidated.safetensors")
+    settings = MISTRALS_SETTINGS.get(name) or settings_of(name)
     params = {"dim": 256, "n_layers": 1, "head_dim": 32, "hidden_dim": 128, "n_heads": 4}
     params |= {"n_kv_heads": 2, "norm_eps": 1e-6, "vocab_size": 320, "rope_theta": 1e4}
-    params |= {"max_position_embeddings": 512, "quantization": MISTRALS_SETTINGS[name]}
+    params |= {"max_position_embeddings": 512, "quantization": settings}
     (native / "params.json").write_text(json.dumps(params))
-    assert check(model, native)
+    return model, native
+
+
+@pytest.mark.parametrize("name", MISTRALS_SETTINGS)
+def test_fp8_in_mistrals_own_format(tmp_path, name):
+    assert check(*in_mistrals_format(tmp_path, name, MISTRALS_NAMES))
+
+
+def test_mistrals_format_with_compressed_tensors_names_for_scales(tmp_path):
+    names = {old: new for old, new in MISTRALS_NAMES.items() if "scale" not in old}
+    assert check(*in_mistrals_format(tmp_path / "fp8", "compressed fp8 by channel", names))
+    with pytest.raises(UnsupportedError, match=r"w[qk]\.weight_packed, packed queries or keys"):
+        check(*in_mistrals_format(tmp_path / "int4", "compressed int4", names))

@@ -37,12 +37,19 @@ def quant_config(folder, name):
     return configure(folder, quantization=name).quant_config
 
 
+@pytest.fixture(autouse=True)
+def building_a_model():
+    """vLLM asks for a layer's format only while it has a current config."""
+    with set_current_vllm_config(VllmConfig()):
+        yield
+
+
 @pytest.fixture
 def second_of_two_ranks(monkeypatch):
     monkeypatch.setattr(linear, "get_tensor_model_parallel_world_size", lambda: 2)
     monkeypatch.setattr(linear, "get_tensor_model_parallel_rank", lambda: 1)
     torch.manual_seed(0)
-    with set_current_vllm_config(VllmConfig()), torch.device(DEVICE):
+    with torch.device(DEVICE):
         yield
 
 
@@ -348,6 +355,7 @@ def test_the_settings_choose_whether_the_head_is_quantised(
         ("compressed mxfp8", "weight_scale", torch.ones(128, 4), "uint8, not torch.float32"),
         ("compressed w8a8", "weight", torch.ones(128, 128), "int8, not torch.float32"),
         ("modelopt fp8", "weight", torch.ones(128, 128).char(), "e4m3fn, not torch.int8"),
+        ("fp8 in blocks", "weight_scale_inv", torch.ones(1, 1).byte(), "floats, not torch.uint8"),
         ("gptq in eight bits", "qzeros", torch.ones(2, 32).int(), "other zero points than 128"),
     ],
 )

@@ -1,11 +1,21 @@
 """The names of quantised layers and tensors, where vLLM's differ from a checkpoint's."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.config import ModelConfig, get_current_vllm_config
-from vllm.model_executor.models.utils import WeightsMapper
+from vllm.model_executor.models.utils import WeightsMapper, extract_layer_index
 
+from vllm_plugin.refusals.formats import refuse_quantisation
+
+# vLLM reorders these layers' outputs as they load, and takes each tensor's rows for those.
+_REORDERED = {
+    "llama4_text": re.compile(r"(?!vision_model).*\.self_attn\.qkv_proj"),
+    "bloom": re.compile(r".*\.query_key_value"),
+}
 _BLOCK = 128  # rows that share a scale
 # vLLM renames the stacks themselves, but not what goes with them, such as `weight_scale`.
 _GRANITE_STACKS = {
@@ -16,14 +26,37 @@ _GRANITE_STACKS = {
 }
 
 
-def _keep_mistrals_block_scales(built: Any) -> None:
-    """vLLM reorders each head's rows, and would reorder block scales as if they were rows'."""
-    remap = built.maybe_remap_mistral
+def check_reordered_rows(prefix: str, *, packs_outputs: bool) -> None:
+    """Refuse a format whose outputs the model's loader would leave in the wrong order."""
+    model = get_current_vllm_config().model_config
+    layers = _REORDERED.get(model.hf_text_config.model_type) if model else None
+    if packs_outputs and layers and layers.fullmatch(prefix):
+        refuse_quantisation(
+            f"AWQ, GPTQ's packing or zero points in {prefix}, whose outputs vLLM reorders",
+            "Serve a checkpoint that has this layer unquantised or in another of those",
+        )
 
-    def remap_blocks(name: str, tensor: torch.Tensor) -> Any:
-        return remap(name.replace(".qscale_weight", ".weight_scale_inv"), tensor)
 
-    built.maybe_remap_mistral = remap_blocks
+def _teach_mistrals_scales(built: Any, *, in_blocks: bool) -> None:
+    """vLLM reorders each head's rows in `weight` and `qscale_weight` alone, whatever they hold."""
+    remap, config = built.maybe_remap_mistral, built.config
+    heads = {"wq": config.num_attention_heads, "wk": config.num_key_value_heads}
+
+    def remap_scales(name: str, tensor: torch.Tensor) -> Any:
+        layer, _, kind = name.rpartition(".")
+        count = heads.get(layer.rpartition(".")[2])
+        if count and kind in ("qweight", "weight_packed"):
+            refuse_quantisation(
+                f"{name}, packed queries or keys in Mistral's own format",
+                "Serve the checkpoint in Transformers' format",
+            )
+        if in_blocks and kind == "qscale_weight":
+            name = f"{layer}.weight_scale_inv"
+        elif count and kind == "weight_scale" and tensor.shape[:1] == (count * config.head_dim,):
+            name = f"{layer}.qscale_weight"
+        return remap(name, tensor)
+
+    built.maybe_remap_mistral = remap_scales
 
 
 def teach_quantised_names(built: Any, model: ModelConfig) -> None:
@@ -33,8 +66,9 @@ def teach_quantised_names(built: Any, model: ModelConfig) -> None:
         built.model.hf_to_vllm_mapper = stacks | built.model.hf_to_vllm_mapper
     # A block's scale holds for any order of its rows, if no head crosses blocks.
     in_blocks = settings.get("weight_block_size") and _BLOCK % model.get_head_size() == 0
-    if name == "MistralForCausalLM" and in_blocks:
-        _keep_mistrals_block_scales(built)
+    for part in built.modules() if settings else ():  # A model with images holds one for text.
+        if type(part).__name__ == "MistralForCausalLM":
+            _teach_mistrals_scales(part, in_blocks=bool(in_blocks))
 
 
 def modelopt_algorithm(config: Any, prefix: str) -> str | None:
@@ -42,9 +76,24 @@ def modelopt_algorithm(config: Any, prefix: str) -> str | None:
     return config._resolve_quant_algo(prefix)
 
 
-def list_gate_and_up(config: Any) -> None:
-    """Name the parts of a Qwen3-MoE's dense MLP, which vLLM does after the config has its copy."""
-    model = get_current_vllm_config().model_config
-    if model is not None and model.hf_config.model_type == "qwen3_moe":
-        parts = {"gate_up_proj": ["gate_proj", "up_proj"]}
-        config.packed_modules_mapping = parts | config.packed_modules_mapping
+def _stored_parts(model: ModelConfig, prefix: str) -> dict[str, list[str]]:
+    text = model.hf_text_config
+    # vLLM names a Qwen3-MoE's dense parts only after the quantisation config has its copy.
+    if prefix.endswith(".gate_up_proj") and model.hf_config.model_type == "qwen3_moe":
+        return {"gate_up_proj": ["gate_proj", "up_proj"]}
+    # Gemma 4's full attention may take its keys as values, and then no list has a v_proj.
+    takes_keys = prefix.endswith(".self_attn.qkv_proj") and vars(text).get("attention_k_eq_v")
+    if takes_keys and text.layer_types[extract_layer_index(prefix)] == "full_attention":
+        return {"qkv_proj": ["q_proj", "k_proj"]}
+    return {}
+
+
+@contextlib.contextmanager
+def listing_stored_parts(config: Any, prefix: str) -> Iterator[None]:
+    """Inside the block, a quantisation config has this layer's parts as checkpoints store them."""
+    model, usual = get_current_vllm_config().model_config, config.packed_modules_mapping
+    config.packed_modules_mapping = usual | (_stored_parts(model, prefix) if model else {})
+    try:
+        yield
+    finally:
+        config.packed_modules_mapping = usual

@@ -3,6 +3,7 @@
 Importing this registers them. A worker imports it when it unpickles the engine's config.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -38,11 +39,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_plugin.compat.quantised_names import list_gate_and_up, modelopt_algorithm
+from vllm_plugin.compat.quantised_names import (
+    check_reordered_rows,
+    listing_stored_parts,
+    modelopt_algorithm,
+)
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.layers.quantised import schemes
 from vllm_plugin.layers.quantised.methods import QuantisedExpertsMethod, QuantisedLinearMethod
-from vllm_plugin.layers.quantised.plain import is_stored_plain, stays_plain
+from vllm_plugin.layers.quantised.plain import StoredTensors, plain_modules, stays_plain
 from vllm_plugin.layers.quantised.schemes import Scheme
 from vllm_plugin.ops.shapes import FLOAT_DTYPES
 from vllm_plugin.refusals.formats import refuse_quantisation
@@ -76,6 +81,14 @@ class OnOurKernels:
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return list(FLOAT_DTYPES)
 
+    @functools.cached_property
+    def stored(self) -> StoredTensors:
+        return StoredTensors()
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)  # type: ignore[misc]
+        self.stored.renamings.append(hf_to_vllm_mapper)
+
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         """Returns the layer's format, or None if it is not quantised."""
         raise NotImplementedError
@@ -89,12 +102,14 @@ class OnOurKernels:
         return None
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        is_plain = stays_plain(layer, prefix, is_online=isinstance(self, Online))
+        is_plain = stays_plain(layer, prefix, self.stored, is_online=isinstance(self, Online))
         if isinstance(layer, LinearBase):
-            if prefix.endswith(".gate_up_proj"):
-                list_gate_and_up(self)
-            scheme = None if is_plain else self.scheme_of(layer, prefix)
-            return UnquantizedLinearMethod() if scheme is None else QuantisedLinearMethod(scheme)
+            with listing_stored_parts(self, prefix):
+                scheme = None if is_plain else self.scheme_of(layer, prefix)
+            if scheme is None:
+                return UnquantizedLinearMethod()
+            check_reordered_rows(prefix, packs_outputs=scheme.packs_outputs)
+            return QuantisedLinearMethod(scheme)
         if isinstance(layer, RoutedExperts):
             names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
             parts = tuple(filter(None, names))
@@ -131,11 +146,20 @@ class Fp8(OnOurKernels, Fp8Config):
 @register_quantization_config("awq_marlin")
 @register_quantization_config("auto_awq")
 class Awq(OnOurKernels, AutoAWQConfig):
+    modules_to_not_convert: list[str]
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         scheme, self = schemes.awq_scheme(config), super().from_config(config)
         self.scheme = scheme
         return self
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """vLLM would also list a module with a tensor of its own, and so every layer within it."""
+        if not self.modules_to_not_convert:
+            self.modules_to_not_convert = plain_modules(model_name, revision)
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         left_out, fused = self.modules_to_not_convert, self.packed_modules_mapping
@@ -180,10 +204,17 @@ class Gptq(OnOurKernels, AutoGPTQConfig):
         return self._scheme_by_rules(prefix, first) if listed or not stacks else None
 
     def _scheme_by_rules(self, prefix: str, parts: list[str]) -> Scheme | None:
-        """Applies the first `dynamic` rule that matches each part, or failing that the layer."""
-        rules = [gptq_utils.get_dynamic_override(self, part) for part in parts]
-        if all(rule is None for rule in rules):
-            rules = [gptq_utils.get_dynamic_override(self, prefix)]
+        """Applies the first `dynamic` rule that matches each part, or failing that the layer.
+
+        A quantiser's rules name parts as the checkpoint does, and vLLM renames no patterns.
+        """
+        parts = parts or [prefix]
+        if all(self.stored.has_plain(f"{part}.weight") for part in parts):
+            return None
+        for names in map(self.stored.name_of_packed, parts), parts, [prefix]:
+            rules = [gptq_utils.get_dynamic_override(self, name) for name in names]
+            if any(rule is not None for rule in rules):
+                break
         settings = self.full_config
         found = {None if rule is False else schemes.gptq_scheme(settings, rule) for rule in rules}
         return _common(found, prefix)
@@ -203,7 +234,7 @@ class AutoRound(OnOurKernels, INCConfig):
         return self
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        if is_stored_plain(f"{prefix}.weight"):
+        if self.stored.has_plain(f"{prefix}.weight"):
             return None
         own = zip(("bits", "group_size", "sym"), self.get_layer_config(layer, prefix), strict=True)
         return schemes.auto_round_scheme(self._settings | dict(own))

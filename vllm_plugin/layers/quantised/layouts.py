@@ -104,6 +104,8 @@ def as_stored(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
 
 def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
     """Repeat a whole matrix's scales for each of its rows, of which it has at most `n`."""
+    if not scales.is_floating_point():  # Exponents would be taken for numbers.
+        raise ValueError(f"the checkpoint's settings ask for scales in floats, not {scales.dtype}")
     scales = scales.float()  # Few ops take a checkpoint's E8M0.
     if scheme.rows == 0:
         return scales.reshape(1, 1).expand(n, 1)

@@ -27,6 +27,11 @@ class Scheme(NamedTuple):
     def packs_integers(self) -> bool:
         return self.layout in ("awq", "gptq", "packed")
 
+    @property
+    def packs_outputs(self) -> bool:
+        """Whether one of its tensors has something other than a row for each output or block."""
+        return self.layout in ("awq", "gptq") or self.zeros
+
 
 GPT_OSS = Scheme("gpt_oss", group=MXFP4_GROUP)
 _MXFP4, _MXFP8 = Scheme("mxfp4", group=MXFP4_GROUP), Scheme("mxfp8", group=MXFP8_GROUP)
