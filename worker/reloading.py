@@ -21,6 +21,7 @@ from vllm.model_executor.layers.attention import (
 )
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
@@ -34,11 +35,19 @@ _Shapes = dict[str, tuple[int, ...]]
 _first_loads: WeakKeyDictionary[nn.Module, tuple[_Shapes, set[str]]] = WeakKeyDictionary()
 
 
+def _has_tied_head(model: nn.Module) -> bool:
+    tables = [layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding)]
+    return len({id(layer.weight) for layer in tables}) < len(tables)
+
+
 def remember_checkpoints(loads: Iterable[Any]) -> None:
-    """Keeps the shapes that each model's first load was given, and the names that it used."""
+    """Keeps the shapes that each model's first load was given, and the names that it needs."""
     for load in loads:
         if (reading := load.reading) is not None:
-            _first_loads[load.model] = reading.shapes, reading.whole | reading.cut
+            used = reading.whole | reading.cut
+            if _has_tied_head(load.model):  # vLLM reads a stored copy, only to compare it.
+                used = {name for name in used if not name.endswith("lm_head.weight")}
+            _first_loads[load.model] = reading.shapes, used
 
 
 def _stop(problem: str) -> NoReturn:
@@ -165,8 +174,10 @@ def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
     target, scales = runner.get_model(), scales_in_graphs(runner)
     # A drafter borrows layers from its target, which its own weights lack.
     models = {target: whole} | ({draft: False} if (draft := runner.get_draft_model()) else {})
-    config = runner.model_config
-    source = config.model, config.model_weights, config.revision
+    config, speculation = runner.model_config, runner.speculative_config
+    # vLLM reloads a drafter only while its config names the same checkpoint as its target's.
+    configs = [config, speculation.draft_model_config] if draft else [config]
+    sources = [(each.model, each.model_weights, each.revision) for each in configs]
     try:
         with contextlib.ExitStack() as stack:
             for model, all_layers in models.items():
@@ -174,7 +185,8 @@ def checked_reload(runner: Any, whole: bool) -> Iterator[None]:
                 stack.enter_context(arrivals.noted(functools.partial(arrivals.check, all_layers)))
             yield
     except Exception:
-        config.model, config.model_weights, config.revision = source  # what no path will reload
+        for each, source in zip(configs, sources, strict=True):  # what no path will reload
+            each.model, each.model_weights, each.revision = source
         for model in models:
             abandon_reload(model, config)
         raise

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.utils.vmm_driver import vmm_unavailable_reason
 
 from vllm_plugin.compat.sleep import (
@@ -15,7 +17,7 @@ from vllm_plugin.compat.sleep import (
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.worker.base_worker import TritonWorker
 from vllm_plugin.worker.fusing import outside_a_step
-from vllm_plugin.worker.lost_weights import LostWeights
+from vllm_plugin.worker.lost_weights import DUMMIES, SLEEP, LostWeights
 from vllm_plugin.worker.reloading import checked_reload
 from vllm_plugin.worker.sleep import SleepBackend
 from vllm_plugin.worker.weight_update import WeightUpdate
@@ -24,17 +26,24 @@ from vllm_plugin.worker.weight_update import WeightUpdate
 class UpdatableWorker(TritonWorker):
     _update: WeightUpdate | None = None
     _sleeper: SleepBackend | None = None  # with --enable-sleep-mode
-    _lost: LostWeights | None = None  # from a sleep at level 2 until the next step
+    _lost: LostWeights | None = None  # until they are replaced, or the next step
+    _has_dummies = False  # until the first reload or update
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if self.model_config.enable_sleep_mode:
             self._prepare_for_sleep()
         super().load_model(*args, **kwargs)
+        self._has_dummies = self.load_config.load_format == "dummy"
         if self._sleeper is not None:
             self._sleeper.adopt_weights(self._models(), self.device)
 
+    def _prepare(self, model: nn.Module) -> None:
+        super()._prepare(model)
+        record_metadata_for_reloading(model)  # A correction may have changed a parameter's dtype.
+
     def reload_weights(self, weights_iterator: Any = None, *args: Any, **kwargs: Any) -> None:
         self._need_awake_weights()
+        self._give_up_dummies()
         with (
             self._lost_again_on_failure(),
             checked_reload(self.model_runner, whole=weights_iterator is None),
@@ -44,6 +53,8 @@ class UpdatableWorker(TritonWorker):
 
     def start_weight_update(self) -> None:
         self._need_awake_weights()
+        self._check_weight_transfer_engine()
+        self._give_up_dummies()
         super().start_weight_update()
         self._update = WeightUpdate(self)
 
@@ -60,11 +71,21 @@ class UpdatableWorker(TritonWorker):
 
     def finish_weight_update(self) -> None:
         update, self._update = self._update, None
-        whole = self._lost is not None and not self.model_config.sleep_preserve_parameter_names
+        has_slept = self._lost is not None and self._lost.cause == SLEEP
+        whole = has_slept and not self.model_config.sleep_preserve_parameter_names
         checks = update.finishing(whole=whole) if update else contextlib.nullcontext()
         with self._lost_again_on_failure(), checks:
             super().finish_weight_update()
         self._after_new_weights()
+
+    def _give_up_dummies(self) -> None:
+        """Without a first checkpoint, nothing else tells what the first real weights lack."""
+        if self._has_dummies and self._lost is None:
+            model = self.get_model()
+            matrices = (each for each in model.parameters() if each.ndim > 1)
+            storages = {each.untyped_storage().data_ptr() for each in matrices}
+            self._lost = LostWeights(model, storages, DUMMIES)
+        self._has_dummies = False
 
     def _after_new_weights(self) -> None:
         if self._lost is not None and not self._lost.names():
@@ -115,7 +136,7 @@ class UpdatableWorker(TritonWorker):
         were_asleep = sleeper.are_weights_asleep
         super().wake_up(tags)
         if were_asleep and not sleeper.are_weights_asleep and sleeper.discarded:
-            self._lost = LostWeights(self.get_model(), sleeper.discarded)
+            self._lost = LostWeights(self.get_model(), sleeper.discarded, SLEEP)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._lost is not None and scheduler_output.total_num_scheduled_tokens:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import CUDAGraphMode
 
+from tests.e2e import architectures
 from tests.e2e.drafters import build_deepseek
 from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.quantised import BY_TENSOR, quantise_gpt_oss, quantise_model
@@ -207,6 +208,35 @@ def test_without_a_first_checkpoint_to_go_by_a_missing_layer_is_noticed(tmp_path
             call(reload_path, without(checkpoint, "model.norm.weight"))
 
 
+@slow
+def test_dummy_weights_that_a_reload_leaves_never_answer(tmp_path):
+    model = build(tmp_path, "qwen3")
+    with engine(model, load_format="dummy") as call:
+        call(complete, PROMPTS, 1)
+        call(read_files_from_now_on)
+        # vLLM 0.34 reloads by layer, where the reload itself raises.
+        with pytest.raises((RuntimeError, ValueError), match=r"model.layers.1.self_attn.qkv_proj"):  # noqa: PT012
+            call(reload_path, without(model, "1.self_attn.k_proj.weight"))
+            call(complete, PROMPTS, 1)
+
+
+@slow
+def test_a_reload_by_layer_keeps_a_corrected_dtype(tmp_path):
+    """vLLM builds xIELU's parameters in bfloat16."""
+    old = architectures.build("ApertusForCausalLM", tmp_path / "model")
+    new = with_other_weights(old)
+    with engine(old, **BY_LAYER) as call:
+        call(reload_path, new)
+        alphas = {name: each for name, each in call(weights).items() if "alpha" in name}
+    stored = load_file(new / "model.safetensors")
+    assert alphas
+    torch.testing.assert_close(alphas, {name: stored[name] for name in alphas}, rtol=0, atol=0)
+
+
+def weights(llm):
+    return {name: p.detach().cpu() for name, p in runner(llm).get_model().named_parameters()}
+
+
 def read_files_from_now_on(llm):
     runner(llm).vllm_config.load_config.load_format = "auto"
 
@@ -245,6 +275,8 @@ def test_a_drafter_in_the_checkpoint_is_reloaded_with_it(tmp_path):
     first, second = (quantise_model(m, name, modules=r"(?<!eh)_proj\w*$") for m in (old, new))
     drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
     with engine(first, **drafts) as call:
+        with pytest.raises(ValueError, match="lacks"):
+            call(reload_path, without(first, "model.norm.weight"))
         call(reload_path, second)
         assert_equal_in_fp32(new, call(complete, [[3, 4, 5, 3]]))
         reloaded = call(drafters_weights)

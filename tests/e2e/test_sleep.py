@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import requests
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.e2e import seeded
 from tests.e2e.drafters import build_eagle3
@@ -177,6 +178,41 @@ def test_discarded_weights_never_answer(tmp_path):
         call(reload_tensors, model, "model.layers")
         with pytest.raises(RuntimeError, match=r"level 2 discarded model.embed_tokens.weight"):
             call(complete, PROMPTS)
+
+
+def load_directly(llm, checkpoint, without):
+    """As trainers do that hold the engine's model."""
+    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        if without not in name:
+            runner(llm).get_model().load_weights([(name, tensor)])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("part", "matrix"), [("1.self_attn.k_proj", "qkv_proj"), ("1.mlp.experts.5.up", "w13_weight")]
+)
+def test_a_discarded_part_of_a_matrix_never_answers(tmp_path, part, matrix):
+    model = build(tmp_path, "qwen3_moe")
+    with engine(model, **SLEEPER) as call:
+        call(sleep, 2)
+        call(wake)
+        call(load_directly, model, part)
+        with pytest.raises(RuntimeError, match=rf"level 2 discarded model.layers.1.\S+{matrix}"):
+            call(complete, PROMPTS)
+
+
+@slow
+@pytest.mark.parametrize("settings", [{}, {"enable_lora": True}], ids=["directly", "by layer"])
+def test_a_tied_head_that_the_first_checkpoint_stored_need_not_come_again(tmp_path, settings):
+    """Qwen3-0.6B stores one. Neither `named_parameters` nor `save_pretrained` gives it."""
+    old = build(tmp_path, "qwen3", tie_word_embeddings=True)
+    new, tensors = with_other_weights(old), load_file(old / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, old / "model.safetensors", {"format": "pt"})
+    with engine(old, **SLEEPER, **settings) as call:
+        train(call, new)
+        seeded.assert_equal_in_fp32(new, call(complete, PROMPTS, 1))
+        call(reload_path, new)
 
 
 def drafters_weights(llm):
