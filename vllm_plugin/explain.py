@@ -25,7 +25,7 @@ from vllm_plugin.errors import USE_STOCK, RefusedError, UnsupportedError
 from vllm_plugin.explanation import Explanation, Ignored, Obstacle, Pacing
 from vllm_plugin.log import logger
 from vllm_plugin.pacing import CARDS
-from vllm_plugin.refusals.idle_flags import idle_flags
+from vllm_plugin.refusals.idle_flags import idle_flags, lifted_limits
 from vllm_plugin.refusals.kernel_choices import drop_kernel_choices
 from vllm_plugin.serve_arguments import (
     check_server_flags,
@@ -131,6 +131,9 @@ def _configure(parsed: argparse.Namespace, found: Explanation) -> VllmConfig:
     ]
     given = copy.copy(arguments)
     config = engine_config(arguments, headless=parsed.headless)
+    found.ignored += [
+        Ignored(f, "an input must fit one step") for f in lifted_limits(given, config)
+    ]
     found.pacing = _pacing(config, given, found.device)
     config.model_config.skip_tokenizer_init = parsed.skip_tokenizer_init  # Some models read it.
     return config

@@ -86,6 +86,14 @@ def test_without_prefix_caching_and_with_the_other_layout_of_history(tmp_path):
         assert_equal_in_fp32(model, call(forked.complete, PROMPTS[1:]))
 
 
+def test_qwen3_next_with_a_tied_head_and_other_sizes(tmp_path):
+    heads = {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 2}
+    others = {"tie_word_embeddings": True, "norm_topk_prob": False, "mlp_only_layers": [0]}
+    model = build_model(tmp_path, "qwen3_next", **QWEN3_5 | EXPERTS | heads | others)
+    with forked.engine(model) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS[2:3]))
+
+
 def ids_of_each_token(llm):
     with mock.patch.object(ops, "fused_experts", wraps=ops.fused_experts) as experts:
         completions = forked.complete(llm, PROMPTS[2:3])

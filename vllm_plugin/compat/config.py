@@ -57,9 +57,19 @@ def with_final_block_size(config: "VllmConfig") -> "VllmConfig":
 
 
 def keep_images_in_one_chunk(config: "VllmConfig") -> None:
-    """Forbid chunking inside an image whose tokens attend to one another in both directions."""
-    if config.model_config is not None and config.model_config.is_mm_prefix_lm:
-        config.scheduler_config.disable_chunked_mm_input = True
+    """Forbid chunking inside an image whose tokens attend to one another in both directions.
+
+    vLLM fits only --max-num-batched-tokens to such an image. Under a lower limit its request would
+    wait for ever, and a request can choose its images' size.
+    """
+    model, scheduler = config.model_config, config.scheduler_config
+    if model is None or not model.is_mm_prefix_lm:
+        return
+    scheduler.disable_chunked_mm_input = True
+    if model.supports_multimodal_inputs:
+        scheduler.long_prefill_token_threshold = 0
+        if scheduler.max_num_scheduled_tokens:
+            scheduler.max_num_scheduled_tokens = scheduler.max_num_batched_tokens
 
 
 def dynamic_rope_limit(model: "ModelConfig") -> int | None:

@@ -1,6 +1,8 @@
 """Changes to models that vLLM has built, where no config could make them equal Transformers'."""
 
+import copy
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,6 +12,7 @@ from torch import nn
 from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 
 from vllm_plugin.compat import dflash
 from vllm_plugin.compat.encoders import adopt_encoders
@@ -34,6 +37,18 @@ def _correct_mla(built: Any, model: ModelConfig) -> None:
     ):
         for rotary in _named(built, "rotary_emb"):
             rotary.is_neox_style = True
+
+
+def _correct_mrope_yarn(built: Any, model: ModelConfig) -> None:
+    """Where vLLM lengthens M-RoPE's table for videos, it takes that for YaRN's original length."""
+    settings = vars(model.hf_text_config).get("rope_parameters") or {}
+    length = settings.get("original_max_position_embeddings")
+    for rope in built.modules() if length else ():
+        if isinstance(rope, MRotaryEmbedding) and rope.scaling_factor is not None:
+            original = copy.copy(rope)
+            original.max_position_embeddings = length
+            rope._compute_inv_freq = original._compute_inv_freq
+            rope.cos_sin_cache.copy_(rope._compute_cos_sin_cache()[: len(rope.cos_sin_cache)])
 
 
 def _correct_apertus(built: Any, model: ModelConfig) -> None:
@@ -74,6 +89,7 @@ def _correct_gemma2(built: Any, model: ModelConfig) -> None:
 
 def _correct_gpt_oss(built: Any, model: ModelConfig) -> None:
     """vLLM's norms ignore the config's epsilon."""
+    _tie_head(built, model)
     for norm in _named(built, "input_layernorm", "post_attention_layernorm", "norm"):
         norm.variance_epsilon = model.hf_config.rms_norm_eps
 
@@ -94,9 +110,10 @@ def _correct_kimi_linear(built: Any, model: ModelConfig) -> None:
 
 
 def _tie_head(built: Any, model: ModelConfig) -> None:
-    """vLLM's DeepSeek does not read tie_word_embeddings."""
+    """vLLM's DeepSeek, gpt-oss and Qwen3-Next do not read tie_word_embeddings."""
     if model.hf_config.tie_word_embeddings and get_pp_group().world_size == 1:
-        built.lm_head.tie_weights(built.model.embed_tokens)
+        (embedding,) = _named(built, "embed_tokens", "embedding")
+        built.lm_head.tie_weights(embedding)
 
 
 def _list_packed_projections(built: Any) -> None:
@@ -136,6 +153,23 @@ def _correct_phimoe(built: Any, model: ModelConfig) -> None:
     built.compute_logits = compute_logits
 
 
+def _correct_qwen3_vl_moe(built: Any, model: ModelConfig) -> None:
+    """vLLM reads stacked experts as Qwen publishes them, and Transformers saves them transposed.
+
+    Like Transformers, this tells which by the shape, and takes a square one for Transformers' own.
+    FP8 stacks are only ever published.
+    """
+    load_weights, config = built.load_weights, model.hf_text_config
+    hidden, inner = config.hidden_size, config.moe_intermediate_size
+    as_saved = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+
+    def as_published(name: str, weight: torch.Tensor) -> tuple[str, torch.Tensor]:
+        is_saved = weight.shape[1:] == as_saved.get(name.rpartition(".experts.")[2])
+        return name, weight.mT if is_saved and weight.element_size() > 1 else weight
+
+    built.load_weights = lambda weights: load_weights(itertools.starmap(as_published, weights))
+
+
 # Each is for the class of that name, and not for its drafter.
 _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     "ApertusForCausalLM": _correct_apertus,
@@ -147,6 +181,8 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     "KimiLinearForCausalLM": _correct_kimi_linear,
     "LagunaForCausalLM": _correct_laguna,
     "PhiMoEForCausalLM": _correct_phimoe,
+    "Qwen3NextForCausalLM": _tie_head,
+    "Qwen3VLMoeForConditionalGeneration": _correct_qwen3_vl_moe,
 }
 
 
@@ -160,6 +196,7 @@ def correct_model(built: Any, model: ModelConfig) -> None:
             _list_packed_projections(built)
         return
     adopt_encoders(built)
+    _correct_mrope_yarn(built, model)
     name = model.architecture
     if name in _MLA_MODELS:
         _correct_mla(built, model)

@@ -11,6 +11,11 @@ DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausal
 _WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
 _WITH_ONE_WINDOW = ("mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")  # in every layer
 _FULLY_ROTARY = ("gemma2", "granite", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+_ALWAYS_RENORMALISED = ("qwen3_5_moe_text", "qwen3_vl_moe_text")
+MROPE_SECTIONS = {  # Transformers' defaults, where M-RoPE's axes always take turns
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (11, 11, 10)),
+    **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), (24, 20, 20)),
+}
 
 
 def _implied_settings(config: Any, architecture: str) -> dict[str, Any]:
@@ -76,6 +81,15 @@ def _spell_out_kimi_linear(config: Any) -> None:
     saved.update(_leading_dense_layers(config), mla_use_nope=True)
 
 
+def _spell_out_mrope(config: Any, head_size: int) -> None:
+    """Transformers gives time every pair that height and width leave. vLLM wants them counted."""
+    rope = config.rope_parameters
+    pairs = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
+    sections = rope.get("mrope_section") or MROPE_SECTIONS[config.model_type]
+    height, width = (len(range(axis, pairs, 3)[: sections[axis]]) for axis in (1, 2))
+    rope.update(mrope_section=[pairs - height - width, height, width], mrope_interleaved=True)
+
+
 def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
     """Drop what Transformers' model ignores and vLLM would heed, as converted configs may have."""
     config = model.hf_text_config
@@ -106,6 +120,12 @@ def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
             rope["factor"] = float(rope["factor"])
     for key, value in _implied_settings(config, model.architecture).items():
         vars(config).setdefault(key, value)
+    if config.model_type in MROPE_SECTIONS and model.is_multimodal_model:
+        _spell_out_mrope(config, model.get_head_size())
+    if config.model_type == "gpt_oss" and config.rope_parameters["rope_type"] == "yarn":
+        config.rope_parameters = {"beta_fast": 32.0, "beta_slow": 1.0} | config.rope_parameters
+    if config.model_type in _ALWAYS_RENORMALISED:
+        config.norm_topk_prob = True
     if model.architecture == "MiMoV2FlashForCausalLM":
         # A checkpoint's sliding_window_size leaves out the query, which vLLM takes it to count.
         config.sliding_window_size = config.sliding_window

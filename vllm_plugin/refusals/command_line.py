@@ -13,7 +13,7 @@ from vllm_plugin.compat.pacing import choose_scheduler
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
-from vllm_plugin.refusals.idle_flags import defaults_of_changed, flag_of, idle_flags
+from vllm_plugin.refusals.idle_flags import defaults_of_changed, flag_of, idle_flags, lifted_limits
 from vllm_plugin.refusals.kernel_choices import drop_kernel_choices
 
 
@@ -65,7 +65,7 @@ def create_checked_config(
                     "vllm-triton-platform runs its own kernels, and not those that these pick: %s",
                     ", ".join(dropped),
                 )
-            if idle:
+            if idle := idle + lifted_limits(rest, config):
                 logger.warning_once("On vllm-triton-platform these do nothing: %s", ", ".join(idle))
             choose_scheduler(config, rest)
             return config

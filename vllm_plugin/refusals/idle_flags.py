@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
@@ -71,3 +72,12 @@ def idle_flags(arguments: EngineArgs) -> list[str]:
             changed = [key for key in keys if getattr(given, key) != getattr(default, key)]
             idle += [f"{key} in {flag_of(name)}" for key in changed]
     return idle
+
+
+def lifted_limits(arguments: EngineArgs, config: VllmConfig) -> list[str]:
+    """List the given limits on a step that the finished config does not keep."""
+    return [
+        flag_of(name)
+        for name in ("long_prefill_token_threshold", "max_num_scheduled_tokens")
+        if (given := getattr(arguments, name)) and given != getattr(config.scheduler_config, name)
+    ]

@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
-from vllm_plugin.compat.model_quirks import settings_for_transformers
+from vllm_plugin.compat.model_quirks import MROPE_SECTIONS, settings_for_transformers
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.refusals.ignored import ignored_settings
 from vllm_plugin.refusals.recurrent import (
@@ -57,6 +57,16 @@ _IMAGE_SPAN_MODELS = (
 )
 
 
+def _unsupported_rotary_scaling(model: ModelConfig) -> Iterator[tuple[str, str]]:
+    config = model.hf_text_config
+    kind = (vars(config).get("rope_parameters") or {}).get("rope_type")
+    has_mrope = config.model_type in MROPE_SECTIONS and model.is_multimodal_model
+    if has_mrope and kind not in ("default", "yarn"):
+        yield f"M-RoPE with {kind} rotary scaling", "Use yarn, or no scaling"
+    if model.architecture == "GptOssForCausalLM" and kind != "yarn":
+        yield f"gpt-oss with the rope_type {kind}", "Use yarn, where a factor of 1 is no scaling"
+
+
 def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     name = model.architecture
     for setting, feature in _BY_SETTING.items():
@@ -80,6 +90,7 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"state-space or linear-attention layers, which {name} has", _OTHER_MODEL
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
+    yield from _unsupported_rotary_scaling(model)
     for setting in settings_for_transformers(model) if model.model_impl != "auto" else ():
         yield f"{setting} in vLLM's own {name}", "Drop --model-impl"
     if (limit := dynamic_rope_limit(model)) and model.max_model_len > limit:
@@ -87,6 +98,25 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
         yield what, f"Pass --max-model-len {limit}"
     if (limit := roberta_limit(model)) and model.max_model_len > limit:
         yield f"more than the {limit} positions of {name}", f"Pass --max-model-len {limit}"
+
+
+def _steps_below_gemma3s_image(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """Its request would wait for ever, since vLLM's own check leaves out the marks around it."""
+    least = config.model_config.hf_config.mm_tokens_per_image + 4
+    if config.scheduler_config.max_num_batched_tokens < least:
+        what = f"steps of fewer than the {least} tokens of Gemma 3's image"
+        yield what, f"Pass --max-num-batched-tokens {least} or more"
+
+
+def _pruning_of_cut_videos(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """vLLM gives a pruned video wrong positions if a chunk or a prefix hit ends inside it."""
+    media = config.model_config.multimodal_config
+    cuts = (
+        config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
+    )
+    if media and media.is_multimodal_pruning_enabled() and cuts:
+        what = "--video-pruning-rate with chunked prefill or prefix caching"
+        yield what, "Drop it, or pass --no-enable-chunked-prefill --no-enable-prefix-caching"
 
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -97,6 +127,10 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if chunk and chunk % block:
         what = f"attention in chunks of {chunk} tokens with --block-size {block}"
         yield what, _OTHER_MODEL if chunk % 16 else "Pass --block-size 16"
+    if model.architecture == "Gemma3ForConditionalGeneration" and model.supports_multimodal_inputs:
+        yield from _steps_below_gemma3s_image(config)
+    if model.uses_mrope:
+        yield from _pruning_of_cut_videos(config)
     if not has_recurrent_layers(model):
         return
     yield from unsupported_with_mamba2_or_kimi(config)
