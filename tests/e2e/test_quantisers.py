@@ -16,6 +16,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
+from vllm.model_executor.layers.attention import Attention
 
 from tests.e2e.forked import complete, engine, is_fused, runner
 from tests.e2e.hub import commit_of
@@ -36,6 +37,7 @@ TEXT = (
 )
 # The model's 576 inputs are no whole blocks, and its head is its embedding.
 NOT_FOR_SMOLLM2 = {"ModelOpt FP8 in blocks", "AutoRound head"}
+FP32_ERROR = 1e-5  # of a key or value, as a share of its head's root mean square
 FLAGS = {"ModelOpt NVFP4 cache": {"kv_cache_dtype": "fp8"}}
 
 
@@ -58,8 +60,12 @@ def quantise():
     return run
 
 
-def rounding_the_cache(checkpoint):
-    """Make Transformers round keys and values by the checkpoint's scales, if it has any."""
+def rounding_the_cache(checkpoint, served_cache=None):
+    """Make Transformers round keys and values by the checkpoint's scales, if it has any.
+
+    Where fp32's own error decides which way a value rounds, it goes the served cache's way. In a
+    deep model, one such difference would tip others in every later layer.
+    """
     scales = {
         k: v for k, v in stored_tensors(checkpoint).items() if k.endswith(("k_scale", "v_scale"))
     }
@@ -72,7 +78,15 @@ def rounding_the_cache(checkpoint):
     def rounded(x, module, letter):
         name = f"model.layers.{module.layer_idx}.self_attn.{letter}_proj.{letter}_scale"
         scale = scales[name].item()
-        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+        def codes(values):
+            return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+        if served_cache is None:
+            return codes(x) * scale
+        served = served_cache[module.layer_idx]["kv".index(letter)][:, : x.shape[2]]
+        doubt = FP32_ERROR * x.square().mean(-1, keepdim=True).sqrt()
+        return served.clamp(codes(x - doubt), codes(x + doubt)) * scale
 
     def rounding(module, q, k, v, *arguments, **options):
         k, v = rounded(k, module, "k"), rounded(v, module, "v")
@@ -81,11 +95,20 @@ def rounding_the_cache(checkpoint):
     return mock.patch.object(code, "eager_attention_forward", rounding)
 
 
-def compare(model, checkpoint, dequantised, completions):
+def first_requests_cache(llm):
+    """Each layer's keys and values as [heads, tokens, head size], if they are FP8 codes."""
+    layers = [each for each in runner(llm).get_model().modules() if isinstance(each, Attention)]
+    if layers[0].kv_cache.element_size() > 1:
+        return None
+    caches = (each.kv_cache[1:17].view(torch.float8_e4m3fn).float().cpu() for each in layers)
+    return [cache.transpose(0, 1).flatten(1, 2).chunk(2, -1) for cache in caches]
+
+
+def compare(model, checkpoint, dequantised, completions, served_cache=None):
     """The served error, the quantiser's own, and the ratio of the two models' perplexities."""
     served = torch.cat([values for _, values in completions])
     original = transformers_log_probabilities(model, completions, torch.float32)
-    with rounding_the_cache(checkpoint):
+    with rounding_the_cache(checkpoint, served_cache):
         expected = transformers_log_probabilities(dequantised, completions, torch.float32)
     ours, theirs = ((each - expected).abs().mean().item() for each in (served, original))
     ratio = (expected.mean() - served.mean()).exp().item()
@@ -118,14 +141,14 @@ def read_the_text(checkpoint, dtype, **flags):
     prompt = AutoTokenizer.from_pretrained(real_model())(TEXT).input_ids
     sizes = {"max_num_batched_tokens": 128, "max_num_seqs": 1, "kv_cache_memory_bytes": 1 << 26}
     with engine(checkpoint, dtype=dtype, enforce_eager=True, **sizes, **flags) as call:
-        return call(complete, [prompt], 2)
+        return call(complete, [prompt], 2), call(first_requests_cache)
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in NOT_FOR_SMOLLM2])
 def test_a_real_models_perplexity(tmp_path, quantise, recipe):
     checkpoint, dequantised = quantise(recipe, real_model(), tmp_path)
-    completions = read_the_text(checkpoint, "float32", **FLAGS.get(recipe, {}))
-    ours, theirs, ratio = compare(real_model(), checkpoint, dequantised, completions)
+    completions, cache = read_the_text(checkpoint, "float32", **FLAGS.get(recipe, {}))
+    ours, theirs, ratio = compare(real_model(), checkpoint, dequantised, completions, cache)
     assert ours < theirs / 10
     assert ratio == pytest.approx(1, abs=0.01)
 
@@ -133,7 +156,7 @@ def test_a_real_models_perplexity(tmp_path, quantise, recipe):
 def test_int8_inputs_cost_no_more_than_in_the_tools_own_model(tmp_path, quantise):
     """Transformers has compressed-tensors round that model's inputs. In fp32, ours stay exact."""
     checkpoint, dequantised = quantise("llm-compressor W8A8", real_model(), tmp_path)
-    completions = read_the_text(checkpoint, "bfloat16")
+    completions, _ = read_the_text(checkpoint, "bfloat16")
     served = torch.cat([values for _, values in completions])
     exact = transformers_log_probabilities(dequantised, completions, torch.float32)
     theirs = transformers_log_probabilities(checkpoint, completions, torch.bfloat16)
