@@ -12,6 +12,11 @@ from vllm_plugin.errors import UnsupportedError
 pytestmark = pytest.mark.xdist_group("refusals")
 
 
+def save_config(folder):
+    config = AutoConfig.for_model("qwen3", **TINY, architectures=["Qwen3ForCausalLM"])
+    config.save_pretrained(folder)
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -22,8 +27,7 @@ pytestmark = pytest.mark.xdist_group("refusals")
     ],
 )
 def test_each_way_to_write_a_line_gives_the_config(tmp_path, line):
-    config = AutoConfig.for_model("qwen3", **TINY, architectures=["Qwen3ForCausalLM"])
-    config.save_pretrained(tmp_path)
+    save_config(tmp_path)
     (file := tmp_path / "serve.yaml").write_text(f"model: {tmp_path}\nport: 1\nmax-num-seqs: 7")
     config = prepare.config_without_weights(line.format(model=tmp_path, file=file).split())
     assert (config.model_config.model, config.scheduler_config.max_num_seqs) == (str(tmp_path), 7)
@@ -55,8 +59,7 @@ def test_a_model_with_images_gets_the_tokenizer_that_its_processor_needs(tmp_pat
     ],
 )
 def test_warm_does_not_wait_for_other_machines(tmp_path, flags):
-    config = AutoConfig.for_model("qwen3", **TINY, architectures=["Qwen3ForCausalLM"])
-    config.save_pretrained(tmp_path)
+    save_config(tmp_path)
     with pytest.raises(UnsupportedError, match="other ranks are started elsewhere"):
         prepare.warm([str(tmp_path), *flags.split()])
 
