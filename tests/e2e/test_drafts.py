@@ -236,8 +236,8 @@ def test_sampled_speculation_follows_the_models_distribution(tmp_path):
     expected = expected.flatten()
     seen = expected.new_tensor([seen[pair] for pair in range(len(expected))])
     assert not seen[expected == 0].any()
-    common = expected >= 5
-    pooled = [[*each[common].tolist(), each[~common].sum().item()] for each in (seen, expected)]
+    pool = expected <= max(5, expected[expected > 0].min())  # the rare pairs, and at least one
+    pooled = [[*each[~pool].tolist(), each[pool].sum().item()] for each in (seen, expected)]
     assert scipy.stats.chisquare(*pooled).pvalue > 0.001
     assert counts["fast"] > 0
     assert 0 < counts["spec_decode_num_accepted_tokens"] < counts["spec_decode_num_draft_tokens"]
