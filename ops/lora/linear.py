@@ -9,6 +9,7 @@ from vllm_plugin.ops.lora.adapters import Adapters, check_adapters
 from vllm_plugin.ops.lora.epilogue import Expansion
 from vllm_plugin.ops.lora.expand import launch_expand
 from vllm_plugin.ops.lora.shrink import launch_shrink
+from vllm_plugin.ops.lora.tiles import gated_tile
 from vllm_plugin.ops.matmul.dispatch import plain_output, small_m_tile
 from vllm_plugin.ops.matmul.epilogue import Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
@@ -45,6 +46,8 @@ def _within_the_matmul(
     norm: InputNorm,
 ) -> torch.Tensor:
     """Launch the shrink, and right after it the matmul, which runs beside it until its epilogue."""
+    if epilogue.activation is not None:
+        tile = gated_tile(tile, weight, runtime.limits)
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     if not tile.fused_norm or x.dtype == torch.float16:
         x, norm = norm.apply(x), NO_NORM

@@ -136,7 +136,8 @@ def _layout(
     most_adapters = min(len(a[0]), tokens, tile.rows)  # in one M tile
     grid = m_tiles * len(a) * ceil_div(rank, block_r), tile.splits, most_adapters
     stage_bytes = (tile.rows + block_r) * tile.depth * a[0].element_size()
-    stages = max(1, min(tile.stages, (runtime.limits.shared_memory - 1024) // stage_bytes))
+    room = runtime.limits.shared_memory // 2  # The matmul runs beside it.
+    stages = max(1, min(tile.stages, room // stage_bytes))
     sizes = {"RANK": rank, "BLOCK_M": tile.rows, "BLOCK_R": block_r, "BLOCK_K": tile.depth}
     return grid, {**sizes, "num_warps": tile.warps, "num_stages": stages, **runtime.launch_options}
 

@@ -1,10 +1,14 @@
-"""The built-in tiles of LoRA's kernels. They come from reasoning, and no GPU has timed them."""
+"""The built-in tiles of LoRA's kernels. Those for decode were timed on an H200 with Qwen3-8B."""
 
 from dataclasses import dataclass
 
 import torch
 
+from vllm_plugin.ops.limits import DeviceLimits
+from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.shapes import M_BUCKETS
+
+_WIDE_GATED = ProductTile(8, 64, 128, warps=4, stages=4)
 
 
 @dataclass(frozen=True)
@@ -25,5 +29,13 @@ def lora_tile(tokens: int, dtype: torch.dtype) -> LoraTile:
     if dtype.itemsize == 4:
         return LoraTile(16, 64, 32, splits=8 if is_small else 4)
     if is_small:
-        return LoraTile(16, 64, 256, splits=8, stages=2)
+        return LoraTile(16, 64, 256, splits=4, stages=4)
     return LoraTile(32, 128, 128, splits=4, stages=3)
+
+
+def gated_tile(tile: ProductTile, weight: torch.Tensor, limits: DeviceLimits) -> ProductTile:
+    """Widen a gated matmul's tile for adapters, since each program waits for its own expand."""
+    is_narrow = tile.rows == _WIDE_GATED.rows and tile.columns < _WIDE_GATED.columns
+    fills_the_card = len(weight) >= _WIDE_GATED.columns * limits.multiprocessors
+    was_timed = limits.arch == "sm_90" and weight.element_size() == 2
+    return _WIDE_GATED if is_narrow and fills_the_card and was_timed else tile

@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_plugin.ops.attention.tiles import fit_attention_tile
 from vllm_plugin.ops.limits import DeviceLimits
 from vllm_plugin.ops.policies import WrappedTiles
-from vllm_plugin.ops.shapes import AttentionShape, ProductShape
+from vllm_plugin.ops.shapes import AttentionShape, ProductShape, ceil_div
 from vllm_plugin.ops.tiles import (
     AnyQuantisedTile,
     AttentionTile,
@@ -17,6 +17,10 @@ from vllm_plugin.ops.tiles import (
     TilePolicy,
 )
 from vllm_plugin.ops.tuning.table import Table
+
+# A split tile with more stages keeps a multiprocessor to itself. That spreads its programs evenly,
+# but would make a wider matmul wait for a second wave.
+_SHARING_STAGES = 4
 
 
 class TunedTiles(WrappedTiles):
@@ -64,7 +68,12 @@ class _ShippedTiles(TunedTiles):
         self._nearest = functools.cache(self._find_nearest)
 
     def product(self, shape: ProductShape, rows: int, limits: DeviceLimits) -> ProductTile | None:
-        return self._nearest(shape, rows)
+        tile = self._nearest(shape, rows)
+        if tile is None or tile.splits == 1:
+            return tile
+        if tile.splits * ceil_div(shape.columns, tile.columns) <= limits.multiprocessors:
+            return tile
+        return replace(tile, stages=min(tile.stages, _SHARING_STAGES))
 
     def _find_nearest(self, shape: ProductShape, rows: int) -> ProductTile | None:
         def kind(of: ProductShape) -> tuple[int, bool, bool]:

@@ -21,7 +21,7 @@ from vllm_plugin.ops.samples import (
     make_experts,
 )
 from vllm_plugin.ops.shapes import ExpertsShape
-from vllm_plugin.ops.tiles import TilePolicy
+from vllm_plugin.ops.tiles import ProductTile, TilePolicy
 
 slow = pytest.mark.slow
 WAYS = [*KERNELS[:2], *KERNELS[3:], (None, 5)]  # within each matmul kernel, and around torch's
@@ -50,6 +50,14 @@ def test_a_decoder_layers_matmuls(tile, rows, dtype):
     check(tile, x, weight, gated, activation="silu", **norm)
     residual = randn(rows, 72, dtype=dtype)
     assert check(tile, x, weight, whole, add_to=residual) is residual
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gated_matmul_whose_tile_is_widened(dtype):
+    x, weight = randn(7, 1000, dtype=dtype), weights(24_576, 1000, dtype)
+    adapters, narrow = make_adapters(x, [12_288] * 2, 1000), ProductTile(8, 16, 128, warps=4)
+    check(narrow, x, weight, adapters, activation="silu", norm_weight=randn(1000, dtype=dtype))
 
 
 @each_way

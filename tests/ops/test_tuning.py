@@ -81,6 +81,12 @@ def test_a_shipped_table_lends_the_nearest_shape_of_the_same_kind():
         assert tiles.product(near._replace(**other), 8, HOPPER) is None
 
 
+def test_a_lent_tile_leaves_room_for_all_programs_of_a_wider_matmul():
+    tiles, down = policy.built_in_tiles(HOPPER), ProductShape(4096, 12_288, torch.bfloat16)
+    assert tiles.product(down, 32, HOPPER).stages == 6
+    assert tiles.product(down._replace(columns=5120), 32, HOPPER).stages == 4
+
+
 @pytest.mark.parametrize(
     ("seconds", "right", "wins"), [(1.0, True, True), (1.0, False, False), (1.99, True, False)]
 )
