@@ -22,7 +22,8 @@ LINEAR_SCALE = 1.28  # a weight's standard deviation is 0.02 at K = 4,096
 EMBEDDING_STD = 4.0
 # Rounding changes some tokens' last expert. At full size that changes later layers' choices, until
 # bf16 alone breaks the limit of agreement. At these sizes, wrong experts still break it.
-_EXPERTS_OUTPUT = {"gemma4": 0.15, "gpt_oss": 0.25, "qwen3_5_moe": 0.5}
+_EXPERTS_OUTPUT = {"gemma4": 0.15, "gpt_oss": 0.25, "qwen3_5_moe": 0.25}
+_FP8_EXPERTS_FACTOR = 2  # or wrong experts would pass FP8's wider limit
 _FP8_BLOCK, _FP8_MAX = 128, 448
 _MXFP4_GROUP, _NVFP4_GROUP, _E2M1_RMS, _E8M0_BIAS = 32, 16, 2.93, 127
 _EXPERTS = "experts.gate_up_proj", "experts.down_proj"
@@ -141,6 +142,8 @@ def checkpoint_tensors(config: Config, towers: bool, device: str, drafter: bool 
     for name, shape in (_drafter_shapes(shapes) if drafter else shapes).items():
         random = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         mean, std = _moments(config["model_type"], name, shape)
+        if method == "fp8" and name.endswith("experts.down_proj"):
+            std *= _FP8_EXPERTS_FACTOR
         if method == "mxfp4" and name.endswith(_EXPERTS):
             yield from _mxfp4(name, shape, std, random)
         elif method == "fp8" and (name.endswith(_EXPERTS) or _FP8_LINEAR.search(name)):
