@@ -9,6 +9,7 @@ from vllm_plugin.ops.matmul.tiles import ProductTile
 from vllm_plugin.ops.shapes import M_BUCKETS
 
 _WIDE_GATED = ProductTile(8, 64, 128, warps=4, stages=4)
+_WIDE_GATED_RESIDENT = 3  # programs that a multiprocessor holds
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def lora_tile(tokens: int, dtype: torch.dtype) -> LoraTile:
 def gated_tile(tile: ProductTile, weight: torch.Tensor, limits: DeviceLimits) -> ProductTile:
     """Widen a gated matmul's tile for adapters, since each program waits for its own expand."""
     is_narrow = tile.rows == _WIDE_GATED.rows and tile.columns < _WIDE_GATED.columns
-    fills_the_card = len(weight) >= _WIDE_GATED.columns * limits.multiprocessors
+    programs = len(weight) / _WIDE_GATED.columns / limits.multiprocessors
+    is_one_wave = 1 <= programs <= _WIDE_GATED_RESIDENT
     was_timed = limits.arch == "sm_90" and weight.element_size() == 2
-    return _WIDE_GATED if is_narrow and fills_the_card and was_timed else tile
+    return _WIDE_GATED if is_narrow and is_one_wave and was_timed else tile
