@@ -158,7 +158,7 @@ def for_stock(folder, name):
     heads = {"head_dim": 128} if name in WIDE_HEADS else {}
     is_dense = method == "gptq" or name in DENSE_FOR_STOCK
     model = build(folder, "qwen3" if is_dense else "qwen3_moe", **experts, **heads)
-    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
+    routers = [] if is_dense else ["model.layers.1.mlp.gate"]  # The first layer is dense.
     flags = ["--moe-backend", "emulation" if weights["type"] == "int" else "triton"]
     if weights.get("group_size") == 32:  # too few for Machete
         flags += ["--linear-backend", "triton"]
