@@ -118,6 +118,31 @@ QUANTISED = {  # the format, the changes, and what the message has
         {"add": {DOWN + "weight_zero_point": torch.ones(128, 1, dtype=torch.int8)}},
         DOWN + "weight_zero_point",
     ),
+    "an unquantised matrix beside its scales": (
+        "compressed fp8 by channel",
+        {"add": {DOWN + "weight": torch.full((128, 192), 0.013)}},
+        "ask for torch.float8_e4m3fn, not torch.float32",
+    ),
+    "packed codes in floats": (
+        "gptq",
+        {"add": {DOWN + "qweight": torch.ones(24, 128)}},
+        "ask for torch.int32, not torch.float32",
+    ),
+    "a global scale of 0": (
+        "compressed nvfp4",
+        {"add": {DOWN + "weight_global_scale": torch.zeros(1)}},
+        "cannot be 0",
+    ),
+    "a scale for keys, and none for values": (
+        "modelopt fp8",
+        {"add": {"model.layers.1.self_attn.k_proj.k_scale": torch.tensor(0.02)}},
+        "model.layers.1.self_attn.v_proj.v_scale is missing",
+    ),
+    "a scale for values, and none for keys": (
+        "gptq",
+        {"add": {"model.layers.1.self_attn.v_scale": torch.tensor(0.02)}},
+        "model.layers.1.self_attn.k_scale is missing",
+    ),
     "a narrower MLP, quantised as it loads": (
         "fp8_per_block",
         {"intermediate_size": 128},

@@ -115,6 +115,7 @@ def test_gpt_oss(tmp_path, arguments):
         ("compressed fp8 by channel", "{}_scale", []),
         ("modelopt fp8", "{0}_proj.{0}_scale", []),
         ("fp8 by tensor", "{0}_proj.{0}_scale", ["--kv-cache-dtype", "fp8"]),
+        ("gptq", "{}_scale", ["--kv-cache-dtype", "fp8"]),
     ],
 )
 def test_a_checkpoints_cache_scales_are_used(tmp_path, name, place, arguments):

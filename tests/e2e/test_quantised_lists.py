@@ -95,8 +95,8 @@ def test_gemma4_has_no_v_proj_and_its_layers_have_a_tensor_of_their_own(tmp_path
     assert check(model, quantise_model(model, name, left_out, modules=rf"{part}\.\w+_proj$"))
 
 
-def build_with_quantised_attention(folder, model_type, name):
-    model = build_model(folder / "model", model_type, **tiny_config(model_type) | WIDE)
+def build_with_quantised_attention(folder, model_type, name, **sizes):
+    model = build_model(folder / "model", model_type, **tiny_config(model_type) | WIDE | sizes)
     attention = r"self_attn\.\w+_proj$|query_key_value$"
     left_out = [m for m in modules_in(model, r"\.weight$") if not re.search(attention, m)]
     return model, quantise_model(model, name, left_out, modules=attention)
@@ -104,6 +104,12 @@ def build_with_quantised_attention(folder, model_type, name):
 
 def test_llama4s_reordered_queries_and_keys_may_be_packed_by_row(tmp_path):
     check(*build_with_quantised_attention(tmp_path, "llama4_text", "compressed int4"))
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "falcon"])
+@pytest.mark.parametrize("name", ["compressed int4", "modelopt nvfp4"])
+def test_a_reordered_matrix_may_have_tensors_without_rows(tmp_path, model_type, name):
+    check(*build_with_quantised_attention(tmp_path, model_type, name, ffn_hidden_size=512))
 
 
 @pytest.mark.parametrize(

@@ -355,7 +355,7 @@ def test_the_settings_choose_whether_the_head_is_quantised(
         ("compressed mxfp8", "weight_scale", torch.ones(128, 4), "uint8, not torch.float32"),
         ("compressed w8a8", "weight", torch.ones(128, 128), "int8, not torch.float32"),
         ("modelopt fp8", "weight", torch.ones(128, 128).char(), "e4m3fn, not torch.int8"),
-        ("fp8 in blocks", "weight_scale_inv", torch.ones(1, 1).byte(), "floats, not torch.uint8"),
+        ("fp8 in blocks", "weight_scale_inv", torch.ones(1, 1).byte(), "float32, not torch.uint8"),
         ("gptq in eight bits", "qzeros", torch.ones(2, 32).int(), "other zero points than 128"),
     ],
 )
@@ -372,7 +372,7 @@ def test_a_missing_scale_of_nvfp4_is_named(tmp_path, suffix):
     config = quant_config(tmp_path, "modelopt nvfp4")
     layer = linear.ReplicatedLinear(128, 128, quant_config=config, prefix="proj")
     load(layer, "modelopt nvfp4", (128, 128), without=suffix)
-    with pytest.raises(ValueError, match=f"lacks some of that layer's {suffix}[.]"):
+    with pytest.raises(ValueError, match=f"lacks some of that layer's {suffix},"):
         layer.quant_method.process_weights_after_loading(layer)
 
 

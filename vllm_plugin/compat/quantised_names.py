@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ _REORDERED = {
     "llama4_text": re.compile(r"(?!vision_model).*\.self_attn\.qkv_proj"),
     "bloom": re.compile(r".*\.query_key_value"),
 }
+_Weights = Iterable[tuple[str, torch.Tensor]]
 _BLOCK = 128  # rows that share a scale
 # vLLM renames the stacks themselves, but not what goes with them, such as `weight_scale`.
 _GRANITE_STACKS = {
@@ -59,11 +60,28 @@ def _teach_mistrals_scales(built: Any, *, in_blocks: bool) -> None:
     built.maybe_remap_mistral = remap_scales
 
 
+def _teach_whole_matrix_tensors(built: Any) -> None:
+    """Falcon's and BLOOM's loaders reorder each tensor of a matrix, even one without its rows."""
+    load_weights = built.load_weights
+
+    def with_rows(weights: _Weights) -> _Weights:
+        parameters = dict(built.named_parameters())
+        for name, tensor in weights:
+            if "query_key_value" in name and tensor.numel() <= 2 and name in parameters:
+                parameters[name].weight_loader(parameters[name], tensor)
+            else:
+                yield name, tensor
+
+    built.load_weights = lambda weights: load_weights(with_rows(weights))
+
+
 def teach_quantised_names(built: Any, model: ModelConfig) -> None:
     settings, name = model.model_arch_config.quantization_config or {}, type(built).__name__
     if name == "GraniteMoeForCausalLM" and settings:
         stacks = WeightsMapper(orig_to_new_substr=_GRANITE_STACKS)
         built.model.hf_to_vllm_mapper = stacks | built.model.hf_to_vllm_mapper
+    if name in ("FalconForCausalLM", "BloomForCausalLM") and settings:
+        _teach_whole_matrix_tensors(built.transformer)
     # A block's scale holds for any order of its rows, if no head crosses blocks.
     in_blocks = settings.get("weight_block_size") and _BLOCK % model.get_head_size() == 0
     for part in built.modules() if settings else ():  # A model with images holds one for text.

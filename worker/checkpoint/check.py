@@ -18,7 +18,13 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.worker.building import on_each_model
-from vllm_plugin.worker.checkpoint.mismatches import Layers, Reading, excess, missing
+from vllm_plugin.worker.checkpoint.mismatches import (
+    Layers,
+    Reading,
+    excess,
+    missing,
+    unpaired_cache_scales,
+)
 from vllm_plugin.worker.checkpoint.trace import Destination, LoadTrace, fingerprint
 
 _MOST_LINES = 20
@@ -74,6 +80,8 @@ class Load:
             shape, cause = list(trace.shapes[trace.current]), repr(error)[:300]
             _stop([f"{trace.current}, of the shape {shape}, cannot be loaded: {cause}"])
         self.reading = Reading.of(trace)
+        if unpaired := _first_lines([unpaired_cache_scales(self.reading)]):
+            _stop(unpaired)
         parts = getattr(self.model, "packed_modules_mapping", {})
         for name, parameter in self.model.named_parameters():
             found = (

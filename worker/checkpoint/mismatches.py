@@ -11,6 +11,7 @@ _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 # A layer's tensors that change what it computes. Loaders rightly drop others, such as `g_idx`.
 _COMPUTING = re.compile(r"bias|scales|pre_quant_scale|q?weight(?!_shape|_g_idx).*")
 _WEIGHT = re.compile(r"\.(q?weight|weight_packed)$")
+_CACHE_SCALE, _K_FOR_V = re.compile(r"(\.[kv]_proj)?\.[kv]_scale$"), str.maketrans("kv", "vk")
 _HEADS = "lm_head.weight", "language_model.lm_head.weight"
 
 
@@ -115,6 +116,15 @@ def excess(readings: Sequence[Reading], layers: Layers | None) -> Iterator[str]:
             yield f"{name} reorders its layer's inputs, though the config has no desc_act"
         elif name in stray or (module in modules and _COMPUTING.fullmatch(kind)):
             yield f"{name} has no place in the model"
+
+
+def unpaired_cache_scales(reading: Reading) -> Iterator[str]:
+    """Name the absent half of each pair of cache scales. A layer may have no v_proj to hold one."""
+    modules = {name.rpartition(".")[0] for name in reading.shapes}
+    for name in sorted(reading.whole):
+        other = _CACHE_SCALE.sub(lambda found: found[0].translate(_K_FOR_V), name)
+        if other not in reading.shapes and other.rpartition(".")[0] in modules:
+            yield f"{other} is missing"
 
 
 def _names_by_analogy(trace: LoadTrace, destination: Destination) -> list[str]:

@@ -122,7 +122,7 @@ class OnOurKernels:
 
     def other_method(self, layer: Any, prefix: str) -> Any:
         """For embeddings, and for attention, whose method loads the KV cache's scales."""
-        return None
+        return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
 
 
 @register_quantization_config("fp8")
@@ -137,9 +137,6 @@ class Fp8(OnOurKernels, Fp8Config):
         fused, mode = self.packed_modules_mapping, self.ignored_layers_match_mode
         skipped = is_layer_skipped(prefix, self.ignored_layers, fused, match_mode=mode)
         return None if skipped else self.scheme
-
-    def other_method(self, layer: Any, prefix: str) -> Any:
-        return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
 
 
 @register_quantization_config("awq")
@@ -265,9 +262,6 @@ class ModelOpt(OnOurKernels):
 
     def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
         return self.scheme_of(layer, prefix)
-
-    def other_method(self, layer: Any, prefix: str) -> Any:
-        return BaseKVCacheMethod(self) if isinstance(layer, (Attention, MLAAttention)) else None
 
 
 @register_quantization_config("modelopt")

@@ -91,21 +91,24 @@ def stored_tensors(scheme: Scheme, k: int, dtype: torch.dtype) -> dict[str, Stor
 
 
 def as_stored(stored: Stored, tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor of bytes in the dtype that its layout has, or raise if it has another.
+    """Return a tensor that can be copied to its layout's dtype, or raise if it has another.
 
-    Copying would convert it, which makes other numbers of packed codes or of exponents.
+    Copying converts, which makes other numbers of packed codes, exponents or unquantised weights.
     """
+    if tensor.dtype == stored.dtype:
+        return tensor
     if tensor.dtype in _BYTES and stored.dtype == torch.uint8:
         return tensor.view(torch.uint8)
-    if tensor.dtype != stored.dtype:
-        raise ValueError(f"the checkpoint's settings ask for {stored.dtype}, not {tensor.dtype}")
-    return tensor
+    if tensor.is_floating_point() and stored.dtype.is_floating_point:
+        if stored.dtype.itemsize > 1 or tensor.is_meta:
+            return tensor
+        if stored.role == "codes" and tensor.to(FP8).float().equal(tensor.float()):  # only widened
+            return tensor
+    raise ValueError(f"the checkpoint's settings ask for {stored.dtype}, not {tensor.dtype}")
 
 
 def scales_by_row(scheme: Scheme, scales: torch.Tensor, n: int) -> torch.Tensor:
     """Repeat a whole matrix's scales for each of its rows, of which it has at most `n`."""
-    if not scales.is_floating_point():  # Exponents would be taken for numbers.
-        raise ValueError(f"the checkpoint's settings ask for scales in floats, not {scales.dtype}")
     scales = scales.float()  # Few ops take a checkpoint's E8M0.
     if scheme.rows == 0:
         return scales.reshape(1, 1).expand(n, 1)

@@ -96,21 +96,23 @@ class Matrix:
     ) -> Callable[..., Any]:
         scheme, role = self._scheme, stored.role
 
-        def load_bytes(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def load_stored(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return load(param, as_stored(stored, loaded_weight), *args, **kwargs)
 
         def load_paired(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             self._pair(role, loaded_weight.shape, args, kwargs)
+            loaded_weight = as_stored(stored, loaded_weight)
             if role == "scales":
                 loaded_weight = scales_by_row(scheme, loaded_weight, whole_n)
-            elif not (stored.dtype.is_floating_point and loaded_weight.is_floating_point()):
-                loaded_weight = as_stored(stored, loaded_weight)
             return load(param, loaded_weight, *args, **kwargs)
 
         def load_global(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if loaded_weight.numel() != 1:
                 raise ValueError(f"a matrix has one global scale, not {list(loaded_weight.shape)}")
-            return load(param, loaded_weight.reshape(1, 1).expand(whole_n, 1), *args, **kwargs)
+            if scheme.layout == "nvfp4" and not (loaded_weight.is_meta or loaded_weight.any()):
+                raise ValueError("a global scale divides its matrix, so it cannot be 0")
+            by_row = as_stored(stored, loaded_weight).reshape(1, 1).expand(whole_n, 1)
+            return load(param, by_row, *args, **kwargs)
 
         def load_source(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             """Quantise before sharding, so the scales do not depend on the number of ranks."""
@@ -137,7 +139,7 @@ class Matrix:
         if role in ("codes", "scales") and scheme.layout in ("fp8", "int8"):
             return load_paired
         others = {"source": load_source, "row_scales": load_global, "unused": skip}
-        return others.get(role, load_bytes if stored.dtype.itemsize == 1 else load)
+        return others.get(role, load_stored)
 
     def _pair(
         self, role: str, shape: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -160,11 +162,12 @@ class Matrix:
             role: getattr(layer, names[role]).data for role in _LOADED_ROLES if role in names
         }
         for role, tensor in by_role.items():
-            if role.endswith("scales") and not tensor.is_meta and tensor.float().isnan().any():
+            is_checked = role.endswith("scales") and not tensor.is_meta
+            if is_checked and not tensor.float().isfinite().all():
                 raise ValueError(
                     f"The checkpoint's settings say that {layer_name} is quantised, but it lacks "
-                    f"some of that layer's {names[role]}. Correct `quantization_config` in "
-                    "config.json."
+                    f"some of that layer's {names[role]}, or they are not finite. Correct "
+                    "`quantization_config` in config.json, or quantise the model again."
                 )
         for name, stored in self._stored.items():
             if stored.role != "unused":  # In a reload, those may come after the layer is whole.
