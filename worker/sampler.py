@@ -4,6 +4,7 @@ vLLM's logits processors keep each request's penalties, biases and bad words. On
 also apply them; the fast step does that with `DeviceRules`.
 """
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ class DeviceSettings(SamplingStates):
         self._changed = False
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        if sampling_params.seed is not None:  # vLLM adds to it for each of `n`, even past int64.
+            sampling_params.seed = ctypes.c_int64(sampling_params.seed).value
         super().add_request(req_idx, sampling_params)
         self._changed = True
         return False

@@ -19,6 +19,7 @@ from tests.e2e import drafters, forked, variants
 from tests.e2e.catalogue import FAMILIES
 from tests.e2e.drafters import QWEN3_5, VOCABULARY
 from tests.e2e.expected_tokens import assert_seeded_tokens
+from tests.e2e.fleet import needs_vllm_0_36
 from tests.e2e.random_schedule import (
     ENGINE,
     add_tokenizer,
@@ -27,7 +28,7 @@ from tests.e2e.random_schedule import (
     make_schedule,
     play,
 )
-from tests.e2e.seeded import build_model, random_prompts
+from tests.e2e.seeded import assert_equal_in_fp32, build_model, random_prompts
 from tests.support import ON_GPU
 from vllm_plugin.compat.drafters import is_plain_chain
 from vllm_plugin.compat.releases import is_older_than
@@ -202,6 +203,34 @@ def test_drafters_that_cannot_run_are_refused_by_name(tmp_path, changes, cause):
     settings |= {"skip_tokenizer_init": True, "disable_hybrid_kv_cache_manager": True}
     with pytest.raises(UnsupportedError, match=cause):
         EngineArgs(str(model), **settings).create_engine_config()
+
+
+def sample_twice_from_the_last_seed(llm):
+    params = SamplingParams(n=2, seed=2**63 - 1, max_tokens=3, ignore_eos=True)
+    (result,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, params)
+    return [len(output.token_ids) for output in result.outputs]
+
+
+@pytest.mark.slow
+def test_the_largest_seed_serves_several_answers(tmp_path):
+    with engine(tmp_path, "n-gram")[1] as call:
+        assert call(sample_twice_from_the_last_seed) == [3, 3]
+
+
+@pytest.mark.slow
+@needs_vllm_0_36
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("Qwen3.5", "prefill_skip_draft_verification"), ("DFlash", "prefill_context_kv_only")],
+)
+def test_a_prefill_instance_that_verifies_no_drafts(tmp_path, name, option):
+    model, speculation = CASES[name][0](tmp_path)
+    connector = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"cpu_bytes_to_use": 1 << 24}
+    settings = {"speculative_config": speculation | {"num_speculative_tokens": 2, option: True}}
+    settings |= {"kv_transfer_config": connector, "enable_prefix_caching": True}
+    with forked.engine(model, max_num_batched_tokens=32, **settings) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS[1:], 6))
 
 
 def sample_many(llm, prompt, count, settings):

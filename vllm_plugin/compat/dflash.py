@@ -29,6 +29,9 @@ def use_own_layers(drafter: Any) -> None:
         rows = keys.flatten(0, 1).flatten(1)
         rows.copy_(attentions[0].rotary_emb(positions.repeat(len(keys)), rows)[0])
 
+    if hasattr(model, "context_kv_modules"):  # A prefill instance frees all other weights.
+        listed = model.context_kv_modules
+        model.context_kv_modules = lambda: [*listed(), *(each.k_norm for each in attentions)]
     model._normalize_context_states = model.hidden_norm.forward
     model._normalize_context_k = normalise_keys
     model._apply_context_rope = rotate_keys

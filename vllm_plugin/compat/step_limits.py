@@ -46,6 +46,9 @@ def config_limits(config: VllmConfig) -> list[Limit]:
             "the way that drafts are verified",
             "Keep the defaults for sampling and verifying drafts in --speculative-config",
         ): speculation and not has_plain_verification(speculation),
+        Limit("drafts that are not verified", "Drop prefill_skip_draft_verification"): (
+            getattr(speculation, "prefill_skip_draft_verification", False)  # from vLLM 0.36 on
+        ),
         Limit("pipeline parallelism", "Use --tensor-parallel-size"): (
             parallel.pipeline_parallel_size > 1
         ),
