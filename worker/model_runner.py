@@ -36,6 +36,7 @@ from vllm_plugin.worker.cascade import CascadePolicy
 from vllm_plugin.worker.exercise import has_tiles_for_large_batches, token_counts
 from vllm_plugin.worker.invariance import check_invariance
 from vllm_plugin.worker.mixed_graphs import MixedGraphs
+from vllm_plugin.worker.quantised_drafter import QuantisedDrafter
 from vllm_plugin.worker.sampler import TritonSampler
 from vllm_plugin.worker.step.fast_step import FastStep
 from vllm_plugin.worker.step.stages import unclaimed_work
@@ -50,6 +51,7 @@ class TritonModelRunner(GPUModelRunner):
     rejection_sampler: Any
     block_tables: Any
     model_state: Any
+    model_memory_usage: int
     last_layer: LastLayer | None = None  # The worker sets it, if the layers are fused.
     fast_step: FastStep | None = None
     is_warm = False  # Until the worker sets it, steps are vLLM's, which warm up its own path.
@@ -67,6 +69,8 @@ class TritonModelRunner(GPUModelRunner):
         for model in self.model, getattr(self.speculator, "model", None):
             if isinstance(model, torch.nn.Module):
                 adopt(model)
+        self.quantised_drafter = QuantisedDrafter(self.speculator, self.vllm_config)
+        self.model_memory_usage += self.quantised_drafter.nbytes
         if FixedTokenTypes.can_replace(self.model_state):
             self.model_state = FixedTokenTypes(self.model_state)
         if optimisations.UNCOPIED_STATES not in turned_off() and copies_states_in_vain(self):

@@ -88,6 +88,7 @@ class UpdatableWorker(TritonWorker):
         self._has_dummies = False
 
     def _after_new_weights(self) -> None:
+        self.model_runner.quantised_drafter.refresh()
         if self._lost is not None and not self._lost.names():
             self._lost = None
         if self._checked_on_dummies is not None:  # Those are too small to show every difference.

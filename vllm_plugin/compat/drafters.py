@@ -7,12 +7,16 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 
+def is_eagle_or_mtp(drafter: Any) -> bool:
+    return type(drafter) in (EagleSpeculator, MTPSpeculator)
+
+
 def is_plain_chain(drafter: Any) -> bool:
     """Tell whether each pass only feeds its best token and its states to the next.
 
     Its layers must also lie in one KV-cache group, and its model read none of vLLM's buffers.
     """
-    if type(drafter) not in (EagleSpeculator, MTPSpeculator):
+    if not is_eagle_or_mtp(drafter):
         return False
     is_special = (
         drafter.use_local_argmax_reduction

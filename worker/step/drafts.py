@@ -63,7 +63,7 @@ class Draft(Stage):
     def run(self, step: Step) -> None:
         if step.state.drafts is None:
             return
-        with drafting(self.runner):
+        with drafting(self.runner), self.runner.quantised_drafter.in_use():
             if self._chain is not None:
                 self._chain.propose(step)
             else:
