@@ -59,7 +59,7 @@ def _pays_for(weight: torch.Tensor) -> bool:
 
 def _plain_layers(model: nn.Module) -> list[Any]:
     """List the unquantised linear layers and the head, but no embedding that is only looked up."""
-    layers = {}
+    layers: dict[nn.Module, None] = {}
     for name, layer in model.named_modules(remove_duplicate=False):
         method = type(vars(layer).get("quant_method"))
         if method is TritonLinearMethod or (method is TritonHeadMethod and name.endswith("head")):
