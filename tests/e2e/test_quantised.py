@@ -26,7 +26,8 @@ SIZES = {
     "deepseek_v3": {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128},
 }
 NOT_FOR_STOCK = {"compressed int4 by channel", "compressed fp8 weights alone"}  # in experts
-DENSE_FOR_STOCK = {"compressed w8a8 by tensor", "compressed w8a16 with zero points"}
+NOT_FOR_STOCK |= {"compressed w8a16 with zero points"}  # It has no kernel for them on Hopper.
+DENSE_FOR_STOCK = {"compressed w8a8 by tensor"}
 WIDE_HEADS = {"compressed fp8 by channel", "fp8 in blocks"}  # which attention rounds for o_proj
 # DeepGEMM and FlashInfer would compile kernels with nvcc.
 STOCK = {"VLLM_TRITON_TARGET": "off", "VLLM_USE_DEEP_GEMM": 0, "VLLM_USE_FLASHINFER_SAMPLER": 0}
