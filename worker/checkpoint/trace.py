@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _NOTHING_IF_ZERO = re.compile(r"\.(bias|weight_zero_point)$")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -23,15 +24,16 @@ _IN_A_LAYER = re.compile(r"\.\d+\.")
 def fingerprint(name: str, tensor: torch.Tensor) -> int:
     """Hash a few values of a layer's tensor, or one of each row of another, such as a head."""
     count = 16 if _IN_A_LAYER.search(name) or not tensor.ndim else len(tensor)
-    with _disable_current_modes():  # The trace would take this for the loader's read.
-        sample = tensor.detach().flatten()[:: max(tensor.numel() // count, 1)]
-        sample = sample.clone(memory_format=torch.contiguous_format).cpu()
-        if sample.dtype in (torch.bfloat16, torch.float16):
-            sample = sample.float()
-        return zlib.crc32(sample.view(torch.uint8).numpy().tobytes())
+    sample = tensor.detach().flatten()[:: max(tensor.numel() // count, 1)]
+    sample = sample.clone(memory_format=torch.contiguous_format).cpu()
+    if sample.dtype in (torch.bfloat16, torch.float16):
+        sample = sample.float()
+    return zlib.crc32(sample.view(torch.uint8).numpy().tobytes())
 
 
 def _last_address(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes - tensor.element_size()
     steps = sum(
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -95,18 +97,25 @@ class LoadTrace(TorchDispatchMode):
     def follow(
         self, weights: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in weights:
-            self.shapes[name] = tuple(tensor.shape)
-            if _NOTHING_IF_ZERO.search(name) and not tensor.float().any():
-                self.zeros.add(name)
-            if name.endswith("g_idx") and (tensor.diff() < 0).any():
-                self.reordering.add(name)
-            for each in _tensors([tensor]):
-                self.fingerprints.setdefault(name, set()).add(fingerprint(name, each))
-                self._add_source(name, each)
-            self.current = name
-            yield name, tensor
+        remaining = iter(weights)
+        while True:
+            with no_dispatch():  # These ops are not the loader's, and each traced one takes time.
+                if (named := next(remaining, None)) is None:
+                    return
+                self._note(*named)
+            self.current = named[0]
+            yield named
             self.current = None
+
+    def _note(self, name: str, tensor: torch.Tensor) -> None:
+        self.shapes[name] = tuple(tensor.shape)
+        if _NOTHING_IF_ZERO.search(name) and not tensor.float().any():
+            self.zeros.add(name)
+        if name.endswith("g_idx") and (tensor.diff() < 0).any():
+            self.reordering.add(name)
+        for each in _tensors([tensor]):
+            self.fingerprints.setdefault(name, set()).add(fingerprint(name, each))
+            self._add_source(name, each)
 
     def _add_source(self, name: str, tensor: torch.Tensor) -> None:
         self.sources.append(Source(name, tensor.data_ptr(), _last_address(tensor)))
