@@ -3,6 +3,7 @@
 The lists are those that AutoRound, llm-compressor and ModelOpt write for such models.
 """
 
+import json
 import re
 
 import pytest
@@ -12,12 +13,12 @@ from transformers import AutoModelForImageTextToText
 
 from tests.e2e import seeded_vision
 from tests.e2e.forked import complete, engine
-from tests.e2e.quantised import quantise_matrix, quantise_model, save_pair, settings_of
+from tests.e2e.quantised import MATRICES, quantise_matrix, quantise_model, save_pair, settings_of
 from tests.e2e.seeded import build_model, random_prompts
 from tests.e2e.test_gemma4 import EXPERTS as GEMMAS_EXPERTS
 from tests.e2e.test_gemma4 import GEMMA4
 from tests.e2e.test_hybrid import EXPERTS, QWEN3_5
-from tests.e2e.test_quantised_layouts import by_expert, check, modules_in
+from tests.e2e.test_quantised_layouts import build, by_expert, check, modules_in
 from tests.e2e.test_vision import rope
 from tests.e2e.tiny_configs import tiny_config
 from vllm_plugin.errors import UnsupportedError
@@ -93,6 +94,24 @@ def test_gemma4_has_no_v_proj_and_its_layers_have_a_tensor_of_their_own(tmp_path
     assert "model.layers.1.self_attn.v_proj.weight" not in load_file(model / "model.safetensors")
     left_out = [module for module in modules_in(model, r"proj\.weight") if part not in module]
     assert check(model, quantise_model(model, name, left_out, modules=rf"{part}\.\w+_proj$"))
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("modelopt fp8", MATRICES),
+        ("compressed int4", MATRICES),
+        ("compressed int4", f"{MATRICES}|lm_head"),
+        ("compressed nvfp4", f"{MATRICES}|lm_head"),
+    ],
+)
+def test_the_files_tell_whether_an_unlisted_head_is_quantised(tmp_path, name, modules):
+    model = build(tmp_path, "qwen3", num_hidden_layers=1, tie_word_embeddings=False)
+    config = quantise_model(model, name, modules=modules) / "config.json"
+    settings = json.loads(config.read_text())
+    settings["quantization_config"]["ignore"].remove("lm_head")
+    config.write_text(json.dumps(settings))
+    assert check(model, config.parent)
 
 
 def build_with_quantised_attention(folder, model_type, name, **sizes):

@@ -21,6 +21,7 @@ from tests.support import DEVICE
 from vllm_plugin.errors import UnsupportedError
 
 pytestmark = pytest.mark.xdist_group("refusals")
+INPUTS_ALONE = {"inputs": {"targets": ["Linear"], "weights": None}}
 BITMASK = {"format": "sparse-24-bitmask", "targets": ["Linear"]}
 MODELOPT = settings_of("modelopt nvfp4")
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": True}
@@ -134,6 +135,9 @@ def compressed(name, **weights):
         (settings_of("gptq") | {"bits": 3}, "bits=3"),
         (settings_of("gptq") | {"sym": False}, "sym=False"),
         (settings_of("gptq") | {"desc_act": True}, "desc_act=True"),
+        (settings_of("gptq") | {"format": "bitblas"}, "format=bitblas"),
+        (settings_of("awq") | {"version": None, "format": "gemv"}, "format=gemv"),
+        (settings_of("compressed w8a8") | {"config_groups": INPUTS_ALONE}, "quantises no weights"),
         (settings_of("gptq") | {"dynamic": {"+:.*": {"bits": 2}}}, "dynamic gptq.* bits=2"),
         (settings_of("fp8 in blocks") | {"weight_block_size": [64, 64]}, "weight_block_size="),
         (compressed("compressed int4", num_bits=3), "num_bits=3"),

@@ -261,7 +261,9 @@ class ModelOpt(OnOurKernels):
         return None if is_in_tower or self.is_layer_excluded(prefix) else self.scheme
 
     def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
-        return self.scheme_of(layer, prefix)
+        """A checkpoint without a list of exclusions still has a plain head."""
+        scheme = self.scheme_of(layer, prefix)
+        return None if scheme is None or self.stored.has_plain(f"{prefix}.weight") else scheme
 
 
 @register_quantization_config("modelopt")
@@ -330,7 +332,12 @@ class CompressedTensors(OnOurKernels, CompressedTensorsConfig):
         return _common(found, prefix)
 
     def scheme_of_head(self, layer: Any, prefix: str) -> Scheme | None:
-        return self.scheme_of(layer, prefix)
+        """To the quantiser a head is a `Linear`, which vLLM's is not."""
+        scheme, linear = self.scheme_of(layer, prefix), self.target_scheme_map.get("Linear")
+        is_ignored = should_ignore_layer(prefix, self.ignore, self.packed_modules_mapping)
+        if scheme is None and linear and not is_ignored and self.stored.has_scales(prefix):
+            return schemes.compressed_scheme(linear, self.quant_format)
+        return scheme
 
     def other_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, VocabParallelEmbedding):

@@ -22,9 +22,10 @@ def _split_tensors(model: str, revision: str | None) -> tuple[set[str], set[str]
 
 @functools.lru_cache(maxsize=1)
 def _matrices(model: str, revision: str | None) -> dict[str, str]:
-    """Map the name of each plain tensor and of each `qweight` to itself."""
+    """Map the name of each plain tensor, `qweight` and `weight_scale` to itself."""
     plain, others = _split_tensors(model, revision)
-    return {name: name for name in plain | {n for n in others if n.endswith(".qweight")}}
+    quantised = {name for name in others if name.endswith((".qweight", ".weight_scale"))}
+    return {name: name for name in plain | quantised}
 
 
 def plain_modules(model: str, revision: str | None) -> list[str]:
@@ -51,6 +52,9 @@ class StoredTensors:
 
     def has_plain(self, *names: str) -> bool:
         return any(map(self._find, names))
+
+    def has_scales(self, prefix: str) -> bool:
+        return self._find(f"{prefix}.weight_scale") is not None
 
     def name_of_packed(self, prefix: str) -> str:
         """Return the checkpoint's name for a layer that has a `qweight`."""

@@ -51,6 +51,7 @@ ONLINE = {
     "fp8_per_block": Scheme("online", CHUNK, CHUNK, quantised_inputs=True),
 }
 _COMPRESSED, _PACKED = "compressed-tensors", "pack-quantized"
+_GPTQ_FORMATS = None, "gptq", "gptq_v2"
 _E4M3 = r"(torch\.)?(fp8|float8|((fp8|float8|f8)[_-]?)?e4m3(fn)?)"  # as checkpoints spell it
 
 
@@ -81,7 +82,7 @@ def awq_scheme(settings: dict[str, Any]) -> Scheme:
     settings = settings | {new: settings[old] for old, new in older.items() if old in settings}
     _require(
         "awq", settings, bits=(4,), group_size=(-1, *INT4_GROUPS), zero_point=(True,),
-        version=(None, "gemm"),
+        version=(None, "gemm"), format=(None, "gemm"),
     )  # fmt: skip
     return Scheme("awq", group=max(settings["group_size"], 0), zeros=True)
 
@@ -91,7 +92,7 @@ def gptq_scheme(settings: dict[str, Any], changes: dict[str, Any] | None = None)
     method, settings = "dynamic gptq" if changes else "gptq", settings | (changes or {})
     _require(
         method, settings, bits=(4, 8), group_size=(-1, *INT4_GROUPS), sym=(True,),
-        checkpoint_format=(None, "gptq", "gptq_v2"), is_marlin_format=(None, False),
+        checkpoint_format=_GPTQ_FORMATS, format=_GPTQ_FORMATS, is_marlin_format=(None, False),
         pack_dtype=(None, "int32", "torch.int32"),
     )  # fmt: skip
     if settings["group_size"] > 0:  # The order of inputs matters only to groups.
@@ -198,6 +199,11 @@ def check_compressed(settings: dict[str, Any]) -> None:
         _require("sparsity_config in compressed-tensors", sparsity, format=("dense",))
     if cache := settings.get("kv_cache_scheme"):
         _require("KV cache", cache, type=("float",), num_bits=(8,), strategy=("tensor",))
+    for name, group in (settings.get("config_groups") or {}).items():
+        targets = group.get("targets") or []
+        is_for_the_cache = len(targets) == 1 and targets[0].endswith("Attention")
+        if not (group.get("weights") or is_for_the_cache):
+            refuse_quantisation(f"the compressed-tensors group {name}, which quantises no weights")
 
 
 def check_dtype(scheme: Scheme, dtype: torch.dtype) -> None:
