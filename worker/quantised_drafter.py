@@ -42,6 +42,10 @@ class _Int8Copy:
             scales.copy_(rows.abs().amax(1, keepdim=True)).div_(127).clamp_(min=1e-30)
             codes.copy_((rows / scales).round_())
 
+    def embedding(self, layer: Any, tokens: torch.Tensor) -> torch.Tensor:
+        """Look tokens up, in a model whose head is its embedding layer itself."""
+        return self.own_method.embedding(layer, tokens)
+
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if x.numel() > SMALL_M * x.shape[-1] or x.dtype != layer.weight.dtype:
             return self.own_method.apply(layer, x, bias)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from tests.e2e import forked
+from tests.e2e import drafters, forked
 from tests.e2e.drafters import VOCABULARY
 from tests.e2e.seeded import assert_equal_in_fp32, random_prompts
 from tests.e2e.test_drafts import chains_of_three, engine
@@ -44,6 +45,21 @@ def test_a_reload_reaches_the_copies(tmp_path):
         call(reload_path, change(model, add={"lm_head.weight": torch.randn_like(head)}))
         errors = call(errors_of_copies)
     assert errors == pytest.approx([0.5] * 6, abs=0.02)  # fc, the layer's four, and the head
+
+
+def make_heads_the_embedding_itself():
+    copy_every_matrix()
+    ParallelLMHead.tie_weights = lambda head, embedding: embedding  # as some models do
+
+
+@pytest.mark.parametrize("before", [copy_every_matrix, make_heads_the_embedding_itself])
+def test_a_tied_head_is_copied_and_the_embedding_still_looked_up(tmp_path, before):
+    model, speculation = drafters.build_qwen3_5(tmp_path, tie_word_embeddings=True)
+    settings = {"speculative_config": speculation | {"num_speculative_tokens": 2}}
+    with forked.engine(model, before=before, **settings) as call:
+        completions = call(forked.complete, random_prompts([5], VOCABULARY), 8)
+        assert len(call(errors_of_copies)) == 6
+    assert_equal_in_fp32(model, completions)
 
 
 def test_the_switch_does_without_them(tmp_path):
