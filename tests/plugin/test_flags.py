@@ -157,10 +157,13 @@ def test_so_do_the_keys_that_pick_them(tmp_path, parser, said):
         "--additional-config.gdn_prefill_backend flashinfer",
     }
     expected = kernel_settings(configure(parser, plain))
-    words = [*plain, *" ".join(keys).split(), "-sc.attention_backend", "FLASH_ATTN"]
-    assert kernel_settings(configure(parser, words)) == expected
+    drafters = {"attention_backend FLASH_ATTN", "draft_lm_head_quantization fp8"}
+    words = " ".join([*keys, *(f"-sc.{key}" for key in drafters)]).split()
+    config = configure(parser, plain + words)
+    assert kernel_settings(config) == expected
+    assert config.speculative_config.draft_lm_head_quantization is None
     [[named]] = said("its own kernels")
-    assert set(named.split(", ")) == keys | {"--speculative-config.attention_backend FLASH_ATTN"}
+    assert set(named.split(", ")) == keys | {f"--speculative-config.{key}" for key in drafters}
 
 
 def test_naming_the_kernels_that_run_here_draws_no_warning(tmp_path, parser, said):

@@ -36,7 +36,7 @@ _KEYS: dict[str, dict[str, tuple[str, ...]]] = {
         "mla_prefill_backend": (),
     },
     "kernel_config": CHOICES,
-    "speculative_config": CHOICES,
+    "speculative_config": CHOICES | {"draft_lm_head_quantization": ()},
     "additional_config": CHOICES,
 }
 
