@@ -60,6 +60,14 @@ def test_a_prompt_fills_the_steps_of_decodes_and_delays_none(start):
         assert steps.step() == dict.fromkeys(decoding, 1) | {prompt: chunk}
 
 
+def test_a_decode_that_has_overtaken_a_prompt_is_in_every_step(start):
+    steps = start(long_prefill_token_threshold=2048)
+    prompt, short = steps.add(8000), steps.add(4)
+    assert steps.step() == {prompt: 2048, short: 4}
+    for chunk in 2048, 2048, 1856:
+        assert steps.step() == {prompt: chunk, short: 1}
+
+
 def test_without_pacing_the_same_prompt_goes_whole(start):
     steps = start(pacing=False)
     steps.decoding(64)

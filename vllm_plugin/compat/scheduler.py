@@ -90,9 +90,12 @@ class PacedScheduler(Scheduler):
     def _must_hurry(self, begun: list[Request], queued: list[Request]) -> bool:
         """Tell whether a small budget would hold a request back for more than its own chunks.
 
-        An image may have to fit one chunk. And vLLM finishes a prompt before it starts a more
-        urgent one.
+        An image may have to fit one chunk. And vLLM gives a prompt its chunk before a more urgent
+        one, or before a decode that --long-prefill-token-threshold has let in behind it.
         """
+        behind = itertools.dropwhile(lambda request: not request.is_prefill_chunk, self.running)
+        if self.scheduler_config.long_prefill_token_threshold and any(map(_will_decode, behind)):
+            return True
         if any(request.has_encoder_inputs for request in (*begun, *queued)):
             return True
         return self.policy == SchedulingPolicy.PRIORITY and any(
