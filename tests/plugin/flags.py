@@ -21,6 +21,7 @@ REFUSED = {
     "model-share-config": "{}",
     "kv-sharing-fast-prefill": "",
     "use-replayssm": "",
+    "enable-mamba-cache-stochastic-rounding": "--mamba-ssm-cache-dtype float16",
     "diffusion-config": '{"canvas_length":32}',
     "engram-config": "{}",
     "enable-layerwise-nvtx-tracing": "",

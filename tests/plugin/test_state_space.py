@@ -18,10 +18,17 @@ LLAMA4 = "Llama4ForCausalLM", "llama4_text"
 GPT_OSS = "GptOssForCausalLM", "gpt_oss"
 GEMMA3 = "Gemma3ForCausalLM", "gemma3_text"
 GEMMA4 = "Gemma4ForCausalLM", "gemma4_text"
+QWEN3_5 = "Qwen3_5ForCausalLM", "qwen3_5_text"
+TWO_RANKS = {"tensor_parallel_size": 2}
 ALL_FULL = {"layer_types": ["full_attention"] * 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
+
+
+def sharing(layers):
+    kinds = ["sliding_attention", "full_attention"] * 4
+    return {"num_hidden_layers": 8, "layer_types": kinds, "num_kv_shared_layers": layers}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +45,13 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
         (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
         (LLAMA4, {"attention_chunk_size": 48}, {"block_size": 32}, "chunks of 48.*--block-size 16"),
         (LLAMA4, ALL_FULL, {}, "layer_types that do not follow no_rope_layers"),
+        (LLAMA4, {}, {"model_impl": "transformers"}, "Llama 4's experts on Transformers' code"),
+        (FALCON, {"mamba_n_groups": 1, "mamba_conv_bias": False}, TWO_RANKS, "these biases"),
+        (MAMBA2, {"n_groups": 1, "use_bias": True}, TWO_RANKS, "these biases"),
+        (QWEN3_5, {"linear_num_key_heads": 3}, TWO_RANKS, "3 key heads on 2 ranks"),
+        (QWEN3_5, {}, {"disable_hybrid_kv_cache_manager": True}, "manager with recurrent layers"),
+        (GEMMA4, {"hidden_size_per_layer_input": 8}, {"enable_prompt_embeds": True}, "token ids"),
+        (GEMMA4, sharing(4), {"pipeline_parallel_size": 2}, "layers which share a KV cache"),
         (GPT_OSS, {"swiglu_limit": 5.0}, {}, "swiglu_limit other than 7"),
         (GPT_OSS, ALL_FULL, {}, "layer_types other than sliding and full attention in turn"),
         (GPT_OSS, {"rope_parameters": YARN | {"attention_factor": 1.0}}, {}, "attention_factor"),
@@ -49,6 +63,18 @@ newest = pytest.mark.skipif(is_older_than("0.36.0"), reason="new in vLLM 0.36")
 def test_a_setting_that_cannot_be_served_is_named(tmp_path, model, config, arguments, message):
     with pytest.raises(UnsupportedError, match=message):
         configure(tmp_path, *model, tiny_config(model[1]) | config, **arguments)
+
+
+def test_the_last_stage_may_hold_all_layers_that_share_a_cache(tmp_path):
+    settings = tiny_config(GEMMA4[1]) | sharing(2)
+    config = configure(tmp_path, *GEMMA4, settings, pipeline_parallel_size=2)
+    assert config.parallel_config.pipeline_parallel_size == 2
+
+
+def test_batch_invariance_with_recurrent_layers_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(UnsupportedError, match="VLLM_BATCH_INVARIANT=1 with recurrent layers"):
+        configure(tmp_path, *QWEN3_5, tiny_config(QWEN3_5[1]))
 
 
 @pytest.mark.parametrize("model", [LLAMA4, GPT_OSS])

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import FP8_CACHES
+from vllm_plugin.refusals.recurrent import has_recurrent_layers
 
 
 def unsupported_in_attention(config: VllmConfig) -> Iterator[tuple[str, str]]:
@@ -34,6 +35,7 @@ def _what_varies_with_the_batch(config: VllmConfig) -> Iterator[str]:
     model, parallel = config.model_config, config.parallel_config
     obstacles = {
         "MLA": model.use_mla,
+        "recurrent layers": has_recurrent_layers(model),
         "LoRA": config.lora_config is not None,
         "ops on their torch references": current_platform.target().torch_ops,
         "a head of another dtype": model.head_dtype != model.dtype,

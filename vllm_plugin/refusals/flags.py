@@ -49,6 +49,7 @@ SWITCHES: dict[str, Callable[[VllmConfig], Any]] = {
     "--enable-batch-sharded-sampling": lambda c: c.parallel_config.enable_batch_sharded_sampling,
     "--kv-sharing-fast-prefill": lambda c: c.cache_config.kv_sharing_fast_prefill,
     "--use-replayssm": lambda c: c.cache_config.use_replayssm,
+    "--enable-mamba-cache-stochastic-rounding": lambda c: c.mamba_config.enable_stochastic_rounding,
     "--diffusion-config": lambda c: c.diffusion_config,
     "--engram-config": lambda c: c.engram_config,
     "--enable-layerwise-nvtx-tracing": (

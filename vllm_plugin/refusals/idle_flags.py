@@ -13,7 +13,7 @@ OF_WHAT_IS_REFUSED = """
     offload-num-in-group offload-prefetch-step offload-params dcp-comm-backend dcp-q-replicate
     dcp-kv-cache-interleave-size cp-kv-cache-interleave-size elastic-ep-max-dp-size eplb-config
     dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule fault-tolerance-config
-    all2all-timeout-seconds replayssm-buffer-len enable-mamba-cache-stochastic-rounding
+    all2all-timeout-seconds replayssm-buffer-len
     mamba-cache-philox-rounds sparse-indexer-topk-backend swa-bounded-replay
     enable-hc-sp mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path
     mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-every-wrap lora-split-k-reduction

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.platforms import current_platform
 
 from vllm_plugin.compat.config import dynamic_rope_limit, roberta_limit
@@ -119,21 +120,44 @@ def _pruning_of_cut_videos(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield what, "Drop it, or pass --no-enable-chunked-prefill --no-enable-prefix-caching"
 
 
+def _stages_that_cut_a_shared_cache(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """A Gemma's last layers read the cache of the last earlier layer of their type."""
+    text, stages = config.model_config.hf_text_config, config.parallel_config.pipeline_parallel_size
+    kinds, shared = text.layer_types, text.num_kv_shared_layers
+    owners = {kind: index for index, kind in enumerate(kinds[:-shared])}
+    first, _ = get_pp_indices(len(kinds), stages - 1, stages)
+    if any(owners.get(kind, first) < first for kind in kinds[-shared:]):
+        what = "pipeline stages that part layers which share a KV cache"
+        yield what, "Pass --tensor-parallel-size instead"
+
+
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
-    if model.architecture == "Gemma3nForCausalLM" and model.enable_prompt_embeds:
-        yield "--enable-prompt-embeds with Gemma 3n, whose layers need token ids", "Drop the flag"
+    text = vars(model.hf_text_config)
+    if model.enable_prompt_embeds and text.get("hidden_size_per_layer_input"):
+        what = "--enable-prompt-embeds with per-layer embeddings, which need token ids"
+        yield what, "Drop the flag"
+    if model.hf_text_config.model_type == "llama4_text" and model.using_transformers_backend():
+        yield "Llama 4's experts on Transformers' code", "Drop --model-impl"
     chunk, block = model.attention_chunk_size, config.cache_config.block_size
     if chunk and chunk % block:
         what = f"attention in chunks of {chunk} tokens with --block-size {block}"
         yield what, _OTHER_MODEL if chunk % 16 else "Pass --block-size 16"
     if model.architecture == "Gemma3ForConditionalGeneration" and model.supports_multimodal_inputs:
         yield from _steps_below_gemma3s_image(config)
+    if text.get("num_kv_shared_layers"):
+        yield from _stages_that_cut_a_shared_cache(config)
     if model.uses_mrope:
         yield from _pruning_of_cut_videos(config)
     if not has_recurrent_layers(model):
         return
     yield from unsupported_with_mamba2_or_kimi(config)
+    ranks = config.parallel_config.tensor_parallel_size
+    if (heads := text.get("linear_num_key_heads") or ranks) % ranks:
+        what = f"linear attention's {heads} key heads on {ranks} ranks"
+        yield what, "Pass a --tensor-parallel-size that divides them"
+    if model.is_hybrid and config.scheduler_config.disable_hybrid_kv_cache_manager:
+        yield "--disable-hybrid-kv-cache-manager with recurrent layers", "Drop the flag"
     is_fp32_on_gpu = model.dtype == torch.float32 and current_platform.device_type != "cpu"
     if is_fp32_on_gpu and model.architecture not in _DELTA_RULE_MODELS:
         device = "a GPU" if current_platform.device_type == "cuda" else current_platform.device_type
