@@ -13,6 +13,7 @@ from vllm_plugin.attention.metadata import PagedMetadataBuilder
 from vllm_plugin.attention.mla.layer import MLAImpl
 from vllm_plugin.attention.recurrent.metadata import RecurrentMetadataBuilder
 from vllm_plugin.compat import optimisations
+from vllm_plugin.compat.padded_prompts import score_no_placeholders, verify_padded_prompts
 from vllm_plugin.compat.runner import (
     copies_states_in_vain,
     draft_model_builders,
@@ -23,7 +24,6 @@ from vllm_plugin.compat.runner import (
     metadata_builders,
     reads_blocks_past_the_length,
     reads_only_sampled_rows,
-    verify_padded_prompts,
     warm_up_one_graph_only,
 )
 from vllm_plugin.compat.untested import turned_off
@@ -71,6 +71,8 @@ class TritonModelRunner(GPUModelRunner):
                 adopt(model)
         self.quantised_drafter = QuantisedDrafter(self.speculator, self.vllm_config)
         self.model_memory_usage += self.quantised_drafter.nbytes
+        if self.speculative_config is not None and self.prompt_logprobs_worker is not None:
+            score_no_placeholders(self.prompt_logprobs_worker)
         if FixedTokenTypes.can_replace(self.model_state):
             self.model_state = FixedTokenTypes(self.model_state)
         if optimisations.UNCOPIED_STATES not in turned_off() and copies_states_in_vain(self):

@@ -173,6 +173,22 @@ def test_a_prompt_of_one_token_that_is_padded_with_drafts(tmp_path, name, cachin
     assert assert_seeded_tokens(in_transformers(model), requests) == 32
 
 
+def score_a_padded_prompt(llm):
+    engine, results = llm.llm_engine, []
+    engine.add_request("0", {"prompt_token_ids": [3, 5, 7]}, SamplingParams(ignore_eos=True))
+    results += engine.step() + engine.step()
+    engine.add_request("1", {"prompt_token_ids": [4]}, SamplingParams(prompt_logprobs=0))
+    while engine.has_unfinished_requests():
+        results += engine.step()
+    return [each.prompt_logprobs for each in results if each.request_id == "1"][-1]
+
+
+@pytest.mark.slow
+def test_its_placeholders_get_no_log_probabilities(tmp_path):
+    with engine(tmp_path, "n-gram")[1] as call:
+        assert call(score_a_padded_prompt) == [None]
+
+
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 
 

@@ -90,17 +90,6 @@ def copies_states_in_vain(runner: GPUModelRunner) -> bool:
     return is_plain and all(map(is_delta_net, layers))
 
 
-def verify_padded_prompts(batch: InputBatch) -> None:
-    """Have a prompt of one token run as a decode, if the scheduler has padded it with drafts.
-
-    vLLM does so only for the last token of a longer prompt. Otherwise a recurrent layer would take
-    the placeholders into its state for good.
-    """
-    if batch.prefill_runs_as_decode_np is not None and batch.num_draft_tokens_per_req is not None:
-        is_padded = batch.is_prefilling_np & (batch.num_draft_tokens_per_req > 0)
-        batch.prefill_runs_as_decode_np = batch.prefill_runs_as_decode_np | is_padded
-
-
 def reads_only_sampled_rows(runner: GPUModelRunner, batch: InputBatch) -> bool:
     """Tell whether a step needs nothing of the last layer but the rows that get logits."""
     if runner.speculator is not None or runner.lora_config is not None:  # Both go by token.
