@@ -11,6 +11,7 @@ from vllm.distributed.device_communicators.cuda_wrapper import CudaRTLibrary
 from vllm.platforms import current_platform
 
 from vllm_plugin import ops
+from vllm_plugin.compat.patches import OFFLOADING_PATCHES, apply_patches
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 
@@ -21,6 +22,9 @@ if not is_older_than("0.36.0"):  # No earlier release has the hook that imports 
 
 class TritonDeviceRuntime(DeviceRuntime):
     capabilities = RuntimeCapabilities(cpu_offload=True, shared_region=True)
+
+    def __init__(self) -> None:
+        apply_patches(OFFLOADING_PATCHES)  # The scheduler's process makes one too.
 
     def create_copy_engine(
         self, *, device_to_cpu: bool, host_memory_is_pinned: bool, page_sizes: Sequence[int]

@@ -12,6 +12,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from vllm_plugin.compat.config import FP8_CACHES
+from vllm_plugin.compat.kv_transfer import connector_of
 from vllm_plugin.ops.shapes import FP8
 
 
@@ -20,14 +21,15 @@ def attention_layers(module: nn.Module) -> list[Any]:
 
 
 def _cache(layer: Any, config: VllmConfig, device: torch.device, is_exact: bool) -> torch.Tensor:
-    """Make two blocks in vLLM's default layout."""
+    """Make two blocks in the engine's layout. Connectors ask for each head's keys together."""
     is_fp8 = layer.kv_cache_dtype in FP8_CACHES and not is_exact
     options: dict[str, Any] = {"dtype": FP8 if is_fp8 else config.model_config.dtype}
     blocks = 2, config.cache_config.block_size
     if isinstance(layer, MLAAttention):
         return torch.zeros(*blocks, layer.head_size, device=device, **options)
     heads = layer.num_kv_heads, layer.head_size + layer.head_size_v
-    return torch.zeros(*blocks, *heads, device=device, **options).transpose(1, 2)
+    cache = torch.zeros(*blocks, *heads, device=device, **options).transpose(1, 2)
+    return cache.contiguous() if connector_of(config) else cache
 
 
 @contextlib.contextmanager

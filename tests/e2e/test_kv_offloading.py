@@ -1,16 +1,30 @@
 """A prefix that left the device comes back from host memory, and gives Transformers' answers."""
 
+import os
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from vllm import SamplingParams
 
 from tests.e2e.drafters import VOCABULARY, build_eagle3
-from tests.e2e.fleet import capture_graphs, needs_vllm_0_36
+from tests.e2e.fleet import FROM_THIS_PROCESS, capture_graphs, needs_vllm_0_36, send_weights
 from tests.e2e.forked import engine, runner
 from tests.e2e.random_schedule import counters
-from tests.e2e.seeded import TINY, assert_equal_in_fp32, build_model, random_prompts
+from tests.e2e.seeded import (
+    TINY,
+    assert_as_close_as_transformers_bf16,
+    assert_equal_in_fp32,
+    build_model,
+    random_prompts,
+)
 from tests.e2e.test_families import build_family
+from tests.e2e.test_gpu import REAL_WIDTHS
 from tests.e2e.test_hybrid import QWEN3_5
+from tests.e2e.test_mismatches import change
+from tests.e2e.test_reload import reload_path
+from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
 pytestmark = needs_vllm_0_36
 slow = pytest.mark.slow
@@ -115,6 +129,93 @@ def test_the_host_keeps_its_blocks_through_a_sleep(tmp_path):
         again, hits, _ = call(generate, prompts)
     assert hits == [32]
     assert_equal_in_fp32(model, again)
+
+
+@slow
+@pytest.mark.gpu
+def test_real_widths_in_a_cache_of_the_default_kind(tmp_path):
+    """It is extensible, and Hopper's attention reads it in the connector's layout."""
+    model = build_model(tmp_path, "qwen3", torch.bfloat16, **REAL_WIDTHS["qwen3"])
+    settings = OFFLOADING | {"dtype": "bfloat16", "kv_cache_memory_bytes": None}
+    settings |= {"kv_offloading_size": 1, "max_model_len": 2048, "max_num_batched_tokens": 1024}
+    prompts = random_prompts([1900, 300], 50_000)
+    with engine(model, enable_sleep_mode=True, **settings) as call:
+        first, _, _ = call(generate, prompts, 100)
+        call(sleep_and_wake)
+        again, hits, _ = call(generate, prompts, 100)
+    assert hits == [1888, 288]
+    assert_as_close_as_transformers_bf16(model, first + again)
+
+
+def stop_early_and_sleep(llm):
+    """The step after the stop token is in flight when `generate` returns."""
+    [(tokens, _)], _, _ = generate(llm, [[3, 4]], 2)
+    params = SamplingParams(temperature=0, max_tokens=9, stop_token_ids=tokens[-1:])
+    llm.generate({"prompt_token_ids": [3, 4]}, params)
+    llm.sleep(1)
+    return llm.llm_engine.is_sleeping()
+
+
+@slow
+def test_it_sleeps_after_a_stop_token(tmp_path):
+    with engine(build_family(tmp_path, "qwen3"), enable_sleep_mode=True, **OFFLOADING) as call:
+        assert call(stop_early_and_sleep)
+
+
+def as_a_server():
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+
+
+def update_in_a_sleep(llm, checkpoint, prompts):
+    llm.sleep(2, reset_connector=False)
+    llm.wake_up(["weights"])
+    send_weights(llm, checkpoint)
+    llm.wake_up(["kv_cache"])
+
+
+def reload_and_reset_late(llm, checkpoint, prompts):
+    reload_path(llm, checkpoint)
+    generate(llm, prompts)  # on the device's old blocks, which it offloads again
+    generate(llm, [[3]], 2)
+    assert llm.reset_prefix_cache()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("update", "before"),
+    [
+        (update_in_a_sleep, None),
+        (reload_and_reset_late, None),
+        (reload_and_reset_late, as_a_server),
+    ],
+)
+def test_blocks_from_old_weights_do_not_come_back(tmp_path, update, before):
+    old, prompts = build_family(tmp_path / "old", "qwen3"), random_prompts([37], TINY["vocab_size"])
+    name = "model.layers.0.self_attn.v_proj.weight"
+    new = shutil.copytree(old, tmp_path / "new")
+    change(new, add={name: -load_file(old / "model.safetensors")[name]})
+    settings = OFFLOADING | FROM_THIS_PROCESS if update is update_in_a_sleep else OFFLOADING
+    with engine(old, before=before, enable_sleep_mode=True, **settings) as call:
+        call(generate, prompts)
+        call(generate, [[3]], 2)
+        call(update, new, prompts)
+        again, hits, _ = call(generate, prompts)
+    assert hits == [0]
+    assert_equal_in_fp32(new, again)
+
+
+def strides_of_blocks(llm):
+    config, (layer, *_) = runner(llm).vllm_config, attention_layers(runner(llm).get_model())
+    served = layer.kv_cache.stride()
+    with scratch_step([layer], config, torch.zeros(1, device=runner(llm).device)):
+        return served, layer.kv_cache.stride()
+
+
+@slow
+def test_kernels_are_precompiled_for_the_connectors_layout(tmp_path):
+    with engine(build_family(tmp_path, "qwen3"), **OFFLOADING) as call:
+        served, precompiled = call(strides_of_blocks)
+    assert precompiled == served
 
 
 @slow

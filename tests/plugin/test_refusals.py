@@ -50,7 +50,7 @@ def connector(name, **settings):
     return {"kv_transfer_config": KVTransferConfig(name, kv_role="kv_both", **settings)}
 
 
-OFFLOADING = {"kv_offloading_size": 1}
+OFFLOADING, ON_PREEMPTION = {"kv_offloading_size": 1}, {"store_trigger": "on_preemption"}
 NIXL = connector("NixlConnector")
 
 
@@ -68,6 +68,11 @@ NIXL = connector("NixlConnector")
             connector("OffloadingConnector", kv_connector_extra_config={"spec_name": "Tiering"}),
             "spec_name=Tiering",
         ),
+        (
+            connector("OffloadingConnector", kv_connector_extra_config=ON_PREEMPTION)
+            | {"enable_sleep_mode": True},
+            "store_trigger=on_preemption and --enable-sleep-mode",
+        ),
         (NIXL | {"enable_sleep_mode": True}, "NixlConnector with --enable-sleep-mode"),
         (NIXL | {"enable_extensible_kv_cache": True}, "with --enable-extensible-kv-cache"),
         (OFFLOADING | {"pipeline_parallel_size": 2}, "OffloadingConnector with pipeline"),
@@ -77,6 +82,12 @@ NIXL = connector("NixlConnector")
 def test_a_connector(tmp_path, arguments, message):
     with pytest.raises(UnsupportedError, match=message):
         configure(tmp_path, **arguments)
+
+
+@pytest.mark.skipif(is_older_than("0.36.0"), reason="Every connector is refused.")
+def test_checksums_of_transfers(tmp_path):
+    with pytest.raises(UnsupportedError, match="enable_kv_checksum in"):
+        configure(tmp_path, **connector("NixlConnector", enable_kv_checksum=True))
 
 
 @pytest.mark.skipif(is_older_than("0.36.0"), reason="Every connector is refused.")

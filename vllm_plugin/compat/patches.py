@@ -1,7 +1,7 @@
 """Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
 
-Only workers apply them, except those to the config, to the metrics and for `explain`. Those that
-depend on the device are in devices.py.
+Only workers apply them, except those to the config, to the metrics, for offloading and for
+`explain`. Those that depend on the device are in devices.py.
 tests/plugin/test_patches.py fails once one is no longer needed.
 """
 
@@ -123,6 +123,19 @@ INSTANTTENSOR_PATCHES = (
         "vllm.model_executor.model_loader.weight_utils.current_platform",
         OnAnNvidiaGpu(),
         "Its InstantTensor reader needs only an NVIDIA GPU, but asks for vLLM's own platform.",
+    ),
+)
+
+OFFLOADING_PATCHES = (
+    Patch(
+        "vllm.v1.engine.core.EngineCore.collective_rpc",
+        Around("vllm_plugin.compat.offloaded_blocks:forget_after_new_weights"),
+        "After new weights, blocks from the old ones would come back from host memory.",
+    ),
+    Patch(
+        "vllm.v1.engine.core.EngineCore.reset_prefix_cache",
+        Around("vllm_plugin.compat.offloaded_blocks:reset_prefix_cache"),
+        "It keeps those blocks too, and fails while a stopped request's last step is in flight.",
     ),
 )
 

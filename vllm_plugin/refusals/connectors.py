@@ -12,6 +12,7 @@ from vllm_plugin.refusals.recurrent import KIMI_LINEAR, MAMBA2_MODELS
 _Refusals = Iterator[tuple[str, str]]
 _FLAG = "--kv-transfer-config"
 _HOST_MEMORY = "CPUOffloadingSpec"  # The others add disks and peers.
+_WHEN_COMPUTED = "on_compute"
 _LMCACHE = "LMCacheConnectorV1", "LMCacheMPConnector"
 
 
@@ -20,6 +21,8 @@ def _unsupported_in_settings(transfer: KVTransferConfig, device: str) -> _Refusa
         yield f"kv_connector_module_path in {_FLAG}", "Drop it"
     if transfer.kv_connector in NIXL and transfer.kv_buffer_device != device:
         yield f"the kv_buffer_device {transfer.kv_buffer_device} in {_FLAG}", "Drop it"
+    if transfer.enable_kv_checksum:
+        yield f"enable_kv_checksum in {_FLAG}", "Drop it"
     if (spec := transfer.get_from_extra_config("spec_name", _HOST_MEMORY)) != _HOST_MEMORY:
         yield f"spec_name={spec} in {_FLAG}", "Drop it"
 
@@ -40,6 +43,10 @@ def _unsupported_beside(name: str, config: VllmConfig) -> Iterator[str]:
             "--enable-sleep-mode": model.enable_sleep_mode,
             "--enable-extensible-kv-cache": config.cache_config.enable_extensible_kv_cache,
         }
+    elif (transfer := config.kv_transfer_config) and model.enable_sleep_mode:
+        # The blocks of a request that the sleep preempts could be read once their memory is gone.
+        trigger = transfer.get_from_extra_config("store_trigger", _WHEN_COMPUTED)
+        features[f"store_trigger={trigger} and --enable-sleep-mode"] = trigger != _WHEN_COMPUTED
     return (feature for feature, is_on in features.items() if is_on)
 
 
