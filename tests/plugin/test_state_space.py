@@ -19,7 +19,7 @@ GPT_OSS = "GptOssForCausalLM", "gpt_oss"
 GEMMA3 = "Gemma3ForCausalLM", "gemma3_text"
 GEMMA4 = "Gemma4ForCausalLM", "gemma4_text"
 QWEN3_5 = "Qwen3_5ForCausalLM", "qwen3_5_text"
-TWO_RANKS = {"tensor_parallel_size": 2}
+TWO_RANKS, THEIR_CODE = {"tensor_parallel_size": 2}, {"model_impl": "transformers"}
 ALL_FULL = {"layer_types": ["full_attention"] * 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -45,7 +45,11 @@ def sharing(layers):
         (FALCON, {"mamba_rms_norm": True}, {}, "mamba_norm_before_gate"),
         (LLAMA4, {"attention_chunk_size": 48}, {"block_size": 32}, "chunks of 48.*--block-size 16"),
         (LLAMA4, ALL_FULL, {}, "layer_types that do not follow no_rope_layers"),
-        (LLAMA4, {}, {"model_impl": "transformers"}, "Llama 4's experts on Transformers' code"),
+        (LLAMA4, {}, THEIR_CODE, "Llama 4's experts on Transformers' code. Drop --model-impl"),
+        (FALCON, {}, THEIR_CODE, "recurrent layers on Transformers' code"),
+        (GEMMA4, {}, THEIR_CODE, "experts with hidden_activation gelu_pytorch_tanh on"),
+        (("DogeForCausalLM", "doge"), {}, {}, "attention masks on Transformers' code. Serve"),
+        (("BeamForCausalLM", "beam"), {"swiglu_limit": 7.0}, THEIR_CODE, "a swiglu_limit on"),
         (FALCON, {"mamba_n_groups": 1, "mamba_conv_bias": False}, TWO_RANKS, "these biases"),
         (MAMBA2, {"n_groups": 1, "use_bias": True}, TWO_RANKS, "these biases"),
         (QWEN3_5, {"linear_num_key_heads": 3}, TWO_RANKS, "3 key heads on 2 ranks"),

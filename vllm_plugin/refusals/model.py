@@ -17,6 +17,7 @@ from vllm_plugin.refusals.recurrent import (
     has_recurrent_layers,
     unsupported_with_mamba2_or_kimi,
 )
+from vllm_plugin.refusals.transformers_code import unsupported_on_transformers_code
 
 _OTHER_MODEL = "Serve another model"
 _BY_SETTING = {  # of the config, which asks for the feature
@@ -78,9 +79,9 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     if name == "HrmTextForCausalLM" and not vars(model.hf_config).get("prefix_lm", True):
         yield f"prefix_lm: false, which vLLM's {name} ignores", _OTHER_MODEL
     activation = str(vars(model.hf_text_config).get("hidden_act"))
-    is_always_silu = name in _SILU_EXPERTS or (model.is_moe and model.using_transformers_backend())
-    if is_always_silu and activation.startswith(("gelu", "relu")):
+    if name in _SILU_EXPERTS and activation.startswith(("gelu", "relu")):
         yield f"experts with hidden_act {activation}, for which vLLM would take SiLU", _OTHER_MODEL
+    yield from unsupported_on_transformers_code(model)
     for setting in ignored_settings(model):
         yield f"{setting}, which vLLM's {name} ignores", _OTHER_MODEL
     if name == "Llama4ForConditionalGeneration" and not (
@@ -137,8 +138,6 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if model.enable_prompt_embeds and text.get("hidden_size_per_layer_input"):
         what = "--enable-prompt-embeds with per-layer embeddings, which need token ids"
         yield what, "Drop the flag"
-    if model.hf_text_config.model_type == "llama4_text" and model.using_transformers_backend():
-        yield "Llama 4's experts on Transformers' code", "Drop --model-impl"
     chunk, block = model.attention_chunk_size, config.cache_config.block_size
     if chunk and chunk % block:
         what = f"attention in chunks of {chunk} tokens with --block-size {block}"
