@@ -36,6 +36,7 @@ def test_glm_4_moe_lite_heeds_a_rotary_embedding_that_is_not_interleaved(tmp_pat
     [
         ("HrmTextForCausalLM", {"prefix_lm": False}, {}, "prefix_lm: false"),
         ("Gemma3nForCausalLM", {}, {"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ("Gemma3nForCausalLM", {}, {"tensor_parallel_size": 2}, "with sparse activations"),
     ],
 )
 def test_a_setting_that_vllm_would_get_wrong_is_refused(

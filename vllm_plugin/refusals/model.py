@@ -134,7 +134,10 @@ def _stages_that_cut_a_shared_cache(config: VllmConfig) -> Iterator[tuple[str, s
 
 def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     model, speculation = config.model_config, config.speculative_config
-    text = vars(model.hf_text_config)
+    text, ranks = vars(model.hf_text_config), config.parallel_config.tensor_parallel_size
+    if ranks > 1 and any(text.get("activation_sparsity_pattern") or ()):
+        what = "--tensor-parallel-size with sparse activations, whose cut-off needs a whole row"
+        yield what, "Pass --data-parallel-size instead"
     if model.enable_prompt_embeds and text.get("hidden_size_per_layer_input"):
         what = "--enable-prompt-embeds with per-layer embeddings, which need token ids"
         yield what, "Drop the flag"
@@ -151,7 +154,6 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if not has_recurrent_layers(model):
         return
     yield from unsupported_with_mamba2_or_kimi(config)
-    ranks = config.parallel_config.tensor_parallel_size
     if (heads := text.get("linear_num_key_heads") or ranks) % ranks:
         what = f"linear attention's {heads} key heads on {ranks} ranks"
         yield what, "Pass a --tensor-parallel-size that divides them"
