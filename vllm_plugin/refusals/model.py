@@ -147,7 +147,7 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield what, _OTHER_MODEL if chunk % 16 else "Pass --block-size 16"
     if model.architecture == "Gemma3ForConditionalGeneration" and model.supports_multimodal_inputs:
         yield from _steps_below_gemma3s_image(config)
-    if text.get("num_kv_shared_layers"):
+    if config.parallel_config.pipeline_parallel_size > 1 and text.get("num_kv_shared_layers"):
         yield from _stages_that_cut_a_shared_cache(config)
     if model.uses_mrope:
         yield from _pruning_of_cut_videos(config)
