@@ -7,6 +7,7 @@ import torch
 from vllm.config import KVTransferConfig, VllmConfig
 
 from vllm_plugin.compat.kv_transfer import NIXL, OFFLOADING, connector_of
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.refusals.recurrent import KIMI_LINEAR, MAMBA2_MODELS
 
 _Refusals = Iterator[tuple[str, str]]
@@ -21,7 +22,7 @@ def _unsupported_in_settings(transfer: KVTransferConfig, device: str) -> _Refusa
         yield f"kv_connector_module_path in {_FLAG}", "Drop it"
     if transfer.kv_connector in NIXL and transfer.kv_buffer_device != device:
         yield f"the kv_buffer_device {transfer.kv_buffer_device} in {_FLAG}", "Drop it"
-    if transfer.enable_kv_checksum:
+    if not is_older_than("0.36.0") and transfer.enable_kv_checksum:
         yield f"enable_kv_checksum in {_FLAG}", "Drop it"
     if (spec := transfer.get_from_extra_config("spec_name", _HOST_MEMORY)) != _HOST_MEMORY:
         yield f"spec_name={spec} in {_FLAG}", "Drop it"
