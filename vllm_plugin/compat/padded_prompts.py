@@ -27,10 +27,13 @@ def score_no_placeholders(worker: PromptLogprobsWorker) -> None:
         head: Any, hidden: torch.Tensor, batch: InputBatch, *tables: Any
     ) -> dict[str, LogprobsTensors]:
         scores = compute(head, hidden, batch, *tables)
-        if scores and batch.num_draft_tokens_per_req is not None:
-            for name, drafts in zip(batch.req_ids, batch.num_draft_tokens_per_req, strict=True):
-                if drafts and name in scores and len((padded := scores.pop(name))[0]) > drafts:
-                    scores[name] = LogprobsTensors(*(each[:-drafts] for each in padded[:3]))
-        return scores
+        if not scores or batch.num_draft_tokens_per_req is None:
+            return scores
+        drafts = dict(zip(batch.req_ids, batch.num_draft_tokens_per_req, strict=True))
+        return {
+            name: LogprobsTensors(*(each[:rows] for each in padded[:3]))
+            for name, padded in scores.items()
+            if (rows := len(padded.logprobs) - drafts[name]) > 0
+        }
 
     worker.compute_prompt_logprobs = without

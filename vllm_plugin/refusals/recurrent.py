@@ -33,10 +33,10 @@ def _unsupported_in_mamba2(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if activation not in ("silu", "swish"):
         yield f"Mamba2 layers with the activation {activation}", _OTHER_MODEL
     groups = settings.get("mamba_n_groups", settings.get("n_groups", 1))
-    has_usual_biases = settings.get("mamba_conv_bias", settings.get("use_conv_bias")) and not (
-        settings.get("mamba_proj_bias", settings.get("use_bias"))
-    )  # vLLM's loader for a group that ranks share knows no others.
-    if groups % config.parallel_config.tensor_parallel_size and not has_usual_biases:
+    conv_bias = settings.get("mamba_conv_bias", settings.get("use_conv_bias"))
+    projection_bias = settings.get("mamba_proj_bias", settings.get("use_bias"))
+    # vLLM's loader for a group that ranks share needs the first bias, and cannot shard the second.
+    if groups % config.parallel_config.tensor_parallel_size and (projection_bias or not conv_bias):
         yield "Mamba2 layers with these biases on more ranks than groups", "Serve it on one rank"
     for flag, key in ("--mamba-backend", "backend"), ("--mamba-prefill-backend", "prefill_backend"):
         backend = getattr(config.mamba_config, key, None)
