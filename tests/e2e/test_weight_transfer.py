@@ -19,6 +19,7 @@ from tests.e2e.test_reload import (
     decode,
     two_checkpoints,
 )
+from vllm_plugin.compat.patches import GPU_PATCHES, apply_patches
 
 pytestmark = [pytest.mark.slow, needs_vllm_0_36]
 
@@ -75,6 +76,7 @@ def test_a_trainer_in_another_process(tmp_path, backend):
     # As another host, the server may share the trainer's card.
     variables = {"NCCL_HOSTID": "server", "VLLM_ALLOW_INSECURE_SERIALIZATION": 1}
     flags = "--dtype", "float32", *ENGINE, "--weight-transfer-config.backend", backend
+    apply_patches(GPU_PATCHES)  # vLLM's trainer would otherwise need the newest NCCL.
     with serve(old, *flags, **variables) as server:
         client = HTTPVLLMWeightSyncClient(server.url)
         trainer = WeightTransferTrainerFactory.trainer_init(

@@ -50,7 +50,7 @@ def free_memory_of_a_cpu(released: Callable[[], int]) -> contextlib.AbstractCont
     total = psutil.virtual_memory().total
     free = total - psutil.Process().memory_info().rss
 
-    def memory_info() -> tuple[int, int]:
+    def memory_info(device: Any = None) -> tuple[int, int]:
         return min(free + released(), total), total
 
     return mock.patch.object(torch.accelerator, "get_memory_info", memory_info)
@@ -60,9 +60,9 @@ def free_memory_of_a_shared_card() -> contextlib.AbstractContextManager[Any]:
     """Hide from that assertion what other processes, such as a trainer, allocate meanwhile."""
     measure, most_free = torch.accelerator.get_memory_info, 0
 
-    def memory_info() -> tuple[int, int]:
+    def memory_info(device: Any = None) -> tuple[int, int]:
         nonlocal most_free
-        free, total = measure()
+        free, total = measure(device)
         most_free = max(most_free, free)
         return most_free, total
 
