@@ -40,9 +40,9 @@ _WORKERS = {
     "cpu": "vllm_plugin.worker.interpreter_worker.InterpreterWorker",
 }
 _OTHER_WORKER = "vllm_plugin.worker.accelerator_worker.AcceleratorWorker"
-_NCCL_NEVER_RUN = (
-    "vllm-triton-platform has never been run on several GPUs: its parallelism is tested on CPUs "
-    "over gloo, not over NCCL. Compare its answers with stock vLLM's before you rely on them."
+_ONE_GPU_TESTED = (
+    "vllm-triton-platform has never been run on several GPUs: its parallelism is tested with two "
+    "ranks on one card. Compare its answers with stock vLLM's before you rely on them."
 )
 
 # Known variables draw no warning, and vLLM passes them on to its Ray workers.
@@ -197,7 +197,7 @@ class TritonPlatform(Platform):
         if cls.device_type == "cuda":
             compat_config.size_cache_from_measured_memory(vllm_config)
         if cls.dist_backend == "nccl" and parallel.world_size_across_dp > 1:
-            logger.warning_once(_NCCL_NEVER_RUN)
+            logger.warning_once(_ONE_GPU_TESTED)
         if vllm_config.model_config is not None:
             for warning in filter(None, (check_release(), *target.warnings)):
                 logger.warning_once(warning)
