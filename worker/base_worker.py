@@ -21,6 +21,7 @@ from vllm_plugin.compat.quantised_names import teach_quantised_names
 from vllm_plugin.fusions.parts import UnrecognisedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.recurrent import KIMI_LINEAR
+from vllm_plugin.refusals.sharding import refuse_wrong_sharding
 from vllm_plugin.targets.folders import write_problem
 from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.building import on_each_model
@@ -89,6 +90,7 @@ class TritonWorker(Worker):
         if self._has_built:  # This is a drafter.
             return
         self._has_built = True
+        refuse_wrong_sharding(model, config)
         # This refuses early. A quantised layer can be recognised only once it has its weights.
         if envs.VLLM_BATCH_INVARIANT and self.vllm_config.quant_config is None:
             adopt(model)

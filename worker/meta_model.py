@@ -30,6 +30,7 @@ from vllm_plugin.compat.rotary import recompute_short_tables
 from vllm_plugin.ops.precompile import record_launches
 from vllm_plugin.ops.runtime import Runtime
 from vllm_plugin.refusals.recurrent import KIMI_LINEAR
+from vllm_plugin.refusals.sharding import refuse_wrong_sharding
 from vllm_plugin.worker.adoption import adopt, register_recurrent_layers
 from vllm_plugin.worker.positions import cover_positions
 from vllm_plugin.worker.scratch import attention_layers
@@ -77,6 +78,7 @@ def build_on_meta(config: VllmConfig, runtime: Runtime) -> Any:
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with META, _ConstantsOnCpu():
             model = initialize_model(config)
+        refuse_wrong_sharding(model, config.model_config)
         model.to(META)  # Some layers name their own device.
         with META, record_launches(runtime):  # It tries an encoder's attention.
             correct_model(model, config.model_config)

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from tests.e2e import architectures, forked
+from tests.e2e.explained import explained
 from tests.e2e.seeded import assert_equal_in_fp32, complete
 from tests.e2e.server import free_port, serve
 from tests.e2e.test_families import ENGINE, PROMPTS, UNFUSED, build_family
@@ -84,3 +86,27 @@ def test_two_ranks(tmp_path, model_type, arguments, graph):
         assert report["graphs"][graph] > 0
     assert (report["compiles"], report["compiled_modules"]) == ({}, [])
     assert not report["flashinfer"]
+
+
+@needs(2)
+def test_minicpms_stages_which_have_no_residual_to_hand_on(tmp_path):
+    model = architectures.build("MiniCPM3ForCausalLM", tmp_path)
+    with forked.engine(model, pipeline_parallel_size=2) as call:
+        assert_equal_in_fp32(model, call(forked.complete, PROMPTS[1:2]))
+
+
+@needs(2)
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("AXK1", "AXK1Attention, where vLLM shards an output"),
+        ("BitNet", "BitNetMLP, where vLLM shards an output"),
+        ("StableLm", "StableLmAttention, whose forward counts the heads"),
+        ("Youtu", "YoutuAttention, whose heads vLLM cannot shard"),
+        ("GPTBigCode", None),
+        ("Phi3", None),
+    ],
+)
+def test_transformers_code_that_vllm_shards_wrongly_is_refused(tmp_path, name, fault):
+    refusals = explained(architectures.build(f"{name}ForCausalLM", tmp_path), "-tp", 2)["refusals"]
+    assert [fault in each["cause"] for each in refusals] == ([True] if fault else [])

@@ -144,6 +144,19 @@ def _correct_laguna(built: Any, model: ModelConfig) -> None:
         experts.load_weights = functools.partial(_load_with_routing_bias, experts)
 
 
+def _with_a_residual(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    output["residual"] = torch.zeros_like(output["hidden_states"])
+    return output
+
+
+def _correct_minicpm_stages(built: Any) -> None:
+    """A stage hands on None for a residual that the next one waits for, and then does not read."""
+    for module in built.modules():
+        if type(module).__name__ in ("MiniCPMModel", "MiniCPM3Model"):
+            module.forward = functools.partial(_with_a_residual, module.forward)
+
+
 def _correct_phimoe(built: Any, model: ModelConfig) -> None:
     """vLLM loads the head's bias and does not add it."""
 
@@ -197,6 +210,8 @@ def correct_model(built: Any, model: ModelConfig) -> None:
         return
     adopt_encoders(built)
     _correct_mrope_yarn(built, model)
+    if not get_pp_group().is_last_rank:
+        _correct_minicpm_stages(built)
     name = model.architecture
     if name in _MLA_MODELS:
         _correct_mla(built, model)
