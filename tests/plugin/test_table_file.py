@@ -82,7 +82,7 @@ def test_an_earlier_table_gains_quantised_entries_and_loses_none(tmp_path, sourc
     before = Table.load(source, HOPPER)
     tables.add_to_table(path, before.card, HOPPER, QUANTISED)
     after = Table.load(path, HOPPER)
-    assert after == replace(before, triton=after.triton, quantised=QUANTISED)
+    assert after == replace(before, triton=after.triton, quantised=before.quantised | QUANTISED)
 
 
 def test_runs_at_once_keep_each_others_entries_through_links_too(tmp_path):
