@@ -44,6 +44,8 @@ FEATURES = {
     "Expert parallelism": ["parallel.py::test_two_ranks[expert"],
     "Pipeline parallelism": ["parallel.py::test_two_ranks[pipeline"],
     "Data parallelism": ["parallel.py::test_data_parallelism"],
+    "Those four, on two nodes": ["nodes.py::test_two_nodes"],
+    "A lost node ends the server": ["nodes.py::test_losing"],
     "Ray": ["parallel.py::test_a_ray_cluster"],
     "The feature mixes of `test_mixes.py`": ["mixes.py"],
     "A soak with 256 clients": ["soak.py::test_a_soak"],
