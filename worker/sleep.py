@@ -100,7 +100,7 @@ class SleepBackend(SleepModeBackend):
 
     @property
     def are_weights_asleep(self) -> bool:
-        return self._regions["weights"].is_asleep
+        return "weights" in self._regions and self._regions["weights"].is_asleep
 
     @property
     def released_bytes(self) -> int:

@@ -10,6 +10,7 @@ from vllm.utils.vmm_driver import vmm_unavailable_reason
 
 from vllm_plugin.compat.sleep import (
     CacheAllocation,
+    cache_size_kept_on_failure,
     free_memory_of_a_cpu,
     free_memory_of_a_shared_card,
     register_sleep_backend,
@@ -26,6 +27,7 @@ from vllm_plugin.worker.weight_update import WeightUpdate
 class UpdatableWorker(TritonWorker):
     _update: WeightUpdate | None = None
     _sleeper: SleepBackend | None = None  # with --enable-sleep-mode
+    _sleep_mode_backend: SleepBackend | None
     _lost: LostWeights | None = None  # until they are replaced, or the next step
     _has_dummies = False  # until the first reload or update
 
@@ -107,6 +109,12 @@ class UpdatableWorker(TritonWorker):
             raise RuntimeError("This engine cannot sleep. Start it with --enable-sleep-mode.")
         return self._sleeper
 
+    def _any_sleeper(self) -> SleepBackend:
+        """vLLM releases an extensible cache without sleep mode too, and then asks a back end."""
+        if self._sleep_mode_backend is None:
+            self._sleep_mode_backend = SleepBackend()  # It holds nothing. vLLM's is compiled.
+        return self._sleep_mode_backend
+
     def _need_awake_weights(self) -> None:
         if self._sleeper is not None and self._sleeper.are_weights_asleep:
             raise RuntimeError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
@@ -133,11 +141,18 @@ class UpdatableWorker(TritonWorker):
             super().sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        sleeper = self._need_sleeper()
+        sleeper = self._any_sleeper()
         were_asleep = sleeper.are_weights_asleep
-        super().wake_up(tags)
-        if were_asleep and not sleeper.are_weights_asleep and sleeper.discarded:
-            self._lost = LostWeights(self.get_model(), sleeper.discarded, SLEEP)
+        try:
+            with cache_size_kept_on_failure(self.model_runner):
+                super().wake_up(tags)
+        finally:  # The weights may fit beside a trainer, and the cache not.
+            if were_asleep and not sleeper.are_weights_asleep and sleeper.discarded:
+                self._lost = LostWeights(self.get_model(), sleeper.discarded, SLEEP)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        self._any_sleeper()
+        super().discard(tags)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._lost is not None and scheduler_output.total_num_scheduled_tokens:

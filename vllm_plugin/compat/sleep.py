@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -43,6 +43,19 @@ class CacheAllocation(TorchFunctionMode):
             (size,) = args
             return self._allocate(size, kwargs["device"])
         return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def cache_size_kept_on_failure(runner: Any) -> Iterator[None]:
+    """An extensible cache that finds no memory forgets its size, and would next wake with none."""
+    cache = getattr(runner, "extensible_kv_cache", None)
+    blocks = cache and cache.num_committed_blocks
+    try:
+        yield
+    except Exception:
+        if cache is not None:
+            cache.num_committed_blocks = blocks
+        raise
 
 
 def free_memory_of_a_cpu(released: Callable[[], int]) -> contextlib.AbstractContextManager[Any]:
