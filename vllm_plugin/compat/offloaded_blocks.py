@@ -24,24 +24,12 @@ def forget_after_new_weights(
             _updated.add(engine)
 
 
-def _end_idle_steps(engine: EngineCore) -> None:
-    """End the step that was launched ahead for a request that then stopped, to free its blocks.
-
-    An engine in a process of its own does so by itself.
-    """
-    is_in_process = type(engine) is EngineCore
-    while is_in_process and engine.batch_queue and not engine.scheduler.has_unfinished_requests():
-        engine.post_step(engine.step_fn()[1])
-
-
 def reset_prefix_cache(
     reset: Callable[..., bool],
     engine: EngineCore,
     reset_running_requests: bool = False,
     reset_connector: bool = False,
 ) -> bool:
-    if connector_of(engine.vllm_config) == OFFLOADING:
-        _end_idle_steps(engine)
     if is_empty := reset(engine, reset_running_requests, reset_connector or engine in _updated):
         _updated.discard(engine)
     return is_empty

@@ -1,7 +1,7 @@
 """Every name of vLLM's or torch's that the plugin rebinds, and every op that it fills in.
 
-Only workers apply them, except those to the config, to the metrics, for offloading and for
-`explain`. Those that depend on the device are in devices.py.
+Only workers apply them, except those to the config, to the metrics, for offloading, for steps
+in flight and for `explain`. Those that depend on the device are in devices.py.
 tests/plugin/test_patches.py fails once one is no longer needed.
 """
 
@@ -135,7 +135,29 @@ OFFLOADING_PATCHES = (
     Patch(
         "vllm.v1.engine.core.EngineCore.reset_prefix_cache",
         Around("vllm_plugin.compat.offloaded_blocks:reset_prefix_cache"),
-        "It keeps those blocks too, and fails while a stopped request's last step is in flight.",
+        "It keeps those blocks too.",
+    ),
+)
+
+# Only with VLLM_ENABLE_V1_MULTIPROCESSING=0.
+IN_PROCESS_PATCHES = (
+    Patch(
+        "vllm.v1.engine.core_client.InprocClient.sleep",
+        Around("vllm_plugin.compat.steps_in_flight:end_steps_first"),
+        "It empties the caches under steps in flight, or ends those and drops their tokens.",
+    ),
+    Patch(
+        "vllm.v1.engine.core_client.InprocClient.reset_prefix_cache",
+        Around("vllm_plugin.compat.steps_in_flight:end_steps_first"),
+        "It empties the cache under steps in flight.",
+    ),
+)
+
+ROUTED_EXPERTS_PATCHES = (
+    Patch(
+        "vllm.v1.engine.async_llm.AsyncLLM.reset_prefix_cache",
+        Around("vllm_plugin.compat.steps_in_flight:reset_in_a_pause"),
+        "A reset of running requests stops the engine if a step's routed experts are in flight.",
     ),
 )
 

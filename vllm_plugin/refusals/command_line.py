@@ -5,11 +5,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin.compat.model_quirks import settings_for_transformers
 from vllm_plugin.compat.pacing import choose_scheduler
+from vllm_plugin.compat.patches import IN_PROCESS_PATCHES, ROUTED_EXPERTS_PATCHES, apply_patches
 from vllm_plugin.errors import RefusedError
 from vllm_plugin.log import logger
 from vllm_plugin.refusals.flags import DROP, SWITCHES, unsupported_in_compilation
@@ -68,6 +70,10 @@ def create_checked_config(
             if idle := idle + lifted_limits(rest, config):
                 logger.warning_once("On vllm-triton-platform these do nothing: %s", ", ".join(idle))
             choose_scheduler(config, rest)
+            if not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+                apply_patches(IN_PROCESS_PATCHES)
+            if config.aux_output_config.enabled:
+                apply_patches(ROUTED_EXPERTS_PATCHES)
             return config
     for attempt in *attempts, _without_quantisation(rest):
         with contextlib.suppress(Exception):  # vLLM's own objections come once ours are met.
