@@ -121,10 +121,10 @@ def test_sleep_frees_the_cache_and_the_weights(tmp_path):
 
 
 @pytest.mark.gpu
-def test_sleep_frees_nine_tenths_of_an_engine_at_its_usual_size(tmp_path):
-    """That engine has vLLM's extensible cache."""
+def test_sleep_frees_nine_tenths_of_an_engine_with_the_default_cache(tmp_path):
+    """That is vLLM's extensible cache. Of a larger share of the card, even more is freed."""
     (old, _), (new, _) = two_checkpoints(tmp_path, "qwen3", None)
-    with engine(old, kv_cache_memory_bytes=None, gpu_memory_utilization=0.8, **MEASURED) as call:
+    with engine(old, kv_cache_memory_bytes=None, gpu_memory_utilization=0.25, **MEASURED) as call:
         held = call(memory_in_use)
         call(sleep, 1)
         assert call(memory_in_use) < 0.1 * held
