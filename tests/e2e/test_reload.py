@@ -221,6 +221,15 @@ def test_dummy_weights_that_a_reload_leaves_never_answer(tmp_path):
 
 
 @slow
+def test_a_reload_by_layer_of_norms_with_a_loader_of_their_own(tmp_path):
+    old = architectures.build("MiniMaxM2ForCausalLM", tmp_path / "model")
+    new = with_other_weights(old)
+    with engine(old, **BY_LAYER) as call:
+        call(reload_path, new)
+        assert_equal_in_fp32(new, call(complete, PROMPTS))
+
+
+@slow
 def test_a_reload_by_layer_keeps_a_corrected_dtype(tmp_path):
     """vLLM builds xIELU's parameters in bfloat16."""
     old = architectures.build("ApertusForCausalLM", tmp_path / "model")

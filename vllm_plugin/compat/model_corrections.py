@@ -157,6 +157,14 @@ def _correct_minicpm_stages(built: Any) -> None:
             module.forward = functools.partial(_with_a_residual, module.forward)
 
 
+def _correct_minimax_m2(built: Any, model: ModelConfig) -> None:
+    """A reload by layer reads each loader's name, which those of its norms lack."""
+    for norm in _named(built, "q_norm", "k_norm"):
+        loader = norm.weight.weight_loader
+        if isinstance(loader, functools.partial):
+            vars(loader)["__name__"] = loader.func.__name__
+
+
 def _correct_phimoe(built: Any, model: ModelConfig) -> None:
     """vLLM loads the head's bias and does not add it."""
 
@@ -193,6 +201,7 @@ _CORRECTIONS: dict[str, Callable[[Any, ModelConfig], None]] = {
     "GptOssForCausalLM": _correct_gpt_oss,
     "KimiLinearForCausalLM": _correct_kimi_linear,
     "LagunaForCausalLM": _correct_laguna,
+    "MiniMaxM2ForCausalLM": _correct_minimax_m2,
     "PhiMoEForCausalLM": _correct_phimoe,
     "Qwen3NextForCausalLM": _tie_head,
     "Qwen3VLMoeForConditionalGeneration": _correct_qwen3_vl_moe,
