@@ -12,6 +12,7 @@ from vllm import SamplingParams
 from tests.e2e import seeded
 from tests.e2e.fleet import needs_vllm_0_36
 from tests.e2e.forked import complete, engine, runner
+from tests.e2e.own_memory import count_from_now_on, memory_in_use
 from tests.e2e.seeded import assert_equal_in_fp32, random_prompts
 from tests.e2e.server import serve
 from tests.e2e.test_families import ENGINE, build_family
@@ -125,6 +126,17 @@ def test_the_cache_can_be_released_without_sleep_mode(tmp_path):
         call(wake)
         assert call(calls_for_pages) == [RELEASE, COMMIT]
         assert_equal_in_fp32(model, call(complete, PROMPTS[1:]))
+
+
+@pytest.mark.gpu
+def test_a_real_default_cache_is_released_and_comes_back(tmp_path):
+    model, memory = build_family(tmp_path, "qwen3"), {"kv_cache_memory_bytes": None}
+    with engine(model, before=count_from_now_on, gpu_memory_utilization=0.1, **memory) as call:
+        held = call(memory_in_use)
+        call(release_the_cache)
+        assert call(memory_in_use) < 0.5 * held
+        call(wake)
+        assert_equal_in_fp32(model, call(complete, PROMPTS))
 
 
 def test_a_wake_that_found_no_memory_for_the_cache_can_be_tried_again(tmp_path):
