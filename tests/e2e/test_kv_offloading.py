@@ -10,7 +10,7 @@ from vllm import SamplingParams
 
 from tests.e2e.drafters import VOCABULARY, build_eagle3
 from tests.e2e.fleet import FROM_THIS_PROCESS, capture_graphs, needs_vllm_0_36, send_weights
-from tests.e2e.forked import engine, runner
+from tests.e2e.forked import complete, engine, runner
 from tests.e2e.random_schedule import counters
 from tests.e2e.seeded import (
     TINY,
@@ -147,11 +147,15 @@ def test_real_widths_in_a_cache_of_the_default_kind(tmp_path):
     assert_as_close_as_transformers_bf16(model, first + again)
 
 
-def stop_early_and_sleep(llm):
+def stop_early(llm):
     """The step after the stop token is in flight when `generate` returns."""
-    [(tokens, _)], _, _ = generate(llm, [[3, 4]], 2)
+    [(tokens, _)] = complete(llm, [[3, 4]], 2)
     params = SamplingParams(temperature=0, max_tokens=9, stop_token_ids=tokens[-1:])
     llm.generate({"prompt_token_ids": [3, 4]}, params)
+
+
+def stop_early_and_sleep(llm):
+    stop_early(llm)
     llm.sleep(1)
     return llm.llm_engine.is_sleeping()
 

@@ -16,7 +16,7 @@ from tests.e2e.own_memory import count_from_now_on, memory_in_use
 from tests.e2e.seeded import assert_equal_in_fp32, random_prompts
 from tests.e2e.server import serve
 from tests.e2e.test_families import ENGINE, build_family
-from tests.e2e.test_kv_offloading import OFFLOADING
+from tests.e2e.test_kv_offloading import OFFLOADING, stop_early
 from tests.e2e.test_routed_experts import routing_in_transformers
 from tests.e2e.test_sleep import sleep, wake
 from tests.support import ON_GPU
@@ -64,10 +64,7 @@ def test_requests_that_are_kept_through_a_sleep_lose_no_token(tmp_path, settings
 
 
 def stop_early_and_reset(llm):
-    """The step after the stop token is in flight when `generate` returns."""
-    [(tokens, _)] = complete(llm, [[3, 4]], 2)
-    params = SamplingParams(temperature=0, max_tokens=9, stop_token_ids=tokens[-1:])
-    llm.generate({"prompt_token_ids": [3, 4]}, params)
+    stop_early(llm)
     return llm.reset_prefix_cache()
 
 
