@@ -27,11 +27,11 @@ from vllm_plugin.worker.weight_update import WeightUpdate
 class UpdatableWorker(TritonWorker):
     _update: WeightUpdate | None = None
     _sleeper: SleepBackend | None = None  # with --enable-sleep-mode
-    _sleep_mode_backend: SleepBackend | None
     _lost: LostWeights | None = None  # until they are replaced, or the next step
     _has_dummies = False  # until the first reload or update
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        register_sleep_backend()
         if self.model_config.enable_sleep_mode:
             self._prepare_for_sleep()
         super().load_model(*args, **kwargs)
@@ -101,19 +101,12 @@ class UpdatableWorker(TritonWorker):
         if self.device.type != "cpu" and (reason := vmm_unavailable_reason()):
             what = f"--enable-sleep-mode without the driver's virtual-memory calls ({reason})"
             raise RefusedError([(what, "Drop the flag")])
-        register_sleep_backend()
         self._sleeper = self.sleep_mode_backend
 
     def _need_sleeper(self) -> SleepBackend:
         if self._sleeper is None:
             raise RuntimeError("This engine cannot sleep. Start it with --enable-sleep-mode.")
         return self._sleeper
-
-    def _any_sleeper(self) -> SleepBackend:
-        """vLLM releases an extensible cache without sleep mode too, and then asks a back end."""
-        if self._sleep_mode_backend is None:
-            self._sleep_mode_backend = SleepBackend()  # It holds nothing. vLLM's is compiled.
-        return self._sleep_mode_backend
 
     def _need_awake_weights(self) -> None:
         if self._sleeper is not None and self._sleeper.are_weights_asleep:
@@ -141,7 +134,7 @@ class UpdatableWorker(TritonWorker):
             super().sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        sleeper = self._any_sleeper()
+        sleeper: SleepBackend = self.sleep_mode_backend
         were_asleep = sleeper.are_weights_asleep
         try:
             with cache_size_kept_on_failure(self.model_runner):
@@ -149,10 +142,6 @@ class UpdatableWorker(TritonWorker):
         finally:  # The weights may fit beside a trainer, and the cache not.
             if were_asleep and not sleeper.are_weights_asleep and sleeper.discarded:
                 self._lost = LostWeights(self.get_model(), sleeper.discarded, SLEEP)
-
-    def discard(self, tags: tuple[str, ...]) -> None:
-        self._any_sleeper()
-        super().discard(tags)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._lost is not None and scheduler_output.total_num_scheduled_tokens:

@@ -17,7 +17,8 @@ BACKEND = "triton_platform"
 
 
 def choose_sleep_backend(config: "VllmConfig") -> None:
-    if config.model_config is not None and config.model_config.enable_sleep_mode:
+    """vLLM asks a back end without sleep mode too, when it releases an extensible cache."""
+    if config.model_config is not None:
         config.model_config.sleep_mode_backend = BACKEND
 
 
