@@ -47,7 +47,7 @@ def step_tokens(card: Card, weights: Weights) -> int:
 @dataclass(frozen=True)
 class Pace:
     step_tokens: int  # of a step with a short queue, its decodes included
-    drain_steps: int = 4  # A step takes at least one part in so many of the waiting tokens.
+    drain_steps: int = 16  # A step takes at least one part in so many of the waiting tokens.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

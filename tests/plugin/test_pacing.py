@@ -82,7 +82,7 @@ def test_decodes_that_hide_the_weights_by_themselves_end_pacing(start):
 
 def test_a_growing_queue_raises_the_step_through_the_graphs_sizes_to_vllms_budget(start):
     totals = []
-    for waiting in 1, 2, 3, 7, 12, 17:
+    for waiting in 4, 8, 12, 28, 48, 68:
         steps = start()
         steps.decoding(10)
         for _ in range(waiting):
@@ -91,13 +91,13 @@ def test_a_growing_queue_raises_the_step_through_the_graphs_sizes_to_vllms_budge
     assert totals == [STEP, 512, 768, 1792, 2048, LIMIT]
 
 
-def test_a_long_prompt_takes_few_steps(start):
+def test_a_long_prompt_starts_in_larger_steps(start):
     steps = start()
     steps.decoding(10)
     chunks = steps.chunks(steps.add(8000))
     assert chunks == sorted(chunks, reverse=True)
-    assert chunks[0] == 2048 - 10
-    assert len(chunks) <= 10
+    assert chunks[0] == 512 - 10
+    assert chunks[-2] == STEP - 10
 
 
 def test_nobody_starves_under_arrivals_that_outrun_the_usual_step(start):
@@ -110,8 +110,8 @@ def test_nobody_starves_under_arrivals_that_outrun_the_usual_step(start):
             name for name in arrived if steps.scheduler.requests[name].num_computed_tokens >= 1500
         ]
         waits += [now - arrived.pop(name) for name in done]
-    assert len(waits) >= 56
-    assert max(waits) <= 4
+    assert len(waits) >= 60 - steps.scheduler.pace.drain_steps
+    assert max(waits) <= steps.scheduler.pace.drain_steps
 
 
 def test_a_cached_prefix_is_no_backlog(start):
