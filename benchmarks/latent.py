@@ -9,6 +9,7 @@ import torch
 from benchmarks.racing import FA3_SPLITS, count_layers, race, start_on_hopper
 from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
+from vllm_plugin.attention.mla.chunks import EXPANDED_BLOCK_SIZE
 from vllm_plugin.ops.attention.samples import PagedBatch, make_paged_batch
 
 SCALE = 192**-0.5
@@ -60,6 +61,7 @@ def decode(requests: int, length: int, heads: int) -> Row:
 def expanded(query_len: int, length: int) -> tuple[PagedBatch, list[tuple[torch.Tensor, ...]]]:
     """Make a request of 16 heads with its blocks in order, as in MLA prefill, and its layers."""
     sizes: dict[str, Any] = {"heads": 16, "kv_heads": 16, "head_size": 192, "value_size": 128}
+    sizes["block_size"] = EXPANDED_BLOCK_SIZE
     batch = make_paged_batch([(query_len, length)], device="cuda", **sizes)
     batch.block_table[0] = torch.arange(batch.block_table.shape[1])
     k, v = batch.k_cache[1:].contiguous(), batch.v_cache[1:].contiguous()

@@ -1,8 +1,9 @@
-"""Gluon's asynchronous copies from global to shared memory, under one name on every Triton."""
+"""Gluon's copies to shared memory, and its views of that, under one name on every Triton."""
 
 from types import ModuleType
 from typing import Any
 
+from triton.experimental.gluon.language import shared_memory_descriptor as _shared
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 
@@ -13,3 +14,4 @@ def _find_async_load(module: ModuleType) -> Any:
 
 async_load = _find_async_load(async_copy)
 tma_load = _find_async_load(tma)
+reinterpret = getattr(_shared, "reinterpret", None) or _shared._reinterpret  # before Triton 3.9

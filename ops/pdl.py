@@ -39,20 +39,21 @@ def pdl_wait_or_overlap(has_work, overlap, USE_PDL: tl.constexpr) -> None:
     """Wait as `pdl_wait_if_work` does or, with `overlap`, run beside the previous kernel.
 
     `overlap` says that the previous kernel is ours and touches nothing that this one writes or
-    reads. Only the last program then waits, so that this kernel does not end first.
+    reads. Only the last program then waits, so that this kernel does not end first, and the next
+    is not launched before the previous one has ended.
     """
     if USE_PDL:
         if overlap == 0:
             pdl_wait_if_work(has_work, USE_PDL)
         elif tl.program_id(0) == tl.num_programs(0) - 1:
             pdl_wait_and_trigger(USE_PDL)
-        elif has_work:  # The L1 cache may be older than the kernel before the previous one.
-            tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, False, 1)
+        elif has_work:
+            pdl_run_beside(USE_PDL)
 
 
 @triton.jit
 def pdl_run_beside(USE_PDL: tl.constexpr) -> None:
-    """Go on beside the previous kernel, and trigger the next. Every program must `pdl_wait` later.
+    """Go on beside the previous kernel, and trigger the next. A program must `pdl_wait` later.
 
     The previous kernel must be ours, so that all before it have ended, and the next must not read
     its results. Until the wait, this one writes nothing and reads only what is older.
@@ -68,6 +69,13 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Wait for the previous kernel's writes, after `pdl_run_beside`."""
     if USE_PDL:
         gdc_wait()
+
+
+@triton.jit
+def pdl_trigger(USE_PDL: tl.constexpr) -> None:
+    """Launch the next kernel before this one's wait, if it reads only a plan before its own."""
+    if USE_PDL:
+        gdc_launch_dependents()
 
 
 @triton.jit

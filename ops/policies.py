@@ -75,6 +75,11 @@ class WrappedTiles(TilePolicy):
     def dequantise_block_n(self, limits: DeviceLimits) -> int:
         return self.base.dequantise_block_n(limits)
 
+    def hopper_product(
+        self, shape: ProductShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile | None:
+        return self.base.hopper_product(shape, m, limits)
+
     def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
         return self.base.hopper_small_m(shape, m, limits)
 

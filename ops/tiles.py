@@ -127,6 +127,12 @@ class TilePolicy:
         """Choose BLOCK_N for the kernel that dequantises a whole weight."""
         return quantised_tiles.dequantise_block_n(limits)
 
+    def hopper_product(
+        self, shape: ProductShape, m: int, limits: DeviceLimits
+    ) -> PersistentTile | None:
+        """Choose the tile for a gated plain weight, where `product` has none. None is torch's."""
+        return hopper_tiles.plain_tile(m, shape.columns, limits.multiprocessors)
+
     def hopper_small_m(self, shape: QuantisedShape, m: int, limits: DeviceLimits) -> SmallMTile:
         """Choose the tile of Hopper's quantised matmul for an M of up to 8."""
         return hopper_tiles.small_m_tile(shape.format, m == 1, shape.n, shape.k)

@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from vllm_plugin import ops
 from vllm_plugin.attention.layer import PagedAttentionImpl
+from vllm_plugin.attention.mla.chunks import EXPANDED_BLOCK_SIZE
 from vllm_plugin.attention.mla.layer import MLAImpl
 from vllm_plugin.attention.mla.metadata import ExpandedChunk, MLAMetadata
 from vllm_plugin.compat.batch import Batch
@@ -27,7 +28,8 @@ from vllm_plugin.compat.multimodal import position_axes
 from vllm_plugin.fusions.layer import FusedLayer, LayerInputs
 from vllm_plugin.layers.linear import TritonHeadMethod, TritonLinearMethod
 from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
-from vllm_plugin.ops.shapes import M_BUCKETS, powers_of_2
+from vllm_plugin.ops.matmul.hopper.tiles import MAX_M_BUCKET, PERSISTENT_M_BUCKETS
+from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, M_BUCKETS, powers_of_2
 from vllm_plugin.worker.dummy_adapters import adapter_selected, lora_layers
 from vllm_plugin.worker.scratch import attention_layers, scratch_step
 
@@ -48,7 +50,7 @@ def one_of_each_kind(layers: Iterable[FusedLayer]) -> list[FusedLayer]:
 
 
 def has_tiles_for_large_batches(config: VllmConfig) -> bool:
-    """Experts, and quantised or invariant matmuls, have a tile for each power-of-two bucket."""
+    """Experts, and quantised or invariant matmuls, have tiles for batches of every size."""
     is_quantised = config.quant_config is not None
     return bool(config.model_config.is_moe or is_quantised or envs.VLLM_BATCH_INVARIANT)
 
@@ -57,8 +59,8 @@ def token_counts(config: VllmConfig) -> list[int]:
     """List a batch size for each tile."""
     most = config.scheduler_config.max_num_batched_tokens
     if not has_tiles_for_large_batches(config):
-        most = min(most, 2 * M_BUCKETS[-1])
-    return [min(tokens, most) for tokens in powers_of_2(1, most)]
+        most = min(most, MAX_M_BUCKET)
+    return sorted({min(tokens, most) for tokens in (*powers_of_2(1, most), *PERSISTENT_M_BUCKETS)})
 
 
 def _steps(layer: Any, config: VllmConfig, device: torch.device) -> Iterator[tuple[int, Any]]:
@@ -74,7 +76,8 @@ def _steps(layer: Any, config: VllmConfig, device: torch.device) -> Iterator[tup
         batch = Batch(starts, lengths, table, tokens, 0, 0, cascade=cascade).unbounded()
         yield tokens, (metadata := builder.plan(batch))
         if isinstance(metadata, MLAMetadata) and not cascade:  # in one chunk, and in several
-            chunk = ExpandedChunk(1, lengths, replace(batch, num_tokens=tokens - 1))
+            blocks = lengths.new_zeros(EXPANDED_BLOCK_SIZE // BLOCK_SIZE_MULTIPLE)
+            chunk = ExpandedChunk(1, blocks, replace(batch, num_tokens=tokens - 1))
             for chunks in (chunk,), (chunk, chunk):
                 yield tokens, replace(metadata, expanded_chunks=chunks, workspace=builder.expanded)
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+EXPANDED_BLOCK_SIZE = 128  # a K/V step of Hopper's kernel, which then copies by TMA
+
 
 class BlockRange(NamedTuple):
     """Consecutive blocks of one request."""

@@ -10,15 +10,20 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from vllm_plugin import ops
+from vllm_plugin.attention.mla.chunks import EXPANDED_BLOCK_SIZE
 from vllm_plugin.attention.mla.metadata import MLAMetadata
 from vllm_plugin.compat.batch import cache_scales, typed
 from vllm_plugin.compat.config import FP8_CACHES
 from vllm_plugin.ops.matmul.activation_quant import QuantisedActivations, quantise_activations
-from vllm_plugin.ops.matmul.hopper.tiles import MAX_M_BUCKET
+from vllm_plugin.ops.matmul.hopper.tiles import MAX_M_BUCKET, PERSISTENT_M_BUCKETS
 from vllm_plugin.ops.matmul.mla_values import quantise_latent_values
-from vllm_plugin.ops.shapes import BLOCK_SIZE_MULTIPLE, powers_of_2
 
 _MAX_EXPANDED_BYTES = 1 << 29
+
+
+def _in_blocks(keys: torch.Tensor) -> torch.Tensor:
+    """View [keys, heads, channels] as the cache of an `ExpandedChunk`."""
+    return keys.unfold(0, EXPANDED_BLOCK_SIZE, 1).permute(0, 3, 1, 2)
 
 
 def _zero_from(token: int, out: torch.Tensor, scales: torch.Tensor | None) -> None:
@@ -63,11 +68,9 @@ class MLAImpl(MLAAttentionImpl[MLAMetadata]):
         return self.absorbed_shape
 
     def warm_up(self, layer: Any) -> None:
-        """Compile a quantised kv_b_proj, which has a tile for each power-of-two bucket of keys."""
-        latents = layer.W_UV.new_zeros(
-            (min(self.max_expanded_tokens, MAX_M_BUCKET), self.head_size)
-        )
-        for keys in powers_of_2(BLOCK_SIZE_MULTIPLE, len(latents)):
+        """Compile a quantised kv_b_proj, which has a tile for each bucket of keys."""
+        latents = layer.W_UV.new_zeros((MAX_M_BUCKET, self.head_size))
+        for keys in PERSISTENT_M_BUCKETS:
             layer.kv_b_proj(latents[:keys, : self.absorbed_shape.head_size])
 
     def cache_and_attend(
@@ -108,7 +111,8 @@ class MLAImpl(MLAAttentionImpl[MLAMetadata]):
         metadata, layer, cache, _ = get_attention_context(layer_name)
         if metadata is None:  # vLLM measures memory before there is a cache
             unquantised = 0 if scales is None else out.numel()
-            q.new_empty(self.max_expanded_tokens * self._token_size + unquantised)
+            keys = self.max_expanded_tokens + EXPANDED_BLOCK_SIZE  # with a chunk's padding
+            q.new_empty(keys * self._token_size + unquantised)
             _zero_from(0, out, scales)
         else:
             self.attend_over(cache, metadata, layer, q, out, scales)
@@ -174,14 +178,15 @@ class MLAImpl(MLAAttentionImpl[MLAMetadata]):
             if latents.dtype != q.dtype:
                 latents = typed(latents).to(q.dtype).mul_(cache_scales(layer)["k_scale"])
             tokens = slice(chunk.first_token, chunk.first_token + batch.num_tokens)
-            expanded = layer.kv_b_proj(latents.flatten(0, 1)[:, :rank])
+            latents = latents.flatten(0, 1)
+            expanded = layer.kv_b_proj(latents[:, :rank])
             expanded = expanded[0] if isinstance(expanded, tuple) else expanded  # with its bias
-            expanded = expanded.view(*latents.shape[:2], shape.heads, -1)
+            expanded = _in_blocks(expanded.view(len(latents), shape.heads, -1))
             k, v = expanded.split_with_sizes((shape.head_size, shape.value_size), 3)
             ops.paged_attention(
                 q[tokens, :, : shape.head_size], k, v, **batch.arguments(), scale=self.scale,
                 q_rest=q[tokens, :, shape.head_size :],
-                k_rest=latents[:, :, None, rank:].expand(-1, -1, shape.heads, -1),
+                k_rest=_in_blocks(latents[:, None, rank:].expand(-1, shape.heads, -1)),
                 log_sums=None if lse is None else lse[tokens],
                 out_scales=None if scales is None else scales[tokens],
                 out=out[tokens], plan=metadata.plan(chunk),

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_plugin import ops
 from vllm_plugin.attention.metadata import PagedMetadata, PagedMetadataBuilder, plan_batch
-from vllm_plugin.attention.mla.chunks import Chunk, divide_into_chunks
+from vllm_plugin.attention.mla.chunks import EXPANDED_BLOCK_SIZE, Chunk, divide_into_chunks
 from vllm_plugin.compat.batch import Batch, describe_batch, lengths_on_host
 from vllm_plugin.ops.shapes import ceil_div
 
@@ -25,7 +25,11 @@ _MOST_PAIRS_IN_A_GRAPH = 1 << 25
 
 @dataclass(frozen=True, slots=True)
 class ExpandedChunk:
-    """One chunk, as a batch over a paged cache that holds `blocks` up-projected, in order."""
+    """One chunk, as a batch over `blocks` up-projected, in order.
+
+    Its table counts overlapping blocks of EXPANDED_BLOCK_SIZE keys, one starting at each key.
+    `blocks` ends with padding, so that the last of those is whole.
+    """
 
     first_token: int
     blocks: torch.Tensor
@@ -118,7 +122,9 @@ class MLAMetadataBuilder(PagedMetadataBuilder):
         offsets, starts = np.cumsum(counts) - counts, starts[low : high + 1]
         rows = np.repeat(requests, counts)
         columns = np.arange(counts.sum()) + np.repeat(first_blocks - offsets, counts)
-        table = offsets[:, None] + np.arange(counts.max())
+        padding = 0, ceil_div(EXPANDED_BLOCK_SIZE, size)
+        rows, columns = np.pad(rows, padding, "edge"), np.pad(columns, padding, "edge")
+        table = size * offsets[:, None] + np.arange(0, size * counts.max(), EXPANDED_BLOCK_SIZE)
         parts = [
             rows,
             columns,

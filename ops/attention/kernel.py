@@ -50,6 +50,7 @@ class Constants(NamedTuple):
     paired_scales: bool = False  # A quantised output has one scale for two heads.
     strides_of_8: bool = False  # The strides of q, the output and the cache's heads are multiples.
     block_d_tail: int = 0  # In the Gluon kernel, a second tile for the channels past block_d
+    tma: bool = False  # The Gluon kernel has descriptors of the caches, for its whole steps.
 
 
 @triton.jit

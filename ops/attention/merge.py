@@ -6,20 +6,23 @@ import triton.language as tl
 from vllm_plugin.ops.attention.records import load_count, load_fields
 from vllm_plugin.ops.attention.rows import finalise_rows, head_pointers, quantise_rows, unpack_rows
 from vllm_plugin.ops.attention.softmax import MAX_INIT, online_softmax_update
-from vllm_plugin.ops.pdl import pdl_wait_if_work
+from vllm_plugin.ops.pdl import pdl_trigger, pdl_wait_if_work
 
 
-@triton.jit(do_not_specialize_on_alignment=["lse_ptr", "out_scales_ptr"])
+@triton.jit(
+    do_not_specialize=["is_last"], do_not_specialize_on_alignment=["lse_ptr", "out_scales_ptr"]
+)
 def merge_kernel(
     out_ptr, lse_ptr, out_scales_ptr, sinks_ptr,
-    merges_ptr, partials_ptr, partial_lse_ptr, out_strides,
+    merges_ptr, partials_ptr, partial_lse_ptr, out_strides, is_last,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     PARTIAL_ROWS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
     BLOCK_DV: tl.constexpr, PAIRED_SCALES: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Reduce a query tile's partials, weighted by their LSE, and store the output.
 
-    The grid is (BLOCK_M by BLOCK_DV piece of the query tile, KV head, merge record).
+    The grid is (BLOCK_M by BLOCK_DV piece of the query tile, KV head, merge record). Unless it
+    `is_last`, another pass's merge follows, which then waits beside it.
     """
     COLUMN_TILES: tl.constexpr = (VALUE_SIZE + BLOCK_DV - 1) // BLOCK_DV
     row_offset, first_column = (
@@ -30,6 +33,8 @@ def merge_kernel(
     first_token, query_len, first_row, first_partial, splits = load_fields(merges_ptr, merge, 5)
     has_work = merge < load_count(merges_ptr)
     has_work &= first_row + row_offset < query_len * GROUP
+    if is_last == 0:
+        pdl_trigger(USE_PDL)
     pdl_wait_if_work(has_work, USE_PDL)
     if not has_work:
         return

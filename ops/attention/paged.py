@@ -112,20 +112,26 @@ def _launch(
             portable |= not hopper.holds_whole_rows(shape.value_size)
         if tile.hopper_keys and not portable:
             gluon_constants = constants._replace(block_n=tile.hopper_keys)
-            copied = *q_parts, *k_parts, v_cache
-            launched = hopper.try_launch(runtime, num_tiles, arguments, gluon_constants, copied)
+            copied = q_parts, k_parts, v_cache
+            launched = hopper.try_launch(runtime, num_tiles, arguments, gluon_constants, *copied)
         if not launched:
             attention_kernel[(num_tiles,)](
                 *arguments, pass_.members, int(pass_.overlap), constants,
                 **tile.options, **runtime.launch_options,
             )  # fmt: skip
-    for pass_ in plan.passes:
-        if pass_.max_merges:
-            _merge(runtime, shape, pass_, features, out)
+    split = [pass_ for pass_ in plan.passes if pass_.max_merges]
+    for pass_ in split:
+        _merge(runtime, shape, pass_, features, out, is_last=pass_ is split[-1])
 
 
 def _merge(
-    runtime: Runtime, shape: AttentionShape, pass_: Pass, features: _Features, out: torch.Tensor
+    runtime: Runtime,
+    shape: AttentionShape,
+    pass_: Pass,
+    features: _Features,
+    out: torch.Tensor,
+    *,
+    is_last: bool,
 ) -> None:
     """Launch the reduction of one pass's split-KV partials."""
     buffers, merge = pass_.buffers, pass_.buffers.merge_tile
@@ -138,7 +144,7 @@ def _merge(
     programs = ceil_div(pass_.max_rows, block_m) * ceil_div(shape.value_size, block_dv)
     merge_kernel[(programs, shape.kv_heads, pass_.max_merges)](
         out, features.lse, features.out_scales, features.sinks,
-        buffers.merges, buffers.partials, buffers.partial_lse, out.stride()[:2],
+        buffers.merges, buffers.partials, buffers.partial_lse, out.stride()[:2], int(is_last),
         KV_HEADS=shape.kv_heads, GROUP=shape.group, VALUE_SIZE=shape.value_size,
         PARTIAL_ROWS=buffers.partial_rows, BLOCK_M=block_m, BLOCK_SPLITS=merge.parts,
         BLOCK_DV=block_dv, PAIRED_SCALES=paired, num_warps=warps, num_stages=1,

@@ -22,8 +22,8 @@ from vllm_plugin.ops.runtime import replaceable, runtime_for
 from vllm_plugin.ops.shapes import AttentionShape, ceil_div
 
 _ANY_LENGTH = 2**31 - 1
-# An SM's time for one key of a decode, relative to one key of a prefill tile. Tuned on an H200.
-_DECODE_COST = 0.4
+# An SM's time for one 16-bit key of a decode, relative to a prefill tile's. Tuned on an H200.
+_DECODE_COST = 0.5
 
 
 class AttentionWorkspace:
@@ -268,7 +268,10 @@ def plan_attention(
         ranges = [(workspace.prefill, max_decode_len + 1, _ANY_LENGTH), (decode, 1, max_decode_len)]
 
     max_kv_len = min(max_seq_len, (shape.window or max_seq_len) + max_query_len)
-    decode_cost = _DECODE_COST if len(ranges) > 1 and not decode.tile.hopper_keys else 0.0
+    # Under cascade attention, the decodes' lengths would overstate the work that is left to them.
+    shares_sms = len(ranges) > 1 and runtime.limits.dependent_launch and not cascade
+    shares_sms = shares_sms and workspace.prefill.tile.hopper_keys > 0 == decode.tile.hopper_keys
+    decode_cost = shares_sms * _DECODE_COST / (1 + shape.fp8_cache)
     for index, (buffers, min_len, max_len) in enumerate(ranges):
         tile = buffers.tile
         tiles = _max_query_tiles(
@@ -283,6 +286,7 @@ def plan_attention(
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.work_tiles, buffers.merges, *cascade_tables,
             requests, num_tokens, min_len, max_len, tiles_per_wave, int(causal), decode_cost,
+            int(shares_sms and buffers is decode),
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
         bounds = max(1, tiles + tiles_per_wave - 1), merges, rows

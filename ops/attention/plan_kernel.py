@@ -7,6 +7,9 @@ ragged the batch, no work tile costs twice the fair share (or twice MIN_SPLIT ke
 query tiles together need at most `tiles_per_wave` partials. If that splits nothing, the tail of
 tiles after the last full wave is split to fill one more wave.
 
+Decodes may run beside a prefill pass. That pass then takes a share of the SMs by its cost, and its
+wave is only so large. Some decodes must wait for those SMs, so the longest go first.
+
 Under cascade attention, a request's keys start where its shared prefix ends, and the prefix's
 partials come just before its own. Those partials have room for one token, so a request with more is
 not split.
@@ -18,8 +21,10 @@ import triton.language as tl
 from vllm_plugin.ops.attention.records import load_fields, store_fields
 
 _CHUNK = tl.constexpr(256)
+_TILE_COST = tl.constexpr(256)  # To start and store a prefill tile takes as long as so many keys.
 _BATCH_ARGUMENTS = [
     "num_requests", "num_tokens", "min_query_len", "max_query_len", "tiles_per_wave", "causal",
+    "longest_first",
 ]  # fmt: skip
 
 
@@ -99,6 +104,7 @@ def _choose_splits(kv_len, tiles_before, balance, MIN_SPLIT: tl.constexpr):
 def divide_work_kernel(
     query_start_ptr, seq_lens_ptr, work_tiles_ptr, merges_ptr, prefixes_ptr, members_ptr,
     num_requests, num_tokens, min_query_len, max_query_len, tiles_per_wave, causal, decode_cost,
+    longest_first,
     GROUP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     MIN_SPLIT: tl.constexpr,
 ):  # fmt: skip
@@ -112,13 +118,21 @@ def divide_work_kernel(
     chunk = tl.arange(0, _CHUNK)
     costs, decode_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
     busy, kv_lens = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
-    for base in range(0, num_requests, _CHUNK):
+    all_tiles = tl.zeros([_CHUNK], tl.int32)
+    for base in range(0, num_requests + 1, _CHUNK):
         others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
         costs += others[0].to(tl.int64) * others[1]
         decode_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
+        all_tiles += others[0]
         busy += tl.where(others[1] > 0, others[0], 0)
         kv_lens = tl.maximum(kv_lens, tl.where(others[0] > 0, others[1], 0))
     total_cost, busy_tiles = tl.sum(costs), tl.sum(busy)
+    share = 100
+    if decode_cost > 0:
+        own_cost = total_cost + _TILE_COST * tl.sum(all_tiles) + 1.0
+        share = tl.ceil(100 * own_cost / (own_cost + tl.sum(decode_keys) * decode_cost))
+        share = tl.minimum(share.to(tl.int32), 100)
+        tiles_per_wave = tl.cdiv(tiles_per_wave * share, 100)
     tail_tiles = busy_tiles % tiles_per_wave
     unsplit = count_splits(tl.max(kv_lens), total_cost, tiles_per_wave, MIN_SPLIT) == 1
     wave_splits = tl.where(
@@ -126,23 +140,26 @@ def divide_work_kernel(
     )
     balance = (total_cost, tiles_per_wave, busy_tiles - tail_tiles, wave_splits)
 
-    first_work_tile, first_partial, first_merge, busy_before = 0, 0, 0, 0
-    for base in range(0, request, _CHUNK):
-        others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
-        other_tiles = tl.where(base + chunk < request, others[0], 0)
-        other_busy = tl.where(others[1] > 0, other_tiles, 0)
-        other_busy_before = busy_before + tl.cumsum(other_busy) - other_busy
-        other_splits = _choose_splits(others[1], other_busy_before, balance, MIN_SPLIT)
-        other_partials = other_splits + _load_prefix(base + chunk, num_requests, prefixes_ptr)[1]
-        split_tiles = tl.where(other_partials > 1, other_tiles, 0)
-        first_work_tile += tl.sum(other_tiles * other_splits)
-        first_partial += tl.sum(split_tiles * other_partials)
-        first_merge += tl.sum(split_tiles)
-        busy_before += tl.sum(other_busy)
-
     tiles, kv_len, start, query_len, seq_len = _measure_request(
         request, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M
     )
+    first_work_tile, first_partial, first_merge, busy_before, busy_seen = 0, 0, 0, 0, 0
+    for base in range(0, tl.where(longest_first != 0, num_requests, request), _CHUNK):
+        others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
+        is_earlier = base + chunk < request
+        by_length = (longest_first != 0) & (others[1] != kv_len)
+        goes_first = tl.where(by_length, others[1] > kv_len, is_earlier)
+        other_busy = tl.where(others[1] > 0, others[0], 0)
+        other_busy_before = busy_seen + tl.cumsum(other_busy) - other_busy
+        other_splits = _choose_splits(others[1], other_busy_before, balance, MIN_SPLIT)
+        other_partials = other_splits + _load_prefix(base + chunk, num_requests, prefixes_ptr)[1]
+        split_tiles = tl.where(is_earlier & (other_partials > 1), others[0], 0)
+        first_work_tile += tl.sum(tl.where(goes_first, others[0] * other_splits, 0))
+        first_partial += tl.sum(split_tiles * other_partials)
+        first_merge += tl.sum(split_tiles)
+        busy_before += tl.sum(tl.where(is_earlier, other_busy, 0))
+        busy_seen += tl.sum(other_busy)
+
     prefix_len, prefix_splits, member = _load_prefix(request, num_requests, prefixes_ptr)
     context = seq_len - causal * query_len
     splits = _choose_splits(kv_len, busy_before, balance, MIN_SPLIT)
@@ -168,8 +185,5 @@ def divide_work_kernel(
     if request == num_requests:
         tl.store(work_tiles_ptr, first_work_tile + tiles)
         tl.store(work_tiles_ptr + 1, 0)
-        overlapped = tl.sum(decode_keys) * decode_cost
-        tl.store(
-            work_tiles_ptr + 2, (100 * overlapped / (overlapped + total_cost + 1)).to(tl.int32)
-        )
+        tl.store(work_tiles_ptr + 2, share)
         tl.store(merges_ptr, first_merge)

@@ -15,7 +15,7 @@ query tile that is not split is -1. `cascade_kernels.py` has three more kinds of
 
 Row 0 of each table is a header whose first field is the number of records. In the work tiles'
 header, the second field is the Hopper kernel's atomic tile counter, which is 0 between launches.
-The third is the percentage of the batch's time that goes to the pass that overlaps this one.
+The third is this pass's percentage of the SMs. The rest are left to a pass that overlaps it.
 """
 
 import triton

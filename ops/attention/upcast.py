@@ -104,28 +104,26 @@ def _upcast_blocks_kernel(
     BLOCK_SIZE: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr, NATIVE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Upcast one block of one KV head. The grid is (KV head, upcast block).
+    """Upcast some blocks of one KV head. The grid is (KV head, program).
 
     Values are dequantised with their scale. Keys are not, so they stay exact.
     """
-    head, index = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    has_work = index < load_count(sources_ptr)
-    request, first_key, start, end = load_fields(sources_ptr, index, 4)
-    pdl_wait_if_work(has_work, USE_PDL)
-    if not has_work:
-        return
+    head, blocks = tl.program_id(0).to(tl.int64), load_count(sources_ptr)
+    pdl_wait_if_work(tl.program_id(1) < blocks, USE_PDL)
 
     in_block = tl.arange(0, _BLOCK)[:, None]
-    key = first_key + in_block
-    in_range, offset = (key >= start) & (key < end), (key % BLOCK_SIZE).to(tl.int64)
-    table_ptr += request.to(tl.int64) * table_stride
-    block = tl.load(table_ptr + key // BLOCK_SIZE, in_range, other=0).to(tl.int64)
-    keys = k_ptr + block * k_strides[0] + offset * k_strides[1] + head * k_strides[2]
-    values = v_ptr + block * v_strides[0] + offset * v_strides[1] + head * v_strides[2]
-    out_row = (index * _BLOCK + in_block) * tl.num_programs(0) + head
-    out_ptrs = out_ptr + out_row * (HEAD_SIZE + VALUE_SIZE)
-    _upcast_rows(keys, out_ptrs, in_range, None, HEAD_SIZE, BLOCK_D, NATIVE)
-    _upcast_rows(values, out_ptrs + HEAD_SIZE, in_range, v_scale, VALUE_SIZE, BLOCK_D, NATIVE)
+    for index in range(tl.program_id(1), blocks, tl.num_programs(1)):
+        request, first_key, start, end = load_fields(sources_ptr, index, 4)
+        key = first_key + in_block
+        in_range, offset = (key >= start) & (key < end), (key % BLOCK_SIZE).to(tl.int64)
+        row_ptr = table_ptr + request.to(tl.int64) * table_stride
+        block = tl.load(row_ptr + key // BLOCK_SIZE, in_range, other=0).to(tl.int64)
+        keys = k_ptr + block * k_strides[0] + offset * k_strides[1] + head * k_strides[2]
+        values = v_ptr + block * v_strides[0] + offset * v_strides[1] + head * v_strides[2]
+        out_row = (index * _BLOCK + in_block) * tl.num_programs(0) + head
+        out_ptrs = out_ptr + out_row * (HEAD_SIZE + VALUE_SIZE)
+        _upcast_rows(keys, out_ptrs, in_range, None, HEAD_SIZE, BLOCK_D, NATIVE)
+        _upcast_rows(values, out_ptrs + HEAD_SIZE, in_range, v_scale, VALUE_SIZE, BLOCK_D, NATIVE)
 
 
 class CacheUpcaster:
@@ -179,7 +177,9 @@ class CacheUpcaster:
         """Return the upcast K and V caches, which `self.block_table` indexes. Only V is scaled."""
         shape, sizes = self._shape, (self._shape.head_size, self._shape.value_size)
         out = k_cache.new_empty((max(self._num_blocks, 1), *self._block_shape), dtype=shape.dtype)
-        _upcast_blocks_kernel[(shape.kv_heads, len(out))](
+        # A graph's bound is the whole buffer, and even a program without work takes time to start.
+        programs = ceil_div(2 * runtime.limits.multiprocessors, shape.kv_heads)
+        _upcast_blocks_kernel[(shape.kv_heads, min(len(out), programs))](
             as_stored(k_cache), as_stored(v_cache), block_table, self._sources, out, v_scale,
             k_cache.stride()[:3], v_cache.stride()[:3], block_table.stride(0),
             k_cache.shape[1], *sizes, next_power_of_2(max(sizes)), runtime.limits.fp8,

@@ -13,6 +13,7 @@ from vllm_plugin.ops.matmul.epilogue import NO_EPILOGUE, Epilogue
 from vllm_plugin.ops.matmul.formats.base import QuantisedWeight
 from vllm_plugin.ops.matmul.fused_quant import has_fp8_inputs, quantises_output
 from vllm_plugin.ops.matmul.hopper import launch as hopper
+from vllm_plugin.ops.matmul.hopper import plain as hopper_plain
 from vllm_plugin.ops.matmul.input_norm import NO_NORM, InputNorm
 from vllm_plugin.ops.matmul.invariant import launch_invariant
 from vllm_plugin.ops.matmul.quantised import launch as portable
@@ -71,14 +72,19 @@ def _plain(
     norm: InputNorm,
     settled: bool,
 ) -> torch.Tensor:
-    """Take the small-M kernels where the policy has a tile, else the invariant one or torch's."""
+    """Take one of our kernels where the policy has a tile, else the invariant one or torch's."""
     tile = small_m_tile(runtime, x, weight, epilogue, norm)
     # Before its division, x times the norm's weight could overflow an fp16 operand.
     fuses_norm = tile and tile.fused_norm and (tile.rows == 1 or x.dtype != torch.float16)
     if norm.weight is not None and not fuses_norm:
         x, norm = norm.apply(x), NO_NORM
     if tile is None and not runtime.invariant:
-        return _through_torch(x, weight, epilogue)
+        large = hopper_plain.choose_tile(runtime, x, weight, epilogue) if settled else None
+        if large is None:
+            return _through_torch(x, weight, epilogue)
+        out = plain_output(x, weight, epilogue)
+        hopper_plain.launch_plain(runtime, large, x, weight, epilogue, out)
+        return out
     out = plain_output(x, weight, epilogue)
     if tile is None:
         launch_invariant(runtime, x, weight, epilogue, out)

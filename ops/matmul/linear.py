@@ -63,6 +63,7 @@ def linear(
 
     Up to 64 rows, all this is one kernel wherever the tile policy has one; otherwise the matmul is
     torch's. `settled_weight` promises that the two kernels before this call do not write `weight`.
+    With it, Hopper's kernel takes the larger gated matmuls on which it beats that.
     `unrounded` returns fp32, and takes no bias, activation or `add_to`.
     """
     check_tensor("x", x, (None, None), FLOAT_DTYPES, x.device)

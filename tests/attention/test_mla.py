@@ -63,12 +63,12 @@ def make_layer(value=VALUE, dtype=torch.float32):
     return module, weight, MLAMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
 
 
-def test_warm_up_projects_each_power_of_two_bucket_with_a_chunks_strides():
+def test_warm_up_projects_each_bucket_with_a_chunks_strides():
     module, _, _ = make_layer()
     module.kv_b_proj = mock.Mock()
     module.impl.warm_up(module)
     inputs = [call.args[0] for call in module.kv_b_proj.call_args_list]
-    assert [len(x) for x in inputs] == [16, 32, 64, 128, 11 * 16]
+    assert [len(x) for x in inputs] == [16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 2048]
     assert {(x.shape[1], x.stride(0)) for x in inputs} == {(RANK, RANK + ROPE)}
 
 

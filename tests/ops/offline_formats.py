@@ -27,7 +27,7 @@ def hopper_edits_missed(weight_format):
     with compiling_for("sm_90") as kernels:
         for rows in (1, 16) if weight_format.bits == 4 else (1,):
             ops.quantised_linear(x[:rows], weight)
-    names = ["quantised_small_m_kernel", "quantised_persistent_kernel"]
+    names = ["quantised_small_m_kernel", "persistent_matmul_kernel"]
     assert [kernel.name for kernel in kernels] == names[: 8 // weight_format.bits]
     missed = []
     for function in (getattr(weight_format, name) for name in dir(weight_format)):

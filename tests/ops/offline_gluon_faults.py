@@ -1,6 +1,7 @@
 """Prints what becomes of Hopper's launches on other Tritons, and when a Gluon kernel fails."""
 
 import json
+import re
 import threading
 import warnings
 from unittest import mock
@@ -49,7 +50,7 @@ def on_version(version):
     ):
         names = [kernel.__name__ for kernel, _, _ in note_launches()]
     triton_is_supported.cache_clear()
-    launched = [name for name in names if "attention" in name or "quantised" in name]
+    launched = [name for name in names if re.search("attention|quantised|persistent", name)]
     return {"launched": launched, "warnings": [str(each.message) for each in caught]}
 
 

@@ -139,7 +139,7 @@ def report(chip):
                     "small M": is_for_small_m(kernel),
                 }
                 for kernel in kernels[start:]
-                if kernel.name.startswith("quantised_")
+                if kernel.name.startswith(("quantised_", "persistent_"))
             ]
         warm = {kernel.hash for kernel in kernels}
         for rows in 1, 3, 17, 48, 65, 300, 8192:

@@ -36,7 +36,7 @@ def variants(tiles, work, *arguments):
     return [
         repr(([a for a in args if isinstance(a, tuple)], options | {"grid": None}))
         for kernel, args, options in launches
-        if kernel.__name__.startswith("quantised_")
+        if kernel.__name__.startswith(("quantised_", "persistent_"))
     ]
 
 

@@ -14,7 +14,7 @@ from vllm_plugin import ops
 SOURCES = [path.read_text() for path in Path(ops.__file__).parent.rglob("*.py")]
 KERNELS = set(re.findall(r"\b(\w+_kernel)\[", "".join(SOURCES)))  # all that are launched
 ON_HOPPER = {"hopper_attention_kernel", "_place_blocks_kernel", "_upcast_blocks_kernel"}
-ON_HOPPER |= {"quantised_small_m_kernel", "quantised_persistent_kernel", "_gather_by_expert_kernel"}
+ON_HOPPER |= {"quantised_small_m_kernel", "persistent_matmul_kernel", "_gather_by_expert_kernel"}
 
 
 @pytest.mark.parametrize("chip", CHIPS)

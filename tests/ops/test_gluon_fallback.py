@@ -19,7 +19,7 @@ def test_a_supported_triton_takes_the_gluon_kernels_without_a_warning(outcomes, 
     launched = [
         "hopper_attention_kernel",
         "quantised_small_m_kernel",
-        "quantised_persistent_kernel",
+        "persistent_matmul_kernel",
     ]
     assert outcomes[version] == {"launched": launched, "warnings": []}
 

@@ -1,6 +1,7 @@
 """The Gluon kernel. On Hopper, the rest of the attention suite runs it too."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,6 +34,44 @@ def test_persistent_programs_take_many_work_tiles_at_each_head_size(gluon_alone,
     batch = batch_of([(700, 700), (700, 5000), (700, 829)], **layer)
     options = {"window": 333, "softcap": 2.5, "sinks": 2 + randn(24)} if features else {}
     check_attention(batch, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("block_size", [128, 384])
+@pytest.mark.parametrize("head_size", [128, 192])
+def test_tma_copies_from_large_blocks_in_either_layout(gluon_alone, head_size, block_size):
+    layer = {"heads": 8, "kv_heads": 4, "head_size": head_size, "value_size": 128}
+    batch = batch_of([(300, 300), (300, 2500), (300, 1024)], block_size=block_size, **layer)
+    check_attention(batch)
+    k, v = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in batch.tensors[1:3])
+    check_attention(replace(batch, k_cache=k, v_cache=v), window=700)
+
+
+@on_hopper
+def test_a_prompt_beside_decodes_gives_the_same_bits_in_every_replay():
+    """Both passes split, so all four kernels overlap, and a layer reads the last one's result."""
+    requests = [(1, 300 + 97 * n) for n in range(40)] + [(1, 20_000), (40, 9000), (30, 30)]
+    batch = batch_of(requests, heads=32, kv_heads=8, head_size=128)
+    plan, gain = batch.plan(), torch.ones_like(batch.q[0, 0])
+    assert all(pass_.buffers.merges[0, 0] > 0 for pass_ in plan.passes)
+    check_attention(batch, plan=plan)
+
+    def layers(between):
+        q, options = batch.q, {**batch.bounds, "scale": batch.scale, "plan": plan}
+        for _ in range(4):
+            out = ops.paged_attention(q, *batch.tensors[1:], **options)
+            between()
+            q = ops.rms_norm(out, gain, 1e-6)
+            between()
+        return q
+
+    expected, differences = layers(torch.cuda.synchronize), torch.zeros((), device=DEVICE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layers(lambda: None)
+    for _ in range(300):
+        graph.replay()
+        differences += (out != expected).any()
+    assert differences == 0
 
 
 @on_hopper

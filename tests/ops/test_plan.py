@@ -22,7 +22,7 @@ SHAPE = ops.AttentionShape(32, 8, 128, 128, torch.bfloat16)
 def h100():
     limits = runtime.make_runtime(torch.device(DEVICE)).limits
     limits = replace(limits, arch="sm_90", multiprocessors=132, shared_memory=232_448)
-    runtime.configure(runtime.Runtime(limits, TilePolicy()))
+    runtime.configure(runtime.Runtime(replace(limits, dependent_launch=True), TilePolicy()))
     yield
     runtime.configure(None)
 
@@ -70,6 +70,47 @@ def test_a_prompt_starts_with_its_longest_tile(h100):
     assert ends == sorted(ends, reverse=True)
 
 
+DECODES = [(1, 600 + 37 * n % 1200) for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "least", "most"),
+    [
+        ([(324, 964)], 20, 35),
+        ([(20, 20)] * 60, 25, 40),  # Each tile costs more than its few keys.
+        ([(2048, 8192)], 90, 100),
+    ],
+)
+def test_prompts_take_a_share_of_the_sms_by_their_cost(h100, prompts, least, most):
+    prefill, _ = plan_for(DECODES + prompts).passes
+    assert least <= prefill.work_tiles[0, 2] <= most
+    assert not records(prefill.buffers.merges)
+
+
+def test_a_short_chunk_on_a_long_context_is_split_for_its_share(h100):
+    prefill, _ = plan_for([*DECODES, (32, 30_000)]).passes
+    share = int(prefill.work_tiles[0, 2])
+    assert len(records(prefill.work_tiles)) * SHAPE.kv_heads == pytest.approx(1.32 * share, abs=8)
+
+
+def test_beside_a_prompt_the_longest_decodes_start_first(h100):
+    requests = [*5 * DECODES, (1, 0), (100, 100)]
+    _, decode = plan_for(requests, padding=1).passes
+    order = [tile[4] for tile in records(decode.work_tiles)]
+    expected = sorted(range(301), key=lambda request: -requests[request][1])
+    assert list(dict.fromkeys(order)) == [*expected, len(requests)]
+
+
+def test_attention_is_right_under_a_plan_for_passes_side_by_side(h100):
+    sizes = {"heads": 4, "kv_heads": 2, "head_size": 64}
+    batch = batch_of([(1, 70), (1, 900), (40, 1300), (1, 5), (1, 300), (9, 9)], **sizes)
+    plan = batch.plan()
+    assert all(records(pass_.buffers.merges) for pass_ in plan.passes)
+    own = runtime.make_runtime(torch.device(DEVICE))
+    with runtime.using(own):  # The interpreter has no PDL.
+        check_attention(batch, plan=plan)
+
+
 REQUESTS = st.tuples(
     st.one_of(st.integers(0, 5), st.integers(6, 700)), st.integers(0, 200_000)
 ).map(lambda pair: (pair[0], sum(pair)))
@@ -88,7 +129,7 @@ def test_work_tiles_fit_the_grid_and_cover_each_query_tile_once(
         assert buffers.work_tiles[0, 0] <= pass_.max_work_tiles < len(buffers.work_tiles)
         assert buffers.merges[0, 0] <= pass_.max_merges
         work_tiles = records(buffers.work_tiles)
-        partials = [tile[3] for tile in work_tiles if tile[3] >= 0]
+        partials = sorted(tile[3] for tile in work_tiles if tile[3] >= 0)
         assert partials == list(range(len(partials)))
         assert len(partials) <= buffers.tiles_per_wave
 

@@ -58,7 +58,7 @@ def run_steps(model, config):
         batch = replace(batch, cascade=requests == 40)
         steps = [builder.plan(batch)]
         if mla and longest > 1:  # in one chunk and in two, from a token that aligns nothing
-            chunks = [ExpandedChunk(1, meta(5), replace(batch, num_tokens=tokens - 1))]
+            chunks = [ExpandedChunk(1, meta(13), replace(batch, num_tokens=tokens - 1))]
             expanding = replace(steps[0], workspace=builder.expanded)
             steps += [replace(expanding, expanded_chunks=chunks * count) for count in (1, 2)]
         for step in steps:

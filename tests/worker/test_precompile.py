@@ -91,7 +91,7 @@ def test_the_matmuls_and_attention_of_unfused_layers(precompile):
 )
 def test_quantised_layers(precompile, name, head):
     report = precompile("qwen3", name, head_dim=head)
-    assert {"quantised_small_m_kernel", "quantised_persistent_kernel"} <= set(report["used"])
+    assert {"quantised_small_m_kernel", "persistent_matmul_kernel"} <= set(report["used"])
     assert report["missed"] == []
     # Scales by channel keep a kernel for it.
     assert report["quantises without a norm"] == (name == "compressed fp8 by channel")

@@ -42,12 +42,12 @@ def hopper_attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, table_ptr, sinks_ptr, slopes_ptr, lse_ptr,
     out_scales_ptr, work_tiles_ptr, partials_ptr, partial_lse_ptr, scale, softcap, k_scale, v_scale,
     q_strides, out_strides, k_head_stride, v_head_stride, table_stride,
-    q_rope_ptr, k_rope_ptr, q_rope_strides, k_rope_head_stride,
+    q_rope_ptr, k_rope_ptr, q_rope_strides, k_rope_head_stride, k_desc, k_rope_desc, v_desc,
     C: gl.constexpr, USE_PDL: gl.constexpr,
 ):  # fmt: skip
     """Compute a pass's work tiles with one producer and two consumer warp groups.
 
-    The arguments are the portable kernel's, without `members_ptr` and `overlap`.
+    The arguments are the portable kernel's, with TMA's descriptors for `members_ptr` and `overlap`.
     """
     WIDE: gl.constexpr = C.value_size == 512  # The consumers divide the channels, not the rows.
     WIDE_GQA: gl.constexpr = WIDE and not C.absorbed
@@ -72,9 +72,15 @@ def hopper_attention_kernel(
         q_parts, k_parts = (q, q_tail), (k, k_tail)  # type: ignore[assignment]
     if C.absorbed:
         q_parts, k_parts = (q, q_tail, q_rope), (k, k_tail, k_rope)  # type: ignore[assignment]
-    queries = Operand(pipeline.make_pipeline(0, 1, WARP_GROUP_THREADS + 1, 2), q_parts)
+    k_descs, v_descs = (), ()  # type: tuple, tuple
+    if C.tma:
+        k_descs, v_descs = (k_desc,), (v_desc,)
+        if C.rope_size:
+            k_descs = k_desc, k_rope_desc
+    queries = Operand(pipeline.make_pipeline(0, 1, WARP_GROUP_THREADS + 1, 2), q_parts, ())
     KEY_READERS: gl.constexpr = 1 if WIDE_GQA else 2
-    keys = Operand(pipeline.make_pipeline(1, STAGES, WARP_GROUP_THREADS, KEY_READERS), k_parts)
+    k_pipe = pipeline.make_pipeline(1, STAGES, WARP_GROUP_THREADS, KEY_READERS)
+    keys = Operand(k_pipe, k_parts, k_descs)
     scheduler = make_scheduler(work_tiles_ptr, C)
     table, scaling = (table_ptr, table_stride), (scale, softcap)
     outputs = Outputs(
@@ -89,7 +95,7 @@ def hopper_attention_kernel(
         if TAIL:
             v_tail = _cache_part(v_ptr + SIZE, v_strides, TAIL, STAGES, C)
             v_parts = v_parts[0], v_tail  # type: ignore[assignment]
-        values = Operand(pipeline.make_pipeline(2, STAGES, WARP_GROUP_THREADS, 2), v_parts)
+        values = Operand(pipeline.make_pipeline(2, STAGES, WARP_GROUP_THREADS, 2), v_parts, v_descs)
     if WIDE:
         exchange = make_exchange(q_ptr.dtype.element_ty, C)
     if C.absorbed:

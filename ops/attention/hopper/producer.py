@@ -1,18 +1,20 @@
 """The producer warp group, which copies Q, K and V into shared memory ahead of their use.
 
-It uses cp.async, 16 bytes a thread, and not TMA: slots outside a request and channels past a head
-may hold NaN, and a masked copy writes zeros.
+Where the launcher gives descriptors, TMA copies the K/V steps that lie wholly in a tile's range.
+All else takes cp.async, 16 bytes a thread: slots outside a request and channels past a head may
+hold NaN, and a masked copy writes zeros.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from vllm_plugin.ops.attention.hopper import pipeline, work_tiles
-from vllm_plugin.ops.attention.hopper.pipeline import WGMMA_M
+from vllm_plugin.ops.attention.hopper.pipeline import WARP_GROUP_THREADS, WGMMA_M
 from vllm_plugin.ops.attention.rows import head_pointers, unpack_rows
-from vllm_plugin.ops.gluon_copies import async_load
+from vllm_plugin.ops.gluon_copies import async_load, reinterpret, tma_load
 
 # Eight threads take 128 bytes of a row, so a thread has few block ids to look up.
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -41,6 +43,7 @@ class Operand(NamedTuple):
 
     pipe: Any
     parts: Any
+    descriptors: Any  # TMA's, one for each part, or none
 
 
 @gluon.constexpr_function
@@ -70,6 +73,43 @@ def _load_queries(parts, tile, C: gl.constexpr):
 @gluon.jit
 def _load_kv_step(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
     """Start the copy of block_n keys or values from `start_n` on, once their stage is empty."""
+    if not C.tma:
+        _copy_masked(operand, step, table_ptr, tile, start_n, C)
+    elif (start_n >= tile.start) & (start_n + C.block_n <= tile.end):
+        _copy_whole(operand, step, table_ptr, tile.kv_head, start_n, C)
+    else:
+        _copy_masked(operand, step, table_ptr, tile, start_n, C)
+
+
+@gluon.jit
+def _copy_whole(operand, step, table_ptr, kv_head, start_n, C: gl.constexpr):
+    """Copy a step that lies within one block, by TMA."""
+    block = gl.load(table_ptr + start_n // C.block_size)
+    pipeline.producer_acquire(operand.pipe, step)
+    stage = pipeline.stage_of(operand.pipe, step)
+    full = operand.pipe.full.index(stage)
+    for index in gl.static_range(len(operand.parts)):
+        part = operand.parts[index]
+        at = block, start_n % C.block_size, gl.where(part.head_stride == 0, 0, kv_head)
+        _copy_part(operand.descriptors[index], at, full, part.smem, stage)
+    mbarrier.arrive(full, count=WARP_GROUP_THREADS - len(operand.parts))  # Each `expect` was one.
+
+
+@gluon.jit
+def _copy_part(descriptor, at, full, smem, stage):
+    """Copy a part in boxes of 64 channels, which is how a swizzled tile holds them."""
+    BOXES: gl.constexpr = smem.shape[2] // 64
+    SHAPE: gl.constexpr = [smem.shape[0] * BOXES, 1, smem.shape[1], 1, 64]
+    boxes = reinterpret(smem, smem.dtype, SHAPE, descriptor.layout)
+    mbarrier.expect(full, BOXES * descriptor.block_type.nbytes)
+    for box in gl.static_range(BOXES):
+        target = boxes.index(stage * BOXES + box)
+        tma_load(descriptor, [at[0], at[1], at[2], 64 * box], full, target)
+
+
+@gluon.jit
+def _copy_masked(operand, step, table_ptr, tile, start_n, C: gl.constexpr):
+    """Copy a step by cp.async, with zeros for the keys outside the tile's range."""
     offs_n = gl.arange(0, C.block_n, gl.SliceLayout(1, _LAYOUT))
     key = start_n + offs_n
     in_range = key < tile.end

@@ -65,10 +65,9 @@ def make_scheduler(work_tiles_ptr, C: gl.constexpr):
     """Count the work tiles, and choose how many programs take them.
 
     It leaves SMs to the decode pass that overlaps this one, unless that would add a wave of tiles.
-    It leaves at most half, since those can saturate the memory's bandwidth.
     """
     num_tiles = load_count(work_tiles_ptr) * C.kv_heads
-    wanted = gl.cdiv(gl.num_programs(0) * gl.maximum(100 - load_count(work_tiles_ptr + 2), 50), 100)
+    wanted = gl.cdiv(gl.num_programs(0) * load_count(work_tiles_ptr + 2), 100)
     programs = gl.minimum(
         gl.cdiv(num_tiles, gl.maximum(num_tiles // wanted, 1)), gl.num_programs(0)
     )

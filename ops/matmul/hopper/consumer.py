@@ -182,12 +182,17 @@ def _consume_fp8(
 
 
 @gluon.jit
-def _consume_int8(
+def _consume_in_place(
     pipe, work, results, scales_ptr, x_scales_ptr, bias_ptr,
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
-    """Run the INT8 main loop. Its sums are exact, so a step's MMAs queue behind the last step's."""
-    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.block_n, 32])
+    """Run the main loop of INT8 or of a plain weight.
+
+    Their sums stay in the tensor cores, so a step's MMAs queue behind the last step's.
+    """
+    MMA: gl.constexpr = [16, T.block_n, 256 // L.bits]
+    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], MMA)
+    SUM: gl.constexpr = gl.int32 if L.bits == 8 else gl.float32
     PIECES: gl.constexpr = T.block_m // 64
     M_TILE: gl.constexpr = CONSUMER % T.m_tiles
     N_TILE: gl.constexpr = CONSUMER % T.n_tiles
@@ -200,7 +205,7 @@ def _consume_int8(
         m_start += M_TILE * T.block_m
         n_start += N_TILE * T.block_n
         rows = with_result_rows(rows, m_start, results, T.block_n, 64)
-        sums = (gl.full([64, T.block_n], 0, gl.int32, ACC_LAYOUT),) * PIECES
+        sums = (gl.full([64, T.block_n], 0, SUM, ACC_LAYOUT),) * PIECES
         for step in range(first, last):
             mbarrier.wait(pipe.full.index(stage), phase)
             x = pipe.x.index(stage * T.m_tiles + M_TILE)
@@ -218,11 +223,15 @@ def _consume_int8(
 
         offs_m = m_start + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
         offs_n = n_start + gl.arange(0, T.block_n, gl.SliceLayout(0, ACC_LAYOUT))[None, :]
-        by_column = gl.load(scales_ptr + rows.expert * L.expert_scales + weight_rows_of(offs_n, L))
+        if L.bits == 8:
+            own_ptr = scales_ptr + rows.expert * L.expert_scales
+            by_column = gl.load(own_ptr + weight_rows_of(offs_n, L))
         for piece in gl.static_range(PIECES):
-            by_row = gl.load(x_scales_ptr + gl.minimum(offs_m + 64 * piece, rows.end - 1))
-            acc, top = sums[piece].to(gl.float32) * by_column * by_row, m_start + 64 * piece
-            number = CONSUMER * PIECES + piece
+            acc = sums[piece]
+            if L.bits == 8:
+                by_row = gl.load(x_scales_ptr + gl.minimum(offs_m + 64 * piece, rows.end - 1))
+                acc = acc.to(gl.float32) * by_column * by_row
+            number, top = CONSUMER * PIECES + piece, m_start + 64 * piece
             finish_tile(acc, work_tile, number, top, n_start, rows, work, results, bias_ptr, L, T)
 
 
@@ -239,9 +248,9 @@ def consume(
     CONSUMER: gl.constexpr, L: gl.constexpr, T: gl.constexpr,
 ):  # fmt: skip
     """Run warpgroup number CONSUMER over all of this program's work tiles."""
-    if L.format.e4m3:
+    if L.bits == 8 and L.format.e4m3:
         _consume_fp8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
-    elif L.bits == 8:  # Only a weight with `int8_inputs` gets here.
-        _consume_int8(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
+    elif L.bits > 4:  # a plain weight, or one with `int8_inputs`
+        _consume_in_place(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)
     else:
         _consume_four_bits(pipe, work, results, scales_ptr, aux_ptr, bias_ptr, CONSUMER, L, T)

@@ -1,6 +1,6 @@
 """When the Gluon kernels can stand in for the portable one, and their launches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,30 +26,30 @@ from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
 class Layer(NamedTuple):
     """The facts about a matmul that a Gluon kernel is compiled for."""
 
-    format: WeightFormat
+    format: WeightFormat | None  # None for a plain weight
     bits: int
-    zeros: bool  # The weight has zero points.
-    row_scales: bool
-    scales_in_sector: int  # of 32 bytes, as they are prefetched
     n: int  # after the gate
     weight_rows: int
     k: int
-    group: int
-    groups: int
-    scale_rows: int
-    expert_scales: int  # the scales of one matrix
     activation: str | None
     add: bool
-    x_scale_chunks: int  # the activations' `chunks_per_scale`
-    experts: int  # 0 for a dense matmul
-    ids: int
-    top_k: int
-    ranks: int  # top-k ids that a program sums, padded to a power of two
+    zeros: bool = False  # The weight has zero points.
+    row_scales: bool = False
+    scales_in_sector: int = 0  # of 32 bytes, as they are prefetched
+    group: int = 0
+    groups: int = 0
+    scale_rows: int = 1
+    expert_scales: int = 0  # the scales of one matrix
+    x_scale_chunks: int = 0  # the activations' `chunks_per_scale`
+    experts: int = 0  # 0 for a dense matmul
+    ids: int = 1
+    top_k: int = 1
+    ranks: int = 1  # top-k ids that a program sums, padded to a power of two
 
     @property
     def cache_key(self) -> str:
         """Return what Triton's kernel cache hashes, which would otherwise be the format's name."""
-        return f"{self}-{self.format.cache_key}"
+        return str(self) if self.format is None else f"{self}-{self.format.cache_key}"
 
 
 class ExpertRows(NamedTuple):
@@ -78,10 +78,10 @@ def _describe(
         scales, group = scales.view(kind.chunk_scales), CHUNK
         in_sector = 32 // scales.element_size()
     layer = Layer(
-        kind, kind.bits, weight.zeros is not None, weight.row_scales is not None, in_sector,
-        weight.n // (1 if epilogue.activation is None else 2), weight.n,
-        weight.k, group, scales.shape[-1], weight.scale_rows, scales.shape[-2] * scales.shape[-1],
+        kind, kind.bits, weight.n // (1 if epilogue.activation is None else 2), weight.n, weight.k,
         epilogue.activation, epilogue.residual is not None,
+        weight.zeros is not None, weight.row_scales is not None, in_sector,
+        group, scales.shape[-1], weight.scale_rows, scales.shape[-2] * scales.shape[-1],
         x.chunks_per_scale(weight) if isinstance(x, QuantisedActivations) else 0,
         0 if weight.codes.ndim == 2 else len(weight.codes), rows.id_range, rows.top_k,
         1 if rows.topk_weights is None else next_power_of_2(rows.top_k),
@@ -118,6 +118,29 @@ def launch_small_m(
     )  # fmt: skip
 
 
+def describe_operands(
+    x: torch.Tensor, weight: torch.Tensor, words: int, layer: Layer, tile: tiles.PersistentTile
+) -> tuple[Any, Any]:
+    """Make TMA's descriptors of x and of the weight, of whose rows a K step takes `words`."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    size, stride = x.element_size(), weight.stride(-2)
+    x_desc = TensorDescriptor.from_tensor(
+        x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
+    )
+    # In 16 rows of a gated tile, 8 of the gate come before 8 of the up projection.
+    sixteens, eights = (16, 8) if layer.activation is None else (8, layer.n)
+    earlier_rows = max(layer.experts - 1, 0) * layer.weight_rows  # than the last expert's
+    return x_desc, TensorDescriptor(
+        weight,
+        [earlier_rows // sixteens + layer.weight_rows // 16, 2, 8, weight.shape[-1]],
+        [sixteens * stride, eights * stride, stride, 1],
+        [tile.block_n // 16, 2, 8, words],
+        NVMMASharedLayout(min(128, words * size), 8 * size, rank=4),
+    )
+
+
 def launch_persistent(
     runtime: Runtime,
     tile: tiles.PersistentTile,
@@ -128,10 +151,7 @@ def launch_persistent(
     rows: ExpertRows = _DENSE,
 ) -> None:
     """Launch the persistent kernel, which writes `out`. x comes from `persistent_input`."""
-    from triton.experimental.gluon.language import NVMMASharedLayout
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    from vllm_plugin.ops.matmul.hopper.persistent import quantised_persistent_kernel
+    from vllm_plugin.ops.matmul.hopper.persistent import persistent_matmul_kernel
 
     m, k, multiprocessors = len(x), weight.k, runtime.limits.multiprocessors
     (layer, scales), (out, out_scales) = _describe(x, weight, epilogue, rows), output_tensors(out)
@@ -142,41 +162,32 @@ def launch_persistent(
         aux, x = x.scales, x.codes
     else:
         aux, codes, words = _aux(weight), weight.codes, CHUNK // 4
-    size, stride = x.element_size(), codes.shape[-1]
-    x_desc = TensorDescriptor.from_tensor(
-        x, [tile.block_m, tile.block_k], NVMMASharedLayout(128, 8 * size, rank=2)
-    )
-    # In 16 rows of a gated tile, 8 of the gate come before 8 of the up projection.
-    sixteens, eights = (16, 8) if layer.activation is None else (8, layer.n)
-    earlier_rows = max(layer.experts - 1, 0) * weight.n  # than the last expert's
-    weight_desc = TensorDescriptor(
-        codes,
-        [earlier_rows // sixteens + weight.n // 16, 2, 8, stride],
-        [sixteens * stride, eights * stride, stride, 1],
-        [tile.block_n // 16, 2, 8, words],
-        NVMMASharedLayout(min(128, words * size), 8 * size, rank=4),
-    )
     pieces = m_programs * n_programs * tile.m_tiles * tile.n_tiles
     splits = tiles.count_splits(tile, m_programs * n_programs, k, multiprocessors)
     if layer.experts or pieces * ceil_div(tile.block_m, 64) > len(weight.semaphores):
         splits = 1
     work_tiles = (rows.tiles if layer.experts else m_programs) * n_programs * splits
     scratch = pieces * splits * tile.block_m * tile.block_n if splits > 1 else 1
-    quantised_persistent_kernel[(min(work_tiles, multiprocessors * tile.resident),)](
-        x_desc, weight_desc, scales, aux, epilogue.bias, out, out_scales,
-        out.new_empty(scratch, dtype=torch.float32), weight.semaphores, rows.records, rows.order,
-        m, out.stride(0), splits, work_tiles, layer, tile,
+    persistent_matmul_kernel[(min(work_tiles, multiprocessors * tile.resident),)](
+        *describe_operands(x, codes, words, layer, tile), scales, aux, epilogue.bias,
+        out, out_scales, out.new_empty(scratch, dtype=torch.float32), weight.semaphores,
+        rows.records, rows.order, m, out.stride(0), splits, work_tiles, layer, tile,
         num_warps=4, maxnreg=tile.registers, **runtime.launch_options,
     )  # fmt: skip
 
 
-def reads(runtime: Runtime, weight: QuantisedWeight, dtype: torch.dtype) -> bool:
-    """Say whether the Gluon kernels run here, for this format and model's dtype."""
+def runs_gluon(runtime: Runtime, dtype: torch.dtype) -> bool:
+    """Say whether the Gluon kernels run here, for a model of this dtype."""
     if runtime.limits.arch != "sm_90" or not runtime.limits.tma or interpreter.is_on():
         return False
     if runtime.invariant:  # Each of them sums K in an order of its own.
         return False
-    return weight.format.on_hopper and dtype.itemsize == 2 and triton_is_supported()
+    return dtype.itemsize == 2 and triton_is_supported()
+
+
+def reads(runtime: Runtime, weight: QuantisedWeight, dtype: torch.dtype) -> bool:
+    """Say whether they run here and read this format."""
+    return weight.format.on_hopper and runs_gluon(runtime, dtype)
 
 
 def fits_persistent(runtime: Runtime, weight: QuantisedWeight, gated: bool) -> bool:

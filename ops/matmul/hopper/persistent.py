@@ -18,7 +18,7 @@ from vllm_plugin.ops.pdl import pdl_wait_and_trigger
 
 
 @gluon.jit(do_not_specialize=["M", "splits", "work_tiles"])
-def quantised_persistent_kernel(
+def persistent_matmul_kernel(
     x_desc, weight_desc, scales_ptr, aux_ptr, bias_ptr, out_ptr, out_scales_ptr,
     partials_ptr, semaphores_ptr, tiles_ptr, order_ptr, M, out_stride, splits, work_tiles,
     L: gl.constexpr, T: gl.constexpr, USE_PDL: gl.constexpr,
@@ -27,7 +27,7 @@ def quantised_persistent_kernel(
 
     `aux_ptr` has a four-bit weight's zero points or row scales, or the scales of x, which is
     quantised as an eight-bit weight is. For experts, `tiles_ptr` has the number of M tiles and then
-    their records, and K is not split.
+    their records, and K is not split. A plain weight has no scales.
     """
     pipe = make_pipeline(x_desc, weight_desc, T)
     if L.experts > 0:
@@ -41,7 +41,8 @@ def quantised_persistent_kernel(
         preloaded = gl.minimum(last - first, T.stages)
         for stage in range(preloaded):
             copy_weights(x_desc, weight_desc, pipe, stage, n_start, first + stage, T)
-        prefetch_scales(scales_ptr, aux_ptr, 0, n_start, first, last, 4, L, T)
+        if scales_ptr is not None:
+            prefetch_scales(scales_ptr, aux_ptr, 0, n_start, first, last, 4, L, T)
         pdl_wait_and_trigger(USE_PDL)
 
     results = Results(out_ptr, out_stride, out_scales_ptr, partials_ptr, semaphores_ptr, order_ptr)

@@ -1,14 +1,16 @@
 """Tiles for the Hopper kernels, tuned on an H200 with Qwen3-8B's layers."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from vllm_plugin.ops.matmul.formats.base import CHUNK, WeightFormat
-from vllm_plugin.ops.shapes import ceil_div, next_power_of_2
+from vllm_plugin.ops.shapes import ceil_div
 
 SMALL_M = 8
-# Each power of two up to this M has its tile, and the last serves all larger batches.
-MAX_M_BUCKET = 2048
+# The persistent kernel has a tile for each of these M, and the last serves all larger batches.
+PERSISTENT_M_BUCKETS = (16, 32, 64, *range(128, 1025, 128), 2048)
+MAX_M_BUCKET = PERSISTENT_M_BUCKETS[-1]
 MAX_SPLIT_AREA = 8192  # A larger tile leaves no registers to reduce split-K.
 MAX_STAGED_K = 16_384
 _BYTES_A_MICROSECOND = 4e6
@@ -62,14 +64,15 @@ FP8_BEYOND = (
     PersistentTile(64, 128, 2, 1, 6, 168, 1, 0.43),
     PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.62),
     PersistentTile(128, 128, 2, 1, 4, 168, 1, 0.79),
+    PersistentTile(64, 64, 3, 1, 6, 128, 1, 0.35),
 )
 WIDE = (
     PersistentTile(64, 128, 1, 2, 4, 136, 1, 0.75, wide=True),
     PersistentTile(64, 128, 2, 2, 4, 168, 1, 0.86, wide=True),
 )
 BLOCKS_TO_64 = FP8_TO_64[0], FP8_TO_64[1]._replace(chunk_time=0.3), FP8_TO_64[2]
-# The largest of FP8_BEYOND has no registers left for block scales.
-BLOCKS_BEYOND = (*(t._replace(chunk_time=1.25 * t.chunk_time) for t in FP8_BEYOND[:-1]), WIDE[1])
+# The largest of FP8_BEYOND has no registers left for block scales. Its last is untimed with them.
+BLOCKS_BEYOND = (*(t._replace(chunk_time=1.25 * t.chunk_time) for t in FP8_BEYOND[:-2]), WIDE[1])
 INT4_BY_ROWS = {
     16: (
         PersistentTile(16, 64, 1, 1, 6, 64, 4, 0.29),
@@ -87,6 +90,9 @@ INT4_BEYOND = (
     PersistentTile(128, 64, 1, 3, 4, 128, 1, 1.15),
     PersistentTile(256, 64, 1, 2, 3, 168, 1, 1.5),
 )
+# For a plain weight. Its `chunk_time` is not used.
+PLAIN_GATED = PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.0, block_k=64)
+_LEAST_BUSY = 0.95  # of the multiprocessors, over all waves. cuBLAS has more tiles to fit a shape.
 
 
 @functools.cache
@@ -126,7 +132,7 @@ def _fastest(choices: tuple[PersistentTile, ...], *sizes: int) -> PersistentTile
 
 
 def _m_bucket(m: int) -> int:
-    return min(max(next_power_of_2(m), 2 * SMALL_M), MAX_M_BUCKET)
+    return next((bucket for bucket in PERSISTENT_M_BUCKETS if bucket >= m), MAX_M_BUCKET)
 
 
 def _block_scale_tiles(bucket: int) -> tuple[PersistentTile, ...]:
@@ -159,3 +165,17 @@ def fused_quant_tile(
     tile, plain = _fastest(WIDE, *sizes), _fastest(_block_scale_tiles(sizes[0]), *sizes)
     unfused = max(_time(plain, *sizes), n * k / _BYTES_A_MICROSECOND) + _QUANTISE_TIME
     return tile if _time(tile, *sizes) <= unfused else None
+
+
+def plain_tile(m: int, n: int, multiprocessors: int) -> PersistentTile | None:
+    """Choose the tile of a gated matmul on a plain weight, or None for cuBLAS.
+
+    The kernel wins only by the launch and the traffic that its gate saves, so its tiles must be
+    full, and fill the chip.
+    """
+    if m >= MAX_M_BUCKET and n >= 4096:  # With many waves, the last counts for little.
+        return PLAIN_GATED
+    if m not in PERSISTENT_M_BUCKETS or m % PLAIN_GATED.block_m:
+        return None
+    waves = math.prod(PLAIN_GATED.grid(m, n)) / multiprocessors
+    return PLAIN_GATED if waves >= _LEAST_BUSY * math.ceil(waves) else None

@@ -147,14 +147,14 @@ def finish_tile(
 
     A piece is the result of 64 rows of the MMA's left operand.
     """
-    PIECES: gl.constexpr = T.m_tiles * T.n_tiles * (T.block_m // 64 if L.bits == 8 else 1)
+    PIECES: gl.constexpr = T.m_tiles * T.n_tiles * (T.block_m // 64 if L.bits > 4 else 1)
     is_last = True if L.experts > 0 else work.splits == 1
     SPLITS: gl.constexpr = T.block_m * T.block_n <= _MAX_SPLIT_AREA and not T.wide
-    if SPLITS and L.experts == 0 and work.splits > 1:
+    if SPLITS and L.experts == 0 and results.partials_ptr is not None and work.splits > 1:
         tile = work_tile // work.splits * PIECES + piece
         acc, is_last = _reduce_split_k(acc, results, tile, work_tile % work.splits, work.splits)
     if is_last:
-        result = gl.permute(acc, [1, 0]) if L.bits == 8 else acc
+        result = gl.permute(acc, [1, 0]) if L.bits > 4 else acc
         result = _add_bias_and_gate(result, n_start, rows, bias_ptr, L)
         _store(result, m_start, n_start, rows, results, L)
 
