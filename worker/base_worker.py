@@ -74,6 +74,8 @@ class TritonWorker(Worker):
         with outside_a_step(self.model_runner):
             if self.precompiler is not None:
                 self.precompiler.start_on_sampler(self.model_runner)
+                if self.vllm_config.quant_config is not None and len(models) > 1:
+                    self.precompiler.start_on_drafter(models[1])
             self._fuse(models[0])
 
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:

@@ -61,6 +61,11 @@ class Precompiler:
             with self._compiling(self._device.type):
                 sample_dummy_rows(runner)
 
+    def start_on_drafter(self, drafter: nn.Module) -> None:
+        """Start on a drafter's matmuls. Dummy steps give DFlash's only some of the M buckets."""
+        with self._compiling(self._device.type):
+            exercise.exercise_linears(drafter, [], self._config, self._device)
+
     def start_on_layers(self, model: nn.Module, fusion: Fusion | None) -> None:
         """Start on the kernels of the loaded layers, and on those that their check launches."""
         layers = fusion.stack.layers if fusion else []

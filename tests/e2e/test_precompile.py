@@ -1,12 +1,16 @@
 """A GPU's way of loading, which runs the layers without their kernels first, tried on a CPU."""
 
+from collections import defaultdict
+
 import pytest
 
-from tests.e2e import forked
+from tests.e2e import drafters, forked
 from tests.e2e.quantised import quantise_model
 from tests.e2e.seeded import assert_equal_in_fp32
 from tests.e2e.test_quantised_layouts import PROMPTS, build
+from vllm_plugin.layers.quantised.methods import QuantisedLinearMethod
 from vllm_plugin.log import logger
+from vllm_plugin.ops.matmul.hopper.tiles import PERSISTENT_M_BUCKETS
 from vllm_plugin.worker.interpreter_worker import InterpreterWorker
 from vllm_plugin.worker.precompile import Precompiler
 
@@ -61,3 +65,34 @@ def test_it_leaves_no_request_with_bad_words_that_were_never_written(tmp_path):
     """vLLM's kernel would read a token from before their table, and write to that logit."""
     with forked.engine(build(tmp_path, "llama"), before=precompile_strictly) as call:
         assert call(is_plain_after_precompiling)
+
+
+_rows = defaultdict(set)  # by quantised layer, in the engine's process
+
+
+def precompile_and_count_rows():
+    precompile_strictly()
+    apply = QuantisedLinearMethod.apply
+
+    def counting(method, layer, x, *args, **kwargs):
+        _rows[layer].add(len(x))
+        return apply(method, layer, x, *args, **kwargs)
+
+    QuantisedLinearMethod.apply = counting
+
+
+def rows_of_the_drafters_mlp(llm):
+    return _rows[forked.runner(llm).speculator.model.model.layers[-1].mlp.down_proj]
+
+
+def test_it_takes_a_quantised_drafter_through_every_bucket(tmp_path):
+    """DFlash's batch is a multiple of its requests, so warm-up steps skip buckets such as 384."""
+    model, speculation = drafters.build_dflash(tmp_path)
+    model, drafter = (
+        quantise_model(each, "compressed fp8 by channel", modules="_proj$|^fc$")
+        for each in (model, tmp_path / "drafter")
+    )
+    speculation |= {"model": str(drafter), "num_speculative_tokens": 7}
+    settings = {"speculative_config": speculation, "max_num_batched_tokens": 512}
+    with forked.engine(model, before=precompile_and_count_rows, **settings) as call:
+        assert call(rows_of_the_drafters_mlp) >= {m for m in PERSISTENT_M_BUCKETS if m <= 512}
