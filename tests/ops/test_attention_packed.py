@@ -41,7 +41,7 @@ def inputs(lengths, heads, kv_heads, size, dtype):
         (2, 1, 40, torch.float16),
         (1, 1, 64, torch.float32),
         (2, 1, 128, torch.bfloat16),  # On Hopper, TMA copies from the overlapping blocks.
-    (2, 2, 76, torch.bfloat16),  # These two are padded.
+        (2, 2, 76, torch.bfloat16),  # These two are padded.
         (2, 2, 24, torch.bfloat16),
     ],
     ids=str,

@@ -48,6 +48,13 @@ def test_tma_copies_from_large_blocks_in_either_layout(gluon_alone, head_size, b
 
 
 @on_hopper
+def test_a_cache_of_no_blocks_needs_no_descriptor(gluon_alone):
+    batch = batch_of([(300, 0)], head_size=128, block_size=128)
+    empty = replace(batch, k_cache=batch.k_cache[:0], v_cache=batch.v_cache[:0])
+    assert not ops.paged_attention(*empty.tensors, **empty.bounds, scale=0.1).any()
+
+
+@on_hopper
 def test_a_prompt_beside_decodes_gives_the_same_bits_in_every_replay():
     """Both passes split, so all four kernels overlap, and a layer reads the last one's result."""
     requests = [(1, 300 + 97 * n) for n in range(40)] + [(1, 20_000), (40, 9000), (30, 30)]

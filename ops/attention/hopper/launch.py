@@ -88,7 +88,7 @@ def try_launch(
     descriptors = [None] * 3
     sizes = constants.head_size, constants.rope_size, constants.value_size
     # A copy for each of a step's smaller blocks would be slower than cp.async.
-    if sizes in _TMA_SIZES and constants.block_size % constants.block_n == 0:
+    if sizes in _TMA_SIZES and constants.block_size % constants.block_n == 0 and len(v_cache):
         constants = constants._replace(tma=True)
         caches = k_parts[0], k_parts[1] if constants.rope_size else None, v_cache
         descriptors = [c if c is None else _describe(c, constants.block_n) for c in caches]
