@@ -13,7 +13,8 @@ from vllm import LLM, EngineArgs
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 
-from benchmarks.checkpoint_shapes import PUBLISHED_FAMILIES, load_config
+from benchmarks.checkpoint_shapes import load_config
+from benchmarks.compile_clock import CompileClock
 from benchmarks.fleet_rounds import returning_prefix_ms, sleeping_seconds
 from benchmarks.measurements import Measurements
 from benchmarks.seeded_loader import takes_images  # A worker gets the loader by this import too.
@@ -72,6 +73,16 @@ class WorkerCalls:
 
     def backends(self) -> str:
         return describe_backends(self.model_runner.get_model()) if is_stock() else ""
+
+    def longest_chunk(self) -> int:
+        """Return the most tokens of a prompt that one step can take."""
+        return int(min(self.model_runner.max_num_tokens, self.model_config.max_model_len - 1))
+
+    def time_compiles(self) -> None:
+        self.compile_clock = CompileClock()
+
+    def take_compile_seconds(self) -> float:
+        return self.compile_clock.take()
 
     def count_steps(self) -> None:
         self.step_counter = StepCounter(self.model_runner)
@@ -141,8 +152,9 @@ def prepare(
     """
     importlib.import_module("vllm.v1.worker.gpu.model_runner")
     importlib.import_module("vllm.v1.worker.gpu_worker")
-    if is_stock() and (family := load_config(model)["model_type"]) in PUBLISHED_FAMILIES:
-        engine = engine | fallback_flags(family, missing_libraries())
+    if is_stock():
+        family, cache_dtype = load_config(model)["model_type"], engine.get("kv_cache_dtype", "auto")
+        engine = engine | fallback_flags(family, missing_libraries(), cache_dtype)
     EngineArgs(model, **ENGINE | engine).create_engine_config()
     # By default an engine takes the whole card, so it has to wait for its turn.
     started = LLM(model, **ENGINE | engine) if "kv_cache_memory_bytes" in engine else None

@@ -83,10 +83,17 @@ class Server:
         raise SystemExit(f"The server {self.name} did not start. Its log is {self.log}.")
 
     def call(self, method: str) -> Any:
-        """Run a method of `WorkerCalls`, and return the first worker's result."""
+        """Run a method of `WorkerCalls`, and return the first worker's result as text."""
         response = requests.post(f"{self.url}/collective_rpc", json={"method": method})
         response.raise_for_status()
         return response.json()["results"][0] if response.content else None
+
+    def take_compile_seconds(self) -> float:
+        return float(self.call("take_compile_seconds"))
+
+    def complete(self, prompt: list[int]) -> None:
+        request: dict[str, Any] = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
+        requests.post(f"{self.url}/v1/completions", json=request).raise_for_status()
 
     def describe(self) -> str:
         """Say which back ends stock vLLM chose, or whether the plugin paces."""

@@ -2,23 +2,20 @@
 
 import argparse
 import contextlib
-import itertools
 import math
 import shlex
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoTokenizer
 
 from benchmarks import load_client
 from benchmarks.checkpoint_shapes import Config, load_config
-from benchmarks.load_curves import LATENCIES, THROUGHPUT, Figures, LoadCurves
-from benchmarks.measurements import settled_seconds
-from benchmarks.report import describe_setup, parse_arguments
+from benchmarks.load_curves import LoadCurves
+from benchmarks.load_run import Run, compile_every_size
+from benchmarks.report import parse_arguments
 from benchmarks.seeded_tokenizer import write_tokenizer
 from benchmarks.servers import NAMES, Server, as_flags, is_stock, own_settings, serving
 from benchmarks.stock_backends import fallback_flags, missing_libraries
@@ -76,59 +73,6 @@ def resume(args: argparse.Namespace) -> LoadCurves:
     return earlier
 
 
-@dataclass
-class Run:
-    args: argparse.Namespace
-    curves: LoadCurves
-    formats: str
-    tokenizer: Any
-
-    def _send(self, server: Server, workload: str, load: Load, count: int, seed: str) -> Figures:
-        requests = WORKLOADS[workload].requests(
-            count, f"{workload}, {load}, {seed}", len(self.tokenizer), self.args.scale
-        )
-        arrivals = load.clients or None, self._rate(workload, load)
-        return load_client.send(server.url, self.tokenizer, requests, *arrivals)
-
-    def _rate(self, workload: str, load: Load) -> float:
-        capacity = self.curves.capacity(workload)
-        return capacity * load.percent / 100 if capacity and load.percent else math.inf
-
-    def _warm_up(self, server: Server, workload: str, loads: list[Load]) -> None:
-        """Repeat a closed loop until it stops gaining. As it drains, it meets smaller batches."""
-        clients = max(load.clients or WORKLOADS[workload].clients[-2] for load in loads)
-        load, seeds = Load(clients=clients), map("warm-up {}".format, itertools.count())
-        settled_seconds(
-            lambda: self._send(server, workload, load, clients, next(seeds))["duration"]
-        )
-
-    def _point(self, server: Server, workload: str, load: Load) -> Figures:
-        if load.clients:
-            return self._send(server, workload, load, load.clients * self.args.rounds, "timed")
-        count = math.ceil(self._rate(workload, load) * self.args.seconds)
-        self._send(server, workload, load, math.ceil(count / 10), "warm-up")  # its smaller prompts
-        return self._send(server, workload, load, count, "timed")
-
-    def _note_setup(self, server: Server) -> None:
-        setup = (
-            f"{Path(self.args.model).name} on {describe_setup(server.call('card'), self.formats)}"
-        )
-        if self.curves.setup not in ("", setup):
-            raise SystemExit(f"The earlier points are of {self.curves.setup}. Give another --name.")
-        self.curves.setup, self.curves.notes[server.name] = setup, server.describe()
-
-    def measure(self, server: Server, missing: dict[str, list[Load]]) -> None:
-        self._note_setup(server)
-        for workload, loads in missing.items():
-            self._warm_up(server, workload, loads)
-            for load in loads:
-                figures = self._point(server, workload, load)
-                self.curves.add(workload, server.name, load, figures)
-                self.curves.save(self.args.out)
-                shown = ", ".join(f"{key} {figures[key]:,.1f}" for key in (THROUGHPUT, *LATENCIES))
-                print(f"{server.name}, {workload}, {load}: {shown}", flush=True)
-
-
 def _describe_formats(args: argparse.Namespace, variant: Variant) -> str:
     parts = (
         variant.describe(),
@@ -146,7 +90,7 @@ def run_servers(args: argparse.Namespace, curves: LoadCurves, missing: Plan, fol
     write_tokenizer(words, config.get("text_config", config)["vocab_size"])
     engine = ENGINE | variant.set_up(args.model, folder)[0] | {"tokenizer": words}
     engine |= fixed_cache(args.kv_gib)
-    stocks = fallback_flags(config["model_type"], missing_libraries())
+    stocks = fallback_flags(config["model_type"], missing_libraries(), args.kv_cache_dtype)
     run = Run(args, curves, _describe_formats(args, variant), AutoTokenizer.from_pretrained(words))
 
     def start(name: str) -> contextlib.AbstractContextManager[Server]:
@@ -159,6 +103,8 @@ def run_servers(args: argparse.Namespace, curves: LoadCurves, missing: Plan, fol
             server.wait_until_ready()
             if engine["load_format"] == "dummy":
                 server.call("seed_weights")
+            server.call("time_compiles")
+            compile_every_size(server)
         return servers
 
     if args.kv_gib:

@@ -12,13 +12,17 @@ def missing_libraries() -> list[str]:
     return [name for name, is_there in checks.items() if not is_there()]
 
 
-def fallback_flags(family: str, missing: list[str]) -> dict[str, str]:
-    """Choose Triton kernels where vLLM would pick a library without checking that it is there."""
+def fallback_flags(family: str, missing: list[str], cache_dtype: str = "auto") -> dict[str, Any]:
+    """Choose other kernels where vLLM would pick a library without checking that it is there."""
+    flags: dict[str, Any] = {}
     if family.startswith("qwen3_5") and "FlashInfer" in missing:
-        return {"gdn_prefill_backend": "triton"}
-    if family == "gemma4" and "CUTLASS DSL" in missing:  # FlashAttention-4 is written in it.
-        return {"attention_backend": "TRITON_ATTN"}
-    return {}
+        flags["gdn_prefill_backend"] = "triton"
+    if "CUTLASS DSL" in missing:  # FlashAttention-4 is written in it.
+        if family == "gemma4":
+            flags["attention_backend"] = "TRITON_ATTN"
+        elif cache_dtype == "fp8":
+            flags["attention_config"] = {"flash_attn_version": 3}
+    return flags
 
 
 def describe_backends(model: Any) -> str:

@@ -209,6 +209,9 @@ def test_stock_keeps_its_defaults_unless_their_library_is_missing():
     assert fallback_flags("qwen3_5", ["DeepGEMM"]) == fallback_flags("gemma4", []) == {}
     assert fallback_flags("qwen3_5_moe", ["FlashInfer"]) == {"gdn_prefill_backend": "triton"}
     assert fallback_flags("gemma4", ["CUTLASS DSL"]) == {"attention_backend": "TRITON_ATTN"}
+    assert fallback_flags("qwen3", ["CUTLASS DSL"]) == fallback_flags("qwen3", [], "fp8") == {}
+    third = {"attention_config": {"flash_attn_version": 3}}
+    assert fallback_flags("qwen3", ["CUTLASS DSL"], "fp8") == third
 
 
 def test_a_reports_note_follows_its_table():

@@ -1,12 +1,16 @@
 """The serving benchmark: its requests, its plan, its tables, and one run on a tiny model."""
 
 import json
+import textwrap
+from argparse import Namespace
+from unittest import mock
 
 import pytest
 from transformers import AutoConfig
 
 from benchmarks.load_client import figures
 from benchmarks.load_curves import LATENCIES, LoadCurves
+from benchmarks.load_run import Run, compile_every_size
 from benchmarks.servers import as_flags, environment, own_settings
 from benchmarks.serving import plan
 from benchmarks.workloads import WORKLOADS, Load
@@ -68,6 +72,51 @@ def test_throughput_is_against_stocks_best_budget_and_latency_against_its_defaul
         ["plugin", "600 (1.20x)", "20.0 (0.50x)"],
     ]
     assert (tmp_path / "load-chat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def time_a_point(folder, compile_seconds):
+    """Runs take 10 s, and each has a higher throughput than the one before."""
+    server, curves = mock.Mock(), LoadCurves("load", "stock", "")
+    server.name, server.take_compile_seconds.side_effect = "stock", [9.0, *compile_seconds]
+    runs = (point(throughput, 1) | {"duration": 10} for throughput in range(100, 999, 100))
+    run = Run(Namespace(rounds=1, scale=0.01, out=folder), curves, "", range(99))
+    with (
+        mock.patch.multiple(Run, _note_setup=mock.DEFAULT, _warm_up=mock.DEFAULT),
+        mock.patch("benchmarks.load_client.send", side_effect=runs),
+    ):
+        run.measure(server, {"chat": [CLIENTS]})
+    return curves.get("chat", "stock", CLIENTS)["output_throughput"]
+
+
+def test_a_point_is_the_first_run_in_which_the_server_hardly_compiled(tmp_path):
+    assert time_a_point(tmp_path, [0.0]) == 100
+    assert time_a_point(tmp_path, [6.0, 0.2, 0.05]) == 300
+    with pytest.raises(SystemExit, match="stock still compiled kernels in each of 4 runs"):
+        time_a_point(tmp_path, [1.0] * 4)
+
+
+def test_prompts_of_every_size_are_sent_while_they_compile():
+    server = mock.Mock()
+    server.call.return_value = "1024"
+    server.take_compile_seconds.side_effect = [0.5, 0.0, 0.0, 0.5, 0.0, 0.0, 0.0, 0.0]
+    compile_every_size(server)
+    lengths = [len(call.args[0]) for call in server.complete.call_args_list]
+    assert lengths == list(range(1024, 768, -32))
+
+
+def test_the_compile_clock_counts_a_compilation_once():
+    code = """
+        from benchmarks.compile_clock import CompileClock
+        from tests.ops.offline_compiler import compiling_for
+        from vllm_plugin.ops.pdl import spacer_kernel
+
+        clock = CompileClock()
+        with compiling_for("sm_90"):
+            for _ in range(2):
+                spacer_kernel[(1,)]()
+                print(clock.take() > 0)
+    """
+    assert run_python("-c", textwrap.dedent(code)).stdout.split() == ["True", "False"]
 
 
 def test_a_short_answer_stops_the_benchmark():
