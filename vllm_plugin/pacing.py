@@ -1,7 +1,7 @@
 """How many tokens a step takes while requests decode. docs/pacing.md gives the reasons.
 
 A decode step waits for its weights, so the first prompt tokens that join it are nearly free. Every
-constant of the policy is here. None has been tuned on a GPU.
+constant of the policy is here.
 """
 
 import math
