@@ -139,7 +139,12 @@ def listed_kernels_of_vllm():
 
 
 def generate_plainly(llm):
-    llm.generate({"prompt_token_ids": [3, 4, 5]}, SamplingParams(max_tokens=3), use_tqdm=False)
+    """On the fast step, and then on vLLM's path."""
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    for fast_step in runner.fast_step, None:
+        with mock.patch.object(runner, "fast_step", fast_step):
+            prompt = {"prompt_token_ids": [3, 4, 5]}
+            llm.generate(prompt, SamplingParams(max_tokens=3), use_tqdm=False)
 
 
 def play_without_graphs(llm):

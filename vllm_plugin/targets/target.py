@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +85,8 @@ class Target:
             for each in reversed(self._ask("target_kernels")):
                 kernels.update(each)
             for name, kernel in kernels.items():
-                if not callable(kernel):
+                takes_a_grid = hasattr(kernel, "__getitem__") and not isinstance(kernel, Sized)
+                if not (callable(kernel) or ("." in name and takes_a_grid)):
                     raise self._mistake(f"target_kernels gives {name} as {kernel!r}, not a kernel")
             return {name: kernels[name] for name in kernels if ("." in name) == of_vllm}
 
