@@ -31,6 +31,17 @@ def batch_of(requests, **layer):
     return make_paged_batch(requests, device=DEVICE, **layer)
 
 
+def assert_replays_give_the_bits_of_one_kernel_at_a_time(chain):
+    """`chain` returns its result, and calls its argument between kernels."""
+    expected, differences = chain(torch.cuda.synchronize), torch.zeros((), device=DEVICE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = chain(lambda: None)
+    for _ in range(300):
+        graph.replay()
+        differences += (out != expected).any()
+    assert differences == 0
+
+
 def check_attention(batch, **options):
     """Run `paged_attention`, compare it with the reference, and return its output."""
     out = ops.paged_attention(*batch.tensors, **batch.bounds, scale=batch.scale, **options)

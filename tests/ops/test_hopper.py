@@ -6,7 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ops.helpers import batch_of, check_attention, ints, randn
+from tests.ops.helpers import (
+    assert_replays_give_the_bits_of_one_kernel_at_a_time,
+    batch_of,
+    check_attention,
+    ints,
+    randn,
+)
 from tests.ops.test_mla import check_absorbed
 from tests.support import DEVICE, ON_GPU, run_python
 from vllm_plugin import ops
@@ -72,13 +78,7 @@ def test_a_prompt_beside_decodes_gives_the_same_bits_in_every_replay():
             between()
         return q
 
-    expected, differences = layers(torch.cuda.synchronize), torch.zeros((), device=DEVICE)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = layers(lambda: None)
-    for _ in range(300):
-        graph.replay()
-        differences += (out != expected).any()
-    assert differences == 0
+    assert_replays_give_the_bits_of_one_kernel_at_a_time(layers)
 
 
 @on_hopper

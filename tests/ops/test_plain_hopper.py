@@ -3,9 +3,8 @@
 import json
 
 import pytest
-import torch
 
-from tests.ops.helpers import randn
+from tests.ops.helpers import assert_replays_give_the_bits_of_one_kernel_at_a_time, randn
 from tests.ops.test_quantised import BF16, FP16, OWN
 from tests.support import run_python
 from vllm_plugin import ops
@@ -50,7 +49,8 @@ def test_a_gate_and_a_residual_with_ragged_ends(gluon_alone, dtype, k):
 def test_a_captured_chain_gives_the_bits_of_one_kernel_at_a_time(gluon_alone):
     x, up, down = randn(384, 1024), randn(4096, 1024) / 32, randn(2048, 2048) / 45
 
-    def layers(stream, between):
+    def layers(between):
+        stream = x.clone()
         for _ in range(4):
             gated = ops.linear(stream, up, activation="silu", settled_weight=True)
             between()
@@ -58,11 +58,7 @@ def test_a_captured_chain_gives_the_bits_of_one_kernel_at_a_time(gluon_alone):
             between()
         return stream
 
-    expected = layers(x.clone(), torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = layers(x.clone(), lambda: None)
-    graph.replay()
-    assert torch.equal(out, expected)
+    assert_replays_give_the_bits_of_one_kernel_at_a_time(layers)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ops.helpers import randn
+from tests.ops.helpers import assert_replays_give_the_bits_of_one_kernel_at_a_time, randn
 from tests.ops.test_quantised import BF16, FP16, OWN, every_nvfp4_number, values_of
 from tests.support import DEVICE
 from vllm_plugin import ops
@@ -155,10 +155,4 @@ def test_captured_kernels_that_overlap_give_the_bits_of_one_at_a_time(name, rows
             pause()
         return residual
 
-    expected, differences = blocks(torch.cuda.synchronize), torch.zeros((), device=DEVICE)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = blocks(lambda: None)
-    for _ in range(200):
-        graph.replay()
-        differences += (out != expected).any()
-    assert differences == 0
+    assert_replays_give_the_bits_of_one_kernel_at_a_time(blocks)
