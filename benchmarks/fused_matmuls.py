@@ -9,7 +9,7 @@ from benchmarks.report import Report, Row, parse_arguments
 from vllm_plugin import ops
 
 N, K = 12_288, 4096  # Qwen3-8B's, after the gate
-ROWS = (128, 256, 384, 512, 1024, 2048, 8192)
+ROWS = (128, 512, 1024, 2048, 8192)
 
 
 def measure(rows: int, device: torch.device) -> Row:
@@ -21,7 +21,9 @@ def measure(rows: int, device: torch.device) -> Row:
         return ops.linear(x, weight, activation="silu", settled_weight=is_fused)
 
     case, contenders = f"{rows:,} rows", [partial(run, True), partial(run, False)]
-    return Row("gate and up", case, "us", *race(case, contenders, weights, x.new_empty(rows, N)))
+    replays = 256_000 // rows  # about a quarter of a second
+    times = race(case, contenders, weights, x.new_empty(rows, N), rounds=3, replays=replays)
+    return Row("gate and up", case, "us", *times)
 
 
 def main() -> None:

@@ -46,12 +46,14 @@ def race(
     rounds: int = 15,
     rounded_to: torch.dtype | None = None,
     tolerance: float | None = None,
+    replays: int = 1,
 ) -> list[float]:
     """Return each contender's median microseconds a layer. Exit unless their results agree.
 
     A contender is given a layer and a tensor `like` the result, and returns its result.
     `rounded_to` is a coarser dtype that their numbers are quantised to on the way. `tolerance`
-    replaces the limit of a single rounding, for kernels that round many times.
+    replaces the limit of a single rounding, for kernels that round many times. With many `replays`
+    in a row, the card's clock settles to each contender's own power.
     """
     graphs, results = [], []
     for run in contenders:
@@ -67,12 +69,12 @@ def race(
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for _ in range(rounds):
         for graph, samples in zip(graphs, times, strict=True):
-            graph.replay()  # keeps the GPU busy while the timed one is launched
-            start.record()
-            graph.replay()
-            end.record()
+            for event in start, end:  # The first replays keep the GPU busy.
+                for _ in range(replays):
+                    graph.replay()
+                event.record()
             end.synchronize()
-            samples.append(1000 * start.elapsed_time(end) / len(layers))
+            samples.append(1000 * start.elapsed_time(end) / len(layers) / replays)
     # Each may be off by one ulp of the result, or by half an ulp of the coarser dtype.
     limit = torch.finfo(rounded_to).eps if rounded_to else 2 * torch.finfo(like.dtype).eps
     for other in results[1:]:

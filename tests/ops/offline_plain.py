@@ -25,10 +25,10 @@ def compiled(*cases):
 
 
 if __name__ == "__main__":
-    sizes = [(rows, {}) for rows in (128, 256, 384, 2049, 8192)]
-    kernels = compiled(*sizes, (128, {"dtype": torch.float16}))
+    sizes = [(rows, {}) for rows in (128, 512, 1024, 8001, 8192)]
+    kernels = compiled(*sizes, *((rows, {"dtype": torch.float16}) for rows in (128, 512)))
     unsuited = [
-        (384, each) for each in ({"settled": False}, {"padding": 4}, {"dtype": torch.float})
+        (512, each) for each in ({"settled": False}, {"padding": 4}, {"dtype": torch.float})
     ]
     report = {
         "kernels": len(kernels),

@@ -14,12 +14,12 @@ from vllm_plugin.ops.matmul.hopper import tiles
 from vllm_plugin.ops.samples import assert_matmul_close
 
 
-@pytest.fixture
-def gluon_alone(monkeypatch):
+@pytest.fixture(params=["PLAIN_TO_128", "PLAIN_BEYOND"])
+def gluon_alone(request, monkeypatch):
     if OWN.limits.arch != "sm_90":
         pytest.skip("needs Hopper")
     monkeypatch.delattr(dispatch, "_through_torch")
-    monkeypatch.setattr(tiles, "plain_tile", lambda *_: tiles.PLAIN_GATED)
+    monkeypatch.setattr(tiles, "plain_tile", lambda *_: getattr(tiles, request.param))
 
 
 def check(rows, n, k, dtype, **options):
@@ -62,21 +62,24 @@ def test_a_captured_chain_gives_the_bits_of_one_kernel_at_a_time(gluon_alone):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "is_taken"),
+    ("m", "n", "tile"),
     [
-        (128, 24_576, True),
-        (384, 24_576, True),
-        (3001, 24_576, True),
-        (320, 24_576, False),  # a tile that is half empty
-        (128, 28_672, False),  # a second wave of 18 programs
-        (1152, 24_576, False),  # not a size that is compiled at start-up
-        (0, 24_576, False),
+        (128, 24_576, tiles.PLAIN_TO_128),
+        (512, 24_576, tiles.PLAIN_BEYOND),
+        (8001, 24_576, tiles.PLAIN_BEYOND),
+        (64, 24_576, None),  # a tile that is half empty
+        (384, 24_576, None),
+        (2049, 24_576, None),
+        (128, 28_672, None),  # a second wave of 18 programs
+        (1536, 22_528, None),  # full waves, but not a size that is compiled at start-up
+        (8192, 9216, None),  # nor does any such size take it
+        (0, 24_576, None),
     ],
 )
-def test_it_takes_only_shapes_that_fill_the_chip(m, n, is_taken):
-    assert tiles.plain_tile(m, n, 132) == (tiles.PLAIN_GATED if is_taken else None)
+def test_it_takes_only_shapes_that_fill_the_chip(m, n, tile):
+    assert tiles.plain_tile(m, n, 132) == tile
 
 
-def test_it_compiles_once_for_each_dtype_and_leaves_the_rest_to_torch():
+def test_it_compiles_once_for_each_tile_and_dtype_and_leaves_the_rest_to_torch():
     report = json.loads(run_python("-m", "tests.ops.offline_plain").stdout)
-    assert report == {"kernels": 2, "too large": 0, "spilled": 0, "races": [], "unsuited": 0}
+    assert report == {"kernels": 4, "too large": 0, "spilled": 0, "races": [], "unsuited": 0}

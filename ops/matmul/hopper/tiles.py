@@ -90,8 +90,10 @@ INT4_BEYOND = (
     PersistentTile(128, 64, 1, 3, 4, 128, 1, 1.15),
     PersistentTile(256, 64, 1, 2, 3, 168, 1, 1.5),
 )
-# For a plain weight. Its `chunk_time` is not used.
-PLAIN_GATED = PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.0, block_k=64)
+# For a plain weight, where `chunk_time` is not used. Above 128 rows the card is at its power limit,
+# so the tile that reads the least shared memory for each product is the fastest.
+PLAIN_TO_128 = PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.0, block_k=64)
+PLAIN_BEYOND = PersistentTile(128, 128, 2, 1, 4, 168, 1, 0.0, block_k=64)
 _LEAST_BUSY = 0.95  # of the multiprocessors, over all waves. cuBLAS has more tiles to fit a shape.
 
 
@@ -167,15 +169,18 @@ def fused_quant_tile(
     return tile if _time(tile, *sizes) <= unfused else None
 
 
+def _fills_the_chip(tile: PersistentTile, m: int, n: int, multiprocessors: int) -> bool:
+    waves = ceil_div(math.prod(tile.grid(m, n)), multiprocessors)
+    area = tile.block_m * tile.m_tiles * tile.block_n * tile.n_tiles
+    return m * n >= _LEAST_BUSY * waves * multiprocessors * area
+
+
 def plain_tile(m: int, n: int, multiprocessors: int) -> PersistentTile | None:
     """Choose the tile of a gated matmul on a plain weight, or None for cuBLAS.
 
     The kernel wins only by the launch and the traffic that its gate saves, so its tiles must be
-    full, and fill the chip.
+    full, and fill the chip. Start-up compiles it only if one of the buckets takes it.
     """
-    if m >= MAX_M_BUCKET and n >= 4096:  # With many waves, the last counts for little.
-        return PLAIN_GATED
-    if m not in PERSISTENT_M_BUCKETS or m % PLAIN_GATED.block_m:
-        return None
-    waves = math.prod(PLAIN_GATED.grid(m, n)) / multiprocessors
-    return PLAIN_GATED if waves >= _LEAST_BUSY * math.ceil(waves) else None
+    tile, bucket = PLAIN_TO_128 if m <= 128 else PLAIN_BEYOND, min(m, MAX_M_BUCKET)
+    fills = all(_fills_the_chip(tile, rows, n, multiprocessors) for rows in (m, bucket))
+    return tile if fills and bucket in PERSISTENT_M_BUCKETS else None
