@@ -91,7 +91,7 @@ INT4_BEYOND = (
     PersistentTile(256, 64, 1, 2, 3, 168, 1, 1.5),
 )
 # For a plain weight, where `chunk_time` is not used. Above 128 rows the card is at its power limit,
-# so the tile that reads the least shared memory for each product is the fastest.
+# and in a long run a tile of 128 by 192 loses to cuBLAS.
 PLAIN_TO_128 = PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.0, block_k=64)
 PLAIN_BEYOND = PersistentTile(128, 128, 2, 1, 4, 168, 1, 0.0, block_k=64)
 _LEAST_BUSY = 0.95  # of the multiprocessors, over all waves. cuBLAS has more tiles to fit a shape.
