@@ -15,16 +15,21 @@ from benchmarks.report import describe_setup
 from benchmarks.servers import Server
 from benchmarks.workloads import WORKLOADS, Load
 
-_SIZE_STEP = 32  # Stock vLLM compiles gpt-oss's router anew for each multiple of so many tokens.
+_SIZE_STEP = 32  # Stock vLLM compiles gpt-oss's router anew for each span of so many tokens.
 _QUIET_SIZES = 4
 _MOST_COMPILING, _MOST_TRIES = 0.01, 4  # a share of a point's time, and runs to get below it
 
 
 def compile_every_size(server: Server) -> None:
-    """Send prompts of falling lengths, until several in a row compile nothing."""
+    """Send prompts of falling lengths, until several spans in a row compile nothing.
+
+    A span takes two prompts, since Triton compiles a kernel of its own for multiples of 16.
+    """
     tokens, quiet = random.Random(0), 0
-    for length in range(int(server.call("longest_chunk")), 0, -_SIZE_STEP):
-        server.complete(tokens.choices(range(256), k=length))
+    longest = int(server.call("longest_chunk"))
+    for end in range(_SIZE_STEP * math.ceil(longest / _SIZE_STEP), 0, -_SIZE_STEP):
+        for length in end - _SIZE_STEP + 16, end - _SIZE_STEP + 1:
+            server.complete(tokens.choices(range(256), k=min(length, longest)))
         quiet = 0 if server.take_compile_seconds() else quiet + 1
         if quiet == _QUIET_SIZES:
             return

@@ -101,7 +101,19 @@ def test_prompts_of_every_size_are_sent_while_they_compile():
     server.take_compile_seconds.side_effect = [0.5, 0.0, 0.0, 0.5, 0.0, 0.0, 0.0, 0.0]
     compile_every_size(server)
     lengths = [len(call.args[0]) for call in server.complete.call_args_list]
-    assert lengths == list(range(1024, 768, -32))
+    assert lengths == [start + more for start in range(992, 736, -32) for more in (16, 1)]
+
+
+@pytest.mark.parametrize("longest", [7, 63, 70, 256])
+def test_the_prompts_reach_every_kernel_of_stock_vllms_router(longest):
+    def kernel(tokens):
+        return -(-tokens // 32), tokens % 16 == 0
+
+    server = mock.Mock()
+    server.call.return_value, server.take_compile_seconds.return_value = str(longest), 1.0
+    compile_every_size(server)
+    reached = {kernel(len(call.args[0])) for call in server.complete.call_args_list}
+    assert reached == set(map(kernel, range(1, longest + 1)))
 
 
 def test_the_compile_clock_counts_a_compilation_once():
