@@ -66,7 +66,8 @@ class LoadCurves:
             if self._has_budget(name)
         )
         worse = {name for _, name in ranked[1:]}
-        return {name: figures for name, figures in measured.items() if name not in worse}
+        order = sorted(measured, key=lambda name: (name != self.peer, not is_stock(name)))
+        return {name: measured[name] for name in order if name not in worse}
 
     def _has_budget(self, server: str) -> bool:
         return is_stock(server) and server not in ("stock", self.peer)
@@ -123,7 +124,9 @@ class LoadCurves:
                     style = f"C{index % 10}o" + ("--" if is_stock(server) else "-")
                     xs, ys = ([point[each] for point in curve] for each in (THROUGHPUT, key))
                     (lines[server],) = axes.plot(xs, ys, style)
-                axes.set(title=title, xlabel=f"{kind}: output tokens/s", ylabel="ms", ylim=0)
+                axes.update_datalim([(0, 0)])  # Axes that start higher exaggerate a small lead.
+                axes.set(xlim=0, ylim=0)
+                axes.set(title=title, xlabel=f"{kind}: output tokens/s", ylabel="ms")
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines))
         figure.suptitle(f"{workload}: {self.setup}", fontsize=10)
         figure.savefig(folder / f"{self.name}-{workload}.png", dpi=90)
