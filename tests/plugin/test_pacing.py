@@ -68,6 +68,23 @@ def test_a_decode_that_has_overtaken_a_prompt_is_in_every_step(start):
         assert steps.step() == {prompt: chunk, short: 1}
 
 
+@pytest.mark.parametrize(("block_size", "overtaking"), [(128, 1), (256, 1), (528, 100)])
+def test_decodes_that_got_in_behind_a_hybrids_prompt_are_in_every_step(
+    start, block_size, overtaking
+):
+    """A chunk of whole blocks leaves some of the budget, which admits short requests."""
+    steps = start(4000, {}, block_size=block_size, enable_prefix_caching=True)
+    steps.add(4, new_tokens=12)
+    steps.step()
+    prompt = steps.scheduler.requests[steps.add(30_000)]
+    short, admitted = {steps.add(4) for _ in range(overtaking)}, set()
+    while prompt.num_computed_tokens < 30_000:
+        step = steps.step().keys()
+        assert admitted <= step
+        admitted = short & step
+    assert admitted == short
+
+
 def test_without_pacing_the_same_prompt_goes_whole(start):
     steps = start(pacing=False)
     steps.decoding(64)

@@ -50,14 +50,17 @@ class PacedScheduler(Scheduler):
     def _paced_budget(self) -> int | None:
         """Return this step's budget, or None if it should keep vLLM's."""
         begun = [request for request in self.running if request.is_prefill_chunk]
-        backlog = sum(request.num_tokens - request.num_computed_tokens for request in begun)
-        queued = self._next_in_line(backlog)
+        unfinished = sum(request.num_tokens - request.num_computed_tokens for request in begun)
+        queued = self._next_in_line(unfinished)
         if not (begun or queued) or self._must_hurry(begun, queued):
             return None
-        backlog += sum(map(self._uncached_tokens, queued))
+        backlog = unfinished + sum(map(self._uncached_tokens, queued))
         decodes = (1 + self.num_spec_tokens) * sum(map(_will_decode, self.running))
         budget = self.pace.budget(decodes, backlog, self._graph_sizes)
-        return None if budget is None else self._with_room_for_a_chunk(budget, decodes)
+        budget = budget and self._with_room_for_a_chunk(budget, decodes)
+        if budget and budget < decodes + unfinished and self._has_decode_behind_a_prompt():
+            return None  # vLLM would give the prompt all the budget, and skip that decode.
+        return budget
 
     def _with_room_for_a_chunk(self, budget: int, decodes: int) -> int | None:
         """Raise a budget in which vLLM would schedule nothing of a prompt."""
@@ -87,15 +90,20 @@ class PacedScheduler(Scheduler):
             self._cached_tokens[request] = self.kv_cache_manager.get_num_cached_tokens(request)
         return request.num_tokens - (request.num_computed_tokens or self._cached_tokens[request])
 
+    def _has_decode_behind_a_prompt(self) -> bool:
+        """Tell whether a request got in through the budget that an earlier prompt's chunk left.
+
+        A hybrid's whole blocks leave some, and so does --long-prefill-token-threshold.
+        """
+        behind = itertools.dropwhile(lambda request: not request.is_prefill_chunk, self.running)
+        return any(map(_will_decode, behind))
+
     def _must_hurry(self, begun: list[Request], queued: list[Request]) -> bool:
         """Tell whether a small budget would hold a request back for more than its own chunks.
 
         An image may have to fit one chunk. And vLLM gives a prompt its chunk before a more urgent
-        one, or before a decode that --long-prefill-token-threshold has let in behind it.
+        one.
         """
-        behind = itertools.dropwhile(lambda request: not request.is_prefill_chunk, self.running)
-        if self.scheduler_config.long_prefill_token_threshold and any(map(_will_decode, behind)):
-            return True
         if any(request.has_encoder_inputs for request in (*begun, *queued)):
             return True
         return self.policy == SchedulingPolicy.PRIORITY and any(
