@@ -23,7 +23,10 @@ def figures(result: dict[str, Any], output_lens: list[int]) -> dict[str, float]:
     """Keep the figures of a run, or exit unless every request got all its tokens."""
     if result["output_lens"] != output_lens:
         error = next(filter(None, result["errors"]), "an answer has another length")
-        raise SystemExit(f"The server did not finish every request: {error}")
+        raise SystemExit(
+            f"The server did not finish every request: {error}. If the requests are too long for "
+            "it, raise its --max-model-len or lower --scale."
+        )
     return {key: round(float(result[key]), 4) for key in _KEPT}
 
 

@@ -20,8 +20,8 @@ LATENCIES = {
     "median_e2el_ms": "Request, median",
 }
 _LEGEND = (
-    "Times are in ms. Ratios above 1 are better: throughput is against the better of `{peer}` and "
-    "stock with a budget, and times are against `{peer}`."
+    "Times are in ms. Ratios above 1 are better. Those of times are against `{peer}`, and those of "
+    "throughput against the fastest of `{peer}` and any other stock server that ran."
 )
 
 
@@ -53,13 +53,16 @@ class LoadCurves:
     def _loads(self, workload: str) -> list[Load]:
         return sorted({Load.parse(each) for run in self.points[workload].values() for each in run})
 
+    def _measured(self, workload: str, load: Load) -> dict[str, Figures]:
+        runs = self.points[workload].items()
+        return {name: run[str(load)] for name, run in runs if str(load) in run}
+
     def _shown(self, workload: str, load: Load) -> dict[str, Figures]:
         """Return each server's figures, but of stock's runs with a budget only the best.
 
         Arrivals fix the throughput, so under them the best has the least request latency.
         """
-        runs = {name: run.get(str(load)) for name, run in self.points[workload].items()}
-        measured = {name: figures for name, figures in runs.items() if figures}
+        measured = self._measured(workload, load)
         ranked = sorted(
             (-figures[THROUGHPUT] if load.clients else figures["median_e2el_ms"], name)
             for name, figures in measured.items()
@@ -75,11 +78,15 @@ class LoadCurves:
     def _rows(self, workload: str, load: Load) -> list[list[str]]:
         shown, rows = self._shown(workload, load), []
         peer = shown.get(self.peer)
-        rivals = [name for name in shown if name == self.peer or is_stock(name)]
+        rivals = {
+            name: figures[THROUGHPUT]
+            for name, figures in self._measured(workload, load).items()
+            if name == self.peer or is_stock(name)
+        }
         for name, figures in shown.items():
             cells = [f"{figures[THROUGHPUT]:,.0f}", *(f"{figures[key]:,.1f}" for key in LATENCIES)]
             if peer and name not in rivals:
-                ratios = [figures[THROUGHPUT] / max(shown[each][THROUGHPUT] for each in rivals)]
+                ratios = [figures[THROUGHPUT] / max(rivals.values())]
                 ratios += [peer[key] / (figures[key] or math.nan) for key in LATENCIES]
                 cells = [f"{cell} ({r:.2f}x)" for cell, r in zip(cells, ratios, strict=True)]
             rows.append([f"{load} clients" if load.clients else f"Poisson, {load}", name, *cells])

@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS, Load
 
 _SIZE_STEP = 32  # Stock vLLM compiles gpt-oss's router anew for each span of so many tokens.
 _QUIET_SIZES = 4
-_MOST_COMPILING, _MOST_TRIES = 0.01, 4  # a share of a point's time, and runs to get below it
+_MOST_TRIES = 6  # runs of a point, to get one in which nothing compiles
 
 
 def compile_every_size(server: Server) -> None:
@@ -55,6 +55,8 @@ class Run:
 
     def _warm_up(self, server: Server, workload: str, loads: list[Load]) -> None:
         """Repeat a closed loop until it stops gaining. As it drains, it meets smaller batches."""
+        for prefix in WORKLOADS[workload].shared_prefixes(len(self.tokenizer), self.args.scale):
+            server.complete(prefix)  # A few clients would leave some of them cold.
         clients = max(load.clients or WORKLOADS[workload].clients[-2] for load in loads)
         load, seeds = Load(clients=clients), map("warm-up {}".format, itertools.count())
         settled_seconds(
@@ -62,7 +64,7 @@ class Run:
         )
 
     def _point(self, server: Server, workload: str, load: Load) -> Figures:
-        """Time a point. A run in which the server still compiled kernels does not count."""
+        """Time a point. A run with any compilation does not count: one can set a percentile."""
         count = load.clients * self.args.rounds
         if load.percent:
             count = math.ceil(self._rate(workload, load) * self.args.seconds)
@@ -70,11 +72,12 @@ class Run:
         server.take_compile_seconds()
         for attempt in range(_MOST_TRIES):
             figures = self._send(server, workload, load, count, f"timed {attempt}")
-            if server.take_compile_seconds() <= _MOST_COMPILING * figures["duration"]:
+            if not server.take_compile_seconds():
                 return figures
         raise SystemExit(
             f"{server.name} still compiled kernels in each of {_MOST_TRIES} runs of {workload} at "
-            f"{load}, so it is not warm. Run the benchmark again: Triton has cached them."
+            f"{load}, so it is not warm. Run the benchmark again: Triton has cached them. A "
+            "--max-model-len below the server's budget of tokens keeps larger steps from warming."
         )
 
     def _note_setup(self, server: Server) -> None:

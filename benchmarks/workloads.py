@@ -6,12 +6,23 @@ from typing import NamedTuple
 _VOCABULARY = 32_000  # Larger ids may stand for images.
 
 
+def _token_ids(vocabulary: int) -> range:
+    return range(min(vocabulary, _VOCABULARY))
+
+
 class Workload(NamedTuple):
     prompt_lens: tuple[int, int]  # uniform, after the prefix
     output_lens: tuple[int, int]
     clients: tuple[int, ...]  # of the closed loops. The last saturates a server.
     prefixes: int = 0
     prefix_len: int = 0
+
+    def _draw_prefixes(self, shape: random.Random, ids: range, scale: float) -> list[list[int]]:
+        return [shape.choices(ids, k=round(scale * self.prefix_len)) for _ in range(self.prefixes)]
+
+    def shared_prefixes(self, vocabulary: int, scale: float = 1) -> list[list[int]]:
+        prefixes = self._draw_prefixes(random.Random(0), _token_ids(vocabulary), scale)
+        return [prefix for prefix in prefixes if prefix]
 
     def requests(
         self, count: int, seed: str, vocabulary: int, scale: float = 1
@@ -21,13 +32,12 @@ class Workload(NamedTuple):
         `seed` changes only each request's own tokens. So all runs do the same work, and one
         finds nothing of another in the prefix cache but the shared prefixes.
         """
-        ids, shape, own = range(min(vocabulary, _VOCABULARY)), random.Random(0), random.Random(seed)
+        ids, shape, own = _token_ids(vocabulary), random.Random(0), random.Random(seed)
 
         def length(least: int, most: int) -> int:
             return max(round(scale * shape.randint(least, most)), 2)
 
-        shared = round(scale * self.prefix_len)
-        prefixes = [shape.choices(ids, k=shared) for _ in range(max(self.prefixes, 1))]
+        prefixes = self._draw_prefixes(shape, ids, scale) or [[]]
         return [
             (
                 shape.choice(prefixes) + own.choices(ids, k=length(*self.prompt_lens)),

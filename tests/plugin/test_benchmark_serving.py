@@ -74,6 +74,27 @@ def test_throughput_is_against_stocks_best_budget_and_latency_against_its_defaul
     assert (tmp_path / "load-chat.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_under_arrivals_throughput_is_against_a_stock_server_that_is_not_shown():
+    curves = LoadCurves("load", "stock", "")
+    runs = {"stock": (400, 10), "stock-512": (410, 8), "stock-4096": (500, 9), "plugin": (450, 9)}
+    for server, values in runs.items():
+        curves.add("chat", server, ARRIVALS, point(*values))
+    assert "stock-4096" not in curves.table()
+    assert "450 (0.90x)" in curves.table()
+
+
+@pytest.mark.parametrize(("workload", "count"), [("agents", 8), ("chat", 0)])
+def test_every_prefix_is_warm_however_few_the_clients(workload, count):
+    server, run = mock.Mock(), Run(Namespace(scale=0.01), LoadCurves("", "", ""), "", range(99))
+    with mock.patch("benchmarks.load_client.send", return_value={"duration": 1}):
+        run._warm_up(server, workload, [Load(clients=2)])
+    warm = {tuple(call.args[0]) for call in server.complete.call_args_list}
+    assert len(warm) == count
+    assert warm <= {
+        tuple(prompt[:41]) for prompt, _ in WORKLOADS[workload].requests(99, "", 99, 0.01)
+    }
+
+
 def time_a_point(folder, compile_seconds):
     """Runs take 10 s, and each has a higher throughput than the one before."""
     server, curves = mock.Mock(), LoadCurves("load", "stock", "")
@@ -88,11 +109,11 @@ def time_a_point(folder, compile_seconds):
     return curves.get("chat", "stock", CLIENTS)["output_throughput"]
 
 
-def test_a_point_is_the_first_run_in_which_the_server_hardly_compiled(tmp_path):
+def test_a_point_is_the_first_run_in_which_the_server_compiled_nothing(tmp_path):
     assert time_a_point(tmp_path, [0.0]) == 100
-    assert time_a_point(tmp_path, [6.0, 0.2, 0.05]) == 300
-    with pytest.raises(SystemExit, match="stock still compiled kernels in each of 4 runs"):
-        time_a_point(tmp_path, [1.0] * 4)
+    assert time_a_point(tmp_path, [6.0, 0.2, 0.05, 0.0]) == 400
+    with pytest.raises(SystemExit, match="stock still compiled kernels in each of 6 runs"):
+        time_a_point(tmp_path, [1.0] * 6)
 
 
 def test_prompts_of_every_size_are_sent_while_they_compile():
