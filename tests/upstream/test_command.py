@@ -81,6 +81,13 @@ def test_a_release_is_fetched_once_and_only_its_python_is_kept(run, tmp_path, in
     assert run("2.0", *options).status == 1
 
 
+def test_setuptools_still_imports_after_a_download():
+    """torch imports it, in any program that goes on to start vLLM."""
+    code = "from vllm_plugin.upstream import sources; sources.release('2.0'); import setuptools"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_version_that_does_not_exist_is_named_and_not_cached(run, tmp_path, options):
     assert_refused(run("9.9.9", *options), "no wheel of vLLM 9.9.9", "2.0")
     assert list((tmp_path / "cache/vllm-plugin/upstream").iterdir()) == []

@@ -1,12 +1,12 @@
 """Wheels from the package index. pip fetches them, so its mirrors, proxies and logins apply."""
 
-import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from vllm_plugin.upstream.findings import InputError
@@ -22,7 +22,7 @@ _WHEELS_ONLY = [
 
 def _pip() -> list[str]:
     """Return a command that runs pip. A uv environment has none, but ensurepip usually has one."""
-    if importlib.util.find_spec("pip"):
+    if PathFinder.find_spec("pip"):  # Asked for pip, setuptools' finder would break its own import.
         return [sys.executable, "-P", "-m", "pip"]  # -P: never a `pip.py` of the current folder
     for bundled in Path(sysconfig.get_path("stdlib")).glob("ensurepip/_bundled/pip-*.whl"):
         return [sys.executable, str(bundled / "pip")]
