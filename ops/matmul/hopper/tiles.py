@@ -64,7 +64,7 @@ FP8_BEYOND = (
     PersistentTile(64, 128, 2, 1, 6, 168, 1, 0.43),
     PersistentTile(128, 64, 1, 3, 5, 128, 1, 0.62),
     PersistentTile(128, 128, 2, 1, 4, 168, 1, 0.79),
-    PersistentTile(64, 64, 3, 1, 6, 128, 1, 0.35),
+    PersistentTile(64, 64, 3, 1, 3, 128, 1, 0.35, block_k=256),
 )
 WIDE = (
     PersistentTile(64, 128, 1, 2, 4, 136, 1, 0.75, wide=True),
