@@ -16,6 +16,7 @@ CASES = [
     decode_case(4, 32_768),
     decode_case(64, 4096),
     decode_case(256, 2048),
+    Case("decode 60 of 600 to 1,780", [(1, 600 + 20 * (37 * n % 60)) for n in range(60)]),
     Case("prefill 1 x 8,192", [(8192, 8192)]),
     Case("prefill 2,048 on 8,192, with 64 decodes on 2,048", [(1, 2048)] * 64 + [(2048, 8192)]),
 ]

@@ -286,7 +286,7 @@ def plan_attention(
         divide_work_kernel[(requests + 1,)](
             query_start_loc, seq_lens, buffers.work_tiles, buffers.merges, *cascade_tables,
             requests, num_tokens, min_len, max_len, tiles_per_wave, int(causal), decode_cost,
-            int(shares_sms and buffers is decode),
+            int(buffers is decode),
             shape.group, shape.window, tile.rows, max(tile.keys, tile.hopper_keys), tile.min_split,
         )  # fmt: skip
         bounds = max(1, tiles + tiles_per_wave - 1), merges, rows

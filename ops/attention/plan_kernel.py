@@ -8,7 +8,9 @@ query tiles together need at most `tiles_per_wave` partials. If that splits noth
 tiles after the last full wave is split to fill one more wave.
 
 Decodes may run beside a prefill pass. That pass then takes a share of the SMs by its cost, and its
-wave is only so large. Some decodes must wait for those SMs, so the longest go first.
+wave is only so large.
+
+A decode pass starts its longest work tiles first, so that the short ones fill the gaps at its end.
 
 Under cascade attention, a request's keys start where its shared prefix ends, and the prefix's
 partials come just before its own. Those partials have room for one token, so a request with more is
@@ -118,13 +120,14 @@ def divide_work_kernel(
     chunk = tl.arange(0, _CHUNK)
     costs, decode_keys = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.float32)
     busy, kv_lens = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
-    all_tiles = tl.zeros([_CHUNK], tl.int32)
+    all_tiles, busy_earlier = tl.zeros([_CHUNK], tl.int32), tl.zeros([_CHUNK], tl.int32)
     for base in range(0, num_requests + 1, _CHUNK):
         others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
         costs += others[0].to(tl.int64) * others[1]
         decode_keys += tl.where((others[3] > 0) & (others[3] < min_query_len), others[1], 0)
         all_tiles += others[0]
         busy += tl.where(others[1] > 0, others[0], 0)
+        busy_earlier += tl.where((others[1] > 0) & (base + chunk < request), others[0], 0)
         kv_lens = tl.maximum(kv_lens, tl.where(others[0] > 0, others[1], 0))
     total_cost, busy_tiles = tl.sum(costs), tl.sum(busy)
     share = 100
@@ -143,26 +146,24 @@ def divide_work_kernel(
     tiles, kv_len, start, query_len, seq_len = _measure_request(
         request, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M
     )
-    first_work_tile, first_partial, first_merge, busy_before, busy_seen = 0, 0, 0, 0, 0
+    splits = _choose_splits(kv_len, tl.sum(busy_earlier), balance, MIN_SPLIT)
+    first_work_tile, first_partial, first_merge, busy_seen = 0, 0, 0, 0
     for base in range(0, tl.where(longest_first != 0, num_requests, request), _CHUNK):
         others = _measure_request(base + chunk, batch, prefixes_ptr, GROUP, WINDOW, BLOCK_M)
-        is_earlier = base + chunk < request
-        by_length = (longest_first != 0) & (others[1] != kv_len)
-        goes_first = tl.where(by_length, others[1] > kv_len, is_earlier)
         other_busy = tl.where(others[1] > 0, others[0], 0)
         other_busy_before = busy_seen + tl.cumsum(other_busy) - other_busy
         other_splits = _choose_splits(others[1], other_busy_before, balance, MIN_SPLIT)
+        is_earlier, longer_by = base + chunk < request, others[1] // other_splits - kv_len // splits
+        goes_first = tl.where((longest_first != 0) & (longer_by != 0), longer_by > 0, is_earlier)
         other_partials = other_splits + _load_prefix(base + chunk, num_requests, prefixes_ptr)[1]
         split_tiles = tl.where(is_earlier & (other_partials > 1), others[0], 0)
         first_work_tile += tl.sum(tl.where(goes_first, others[0] * other_splits, 0))
         first_partial += tl.sum(split_tiles * other_partials)
         first_merge += tl.sum(split_tiles)
-        busy_before += tl.sum(tl.where(is_earlier, other_busy, 0))
         busy_seen += tl.sum(other_busy)
 
     prefix_len, prefix_splits, member = _load_prefix(request, num_requests, prefixes_ptr)
     context = seq_len - causal * query_len
-    splits = _choose_splits(kv_len, busy_before, balance, MIN_SPLIT)
     partials = prefix_splits + splits
     if members_ptr is not None:
         store_fields(members_ptr, member, prefix_splits > 0, (start, context, first_partial))

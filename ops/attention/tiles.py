@@ -74,8 +74,10 @@ _CASCADE = {
 # For 16-bit heads and caches of 512 exactly, the only wider ones that the Gluon kernel has.
 _HOPPER_512 = _prefill(64, 32, stages=2, programs=1, hopper_keys=64)
 _HOPPER_NOPE_ROPE = _hopper(64)
-# For heads of 128 in an FP8 cache.
-_HOPPER_FP8_DECODE, _HOPPER_FP8_PREFILL = _decode(keys=64, warps=2, programs=4), _hopper(128)
+# For heads of 128 in an FP8 cache. A decode program is bound by its upcasts, so the longest request
+# sets a batch's time. Four warps shorten that, and cost a small batch about a microsecond.
+_HOPPER_FP8_DECODE, _HOPPER_FP8_PREFILL = _decode(keys=128, warps=4, programs=3), _hopper(128)
+_HOPPER_FP8_NOPE_ROPE_DECODE = _decode(keys=64, warps=2, programs=4)
 _HOPPER_MLA = _decode(keys=64, warps=8, stages=2, programs=1, min_split=128, hopper_keys=64)
 
 
@@ -87,7 +89,7 @@ def decode_tile(shape: AttentionShape, query_len: int, limits: DeviceLimits) -> 
         return _mla_tile(shape, rows, limits)
     on_hopper = limits.arch == "sm_90"
     if on_hopper and shape.fp8_cache and _table_key(shape) == 128 and rows == tile.rows:
-        tile = _HOPPER_FP8_DECODE
+        tile = _HOPPER_FP8_NOPE_ROPE_DECODE if shape.key_parts[1] else _HOPPER_FP8_DECODE
     warps = tile.warps if rows == tile.rows else max(tile.warps, 4)
     return fit_attention_tile(replace(tile, rows=rows, warps=warps), shape, limits)
 

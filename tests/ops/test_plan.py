@@ -93,12 +93,19 @@ def test_a_short_chunk_on_a_long_context_is_split_for_its_share(h100):
     assert len(records(prefill.work_tiles)) * SHAPE.kv_heads == pytest.approx(1.32 * share, abs=8)
 
 
-def test_beside_a_prompt_the_longest_decodes_start_first(h100):
-    requests = [*5 * DECODES, (1, 0), (100, 100)]
-    _, decode = plan_for(requests, padding=1).passes
+@pytest.mark.parametrize("prompts", [[], [(100, 100)]])
+def test_the_longest_decodes_start_first(h100, prompts):
+    requests = [*5 * DECODES, (1, 0), *prompts]
+    decode = plan_for(requests, padding=1).passes[-1]
     order = [tile[4] for tile in records(decode.work_tiles)]
     expected = sorted(range(301), key=lambda request: -requests[request][1])
-    assert list(dict.fromkeys(order)) == [*expected, len(requests)]
+    assert order == [*expected, len(requests)]
+
+
+def test_a_split_decode_starts_by_the_length_of_its_splits(h100):
+    (pass_,) = plan_for([(1, 1024)] * 64 + [(1, 1280)] * 2 + [(1, 1536)] * 11).passes
+    keys = [tile[7] - tile[6] for tile in records(pass_.work_tiles)]
+    assert keys == [1280] * 2 + [1024] * 64 + [256] * 6 * 11
 
 
 def test_attention_is_right_under_a_plan_for_passes_side_by_side(h100):
@@ -151,7 +158,7 @@ def test_work_tiles_fit_the_grid_and_cover_each_query_tile_once(
 
 def test_more_requests_than_the_plan_kernel_reads_at_once(h100):
     (pass_,) = plan_for([(1, 1 + n) for n in range(260)]).passes
-    assert [tile[7] for tile in records(pass_.buffers.work_tiles)] == list(range(1, 261))
+    assert [tile[7] for tile in records(pass_.buffers.work_tiles)] == list(range(260, 0, -1))
 
 
 def test_a_workspace_refuses_what_it_has_no_room_for():
