@@ -189,3 +189,12 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
 def returns_a_spent_residual(layer: object) -> bool:
     """Tell whether a layer returns a pair as Llama's does, whose first part is already the sum."""
     return type(layer).__name__ == "Exaone4DecoderLayer"
+
+
+def unread_parameters(model: Any) -> set[str]:
+    """Name what vLLM builds and never reads. In 0.34, AXK1's dense layers have a norm too many."""
+    return {
+        f"{name}.post_mlp_layernorm.weight"
+        for name, layer in model.named_modules()
+        if type(layer).__name__ == "AXK1DecoderLayer" and not getattr(layer, "is_layer_sparse", 1)
+    }

@@ -16,6 +16,7 @@ from vllm.distributed import get_world_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
+from vllm_plugin.compat.model_quirks import unread_parameters
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.worker.building import on_each_model
 from vllm_plugin.worker.checkpoint.mismatches import (
@@ -79,6 +80,7 @@ class Load:
                 raise
             shape, cause = list(trace.shapes[trace.current]), repr(error)[:300]
             _stop([f"{trace.current}, of the shape {shape}, cannot be loaded: {cause}"])
+        loaded = loaded and {*loaded, *unread_parameters(self.model)}
         self.reading = Reading.of(trace)
         if unpaired := _first_lines([unpaired_cache_scales(self.reading)]):
             _stop(unpaired)
