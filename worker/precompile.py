@@ -11,7 +11,11 @@ from tqdm import tqdm
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from vllm_plugin.compat.config import with_final_block_size
-from vllm_plugin.compat.runner import prepare_dummy_draft_prompts, sample_dummy_rows
+from vllm_plugin.compat.runner import (
+    gather_dummy_drafts,
+    prepare_dummy_draft_prompts,
+    sample_dummy_rows,
+)
 from vllm_plugin.log import logger
 from vllm_plugin.ops.precompile import Precompilation, record_launches
 from vllm_plugin.ops.runtime import Runtime
@@ -57,6 +61,7 @@ class Precompiler:
         """Start on vLLM's kernels for rules and drafts, which it compiles one by one, or late."""
         with self._compiling(self._device.type):
             prepare_dummy_draft_prompts(runner)
+            gather_dummy_drafts(runner)
         if type(runner.sampler) is TritonSampler:
             with self._compiling(self._device.type):
                 sample_dummy_rows(runner)

@@ -9,10 +9,12 @@ from transformers import AutoConfig
 
 from tests.e2e.catalogue import FAMILIES
 from tests.e2e.seeded import TINY, build_model
+from vllm_plugin.compat.releases import is_older_than
 
 VOCABULARY = 8
 SMALL = {**TINY, "vocab_size": VOCABULARY}
 LOOKUP = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+REJECTED = ("min_p", "logit_bias") if is_older_than("0.35.0") else ()  # by vLLM, with drafts
 QWEN3_5 = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],

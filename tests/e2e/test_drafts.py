@@ -31,7 +31,6 @@ from tests.e2e.random_schedule import (
 from tests.e2e.seeded import assert_equal_in_fp32, build_model, random_prompts
 from tests.support import ON_GPU
 from vllm_plugin.compat.drafters import is_plain_chain
-from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 from vllm_plugin.ops import reference
 
@@ -47,7 +46,6 @@ CASES = {
     "DFlash": (drafters.build_dflash, 11),
     "DFlash on Qwen3.5": (partial(drafters.build_dflash, model_type="qwen3_5_text", **QWEN3_5), 48),
 }
-REJECTED = ("min_p", "logit_bias") if is_older_than("0.35.0") else ()  # by vLLM, with drafts
 PROMPTS = random_prompts([14, 5], VOCABULARY)
 
 
@@ -86,7 +84,7 @@ def proposals(llm, fast):
 def test_a_random_schedule_gets_the_tokens_of_its_seeds(tmp_path, name):
     model, started = engine(tmp_path, name)
     with started as call:
-        requests, counts = call(play, make_schedule(VOCABULARY, 24, REJECTED))
+        requests, counts = call(play, make_schedule(VOCABULARY, 24, drafters.REJECTED))
         assert call(compile_vllms_kernels, tmp_path) != set()
         # Wrong drafts would change no answer, and only be useless.
         replayed, on_vllms_path = call(proposals, True), call(proposals, False)

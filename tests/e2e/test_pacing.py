@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.e2e import forked, test_drafts
-from tests.e2e.drafters import VOCABULARY
+from tests.e2e.drafters import REJECTED, VOCABULARY
 from tests.e2e.expected_tokens import assert_seeded_tokens
 from tests.e2e.random_schedule import make_schedule, play_and_count_cuts
 from tests.e2e.schedules import scored
@@ -19,7 +19,7 @@ PACED = {"additional_config": {"pacing": {"step_tokens": 16}}}
 def test_a_random_schedule_with_drafts_gets_the_tokens_of_its_seeds(tmp_path):
     model, started = test_drafts.engine(tmp_path, "EAGLE-3", **PACED)
     with started as call:
-        schedule = make_schedule(VOCABULARY, 24, test_drafts.REJECTED)
+        schedule = make_schedule(VOCABULARY, 24, REJECTED)
         requests, counts = call(play_and_count_cuts, schedule)
     assert assert_seeded_tokens(test_drafts.in_transformers(model), requests) > 150
     assert counts["cut"] > 0

@@ -130,7 +130,8 @@ def test_a_random_schedule_gets_the_tokens_of_its_seeds(machine, tmp_path, featu
         settings["num_gpu_blocks_override"] = 32
     add_tokenizer(model, drafters.VOCABULARY)
     with simulated.engine(machine | {"SIMULATED_FEATURES": features}, model, **settings) as call:
-        requests, counts = call(play, make_schedule(drafters.VOCABULARY, 24))
+        without = drafters.REJECTED if build else ()
+        requests, counts = call(play, make_schedule(drafters.VOCABULARY, 24, without))
         assert bool(call(replayed_sizes)) == bool(features)
         late = call(variants.compiled)
     transformers = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
 from vllm.v1.worker.workspace import use_workspace_lane
 
@@ -78,6 +79,15 @@ def prepare_dummy_draft_prompts(runner: GPUModelRunner) -> None:
             drafter.expanded_input_ids, drafter.expanded_positions, drafter.last_token_indices,
             drafter.max_num_reqs, drafter.max_model_len,
         )  # fmt: skip
+
+
+def gather_dummy_drafts(runner: GPUModelRunner) -> None:
+    """Launch vLLM's kernel that gathers drafts, which has variants by their count before 0.36."""
+    if not (_IS_BEFORE_0_36 and runner.speculative_config):
+        return
+    for rows in 1, 2, 16:
+        wide = torch.zeros(rows, dtype=torch.int64, device=runner.device)
+        gather_draft_sampled(wide.int(), wide, wide, wide, wide.int(), wide.int())
 
 
 def copies_states_in_vain(runner: GPUModelRunner) -> bool:
