@@ -31,7 +31,7 @@ _WIDER_WINDOW = (
 # Neither right nor refused: the reason, and the change of config with which Transformers agrees.
 EXCEPTIONS = {"Cohere2ForCausalLM": _WIDER_WINDOW, "Cohere2MoeForCausalLM": _WIDER_WINDOW}
 
-(_PROMPT,) = random_prompts([WINDOW + 7], TINY["vocab_size"])  # two prefill chunks
+(PROMPT,) = random_prompts([WINDOW + 7], TINY["vocab_size"])  # two prefill chunks
 _log = []  # the child's
 
 
@@ -81,11 +81,11 @@ def _tiers(llm):
     }
 
 
-def _assert_equal_as_prefix_lm(model, completions):
+def assert_equal_as_prefix_lm(model, completions):
     """Transformers attends in both directions only over tokens that are marked as the prompt."""
     ((tokens, served),) = completions
     tokens = torch.tensor([tokens])
-    in_prompt = (torch.arange(tokens.shape[1]) < len(_PROMPT)).long()[None]
+    in_prompt = (torch.arange(tokens.shape[1]) < len(PROMPT)).long()[None]
     reference = transformers.AutoModelForCausalLM.from_pretrained(model)
     with torch.inference_mode():
         everything = reference(tokens, token_type_ids=in_prompt).logits[0, :-1].log_softmax(-1)
@@ -97,13 +97,13 @@ def serve(architecture, model):
     """Returns the model's tiers, or why it is refused. A crash or an unlisted difference raises."""
     try:
         with forked.engine(model, before=prepare_child) as call:
-            completions, tiers = call(forked.complete, [_PROMPT]), call(_tiers)
+            completions, tiers = call(forked.complete, [PROMPT]), call(_tiers)
     except UnsupportedError as error:
         # A checkpoint that does not match its model is no refusal.
         if not (cause := re.search(r"does not support:?[\s-]+(.+?)\. ", str(error))):
             raise
         return {"refused": re.sub(f", which {architecture} (has|uses)", "", cause[1])}
-    compare = _assert_equal_as_prefix_lm if "HrmText" in architecture else assert_equal_in_fp32
+    compare = assert_equal_as_prefix_lm if "HrmText" in architecture else assert_equal_in_fp32
     try:
         compare(model, completions)
     except AssertionError:

@@ -3,7 +3,15 @@
 import pytest
 
 from tests.e2e import forked
-from tests.e2e.architectures import ARCHITECTURES, EXCEPTIONS, build, prepare_child, serve
+from tests.e2e.architectures import (
+    ARCHITECTURES,
+    EXCEPTIONS,
+    PROMPT,
+    assert_equal_as_prefix_lm,
+    build,
+    prepare_child,
+    serve,
+)
 from tests.e2e.tiers import recorded
 from vllm_plugin.compat.releases import SUPPORTED, is_older_than
 from vllm_plugin.errors import UnsupportedError
@@ -24,6 +32,18 @@ def test_an_architecture_equals_transformers_or_is_refused_or_listed(architectur
 @pytest.mark.skipif(not IS_RECORDED_RELEASE, reason="the record is of the newest release")
 def test_the_record_and_the_exceptions_name_only_architectures_that_exist():
     assert {*recorded(), *EXCEPTIONS} <= set(ARCHITECTURES), f"{RECORD_IT} all"
+
+
+@pytest.mark.skipif(not is_older_than("0.36.0"), reason="vLLM raises the budget by itself")
+def test_hrm_text_needs_steps_that_hold_a_whole_prompt(tmp_path):
+    model = build("HrmTextForCausalLM", tmp_path)
+    with (
+        pytest.raises(UnsupportedError, match="--max-num-batched-tokens 128"),
+        forked.engine(model, before=prepare_child),
+    ):
+        pass
+    with forked.engine(model, before=prepare_child, max_num_batched_tokens=128) as call:
+        assert_equal_as_prefix_lm(model, call(forked.complete, [PROMPT]))
 
 
 def test_glm_4_moe_lite_heeds_a_rotary_embedding_that_is_not_interleaved(tmp_path):

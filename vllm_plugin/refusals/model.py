@@ -110,6 +110,14 @@ def _steps_below_gemma3s_image(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield what, f"Pass --max-num-batched-tokens {least} or more"
 
 
+def _steps_below_a_whole_prompt(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """A longer prompt would wait for ever. From 0.36 on, vLLM raises the budget by itself."""
+    longest = config.model_config.max_model_len
+    if config.scheduler_config.max_num_batched_tokens < longest:
+        what = "steps shorter than --max-model-len with HRM-Text, whose prompts are never cut"
+        yield what, f"Pass --max-num-batched-tokens {longest}"
+
+
 def _pruning_of_cut_videos(config: VllmConfig) -> Iterator[tuple[str, str]]:
     """vLLM gives a pruned video wrong positions if a chunk or a prefix hit ends inside it."""
     media = config.model_config.multimodal_config
@@ -147,6 +155,8 @@ def unsupported_with_model(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield what, _OTHER_MODEL if chunk % 16 else "Pass --block-size 16"
     if model.architecture == "Gemma3ForConditionalGeneration" and model.supports_multimodal_inputs:
         yield from _steps_below_gemma3s_image(config)
+    if model.architecture == "HrmTextForCausalLM":
+        yield from _steps_below_a_whole_prompt(config)
     if config.parallel_config.pipeline_parallel_size > 1 and text.get("num_kv_shared_layers"):
         yield from _stages_that_cut_a_shared_cache(config)
     if model.uses_mrope:
