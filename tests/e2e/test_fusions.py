@@ -87,6 +87,9 @@ def clamp_far_out():
     qwen3.Qwen3MLP.forward = lambda mlp, x: forward(mlp, x.clamp(-1e4, 1e4))
 
 
+LIMITER = f"{qwen3.Qwen3MLP.__name__}.limiter"  # In vLLM 0.34, the class is Qwen2's.
+
+
 def add_a_module():
     build = qwen3.Qwen3MLP.__init__
 
@@ -113,7 +116,7 @@ def pass_an_argument():
     ("before", "reason"),
     [
         (clamp_far_out, "the op clamp in their Qwen3DecoderLayer"),
-        (add_a_module, "Qwen3MLP.limiter"),
+        (add_a_module, LIMITER),
         (pass_an_argument, "the argument gain of their Qwen3DecoderLayer"),
     ],
 )
@@ -184,7 +187,7 @@ def test_olmos_clipped_queries_are_not_fused(tmp_path):
 @slow
 def test_batch_invariance_needs_fused_layers(tmp_path):
     model, variables = build_model(tmp_path, "qwen3", **TINY), {"VLLM_BATCH_INVARIANT": "1"}
-    refusal = pytest.raises(UnsupportedError, match=r"not fused, because of Qwen3MLP\.limiter")
+    refusal = pytest.raises(UnsupportedError, match=f"not fused, because of {LIMITER}")
     with refusal, forked.engine(model, variables, add_a_module):
         pass
 

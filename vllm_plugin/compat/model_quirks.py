@@ -7,6 +7,7 @@ from vllm.config import CacheConfig, ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
 DEEPSEEK = ("DeepseekForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+_QWEN2 = ("Qwen2ForCausalLM", "Qwen2MoeForCausalLM")  # vLLM has classes for them in 0.34 alone.
 # By Transformers' model type
 _WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
 _WITH_ONE_WINDOW = ("mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")  # in every layer
@@ -169,7 +170,7 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
         return
     lacks_biases = name in ("GraniteMoeForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
     has_windows = len(set(getattr(config, "layer_types", None) or ())) > 1
-    if has_windows and name in ("Qwen2ForCausalLM", "Qwen3ForCausalLM"):
+    if has_windows and name in (*_QWEN2, "Qwen3ForCausalLM"):
         yield "a sliding window in only some layers"
     if lacks_biases and getattr(config, "attention_bias", False):
         yield "attention_bias"
@@ -177,10 +178,10 @@ def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
         yield f"the activation {config.hidden_act}"
     if name == "Gemma2ForCausalLM" and not config.tie_word_embeddings:
         yield "a head that is not tied"
-    if name == "Qwen2ForCausalLM" and (
-        model.get_head_size() * config.num_attention_heads != config.hidden_size
-    ):
+    if name in _QWEN2 and model.get_head_size() * config.num_attention_heads != config.hidden_size:
         yield "head_dim"
+    if name == "Qwen2MoeForCausalLM" and not getattr(config, "qkv_bias", True):
+        yield "qkv_bias: false"
     is_native = type(config).__module__.startswith("transformers.models.")  # not remote code
     if name in (*DEEPSEEK, "Glm4MoeLiteForCausalLM") and is_native:
         yield from _mla_settings(config)
