@@ -15,9 +15,11 @@ from tests.e2e.seeded import (
 )
 from tests.e2e.test_families import build_family
 from tests.e2e.test_mismatches import change
+from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
 
 slow = pytest.mark.slow
+ON_0_34 = is_older_than("0.35.0")
 ALLOW_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 YARN = {
     "rope_type": "yarn",
@@ -153,7 +155,8 @@ LONG_YARN = YARN | {"factor": 4.0, "original_max_position_embeddings": 128}
 )
 def test_settings_that_vllms_deepseek_lacks(tmp_path, model_type, changes):
     model = build_family(tmp_path, model_type, **changes)
-    with forked.engine(model) as call:
+    # On 0.34 MLA on Transformers' code is refused, with this as the way out.
+    with forked.engine(model, {"VLLM_MLA_DISABLE": "1"} if ON_0_34 else {}) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
 
 
@@ -180,7 +183,14 @@ def test_keys_that_transformers_model_does_not_read(tmp_path, model_type, keys):
 
 @slow
 def test_a_granite_moe_with_attention_biases(tmp_path):
-    model = build_family(tmp_path, "granitemoe", attention_bias=True)
+    model = build_family(tmp_path / "scaled", "granitemoe", attention_bias=True)
+    if ON_0_34:
+        refusal = pytest.raises(UnsupportedError, match="logits_scaling on Transformers' code")
+        with refusal, forked.engine(model):
+            pass
+        model = build_family(
+            tmp_path / "plain", "granitemoe", attention_bias=True, logits_scaling=1.0
+        )
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
 

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig
 
+from vllm_plugin.compat.releases import is_older_than
+
 _BY_MODEL_TYPE = {"doge": "Doge's dynamic attention masks", "llama4_text": "Llama 4's experts"}
 _RECURRENT = "hybrid", "linear_attention", "mamba", "conv"  # how such `layer_types` begin
+_LOGIT_FACTORS = "logits_scaling", "logits_mup_width_multiplier"  # vLLM 0.34 leaves them out.
 
 
 def _unlike_transformers(model: ModelConfig) -> Iterator[str]:
@@ -28,6 +31,12 @@ def _unlike_transformers(model: ModelConfig) -> Iterator[str]:
 
 
 def unsupported_on_transformers_code(model: ModelConfig) -> Iterator[tuple[str, str]]:
+    if not model.using_transformers_backend():
+        return
     way_out = "Serve another model" if model.model_impl == "auto" else "Drop --model-impl"
-    for what in _unlike_transformers(model) if model.using_transformers_backend() else ():
+    for what in _unlike_transformers(model):
         yield f"{what} on Transformers' code", way_out
+    if model.runner_type == "generate" and is_older_than("0.35.0"):
+        for key in _LOGIT_FACTORS:
+            if getattr(model.hf_text_config, key, None) not in (None, 1):
+                yield f"{key} on Transformers' code before vLLM 0.35", "Upgrade vLLM"
