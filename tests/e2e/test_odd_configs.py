@@ -62,6 +62,8 @@ def test_positions_past_a_learned_table_are_refused(tmp_path):
     ("model_type", "sizes"), [("opt", {"ffn_dim": 96}), ("gptj", {"rotary_dim": 16})]
 )
 def test_other_families_tables_are_counted_right(tmp_path, model_type, sizes):
+    if ON_0_34 and model_type == "gptj":
+        pytest.skip("vLLM 0.34's own GPT-J has a rotary table, which is lengthened")
     sizes = sizes | {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = build_model(tmp_path, model_type, vocab_size=320, **SHORT, **sizes)
     refusal = pytest.raises(UnsupportedError, match=r"has 32 positions\. Pass --max-model-len 32")
