@@ -1,6 +1,7 @@
 """Layers are fused only if they compute what vLLM's do. Otherwise the engine says why not."""
 
 import functools
+import re
 
 import pytest
 import safetensors.torch
@@ -187,7 +188,7 @@ def test_olmos_clipped_queries_are_not_fused(tmp_path):
 @slow
 def test_batch_invariance_needs_fused_layers(tmp_path):
     model, variables = build_model(tmp_path, "qwen3", **TINY), {"VLLM_BATCH_INVARIANT": "1"}
-    refusal = pytest.raises(UnsupportedError, match=f"not fused, because of {LIMITER}")
+    refusal = pytest.raises(UnsupportedError, match=re.escape(f"not fused, because of {LIMITER}"))
     with refusal, forked.engine(model, variables, add_a_module):
         pass
 
