@@ -77,8 +77,10 @@ def build_deepseek(folder, **sizes):
     weights = _load(model)
     last = _layer(weights, 1) | seeded(
         enorm=(width,), hnorm=(width,), eh_proj=(width, 2 * width), shared_head__norm=(width,),
-        shared_head__head=(VOCABULARY, width), embed_tokens=(VOCABULARY, width),
+        shared_head__head=(VOCABULARY, width),
     )  # fmt: skip
+    # DeepSeek stores a copy. Before vLLM 0.36, a drafter on a later stage reads it.
+    last["embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
     _save(weights | {f"model.layers.2.{name}": weight for name, weight in last.items()}, model)
     return model, {"method": "mtp"}
 

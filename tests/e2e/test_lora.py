@@ -278,6 +278,8 @@ def test_experts_whose_layers_are_not_fused(tmp_path):
     ],
 )
 def test_recent_models(tmp_path, model_type, settings, few):
+    if model_type == "gemma4_text" and is_older_than("0.35.0"):
+        pytest.skip("vLLM 0.34 cannot load an adapter for Gemma 4's stacked experts")
     model = build_model(tmp_path / "model", model_type, **settings)
     assert check_both_paths(tmp_path, model, few=few)
 
