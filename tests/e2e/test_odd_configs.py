@@ -1,8 +1,11 @@
 """Configs that are unusual but valid give Transformers' answers, or a refusal."""
 
+from types import SimpleNamespace
+
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoConfig
 
 from tests.e2e import forked
 from tests.e2e.catalogue import LATENT, LLAMA3_ROPE, PLAIN_ROPE
@@ -17,6 +20,7 @@ from tests.e2e.test_families import build_family
 from tests.e2e.test_mismatches import change
 from vllm_plugin.compat.releases import is_older_than
 from vllm_plugin.errors import UnsupportedError
+from vllm_plugin.refusals import transformers_code
 
 slow = pytest.mark.slow
 ON_0_34 = is_older_than("0.35.0")
@@ -163,6 +167,7 @@ def test_settings_that_vllms_deepseek_lacks(tmp_path, model_type, changes):
 
 
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+STRAY_LOGIT_KEYS = {"logit_scale": 0.5, "logits_scaling": 8.0, "final_logit_softcapping": 2.0}
 
 
 @slow
@@ -173,6 +178,8 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
         ("qwen3_moe", ALTERNATING | {"use_sliding_window": True}),
         ("mixtral", ALTERNATING | {"layer_types": ["full_attention"] * 2}),
         ("qwen3", {"rope_parameters": PLAIN_ROPE | {"mrope_section": [4, 6, 6]}}),
+        *((name, {"partial_rotary_factor": 0.5}) for name in ("gemma", "granitemoe", "olmo2")),
+        *((name, STRAY_LOGIT_KEYS) for name in ("llama", "olmo2")),
     ],
     ids=str,
 )
@@ -181,6 +188,20 @@ def test_keys_that_transformers_model_does_not_read(tmp_path, model_type, keys):
     with forked.engine(model) as call:
         assert_equal_in_fp32(model, call(forked.complete, random_prompts([20], 320)))
         assert call(forked.is_fused)
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_muses_scaled_logits_are_refused_where_vllm_leaves_the_factor_out(monkeypatch, is_old):
+    monkeypatch.setattr(transformers_code, "is_older_than", lambda release: is_old)
+    model = SimpleNamespace(
+        hf_text_config=AutoConfig.for_model("muse_glimmer").text_config,
+        using_transformers_backend=lambda: True,
+        model_impl="transformers",
+        runner_type="generate",
+        is_moe=False,
+    )
+    refused = [what for what, _ in transformers_code.unsupported_on_transformers_code(model)]
+    assert refused == ["output_multiplier on Transformers' code before vLLM 0.35"] * is_old
 
 
 @slow

@@ -11,7 +11,12 @@ _QWEN2 = ("Qwen2ForCausalLM", "Qwen2MoeForCausalLM")  # vLLM has classes for the
 # By Transformers' model type
 _WITHOUT_WINDOWS = ("gemma", "glm", "glm4", "granite", "granitemoe", "llama", "olmo", "olmo2")
 _WITH_ONE_WINDOW = ("mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")  # in every layer
-_FULLY_ROTARY = ("gemma2", "granite", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+_FULLY_ROTARY = (
+    *("deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "granite", "granitemoe"),
+    *("llama", "ministral", "mistral", "mixtral", "olmo", "olmo2", "qwen2", "qwen2_moe", "qwen3"),
+    *("qwen3_moe", "smollm3"),
+)
+_LOGIT_KEYS = "logit_scale", "logits_scaling", "final_logit_softcapping"
 _ALWAYS_RENORMALISED = ("qwen3_5_moe_text", "qwen3_vl_moe_text")
 MROPE_SECTIONS = {  # Transformers' defaults, where M-RoPE's axes always take turns
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (11, 11, 10)),
@@ -91,6 +96,11 @@ def _spell_out_mrope(config: Any, head_size: int) -> None:
     rope.update(mrope_section=[pairs - height - width, height, width], mrope_interleaved=True)
 
 
+def _is_native(config: Any) -> bool:
+    """Tell whether its class is that of one of Transformers' models, and not remote code."""
+    return type(config).__module__.startswith("transformers.models.")
+
+
 def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
     """Drop what Transformers' model ignores and vLLM would heed, as converted configs may have."""
     config = model.hf_text_config
@@ -107,12 +117,17 @@ def _drop_stray_keys(model: ModelConfig, cache: CacheConfig) -> None:
         vars(config).pop("partial_rotary_factor", None)
         if not model.is_multimodal_model:  # as in a language model cut out of Qwen3-VL
             rope.pop("mrope_section", None)
+    # A model with images may read such a key from a text config whose class lacks it.
+    if _is_native(config) and config is model.hf_config:
+        for key in _LOGIT_KEYS:
+            if not hasattr(type(config), key):
+                vars(config).pop(key, None)
 
 
 def spell_out_config(model: ModelConfig, cache: CacheConfig) -> None:
     """Rewrite a config so that vLLM's model reads in it what Transformers' does."""
     config = model.hf_text_config
-    if model.runner_type == "generate" and type(config).__module__.startswith("transformers."):
+    if type(config).__module__.startswith("transformers."):
         _drop_stray_keys(model, cache)
     for rope in iter_rope_parameters(config):
         for key in [key for key, value in rope.items() if value is None and key != "factor"]:
@@ -166,24 +181,27 @@ def _mla_settings(config: Any) -> Iterator[str]:
 def settings_for_transformers(model: ModelConfig) -> Iterator[str]:
     """Yield the settings that vLLM's own class ignores or rejects, and Transformers' code heeds."""
     config, name = model.hf_text_config, model.architecture
-    if model.using_transformers_backend() or model.runner_type != "generate":
+    if model.using_transformers_backend():
         return
+    has_head = model.runner_type == "generate"
+    if not has_head:  # vLLM builds a Qwen3Model or its classifier from Qwen3ForCausalLM.
+        name = model.registry.inspect_model_cls(model.architectures, model)[0].architecture
     lacks_biases = name in ("GraniteMoeForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
     has_windows = len(set(getattr(config, "layer_types", None) or ())) > 1
     if has_windows and name in (*_QWEN2, "Qwen3ForCausalLM"):
-        yield "a sliding window in only some layers"
+        is_reached = 0 < (config.sliding_window or 0) < model.max_model_len
+        yield from ["a sliding window in only some layers"] * (has_head or is_reached)
     if lacks_biases and getattr(config, "attention_bias", False):
         yield "attention_bias"
     if name in ("Qwen3ForCausalLM", "MistralForCausalLM") and config.hidden_act != "silu":
         yield f"the activation {config.hidden_act}"
-    if name == "Gemma2ForCausalLM" and not config.tie_word_embeddings:
+    if name == "Gemma2ForCausalLM" and has_head and not config.tie_word_embeddings:
         yield "a head that is not tied"
     if name in _QWEN2 and model.get_head_size() * config.num_attention_heads != config.hidden_size:
         yield "head_dim"
     if name == "Qwen2MoeForCausalLM" and not getattr(config, "qkv_bias", True):
         yield "qkv_bias: false"
-    is_native = type(config).__module__.startswith("transformers.models.")  # not remote code
-    if name in (*DEEPSEEK, "Glm4MoeLiteForCausalLM") and is_native:
+    if name in (*DEEPSEEK, "Glm4MoeLiteForCausalLM") and _is_native(config):
         yield from _mla_settings(config)
 
 

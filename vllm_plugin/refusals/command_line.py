@@ -36,6 +36,7 @@ def _create_for_model(
     if settings := ", ".join(settings_for_transformers(config.model_config)):
         logger.info_once("The model is built by Transformers' code, because of %s", settings)
         again.model_impl = "transformers"
+        again.pooler_config = config.model_config.pooler_config  # or it would pool the first token
         return create(again, *args, **kwargs)
     return config
 

@@ -93,8 +93,11 @@ def unsupported_in_model(model: ModelConfig) -> Iterator[tuple[str, str]]:
     if model.is_mm_prefix_lm and name not in _IMAGE_SPAN_MODELS:
         yield f"{name}'s attention in both directions over images", "Pass --language-model-only"
     yield from _unsupported_rotary_scaling(model)
-    for setting in settings_for_transformers(model) if model.model_impl != "auto" else ():
-        yield f"{setting} in vLLM's own {name}", "Drop --model-impl"
+    for setting in settings_for_transformers(model):
+        if model.convert_type == "classify":  # On Transformers' code, vLLM cannot load its head.
+            yield f"{setting} in a classifier made of {name}", _OTHER_MODEL
+        elif model.model_impl != "auto":
+            yield f"{setting} in vLLM's own {name}", "Drop --model-impl"
     if (limit := dynamic_rope_limit(model)) and model.max_model_len > limit:
         what = f"dynamic rotary scaling beyond {limit} tokens in {name}"
         yield what, f"Pass --max-model-len {limit}"

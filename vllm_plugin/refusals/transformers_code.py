@@ -11,7 +11,8 @@ from vllm_plugin.compat.releases import is_older_than
 
 _BY_MODEL_TYPE = {"doge": "Doge's dynamic attention masks", "llama4_text": "Llama 4's experts"}
 _RECURRENT = "hybrid", "linear_attention", "mamba", "conv"  # how such `layer_types` begin
-_LOGIT_FACTORS = "logits_scaling", "logits_mup_width_multiplier"  # vLLM 0.34 leaves them out.
+# vLLM 0.34 leaves them out.
+_LOGIT_FACTORS = "logits_scaling", "logits_mup_width_multiplier", "output_multiplier"
 
 
 def _unlike_transformers(model: ModelConfig) -> Iterator[str]:
@@ -39,4 +40,5 @@ def unsupported_on_transformers_code(model: ModelConfig) -> Iterator[tuple[str, 
     if model.runner_type == "generate" and is_older_than("0.35.0"):
         for key in _LOGIT_FACTORS:
             if getattr(model.hf_text_config, key, None) not in (None, 1):
-                yield f"{key} on Transformers' code before vLLM 0.35", "Upgrade vLLM"
+                what = f"{key} on Transformers' code before vLLM 0.35"
+                yield what, "Upgrade vLLM, or drop --model-impl if you passed it"
